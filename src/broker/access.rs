@@ -208,15 +208,6 @@ impl Broker {
             .for_each(|(session, handle)| self.evict(session, handle, reason.clone()));
     }
 
-    /// The partitions where a change of policy may matter at once.
-    pub fn partitions_with_producers(&self) -> Vec<PartitionId> {
-        self.partitions
-            .iter()
-            .filter(|(_, found)| found.gate.attached > 0)
-            .map(|(id, _)| *id)
-            .collect()
-    }
-
     pub(super) fn terminate(&mut self, id: PartitionId) -> Result<(), Refusal> {
         let partition = self.stored_partition(id)?;
         let reason = terminated(&partition.name);

@@ -92,6 +92,8 @@ impl Broker {
             subscription.cursor.ack(range.clone());
         }
         if subscription.durable {
+            let partition = subscription.partition;
+            self.touch(partition);
             self.append(Change::Ack { id, ranges }.into());
         }
         if frees_messages {

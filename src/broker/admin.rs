@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use super::holdings::Look;
 use super::terms::{Place, Positions};
-use super::{Broker, Call, EventKind, SubscriptionId, Task};
+use super::{Broker, Call, EventKind, MoveStep, SubscriptionId, Task};
 use crate::model::error::quoted;
 use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, Refusal};
 
@@ -47,6 +48,9 @@ pub enum AdminOp {
     Terminate,
     /// Closes every producer and consumer, which then come back.
     Unload,
+    /// Starts a compaction up to the present end.
+    Compact,
+    Move(MoveStep),
 }
 
 impl Broker {
@@ -74,6 +78,7 @@ impl Broker {
                 self.split_at(partition, id, to.offset());
                 return Ok(());
             }
+            AdminOp::Move(step) => return self.move_step(call, partition, step, now),
             change => {
                 self.change(partition, change)?;
                 self.answer_after_commit(call, EventKind::Done);
@@ -115,9 +120,10 @@ impl Broker {
             }
             AdminOp::Skip { name, count } => {
                 let id = self.named(partition, &name)?;
-                self.ack_below(partition, id, self.subscriptions[&id].cursor.after_unacked(count))?;
+                self.ack_below(partition, id, self.after_backlog(&self.subscriptions[&id], count))?;
             }
             AdminOp::Terminate => self.terminate(partition)?,
+            AdminOp::Compact => self.compact(partition)?,
             AdminOp::Unload => {
                 let found = self.partition(partition)?;
                 let reason = Refusal::new(
@@ -159,8 +165,12 @@ impl Broker {
 
     fn found(&mut self, partition: PartitionId, offset: Offset) -> Result<EventKind, Refusal> {
         self.stored_partition(partition)?;
-        let entry = self.cache.get(partition, offset);
-        Ok(EventKind::Found(entry.map(|entry| (offset, Box::new(Entry::clone(entry))))))
+        Ok(EventKind::Found(
+            match self.partitions[&partition].holdings.look(&self.cache, offset, None) {
+                Look::Entry(entry, _) => Some((offset, Box::new(Entry::clone(entry)))),
+                Look::Gone(_) | Look::OnDisk(_) => None,
+            },
+        ))
     }
 
     fn named(&mut self, partition: PartitionId, name: &str) -> Result<SubscriptionId, Refusal> {

@@ -2,7 +2,7 @@
 //! arrived in, and those read back from disk. The oldest go first when it is full.
 
 use std::cell::{Cell, OnceCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque, btree_map};
 use std::ops::{Deref, Range};
 
 use bytes::Bytes;
@@ -10,7 +10,7 @@ use foldhash::HashMap;
 
 use super::Delivery;
 use crate::model::pulsar::Converted;
-use crate::model::{Entry, Layout, Offset, PartitionId};
+use crate::model::{Entry, Layout, Offset, TrackId};
 
 /// An entry's share of the maps.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
@@ -20,11 +20,29 @@ const CONVERSION_BYTES: usize = 1 << 20;
 
 pub struct Cached {
     entry: Entry,
+    /// The track has nothing from here up to the entry.
+    from: Offset,
+    /// Its offsets that a compaction has kept, or nothing if it is not on a compacted track.
+    kept: Box<[Range<Offset>]>,
     /// Made when a consumer first needs it, and shared by all.
     converted: OnceCell<Box<Converted>>,
 }
 
 impl Cached {
+    /// The first run of its messages from `offset` on, which is empty and at its end if there is none.
+    pub fn kept_from(&self, offset: Offset) -> Range<Offset> {
+        let offsets = self.header.offsets();
+        let run = match self.kept.get(self.kept.partition_point(|run| run.end <= offset)) {
+            _ if self.kept.is_empty() => offsets,
+            run => run.cloned().unwrap_or(offsets.end..offsets.end),
+        };
+        run.start.max(offset).min(run.end)..run.end
+    }
+
+    pub fn is_compacted(&self) -> bool {
+        !self.kept.is_empty()
+    }
+
     pub fn needs_converting(&self) -> bool {
         self.header.layout != Layout::Native && self.converted.get().is_none()
     }
@@ -62,7 +80,7 @@ impl Readable<'_> {
 }
 
 /// Keyed by the offset after the entry's last, so that one forward search finds an offset's entry.
-type Key = (PartitionId, Offset);
+type Key = (TrackId, Offset);
 
 pub struct Cache {
     entries: BTreeMap<Key, Cached>,
@@ -98,25 +116,38 @@ impl Cache {
 
     /// Adds an entry, which stays at least until the next [`Cache::shrink`].
     pub fn insert(&mut self, entry: Entry) {
-        let key = (entry.header.partition, entry.header.offsets().end);
-        if let std::collections::btree_map::Entry::Vacant(slot) = self.entries.entry(key) {
-            let slices = self.buffers.entry(entry.footprint.buffer).or_default();
-            self.held_bytes +=
-                ENTRY_OVERHEAD_BYTES + if *slices == 0 { entry.footprint.size_bytes } else { 0 };
-            *slices += 1;
-            slot.insert(Cached { entry, converted: OnceCell::new() });
-            self.order.push_back(key);
+        self.insert_compacted(entry.header.first_offset, entry, Box::default());
+    }
+
+    /// The same, for an entry that has only the offsets `kept`, and is its track's first from `from` on.
+    pub fn insert_compacted(&mut self, from: Offset, entry: Entry, kept: Box<[Range<Offset>]>) {
+        let key = (entry.header.track, entry.header.offsets().end);
+        match self.entries.entry(key) {
+            btree_map::Entry::Occupied(known) => {
+                let known = known.into_mut();
+                known.from = known.from.min(from);
+            }
+            btree_map::Entry::Vacant(slot) => {
+                let slices = self.buffers.entry(entry.footprint.buffer).or_default();
+                self.held_bytes += ENTRY_OVERHEAD_BYTES
+                    + size_of_val(&*kept)
+                    + if *slices == 0 { entry.footprint.size_bytes } else { 0 };
+                *slices += 1;
+                slot.insert(Cached { entry, from, kept, converted: OnceCell::new() });
+                self.order.push_back(key);
+            }
         }
     }
 
-    /// The entry that holds `offset`, or else the partition's next one.
-    pub fn at_or_after(&self, partition: PartitionId, offset: Offset) -> Option<&Cached> {
-        let (key, entry) = self.entries.range((partition, offset.checked_add(1)?)..).next()?;
-        (key.0 == partition).then_some(entry)
+    /// The entry that holds `offset`, or else the track's next one.
+    pub fn at_or_after(&self, track: TrackId, offset: Offset) -> Option<&Cached> {
+        let (key, entry) = self.entries.range((track, offset.checked_add(1)?)..).next()?;
+        (key.0 == track).then_some(entry)
     }
 
-    pub fn get(&self, partition: PartitionId, offset: Offset) -> Option<&Cached> {
-        self.at_or_after(partition, offset).filter(|entry| entry.header.first_offset <= offset)
+    /// The same, but the next one only if the track is known to have nothing before it.
+    pub fn get(&self, track: TrackId, offset: Offset) -> Option<&Cached> {
+        self.at_or_after(track, offset).filter(|entry| entry.from <= offset)
     }
 
     pub fn readable<'a>(&self, cached: &'a Cached) -> Readable<'a> {
@@ -140,10 +171,9 @@ impl Cache {
         self.converted_lately_bytes.get() >= CONVERSION_BYTES
     }
 
-    /// Drops the partition's entries that lie wholly below `offset`.
-    pub fn discard_below(&mut self, partition: PartitionId, offset: Offset) {
-        while let Some((&key, _)) = self.entries.range((partition, 0)..=(partition, offset)).next()
-        {
+    /// Drops the track's entries that lie wholly below `offset`.
+    pub fn discard_below(&mut self, track: TrackId, offset: Offset) {
+        while let Some((&key, _)) = self.entries.range((track, 0)..=(track, offset)).next() {
             self.remove(key);
         }
     }
@@ -159,12 +189,13 @@ impl Cache {
     }
 
     fn remove(&mut self, key: Key) {
-        let Some(Cached { entry: Entry { footprint, .. }, converted }) = self.entries.remove(&key)
+        let Some(Cached { entry: Entry { footprint, .. }, kept, converted, .. }) =
+            self.entries.remove(&key)
         else {
             return;
         };
         *self.converted_bytes.get_mut() -= converted.get().map_or(0, |one| one.size_bytes());
-        self.held_bytes -= ENTRY_OVERHEAD_BYTES;
+        self.held_bytes -= ENTRY_OVERHEAD_BYTES + size_of_val(&*kept);
         let slices =
             self.buffers.get_mut(&footprint.buffer).expect("every entry's buffer is counted");
         *slices -= 1;

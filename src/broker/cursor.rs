@@ -62,21 +62,28 @@ impl Cursor {
         self.acked.gaps(&all).next().unwrap_or(Offset::MAX..Offset::MAX)
     }
 
-    /// The offset behind the first `count` unacked messages.
-    pub fn after_unacked(&self, count: u64) -> Offset {
-        let mut end = self.floor.saturating_add(count);
-        for range in self.acked.iter() {
-            if range.start >= end {
-                break;
+    /// The offset behind the first `count` unacked messages from `from` on.
+    pub fn after_unacked(&self, from: Offset, mut count: u64) -> Offset {
+        let all = from.max(self.floor)..Offset::MAX;
+        for run in self.acked.gaps(&all) {
+            if count <= run.end - run.start {
+                return run.start + count;
             }
-            end = end.saturating_add(range.end - range.start);
+            count -= run.end - run.start;
         }
-        end
+        Offset::MAX
     }
 
     /// How many messages below `end` are not acked.
-    pub fn backlog(&self, end: Offset) -> u64 {
-        end - self.floor - self.acked.iter().map(|range| range.end - range.start).sum::<u64>()
+    pub fn unacked_below(&self, end: Offset) -> u64 {
+        let acked = self.acked.iter().take_while(|range| range.start < end);
+        end.saturating_sub(self.floor)
+            - acked.map(|range| range.end.min(end) - range.start).sum::<u64>()
+    }
+
+    /// Everything that it has acked is below this.
+    pub fn acked_end(&self) -> Offset {
+        self.acked.last().map_or(self.floor, |range| range.end)
     }
 
     /// The redelivery count at `offset`, and where that count ends.
@@ -121,11 +128,14 @@ mod tests {
 
                 let unacked: Vec<u64> = (0..70).filter(|offset| !acked[*offset as usize]).collect();
                 prop_assert_eq!(cursor.floor(), unacked[0]);
-                prop_assert_eq!(cursor.backlog(70), unacked.len() as u64);
+                prop_assert_eq!(cursor.unacked_below(70), unacked.len() as u64);
                 for from in 0..64 {
                     let start = *unacked.iter().find(|offset| **offset >= from).unwrap();
                     let end = (start..70).find(|offset| acked[*offset as usize]).unwrap_or(Offset::MAX);
                     prop_assert_eq!(cursor.unacked_from(from), start..end);
+                    let below = unacked.iter().filter(|offset| **offset < from).count();
+                    prop_assert_eq!(cursor.unacked_below(from), below as u64);
+                    prop_assert_eq!(cursor.after_unacked(from, 3), unacked[below + 2] + 1);
                 }
             }
         }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::terms::{Place, size_of_properties};
 use super::{Broker, Call, EventKind, Op, SessionId, Subscribe, Task};
-use crate::model::{ErrorCode, Now, Offset, PartitionId, Refusal};
+use crate::model::{ErrorCode, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// In bytes: what one session may have waiting, what all may, and what each may whatever the others have.
 const MAX_SESSION_BYTES: usize = 8 << 20;
@@ -18,7 +18,7 @@ const REQUESTS_PER_RUN: usize = 256;
 
 pub(super) enum Wait {
     /// For the first of these offsets to be in the cache.
-    Read(PartitionId, Range<Offset>),
+    Read(PartitionId, TrackId, Range<Offset>),
     Probe(SessionId),
 }
 
@@ -44,7 +44,7 @@ impl Deferred {
     /// The offset that a queue needs the cache to keep.
     pub fn needed(&self, id: u64) -> Option<Offset> {
         match &self.queues.get(&id)?.wait {
-            Some(Wait::Read(_, offsets)) => Some(offsets.start),
+            Some(Wait::Read(.., offsets)) => Some(offsets.start),
             _ => None,
         }
     }
@@ -109,11 +109,11 @@ impl Broker {
 
     fn begin_wait(&mut self, id: u64, wait: Wait) {
         match &wait {
-            Wait::Read(partition, offsets) => {
+            Wait::Read(partition, track, offsets) => {
                 if let Some(found) = self.partitions.get_mut(partition) {
                     found.tasks.insert(Task::Deferred(id));
                 }
-                self.read(Task::Deferred(id), *partition, offsets.clone());
+                self.read(Task::Deferred(id), *partition, *track, offsets.clone());
             }
             Wait::Probe(session) => {
                 let waiting = self.deferred.probes.entry(*session).or_default();
@@ -132,7 +132,7 @@ impl Broker {
     /// Returns the partition that it was reading.
     fn end_wait(&mut self, id: u64) -> Option<PartitionId> {
         match self.deferred.queues.get_mut(&id)?.wait.take()? {
-            Wait::Read(partition, _) => {
+            Wait::Read(partition, ..) => {
                 self.partitions.get_mut(&partition)?.tasks.remove(&Task::Deferred(id));
                 Some(partition)
             }

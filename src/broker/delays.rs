@@ -172,12 +172,21 @@ impl Delays {
             (self.waiting - 1, self.messages - offsets.clone().count() as u64);
         self.schedule(block);
         if self.by_offset.len() > 2 * self.waiting {
-            self.by_offset.retain(|delay| delay.is_waiting());
-            self.by_offset.shrink_to_fit();
-            self.by_time.clear();
-            (0..self.waiting.div_ceil(BLOCK_ENTRIES)).for_each(|block| self.schedule(block));
+            self.keep_waiting_from(0);
         }
         Some(offsets)
+    }
+
+    /// Makes the list again, of the entries from this place in it on that are waiting.
+    fn keep_waiting_from(&mut self, position: usize) {
+        let mut kept = std::mem::take(self).by_offset;
+        kept.drain(..position);
+        kept.retain(|delay| delay.is_waiting());
+        kept.shrink_to_fit();
+        (self.waiting, self.messages) =
+            (kept.len(), kept.iter().map(|delay| delay.offsets().count() as u64).sum());
+        self.by_offset = kept;
+        (0..self.waiting.div_ceil(BLOCK_ENTRIES)).for_each(|block| self.schedule(block));
     }
 }
 
@@ -205,6 +214,16 @@ impl Broker {
 
     pub(super) fn drop_delays(&mut self, id: PartitionId) {
         self.change_delays(id, std::mem::take);
+    }
+
+    /// The messages below `start` have gone. A long list is made again only when that pays.
+    pub(super) fn drop_delays_below(&mut self, id: PartitionId, start: Offset) {
+        self.change_delays(id, |delays| {
+            let gone = delays.position(start);
+            if gone > 0 && delays.by_offset.len() < (8 * gone).max(RELEASES_PER_CALL) {
+                delays.keep_waiting_from(gone);
+            }
+        });
     }
 
     /// Hands what has become due to the subscriptions that stepped over it.

@@ -2,11 +2,12 @@
 
 use super::cache::Readable;
 use super::dispatch::Bookmark;
+use super::tasks::Errand;
 use super::{
     Broker, Call, Delivery, Event, EventKind, FetchRequest, Partition, Task, read_failure,
 };
 use crate::log::{LogError, Query};
-use crate::model::{Clock, ErrorCode, Now, Offset, PartitionId, Refusal, batch};
+use crate::model::{Clock, ErrorCode, Now, Offset, PartitionId, Refusal, TrackId, batch};
 
 const MAX_FETCHES_PER_SESSION: usize = 10_000;
 
@@ -80,17 +81,19 @@ impl Broker {
 
     /// Returns the partition that it read.
     pub(super) fn run_fetch(&mut self, id: u64, now: Now) -> Option<PartitionId> {
-        let &Fetch { call, request, deadline_ms } = self.fetches.get(&id)?;
-        let (task, end_offset) =
-            (Task::Fetch(id), self.partitions.get(&request.partition)?.committed);
+        let &Fetch { call, mut request, deadline_ms } = self.fetches.get(&id)?;
+        let Partition { holdings, committed: end_offset, .. } =
+            &**self.partitions.get(&request.partition)?;
+        let (task, track, end_offset) = (Task::Fetch(id), holdings.track, *end_offset);
+        request.offset = holdings.next_kept(request.offset);
         if request.offset == end_offset {
             if now.steady_ms < deadline_ms {
                 return None;
             }
         } else if !self.outlet.has_room(call.session, task) {
             return None;
-        } else if self.cache.get(request.partition, request.offset).is_none() {
-            self.read(task, request.partition, request.offset..Offset::MAX);
+        } else if self.cache.get(track, request.offset).is_none() {
+            self.read(task, request.partition, track, request.offset..Offset::MAX);
             return None;
         }
 
@@ -99,10 +102,8 @@ impl Broker {
             && left.offset < end_offset
             && (runs.is_empty()
                 || self.outlet.has_room(call.session, task) && !self.cache.has_converted_enough())
-            && let Some(entry) = self
-                .cache
-                .get(request.partition, left.offset)
-                .map(|found| self.cache.readable(found))
+            && let Some(entry) =
+                self.cache.get(track, left.offset).map(|found| self.cache.readable(found))
             && let Some(run) = take_run(entry, &mut left, runs.is_empty())
         {
             cost_bytes += self.outlet.charge(
@@ -127,23 +128,63 @@ impl Broker {
         time_ms: u64,
     ) -> Result<(), Refusal> {
         self.check_waiting(call)?;
-        let end = self.stored_partition(partition)?.committed;
-        let ticket = self.new_id();
-        self.lookups.insert(ticket, (call.session, call.request, end));
-        self.outlet.fetches(call.session).insert(ticket);
-        self.queries.push_back(Query::Time { partition, clock, time_ms, ticket });
+        let found = self.stored_partition(partition)?;
+        let (end, holdings) = (found.committed, &found.holdings);
+        // What a compaction has kept of the messages that have gone is searched first.
+        let older = holdings.compacted_track().filter(|_| holdings.start > 0);
+        let (track, below) =
+            older.map_or((holdings.track, Offset::MAX), |track| (track, holdings.start));
+        self.search_by_time(Locate { call, partition, clock, time_ms, below, end }, track);
         Ok(())
     }
 
-    pub(super) fn finish_locate(&mut self, ticket: u64, found: Result<Option<Offset>, LogError>) {
-        let Some((session, request, end)) = self.lookups.remove(&ticket) else { return };
-        self.outlet.fetches(session).remove(&ticket);
-        let kind = match found {
-            Ok(offset) => EventKind::Located { offset: offset.unwrap_or(end) },
-            Err(error) => EventKind::Refused(read_failure("the topic", &error)),
-        };
-        self.outlet.send(session, Call { session, request, handle: 0 }.event(kind));
+    fn search_by_time(&mut self, locate: Locate, track: TrackId) {
+        let Locate { call, clock, time_ms, .. } = locate;
+        let ticket = self.run_errand(Errand::Locate(locate), |ticket| Query::Time {
+            track,
+            clock,
+            time_ms,
+            ticket,
+        });
+        self.outlet.fetches(call.session).insert(ticket);
     }
+
+    pub(super) fn finish_locate(
+        &mut self,
+        ticket: u64,
+        locate: Locate,
+        found: Result<Option<Offset>, LogError>,
+    ) {
+        let Locate { call, partition, below, end, .. } = locate;
+        self.outlet.fetches(call.session).remove(&ticket);
+        // A partition that has left has no entries here, which would read as all of them being older.
+        let track = self
+            .check_present(partition)
+            .and_then(|()| Ok(self.partition(partition)?.holdings.track));
+        let kind = match (track, found) {
+            (Err(refusal), _) => EventKind::Refused(refusal),
+            (_, Err(error)) => EventKind::Refused(read_failure("the topic", &error)),
+            (_, Ok(Some(offset))) if offset < below => EventKind::Located { offset },
+            (Ok(track), _) if below < Offset::MAX => {
+                return self.search_by_time(Locate { below: Offset::MAX, ..locate }, track);
+            }
+            _ => EventKind::Located { offset: end },
+        };
+        self.outlet.send(call.session, Call { handle: 0, ..call }.event(kind));
+    }
+}
+
+/// A search by time.
+#[derive(Clone, Copy)]
+pub struct Locate {
+    call: Call,
+    partition: PartitionId,
+    clock: Clock,
+    time_ms: u64,
+    /// An answer counts only if it is below this.
+    below: Offset,
+    /// What to answer if every message is older.
+    end: Offset,
 }
 
 /// Takes as much of the entry as `left` allows, and takes that off `left`. The very first message

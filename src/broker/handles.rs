@@ -1,7 +1,8 @@
 //! Where each request goes, and how the handles of producers and consumers end.
 
 use super::{
-    AfterCommit, Broker, Call, Event, EventKind, Handle, Op, Request, SessionId, unknown_handle,
+    AdminOp, AfterCommit, Broker, Call, Event, EventKind, Handle, Op, Request, SessionId,
+    unknown_handle,
 };
 use crate::model::{ErrorCode, Now, Refusal};
 
@@ -13,11 +14,16 @@ impl Broker {
 
     pub(super) fn act(&mut self, call: Call, op: Op, now: Now) {
         let opens = op.opens_handle();
+        let present = match &op {
+            Op::Admin(_, AdminOp::Move(_)) => Ok(()),
+            op => op.partition().map_or(Ok(()), |id| self.check_present(id)),
+        };
         let outcome = match op {
-            _ if opens && self.handles.len() >= self.max_handles => {
+            _ if let Err(refusal) = present => Err(refusal),
+            _ if opens && self.handles.len() >= self.options.max_handles => {
                 let message = format!(
                     "a shard has its limit of {} producers and consumers; raise memory",
-                    self.max_handles
+                    self.options.max_handles
                 );
                 Err(Refusal::new(ErrorCode::LimitExceeded, message))
             }
@@ -68,7 +74,7 @@ impl Broker {
         self.drop_deferred(session);
         for id in self.outlet.remove_session(session) {
             self.remove_fetch(id);
-            self.lookups.remove(&id);
+            self.errands.remove(&id);
         }
         self.wake_unblocked();
     }

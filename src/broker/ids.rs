@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::deferred::Wait;
+use super::holdings::Look;
 use super::terms::{EntryAcks, EntryRef, Part, Place, Positions, Shape};
 use super::{AdminOp, Broker, Call, Op, Subscription, SubscriptionId};
 use crate::model::{Layout, Offset, PartitionId};
@@ -25,8 +26,12 @@ impl Broker {
             Op::Seek(place) => {
                 own().map_or(Ok(()), |(found, _)| self.settle(found.partition, found.splits, place))
             }
-            Op::Positions(positions) => own().map_or(Ok(()), |(found, _)| {
-                self.find_positions(found.partition, Some(found), positions)
+            Op::Positions(positions) => own().map_or(Ok(()), |(found, consumer)| {
+                let since = found
+                    .dispatcher
+                    .as_ref()
+                    .and_then(|live| live.consumer(consumer)?.compacted_since);
+                self.find_positions(found.partition, Some(found), since, positions)
             }),
             Op::Subscribe(request) => {
                 let Some(terms) = &mut request.terms else { return Ok(()) };
@@ -63,18 +68,22 @@ impl Broker {
         match op {
             AdminOp::CreateSubscription { start, .. } => self.settle_cut(partition, false, start),
             AdminOp::Skip { name, count } => named(name).map_or(Ok(()), |found| {
-                self.shape(partition, found.cursor.after_unacked(*count), 0).map(drop)
+                self.shape(partition, self.after_backlog(found, *count), 0).map(drop)
             }),
             AdminOp::ResetCursor { name, to } | AdminOp::AckBelow { name, end: to } => {
                 named(name).map_or(Ok(()), |found| self.settle_cut(partition, found.splits, to))
             }
             AdminOp::Positions { name, found } => {
-                self.find_positions(partition, name.as_deref().and_then(named), found)
+                self.find_positions(partition, name.as_deref().and_then(named), None, found)
             }
             AdminOp::Peek { name, from, skip } => {
                 let Some(subscription) = named(name) else { return Ok(()) };
                 loop {
                     *from = subscription.cursor.unacked_from(*from).start;
+                    let kept = self.partitions[&partition].holdings.next_kept(*from);
+                    if std::mem::replace(from, kept) < kept {
+                        continue;
+                    }
                     match self.shape(partition, *from, Offset::MAX)? {
                         Some(shape) if *skip > 0 => {
                             (*from, *skip) = (shape.unit(*from, false).end, *skip - 1)
@@ -94,14 +103,25 @@ impl Broker {
         found.map_or(0, |found| found.committed)
     }
 
+    /// The offset behind the first `count` messages that the subscription has yet to ack.
+    pub(super) fn after_backlog(&self, subscription: &Subscription, count: u64) -> Offset {
+        subscription
+            .cursor
+            .after_unacked(self.partitions[&subscription.partition].holdings.start, count)
+    }
+
     fn load(&self, partition: PartitionId, offset: Offset) -> Result<(), Wait> {
-        if offset < self.stored_end(partition) && self.cache.get(partition, offset).is_none() {
-            return Err(Wait::Read(partition, offset..offset + 1));
+        if offset < self.stored_end(partition)
+            && let Look::OnDisk(track) =
+                self.partitions[&partition].holdings.look(&self.cache, offset, None)
+        {
+            return Err(Wait::Read(partition, track, offset..offset + 1));
         }
         Ok(())
     }
 
     /// The entry that holds `offset`, if that is below the end. A read also brings those up to `until`.
+    /// One that has gone counts as a message on its own.
     fn shape(
         &self,
         partition: PartitionId,
@@ -111,9 +131,24 @@ impl Broker {
         if offset >= self.stored_end(partition) {
             return Ok(None);
         }
-        let last = self.partitions[&partition].last.filter(|last| last.offsets().contains(&offset));
-        let known = last.or_else(|| Some(Shape::of(&self.cache.get(partition, offset)?.header)));
-        known.map(Some).ok_or(Wait::Read(partition, offset..until.max(offset + 1)))
+        let found = &self.partitions[&partition];
+        if let Some(last) = found.last.filter(|last| last.offsets().contains(&offset)) {
+            return Ok(Some(last));
+        }
+        let holder = match found.holdings.look(&self.cache, offset, Some(0)) {
+            Look::OnDisk(track) => {
+                return Err(Wait::Read(partition, track, offset..until.max(offset + 1)));
+            }
+            Look::Entry(entry, _) => Some(entry),
+            // A compaction may have kept others of its batch.
+            Look::Gone(_) => {
+                found.holdings.compacted_track().and_then(|track| self.cache.get(track, offset))
+            }
+        };
+        let shape = holder
+            .map(|entry| Shape::of(&entry.header))
+            .filter(|shape| shape.first_offset <= offset);
+        Ok(Some(shape.unwrap_or(Shape { first_offset: offset, count: 1, layout: Layout::Native })))
     }
 
     /// Makes the place an offset.
@@ -156,20 +191,33 @@ impl Broker {
         matches!(self.shape(partition, offset, 0), Ok(Some(shape)) if shape.unit(offset, false).start < offset)
     }
 
+    /// `since` is present for a consumer that reads compacted. The last id must be one that it will get.
     fn find_positions(
         &self,
         partition: PartitionId,
         subscription: Option<&Subscription>,
+        since: Option<Offset>,
         found: &mut Positions,
     ) -> Result<(), Wait> {
         let splits = subscription.is_some_and(|subscription| subscription.splits);
-        let Some(last) = self.stored_end(partition).checked_sub(1) else { return Ok(()) };
-        if found.last.is_none()
-            && let Some(shape) = self.shape(partition, last, 0)?
-        {
-            let is_batch = matches!(shape.layout, Layout::Pulsar(pulsar) if pulsar.is_batch);
-            let index = (is_batch && shape.goes_whole(splits)).then(|| shape.count - 1);
-            found.last = Some((shape.unit(last, splits).start, index));
+        let Some(holdings) = self.partitions.get(&partition).map(|found| &found.holdings) else {
+            return Ok(());
+        };
+        if found.last.is_none() {
+            let last = match (
+                holdings.last_kept(self.stored_end(partition)),
+                holdings.compacted_for(since),
+            ) {
+                (last, Some((compacted, below))) if last < Some(below) => compacted.last,
+                (Some(last), _) => self.shape(partition, last, 0)?.map(|shape| (last, shape)),
+                (None, _) => None,
+            };
+            found.last = last.map(|(last, shape)| {
+                let is_batch = matches!(shape.layout, Layout::Pulsar(pulsar) if pulsar.is_batch);
+                let index = (is_batch && shape.goes_whole(splits))
+                    .then(|| (last - shape.first_offset) as u32);
+                (shape.unit(last, splits).start, index)
+            });
         }
         if let Some(acked) = subscription.and_then(|one| one.cursor.floor().checked_sub(1))
             && let Some(shape) = self.shape(partition, acked, 0)?

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::SubscriptionId;
+use super::holdings::Compacted;
 use super::terms::Properties;
 use crate::log::Record;
 use crate::model::{Offset, PartitionId, ProducerId};
@@ -17,6 +18,9 @@ const PROPERTIES: u64 = 7;
 const EPOCH: u64 = 8;
 const TERMINATE: u64 = 9;
 const FORGET_PRODUCER: u64 = 10;
+const TRIM: u64 = 11;
+const COMPACT: u64 = 12;
+const ADOPT: u64 = 13;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Change {
@@ -59,6 +63,20 @@ pub(super) enum Change {
         partition: PartitionId,
         producer: ProducerId,
     },
+    Trim {
+        partition: PartitionId,
+        start: Offset,
+        oldest_ms: u64,
+    },
+    Compact {
+        partition: PartitionId,
+        compacted: Compacted,
+    },
+    /// The partition's whole state, in place of any that the shard has had.
+    Adopt {
+        partition: PartitionId,
+        state: Vec<u8>,
+    },
 }
 
 impl From<Change> for Record {
@@ -85,6 +103,15 @@ impl From<Change> for Record {
             Change::Terminate { partition } => _ = out.numbers([TERMINATE, partition.0]),
             Change::ForgetProducer { partition, producer } => {
                 out.numbers([FORGET_PRODUCER, partition.0]).producer(producer);
+            }
+            Change::Trim { partition, start, oldest_ms } => {
+                _ = out.numbers([TRIM, partition.0, start, oldest_ms])
+            }
+            Change::Compact { partition, compacted } => {
+                compacted.encode(out.numbers([COMPACT, partition.0]))
+            }
+            Change::Adopt { partition, state } => {
+                out.numbers([ADOPT, partition.0]).bytes.extend(state)
             }
         }
         Self::State(out.bytes)
@@ -118,6 +145,19 @@ impl Change {
             (FORGET_PRODUCER, id) => {
                 Self::ForgetProducer { partition: PartitionId(id), producer: input.producer()? }
             }
+            (TRIM, id) => Self::Trim {
+                partition: PartitionId(id),
+                start: input.number()?,
+                oldest_ms: input.number()?,
+            },
+            (COMPACT, id) => Self::Compact {
+                partition: PartitionId(id),
+                compacted: Compacted::decode(&mut input)?,
+            },
+            (ADOPT, id) => Self::Adopt {
+                partition: PartitionId(id),
+                state: std::mem::take(&mut input.0).to_vec(),
+            },
             _ => return None,
         };
         input.0.is_empty().then_some(change)

@@ -5,21 +5,29 @@ mod access;
 mod acks;
 mod admin;
 mod cache;
+mod checkpoint;
+mod compaction;
 pub mod cursor;
 mod deferred;
 mod delays;
 mod dispatch;
 mod fetch;
 mod handles;
+mod holdings;
 mod ids;
 mod journal;
+mod moves;
 mod outlet;
+mod partition;
 mod produce;
 mod request;
 mod restore;
+mod retention;
 #[cfg(test)]
 pub mod rig;
+mod salvage;
 mod seek;
+mod sieve;
 mod stats;
 mod subscribe;
 mod tasks;
@@ -28,30 +36,39 @@ pub mod terms;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::Arc;
 
 use foldhash::HashMap;
 
 pub use admin::{AdminOp, no_subscription, subscription_in_use};
+pub use compaction::CompactionStatus;
+pub use moves::MoveStep;
+pub use partition::PartitionSpec;
 pub use request::{
     Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, SessionId, Subscribe,
 };
 pub use restore::Restore;
+pub use salvage::{Loss, Salvage};
 pub use stats::{ConsumerStats, PartitionStats, SubscriptionStats};
 
-use crate::log::{Answer, LogError, Query, Record};
-use crate::model::policy::Rules;
-use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, ProducerId, RecordNumber, Refusal};
-use access::Gate;
+use crate::log::{LogError, Query, Record};
+
+use crate::model::{
+    Entry, ErrorCode, Now, Offset, PartitionId, ProducerId, RecordNumber, Refusal, TrackId,
+};
 use cache::Cache;
+use compaction::Compactions;
 use cursor::Cursor;
 use deferred::Deferred;
-use delays::Delays;
+use moves::Arrival;
+use partition::Partition;
+use retention::Reviews;
+use tasks::Errand;
+
 use dispatch::Dispatcher;
 use fetch::Fetch;
 use outlet::Outlet;
-use produce::Producer;
-use terms::{Properties, Shape};
+
+use terms::Properties;
 
 /// Tasks run by one call of [`Broker::dispatch`], so that a call is short.
 const TASKS_PER_CALL: usize = 64;
@@ -66,19 +83,10 @@ pub struct BrokerOptions {
     pub max_handles: usize,
     /// The most that an entry is decompressed to, for consumers that cannot take it as it is.
     pub max_converted_bytes: usize,
-}
-
-/// What the catalog says of a partition.
-#[derive(Clone, Debug)]
-pub struct PartitionSpec<'a> {
-    pub id: PartitionId,
-    pub name: &'a Arc<str>,
-    pub persistent: bool,
-    /// Its place in its topic, if that has partitions.
-    pub index: Option<u32>,
-    pub rules: Rules,
-    /// Subscriptions that its topic had when it was added. They start at its first message.
-    pub inherited: &'a [String],
+    /// For the keys of a compaction. One that has more takes several rounds.
+    pub compaction_bytes: usize,
+    /// How long a partition that keeps nothing waits after its subscriptions have passed a message.
+    pub grace_ms: u64,
 }
 
 /// Something for the driver to do with the shard's log.
@@ -86,7 +94,8 @@ pub struct PartitionSpec<'a> {
 pub enum LogCommand {
     Append(Record),
     Ask(Query),
-    Forget(PartitionId),
+    Forget(TrackId),
+    Trim(TrackId, Offset),
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -94,6 +103,8 @@ pub struct BrokerCounters {
     pub messages_in: u64,
     pub duplicate_batches: u64,
     pub messages_out: u64,
+    /// Acked by a TTL, counted for each subscription.
+    pub expired_messages: u64,
     /// Message bytes that went out as slices of the buffers that they arrived or were read in.
     pub delivered_bytes: u64,
     /// Message bytes read back from disk, and copied once for it.
@@ -111,40 +122,6 @@ enum Task {
     Subscription(SubscriptionId),
     Fetch(u64),
     Deferred(u64),
-}
-
-#[derive(Default)]
-struct Partition {
-    /// For messages. Empty until the first request after a restart brings it.
-    name: Arc<str>,
-    non_persistent: bool,
-    index: Option<u32>,
-    rules: Rules,
-    /// The offset that the next message will get.
-    appended: Offset,
-    /// Messages below this are durable. Only they are acknowledged or delivered.
-    committed: Offset,
-    /// The last committed entry, unless that is from before the start.
-    last: Option<Shape>,
-    publish_mark_ms: u64,
-    /// Since the start.
-    bytes_in: u64,
-    gate: Gate,
-    producers: BTreeMap<ProducerId, Producer>,
-    subscriptions: BTreeMap<String, SubscriptionId>,
-    tasks: BTreeSet<Task>,
-    delays: Delays,
-    /// Until then new entries are cached for fetches, which leave no task between two of them.
-    fetched_until_ms: u64,
-    /// Runs of its tasks since its cached entries were last looked over.
-    runs: usize,
-}
-
-impl Partition {
-    /// Whether a named producer's resends are stored once.
-    fn deduplicates(&self) -> bool {
-        self.rules.deduplicates && !self.non_persistent
-    }
 }
 
 /// A named subscription, or a reader, which is one with no name and one consumer.
@@ -206,13 +183,14 @@ enum AfterCommit {
     Publish(Entry),
     Send(SessionId, Event),
     Wake(Task),
-    Forget(PartitionId),
+    Command(LogCommand),
 }
 
-/// Give it inputs with `handle_*`, in any order. Then call [`Broker::dispatch`], and drain
-/// [`Broker::poll_command`] and [`Broker::poll_event`]. Repeat while [`Broker::has_work`].
+/// Give it inputs with `handle_*`, in any order. Then call [`Broker::maintain`] and [`Broker::dispatch`], and
+/// drain [`Broker::poll_command`] and [`Broker::poll_event`]. Repeat while [`Broker::has_work`].
 pub struct Broker {
-    partitions: HashMap<PartitionId, Partition>,
+    /// Boxed, since a table is half empty and is copied when it grows.
+    partitions: HashMap<PartitionId, Box<Partition>>,
     subscriptions: HashMap<SubscriptionId, Subscription>,
     handles: BTreeMap<(SessionId, u32), Handle>,
     fetches: HashMap<u64, Fetch>,
@@ -225,9 +203,14 @@ pub struct Broker {
     /// When to look at those timers again, by the steady clock, and whether that is now.
     delays_at_ms: Option<u64>,
     has_due_delays: bool,
-    /// Time lookups in progress: who asked, and what to answer if every message is older.
-    lookups: HashMap<u64, (SessionId, u64, Offset)>,
-    /// Numbers subscriptions, their generations, consumers, fetches and lookups.
+    reviews: Reviews,
+    compactions: Compactions,
+    arrivals: HashMap<PartitionId, Arrival>,
+    /// Partitions that have moved to another shard since the start.
+    departed: foldhash::HashSet<PartitionId>,
+    /// What the queries with a ticket are for.
+    errands: HashMap<u64, Errand>,
+    /// Numbers subscriptions, their generations, consumers, fetches, errands and tracks.
     next_id: u64,
     last_append_ms: u64,
     /// Why sends are refused for now.
@@ -241,11 +224,11 @@ pub struct Broker {
     runnable: VecDeque<Task>,
     /// The tasks that are runnable or are waiting for a read, and so need no waking.
     busy: foldhash::HashSet<Task>,
-    reads: HashMap<(PartitionId, Offset), Vec<Task>>,
+    reads: HashMap<(TrackId, Offset), (PartitionId, Vec<Task>)>,
     /// Queries that wait for their turn at the disk, and how many have it.
     queries: VecDeque<Query>,
     queries_asked: usize,
-    max_handles: usize,
+    options: BrokerOptions,
     cache: Cache,
     outlet: Outlet,
     counters: BrokerCounters,
@@ -264,7 +247,11 @@ impl Broker {
             delayed_entries: 0,
             delays_at_ms: None,
             has_due_delays: false,
-            lookups: HashMap::default(),
+            reviews: Reviews::default(),
+            compactions: Compactions::default(),
+            arrivals: HashMap::default(),
+            departed: Default::default(),
+            errands: HashMap::default(),
             next_id: 1,
             last_append_ms: 0,
             paused: None,
@@ -277,28 +264,10 @@ impl Broker {
             reads: HashMap::default(),
             queries: VecDeque::new(),
             queries_asked: 0,
-            max_handles: options.max_handles,
+            options,
             cache: Cache::new(options.cache_bytes, options.max_converted_bytes),
             outlet: Outlet::new(options.send_bytes),
             counters: BrokerCounters::default(),
-        }
-    }
-
-    /// Must come before each request that names the partition.
-    pub fn handle_partition(&mut self, spec: &PartitionSpec<'_>) {
-        let is_new = !self.partitions.contains_key(&spec.id);
-        let partition = self.partitions.entry(spec.id).or_default();
-        (partition.name, partition.non_persistent) = (spec.name.clone(), !spec.persistent);
-        let before = std::mem::replace(&mut partition.rules, spec.rules);
-        partition.index = spec.index;
-        if spec.rules.requires_encryption && !before.requires_encryption {
-            let reason = access::needs_encryption(spec.name);
-            self.evict_producers(spec.id, &reason, |named| {
-                !named.is_some_and(|named| named.encrypts)
-            });
-        }
-        if is_new && spec.persistent && !spec.inherited.is_empty() {
-            self.create_subscriptions(spec.id, spec.inherited, 0);
         }
     }
 
@@ -316,53 +285,14 @@ impl Broker {
                 AfterCommit::Publish(entry) => self.publish(entry, now),
                 AfterCommit::Send(session, event) => self.outlet.send(session, event),
                 AfterCommit::Wake(task) => self.wake(task),
-                AfterCommit::Forget(partition) => {
-                    self.commands.push_back(LogCommand::Forget(partition))
-                }
+                AfterCommit::Command(command) => self.commands.push_back(command),
             }
-        }
-    }
-
-    pub fn handle_answer(&mut self, answer: Answer) {
-        self.queries_asked -= 1;
-        match answer {
-            Answer::Entries { partition, offset, entries } => {
-                self.finish_read(partition, offset, entries)
-            }
-            Answer::Time { ticket, offset } => self.finish_locate(ticket, offset),
         }
     }
 
     /// Refuses sends with `reason`, until it is called with `None`.
     pub fn handle_pause(&mut self, reason: Option<Refusal>) {
         self.paused = reason;
-    }
-
-    /// The partition has been deleted from the catalog.
-    pub fn handle_deleted(&mut self, id: PartitionId) {
-        let Some(partition) = self.partitions.get(&id) else { return };
-        let gone = Refusal::not_found(format!("topic {} has been deleted", partition.name));
-
-        let named: Vec<_> = partition.subscriptions.values().copied().collect();
-        for task in partition.tasks.clone() {
-            self.fail_task(task, &gone);
-        }
-        self.evict_producers(id, &gone, |_| true);
-        for subscription in named {
-            self.subscriptions.remove(&subscription);
-        }
-        self.cache.discard_below(id, Offset::MAX);
-        self.drop_delays(id);
-        // It waits only for its own entries. On a full disk, other records may be waiting for its space.
-        if self
-            .partitions
-            .remove(&id)
-            .is_some_and(|partition| partition.committed < partition.appended)
-        {
-            self.after_commit(AfterCommit::Forget(id));
-        } else {
-            self.commands.push_back(LogCommand::Forget(id));
-        }
     }
 
     /// Delivers what can be delivered, for a bounded time.
@@ -396,6 +326,8 @@ impl Broker {
             || !self.commands.is_empty()
             || self.outlet.has_events()
             || self.has_due_delays
+            || self.reviews.has_work()
+            || self.compactions.has_work(self.committed)
     }
 
     /// When [`Broker::dispatch`] next has something to do, if nothing else happens.
@@ -405,6 +337,7 @@ impl Broker {
             .map(|(deadline_ms, _)| *deadline_ms)
             .into_iter()
             .chain(self.delays_at_ms)
+            .chain(self.reviews.deadline_ms())
             .min()
     }
 
@@ -419,6 +352,11 @@ impl Broker {
     /// The number that the next record will get.
     pub fn appended(&self) -> RecordNumber {
         self.appended
+    }
+
+    /// It has been told that every record below this number is durable.
+    pub fn committed(&self) -> RecordNumber {
+        self.committed
     }
 
     /// Somebody is waiting for the records below this number.
@@ -482,7 +420,7 @@ impl Broker {
     }
 
     fn partition(&mut self, id: PartitionId) -> Result<&mut Partition, Refusal> {
-        self.partitions.get_mut(&id).ok_or_else(|| unknown_partition(id))
+        self.partitions.get_mut(&id).map(Box::as_mut).ok_or_else(|| unknown_partition(id))
     }
 }
 
@@ -492,6 +430,13 @@ pub fn unknown_partition(id: PartitionId) -> Refusal {
 
 pub fn unknown_handle(handle: u32) -> Refusal {
     Refusal::new(ErrorCode::Unavailable, format!("handle {handle} is not open; open another"))
+}
+
+fn missing_offset(topic: &str, offset: Offset) -> Refusal {
+    Refusal::new(
+        ErrorCode::Damaged,
+        format!("offset {offset} of {topic} is not in the log; run `geminga verify`"),
+    )
 }
 
 fn read_failure(topic: &str, error: &LogError) -> Refusal {

@@ -92,6 +92,10 @@ impl Broker {
             }
             _ => drop(partition.producers.remove(&producer)),
         }
+        // An emptied map keeps its last node, which is much of an idle partition's memory.
+        if partition.producers.is_empty() {
+            partition.producers = Default::default();
+        }
         (partition.gate.attached, partition.gate.exclusive) = (partition.gate.attached - 1, None);
         self.promote(id);
     }
@@ -227,19 +231,20 @@ impl Broker {
         }
         let publish_time_ms =
             envelope.map_or(self.last_append_ms, |envelope| envelope.publish_time_ms);
-        partition.publish_mark_ms = partition.publish_mark_ms.max(publish_time_ms);
+
         let header = EntryHeader {
             partition: id,
+            track: partition.holdings.track,
             first_offset: partition.appended,
             count,
             append_time_ms: self.last_append_ms,
-            publish_mark_ms: partition.publish_mark_ms,
+            publish_mark_ms: partition.publish_mark_ms.max(publish_time_ms),
             layout: envelope.map_or(Layout::Native, |envelope| envelope.layout),
             producer: mark,
             deliver_at_ms,
             checksum,
         };
-        partition.appended = header.offsets().end;
+        partition.extend(&header);
         partition.bytes_in += body.len() as u64;
         self.counters.messages_in += u64::from(count);
 
@@ -259,6 +264,7 @@ impl Broker {
         let Some(partition) = self.partitions.get_mut(&entry.header.partition) else { return };
         (partition.committed, partition.last) =
             (entry.header.offsets().end, Some(Shape::of(&entry.header)));
+        self.reviews.touch(entry.header.partition, &mut partition.review);
         if !partition.tasks.is_empty() || now.steady_ms < partition.fetched_until_ms {
             self.cache.insert(entry);
         }

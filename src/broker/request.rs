@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::terms::{Application, EntryAcks, Envelope, Place, Positions, Terms, WholeEntry};
 use super::{AdminOp, PartitionStats, SubscriptionStats};
+use crate::log::Record;
 use crate::model::{
     Clock, Entry, Footprint, Offset, PartitionId, ProducerId, Refusal, SubscriptionType,
 };
@@ -48,6 +49,8 @@ pub struct Subscribe {
     /// Where a reader or a new subscription starts. Beyond the end means the end.
     pub start: Offset,
     pub consumer: String,
+    /// It takes only the latest message of each key, as far as the partition has been compacted.
+    pub reads_compacted: bool,
     /// Present for a consumer that takes entries.
     pub terms: Option<Box<Terms>>,
 }
@@ -118,6 +121,15 @@ impl Op {
             | Self::Locate { partition, .. }
             | Self::Fetch(FetchRequest { partition, .. })
             | Self::Admin(partition, _) => Some(*partition),
+            _ => None,
+        }
+    }
+
+    /// The most that it appends in entries, which need room in the log.
+    pub fn stored_bytes(&self) -> Option<usize> {
+        match self {
+            Self::Send(batch) => Some(batch.body.len() + Record::MAX_OVERHEAD_BYTES),
+            Self::Admin(_, AdminOp::Move(step)) => step.stored_bytes(),
             _ => None,
         }
     }
@@ -201,6 +213,13 @@ pub enum EventKind {
         end_offset: Offset,
     },
     Described(Box<PartitionStats>),
+    /// Entries for the shard that their partition moves to, and where their track now ends.
+    Exported {
+        entries: Vec<Entry>,
+        end: Offset,
+    },
+    /// The state for that shard.
+    Frozen(Vec<u8>),
     Done,
     Refused(Refusal),
     Closed(Refusal),

@@ -5,8 +5,9 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::*;
-use crate::log::{RecordView, Replay};
+use crate::log::{Answer, RecordView, Replay, Sizes};
 use crate::model::batch::MessageView;
+use crate::model::policy::Rules;
 use crate::model::{Footprint, SubscriptionType};
 
 pub const PARTITION: PartitionId = PartitionId(7);
@@ -16,6 +17,8 @@ pub const OPTIONS: BrokerOptions = BrokerOptions {
     send_bytes: 64 << 20,
     max_handles: 1000,
     max_converted_bytes: 1 << 20,
+    compaction_bytes: 1 << 20,
+    grace_ms: 0,
 };
 
 pub struct Rig {
@@ -60,6 +63,15 @@ pub fn batch<'a>(sequence: u64, keys: impl IntoIterator<Item = &'a [u8]>, payloa
         envelope: None,
         footprint: Footprint::of(&body),
         body,
+    }
+}
+
+/// Retention is the simulation's to test, since it has the real log.
+struct NoSizes;
+
+impl Sizes for NoSizes {
+    fn stored_bytes(&self, _: TrackId, _: Offset) -> u64 {
+        0
     }
 }
 
@@ -121,13 +133,15 @@ impl Rig {
                 match command {
                     LogCommand::Append(record) => self.records.push(record),
                     LogCommand::Ask(query) => self.answer(query),
-                    LogCommand::Forget(_) => {}
+                    LogCommand::Forget(_) | LogCommand::Trim(..) => {}
                 }
             }
             if self.commits {
                 self.committed = self.records.len();
                 self.broker.handle_committed((self.forgotten + self.committed) as u64, self.now);
             }
+            self.broker.maintain(self.now, &NoSizes);
+            self.broker.handle_room();
             self.broker.dispatch(self.now);
             while let Some((session, event)) = self.broker.poll_event() {
                 if self.writes && event.cost_bytes > 0 {
@@ -148,14 +162,17 @@ impl Rig {
             Record::State(_) => None,
         });
         self.broker.handle_answer(match query {
-            Query::Entries { partition, offset, .. } => {
+            Query::Entries { track, offset, ticket, .. } => {
                 let entries = Ok(entries
-                    .filter(|entry| entry.header.offsets().end > offset)
+                    .filter(|entry| {
+                        entry.header.track == track && entry.header.offsets().end > offset
+                    })
                     .take(2)
                     .cloned()
                     .collect());
-                Answer::Entries { partition, offset, entries }
+                Answer::Entries { track, offset, ticket, entries }
             }
+            Query::Cut { .. } => unreachable!("the rig keeps everything"),
             Query::Time { time_ms, ticket, .. } => {
                 let found = entries.find(|entry| entry.header.append_time_ms >= time_ms);
                 Answer::Time { ticket, offset: Ok(found.map(|entry| entry.header.first_offset)) }
@@ -192,6 +209,7 @@ impl Rig {
             kind,
             start: 0,
             consumer: String::new(),
+            reads_compacted: false,
             terms: None,
         };
         self.call(handle, Op::Subscribe(subscribe));

@@ -39,13 +39,17 @@ impl Broker {
             let message = format!("{described} is being moved or made; try again");
             return Err(Refusal::new(ErrorCode::Unavailable, message));
         }
-        let floor = offset.min(self.stored_partition(self.subscriptions[&id].partition)?.committed);
+        let partition = self.subscriptions[&id].partition;
+        let (floor, horizon) = self
+            .stored_partition(partition)
+            .map(|found| (found.clamp(offset), found.holdings.horizon()))?;
+        self.touch(partition);
         let generation = self.new_id();
         let subscription = self.subscriptions.get_mut(&id).expect("indexed above");
         (subscription.generation, subscription.cursor) = (generation, Cursor::new(floor));
         let mut consumers = Vec::new();
         if let Some(dispatcher) = &mut subscription.dispatcher {
-            dispatcher.restart(floor);
+            dispatcher.restart(floor, horizon);
             consumers.extend(
                 dispatcher.consumers().map(|one| (one.session, one.handle, one.takes_entries())),
             );

@@ -5,21 +5,31 @@ use std::sync::Arc;
 
 use super::dispatch::{Consumer, Dispatcher};
 use super::terms::{NamedProducer, Peer, Properties};
-use super::{Broker, Call, EventKind, Subscription, Task};
-use crate::model::{Offset, PartitionId, Refusal, SubscriptionType};
+use super::{Broker, Call, CompactionStatus, EventKind, Partition, Subscription, Task};
+use crate::log::Sizes;
+use crate::model::{Offset, PartitionId, Refusal, SubscriptionType, TrackId};
 
 #[derive(Clone, Debug)]
 pub struct PartitionStats {
-    pub partition: PartitionId,
+    /// What is below it has gone, but for what a compaction has kept.
+    pub start_offset: Offset,
     pub end_offset: Offset,
+
+    /// Below this it has been compacted, to so many messages.
+    pub horizon: Offset,
+    pub compacted_messages: u64,
+    pub compaction: CompactionStatus,
+    /// The full one, and the compacted one.
+    pub tracks: (TrackId, Option<TrackId>),
     /// The latest publish time of any message.
     pub published_ms: u64,
     /// Since the start.
     pub bytes_in: u64,
     /// Messages that are not due yet.
     pub delayed: u64,
-    /// Filled in by the driver, which has the log.
+    /// In all, and the compacted part of that. Both are for [`PartitionStats::measure`].
     pub stored_bytes: u64,
+    pub compacted_bytes: u64,
     pub is_terminated: bool,
     pub deduplicates: bool,
     pub epoch: Option<u64>,
@@ -31,6 +41,16 @@ pub struct PartitionStats {
 }
 
 impl PartitionStats {
+    /// Fills in the sizes, for which the driver has the log.
+    pub fn measure(&mut self, sizes: &dyn Sizes) {
+        let (track, compacted) = self.tracks;
+        self.compacted_bytes = compacted.map_or(0, |track| sizes.stored_bytes(track, 0));
+        self.stored_bytes = sizes.stored_bytes(track, 0) + self.compacted_bytes;
+        for one in self.subscriptions.iter_mut().filter(|one| one.backlog > 0) {
+            one.backlog_bytes = sizes.stored_bytes(track, one.floor);
+        }
+    }
+
     pub fn is_in_use(&self) -> bool {
         self.producers.len() + self.readers > 0
             || self.subscriptions.iter().any(|one| !one.consumers.is_empty())
@@ -48,12 +68,12 @@ pub struct SubscriptionStats {
     /// Nothing from here on has been delivered.
     pub next_offset: Offset,
     pub backlog: u64,
-    /// What is stored from the floor on. Filled in by the driver.
+    /// What is stored from the floor on.
     pub backlog_bytes: u64,
     /// The part of the backlog that is not due yet.
     pub delayed: u64,
     pub acked_ranges: usize,
-    /// Messages of a non-persistent topic that were pushed out of memory before it took them.
+    /// Messages that had gone before it took them: out of memory, by retention or in a repair.
     pub dropped: u64,
     pub consumers: Vec<ConsumerStats>,
 }
@@ -81,14 +101,20 @@ impl Broker {
         let attached = partition.producers.values().filter(|producer| producer.attached.is_some());
         let subscriptions = partition.subscriptions.values().map(|id| {
             let subscription = &self.subscriptions[id];
-            let mut stats = subscription.stats(partition.committed, Dispatcher::consumers);
+            let mut stats = subscription.stats(partition, Dispatcher::consumers);
             if stats.kind.is_none_or(SubscriptionType::honours_delays) {
                 stats.delayed = partition.delays.unacked(&subscription.cursor).min(stats.backlog);
             }
             stats
         });
+        let holdings = &partition.holdings;
         Ok(PartitionStats {
-            partition: id,
+            start_offset: holdings.start,
+            horizon: holdings.horizon(),
+            compacted_messages: holdings.compacted.as_ref().map_or(0, |kept| kept.messages),
+            compaction: self.compaction_status(id, holdings.compacted.is_some()),
+            tracks: (holdings.track, holdings.compacted_track()),
+            compacted_bytes: 0,
             end_offset: partition.committed,
             published_ms: partition.publish_mark_ms,
             bytes_in: partition.bytes_in,
@@ -107,8 +133,9 @@ impl Broker {
     pub(super) fn describe_consumer(&mut self, call: Call) -> Result<(), Refusal> {
         let (id, consumer) = self.consumer(call)?;
         let subscription = &self.subscriptions[&id];
-        let end = self.partitions[&subscription.partition].committed;
-        let stats = subscription.stats(end, |dispatcher| dispatcher.consumer(consumer));
+        let stats = subscription.stats(&self.partitions[&subscription.partition], |dispatcher| {
+            dispatcher.consumer(consumer)
+        });
         self.outlet.send(call.session, call.event(EventKind::ConsumerDescribed(Box::new(stats))));
         Ok(())
     }
@@ -117,13 +144,19 @@ impl Broker {
 impl Subscription {
     fn stats<'a, I: IntoIterator<Item = &'a Consumer>>(
         &'a self,
-        end: Offset,
+        partition: &Partition,
         consumers: impl Fn(&'a Dispatcher) -> I,
     ) -> SubscriptionStats {
         let dispatcher = self.dispatcher.as_deref();
         let floor = dispatcher
             .filter(|_| !self.takes_acks)
             .map_or(self.cursor.floor(), |live| live.lowest_needed());
+        let unacked_below = |end: Offset| {
+            if self.takes_acks { self.cursor.unacked_below(end) } else { end.saturating_sub(floor) }
+        };
+        // Of what has gone, at most what a compaction has kept can still be read.
+        let gone = unacked_below(partition.holdings.start)
+            .saturating_sub(partition.holdings.compacted.as_ref().map_or(0, |kept| kept.messages));
         SubscriptionStats {
             name: self.name.clone().unwrap_or_default(),
             is_durable: self.durable,
@@ -131,7 +164,7 @@ impl Subscription {
             properties: self.properties.clone(),
             next_offset: dispatcher.map_or(floor, |live| live.next_offset().max(floor)),
             floor,
-            backlog: if self.takes_acks { self.cursor.backlog(end) } else { end - floor },
+            backlog: unacked_below(partition.committed) - gone,
             backlog_bytes: 0,
             delayed: 0,
             acked_ranges: self.cursor.acked_range_count(),

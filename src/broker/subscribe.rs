@@ -16,14 +16,28 @@ const MAX_SHARD_SUBSCRIPTIONS: usize = 1_000_000;
 
 impl Broker {
     pub(super) fn subscribe(&mut self, call: Call, request: Subscribe) -> Result<(), Refusal> {
-        let Subscribe { partition, subscription: name, kind, start, consumer, terms } = request;
-        let (index, topic) =
-            self.partition(partition).map(|found| (found.index, found.name.clone()))?;
+        let Subscribe {
+            partition,
+            subscription: name,
+            kind,
+            start,
+            consumer,
+            reads_compacted,
+            terms,
+        } = request;
+        let found = self.partition(partition)?;
+        let (index, topic, horizon) = (found.index, found.name.clone(), found.holdings.horizon());
+        if reads_compacted && (found.non_persistent || !kind.allows_cumulative_acks()) {
+            return Err(Refusal::not_allowed(
+                "only an exclusive or failover consumer of a persistent topic can read it compacted",
+            ));
+        }
         if !consumer.is_empty() {
             check_label("consumer", &consumer)?;
         }
-        let consumer =
+        let mut consumer =
             Consumer::new(call.session, call.handle, consumer, kind, terms.as_deref(), &topic)?;
+        consumer.compacted_since = reads_compacted.then_some(horizon);
         let id = match &name {
             Some(name) => self.find_or_create(partition, name, start, terms.as_deref())?,
             None if kind == SubscriptionType::Exclusive => {
@@ -211,7 +225,8 @@ impl Broker {
             .iter()
             .map(|name| self.add_subscription(partition, Some(name), start, true))
             .collect();
-        let floor = start.min(self.partitions[&partition].committed);
+        let floor = self.partitions[&partition].clamp(start);
+        self.touch(partition);
         let subscriptions = ids.iter().copied().zip(names.iter().cloned()).collect();
         self.append(Change::Subscribe { partition, floor, subscriptions }.into());
         ids.iter().for_each(|id| {
@@ -228,12 +243,9 @@ impl Broker {
         durable: bool,
     ) -> SubscriptionId {
         let id = SubscriptionId(self.new_id());
-        let partition = self.partitions.entry(partition_id).or_default();
-        let floor = if partition.non_persistent {
-            partition.committed
-        } else {
-            start.min(partition.committed)
-        };
+        let partition = self.partition_or_new(partition_id);
+        let floor =
+            if partition.non_persistent { partition.committed } else { partition.clamp(start) };
         partition.subscriptions.extend(name.map(|name| (name.to_owned(), id)));
         let subscription = Subscription {
             durable,
@@ -285,7 +297,11 @@ impl Broker {
         if let Some(partition) = self.partitions.get_mut(&partition_id) {
             partition.tasks.remove(&task);
             if partition.tasks.is_empty() {
-                self.cache.discard_below(partition_id, Offset::MAX);
+                partition.tasks = Default::default();
+                partition
+                    .holdings
+                    .tracks()
+                    .for_each(|track| self.cache.discard_below(track, Offset::MAX));
             }
         }
         if !stays {
@@ -326,7 +342,8 @@ impl Broker {
                 Refusal::not_found(format!("{} has been deleted", self.describe_subscription(id)));
             self.fail_task(Task::Subscription(id), &gone);
         }
-        if self.remove_subscription(id).is_some_and(|subscription| subscription.durable) {
+        if let Some(removed) = self.remove_subscription(id).filter(|removed| removed.durable) {
+            self.touch(removed.partition);
             self.append(Change::Unsubscribe { id }.into());
         }
     }

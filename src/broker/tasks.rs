@@ -3,12 +3,24 @@
 use std::ops::Range;
 
 use super::dispatch::{Progress, Source};
-use super::{Broker, EventKind, LogCommand, SubscriptionId, Task, read_failure};
-use crate::log::{LogError, Query};
-use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, Refusal};
+use super::fetch::Locate;
+use super::retention::Search;
+use super::{
+    Broker, Call, EventKind, LogCommand, SubscriptionId, Task, missing_offset, read_failure, sieve,
+};
+use crate::log::{Answer, LogError, Query};
+use crate::model::{Entry, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// Queries at the disk at once.
 const MAX_QUERIES: usize = 4;
+
+/// What a query is for, when that is not the cache.
+pub enum Errand {
+    Locate(Locate),
+    Search(Search),
+    Compaction,
+    Export { call: Call, partition: PartitionId, end: Offset },
+}
 
 impl Broker {
     pub(super) fn wake(&mut self, task: Task) {
@@ -30,7 +42,8 @@ impl Broker {
         let task = Task::Subscription(id);
         let mut source = Source {
             task,
-            partition: subscription.partition,
+            holdings: &partition.holdings,
+            compacted_since: None,
             end: partition.committed,
             stored: !partition.non_persistent,
             splits: subscription.splits,
@@ -46,24 +59,43 @@ impl Broker {
             outlet: &mut self.outlet,
         };
         let partition = subscription.partition;
-        match subscription.dispatcher.as_mut()?.run(&mut source) {
+        let dispatcher = subscription.dispatcher.as_mut()?;
+        let (progress, skipped) = (dispatcher.run(&mut source), dispatcher.take_skipped());
+        if subscription.takes_acks {
+            self.apply_acks(id, 0, skipped);
+        }
+        match progress {
             Progress::Idle => {}
             Progress::More => self.wake(task),
             Progress::Until(at_ms) => _ = self.timers.insert((at_ms, task)),
-            Progress::Needs(offsets) => self.read(task, partition, offsets),
+            Progress::Needs(track, offsets) => self.read(task, partition, track, offsets),
         }
         Some(partition)
     }
 
     /// Puts the task to sleep until the first of `offsets` is in the cache. More of them may come too.
-    pub(super) fn read(&mut self, task: Task, partition: PartitionId, offsets: Range<Offset>) {
+    pub(super) fn read(
+        &mut self,
+        task: Task,
+        partition: PartitionId,
+        track: TrackId,
+        offsets: Range<Offset>,
+    ) {
         let Range { start: offset, end: until } = offsets;
-        let waiting = self.reads.entry((partition, offset)).or_default();
-        if waiting.is_empty() {
-            self.queries.push_back(Query::Entries { partition, offset, until });
-        }
+        let (_, waiting) = self.reads.entry((track, offset)).or_insert_with(|| {
+            self.queries.push_back(Query::Entries { track, offset, until, ticket: None });
+            (partition, Vec::new())
+        });
         waiting.push(task);
         self.busy.insert(task);
+    }
+
+    /// Queues the query that `query` makes of a new ticket, and returns that.
+    pub(super) fn run_errand(&mut self, errand: Errand, query: impl FnOnce(u64) -> Query) -> u64 {
+        let ticket = self.new_id();
+        self.errands.insert(ticket, errand);
+        self.queries.push_back(query(ticket));
+        ticket
     }
 
     /// Gives the disk its next queries, leaving out those that nobody needs any more.
@@ -72,9 +104,11 @@ impl Broker {
             && let Some(query) = self.queries.pop_front()
         {
             match query {
-                Query::Time { ticket, .. } if !self.lookups.contains_key(&ticket) => {}
-                Query::Entries { partition, offset, .. } if !self.is_wanted(partition, offset) => {
-                    self.resume_readers(partition, offset)
+                Query::Time { ticket, .. } if !self.errands.contains_key(&ticket) => {}
+                Query::Entries { track, offset, ticket: None, .. }
+                    if !self.is_wanted(track, offset) =>
+                {
+                    self.resume_readers(track, offset);
                 }
                 _ => {
                     self.queries_asked += 1;
@@ -84,51 +118,84 @@ impl Broker {
         }
     }
 
-    fn is_wanted(&self, id: PartitionId, offset: Offset) -> bool {
+    fn is_wanted(&self, track: TrackId, offset: Offset) -> bool {
+        let (id, waiting) = &self.reads[&(track, offset)];
         let is_live =
-            |task| self.partitions.get(&id).is_some_and(|partition| partition.tasks.contains(task));
-        self.cache.get(id, offset).is_none() && self.reads[&(id, offset)].iter().any(is_live)
+            |task| self.partitions.get(id).is_some_and(|partition| partition.tasks.contains(task));
+        self.cache.get(track, offset).is_none() && waiting.iter().any(is_live)
     }
 
     /// They go ahead of the others, so that the entries are used before the cache next shrinks.
-    fn resume_readers(&mut self, id: PartitionId, offset: Offset) {
-        self.reads
-            .remove(&(id, offset))
-            .into_iter()
-            .flatten()
-            .rev()
-            .for_each(|task| self.runnable.push_front(task));
+    fn resume_readers(&mut self, track: TrackId, offset: Offset) -> (PartitionId, Vec<Task>) {
+        let (id, waiting) =
+            self.reads.remove(&(track, offset)).expect("it lasts until its query has ended");
+        waiting.iter().rev().for_each(|task| self.runnable.push_front(*task));
+        (id, waiting)
     }
 
-    pub(super) fn finish_read(
+    pub fn handle_answer(&mut self, answer: Answer) {
+        self.queries_asked -= 1;
+        let ticket = match answer {
+            Answer::Entries { track, offset, ticket: None, entries } => {
+                return self.finish_read(track, offset, entries);
+            }
+            Answer::Entries { ticket: Some(ticket), .. }
+            | Answer::Time { ticket, .. }
+            | Answer::Cut { ticket, .. } => ticket,
+        };
+        match (self.errands.remove(&ticket), answer) {
+            (None, _) => {}
+            (Some(Errand::Locate(locate)), Answer::Time { offset, .. }) => {
+                self.finish_locate(ticket, locate, offset)
+            }
+            (Some(Errand::Search(search)), Answer::Cut { cut, .. }) => {
+                self.reviews.finish_search(search, cut)
+            }
+            (Some(Errand::Compaction), Answer::Entries { entries, .. }) => {
+                self.finish_compaction_read(ticket, entries)
+            }
+            (
+                Some(Errand::Export { call, partition, end }),
+                Answer::Entries { offset, entries, .. },
+            ) => self.finish_export(call, partition, offset..end, entries),
+            (_, answer) => unreachable!("{answer:?} is not what its ticket asked for"),
+        }
+    }
+
+    fn finish_read(
         &mut self,
-        id: PartitionId,
+        track: TrackId,
         offset: Offset,
         entries: Result<Vec<Entry>, LogError>,
     ) {
-        let waiting = self.reads[&(id, offset)].clone();
-        self.resume_readers(id, offset);
+        let (id, waiting) = self.resume_readers(track, offset);
         let Some(partition) = self.partitions.get(&id) else { return };
-        let refusal = match entries {
-            Ok(entries)
-                if entries
-                    .first()
-                    .is_some_and(|entry| entry.header.offsets().contains(&offset)) =>
-            {
-                for entry in entries {
+        // What has gone since it was asked for is stepped over when the tasks run.
+        let holdings = &partition.holdings;
+        if holdings.compacted_track() != Some(track)
+            && (holdings.track != track || offset < holdings.start)
+        {
+            return;
+        }
+        let failure =
+            entries.map_err(|error| read_failure(&partition.name, &error)).map(|entries| {
+                entries.into_iter().try_fold(offset, |from, entry| {
+                    let Range { start, end } = entry.header.offsets();
                     self.counters.cold_read_bytes += entry.body.len() as u64;
-                    self.cache.insert(entry);
-                }
-                return;
-            }
-            Ok(_) => Refusal::new(
-                ErrorCode::Damaged,
-                format!("offset {offset} of {} is not in the log", partition.name),
-            ),
-            Err(error) => read_failure(&partition.name, &error),
-        };
-        tracing::error!("{refusal}");
-        waiting.into_iter().for_each(|task| self.fail_task(task, &refusal));
+                    if track.is_compacted() {
+                        let (entry, remains) = sieve::unwrap(entry)?;
+                        self.cache.insert_compacted(from.min(start), entry, remains.kept.into());
+                    } else {
+                        self.cache.insert(entry);
+                    }
+                    Some(end)
+                })
+            });
+        if self.cache.get(track, offset).is_none() {
+            let refusal = failure.err().unwrap_or_else(|| missing_offset(&partition.name, offset));
+            tracing::error!("{refusal}");
+            waiting.into_iter().for_each(|task| self.fail_task(task, &refusal));
+        }
     }
 
     /// Ends a task, and tells whoever it served why.
@@ -168,6 +235,7 @@ impl Broker {
             Task::Fetch(id) => Some(self.fetches.get(id)?.request.offset),
             Task::Deferred(id) => self.deferred.needed(*id),
         });
-        self.cache.discard_below(id, needed.min().unwrap_or(Offset::MAX));
+        let needed = needed.min().unwrap_or(Offset::MAX);
+        partition.holdings.tracks().for_each(|track| self.cache.discard_below(track, needed));
     }
 }

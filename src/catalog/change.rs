@@ -4,11 +4,11 @@ use serde::Serialize;
 
 use super::schemas::SchemaUse;
 use super::snapshot::{BROKER_KEY, BrokerRecord, Cluster, Extent, Labels, Snapshot, Tenant, Topic};
-use super::store::Writes;
+use super::store::{Json, Writes};
 use crate::model::name::{check_identifier, check_label};
 use crate::model::policy::Policies;
 use crate::model::schema::Schema;
-use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName};
+use crate::model::{ErrorCode, NamespaceName, PartitionId, Refusal, ShardId, TopicName};
 
 /// Of one topic.
 pub const MAX_PARTITIONS: u32 = 10_000;
@@ -58,6 +58,8 @@ pub enum Change {
         subscriptions: Vec<String>,
     },
     DeleteTopic(TopicName),
+    /// Commits a move. The shard has all of the partition already.
+    MovePartition(PartitionId, ShardId),
     /// Checks a schema, and stores it if that is what its use calls for.
     UseSchema {
         topic: TopicName,
@@ -73,8 +75,8 @@ pub enum Change {
     },
 }
 
-pub(super) fn put(key: String, value: impl Serialize) -> (String, Option<serde_json::Value>) {
-    (key, Some(serde_json::to_value(value).expect("catalog records serialise")))
+pub(super) fn put(key: String, value: impl Serialize) -> (String, Option<Json>) {
+    (key, Some(serde_json::value::to_raw_value(&value).expect("catalog records serialise")))
 }
 
 fn must_be_new<T>(found: Result<T, Refusal>, what: std::fmt::Arguments<'_>) -> Result<(), Refusal> {
@@ -189,6 +191,16 @@ impl Change {
                     .topic(&twin)
                     .map_or_else(|_| now.schemas.plan_delete(&name, None), |_| Writes::new());
                 [vec![(format!("topics/{name}"), None)], schemas].concat()
+            }
+            Self::MovePartition(id, to) => {
+                let moved =
+                    now.partition(id).ok_or_else(|| crate::broker::unknown_partition(id))?;
+                edit_topic(now, &moved.topic, |topic| {
+                    let mut all = topic.extents.iter_mut().flat_map(|extent| &mut extent.shards);
+                    all.nth(moved.index.unwrap_or(0) as usize)
+                        .into_iter()
+                        .for_each(|shard| *shard = to.0);
+                })?
             }
             Self::UseSchema { topic, schema, by, time_ms } => {
                 now.plan_schema(&topic, schema, by, time_ms)?

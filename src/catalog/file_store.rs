@@ -11,17 +11,18 @@ use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
 use crc32c::crc32c;
-use serde_json::Value;
 
-use super::store::{Store, StoreError, Writes};
+use super::store::{Items, Store, StoreError, Writes};
 use crate::log::format::FORMAT_VERSION;
-use crate::runtime::{replace_file, sync_directory};
+use crate::runtime::{files, replace_file, sync_directory};
 
 const MAGIC: &[u8; 4] = b"GMCT";
 const HEADER_BYTES: usize = 36;
 /// Records are padded to this, so that no sector is written twice, or holds a record and its voucher.
 const SECTOR_BYTES: usize = 512;
 const MIN_REWRITE_BYTES: u64 = 1 << 20;
+/// Set aside behind the file, so that topics can be deleted and policies changed on a full disk.
+const HEADROOM_BYTES: u64 = 512 << 10;
 
 pub struct FileStore {
     directory: PathBuf,
@@ -32,14 +33,18 @@ pub struct FileStore {
     revision: u64,
     /// A torn write is left in place until the first change, in case the start is refused.
     has_torn_tail: bool,
+    /// Space is set aside for the file up to here.
+    reserved_bytes: u64,
+    /// What `open` has read, until it is asked for.
+    opened: Option<Items>,
 }
 
 /// What a file holds.
 struct Contents {
     revision: u64,
-    items: BTreeMap<String, Value>,
-    /// Where the good records end.
-    size_bytes: u64,
+    items: Items,
+    /// The good records.
+    bytes: Vec<u8>,
     is_vouched_for: bool,
 }
 
@@ -89,7 +94,8 @@ impl FileStore {
         if !path.try_exists().map_err(unavailable)? {
             write_whole(directory, 0, BTreeMap::new()).map_err(unavailable)?;
         }
-        let Contents { revision, size_bytes, is_vouched_for, .. } = read(&path)?;
+        let Contents { revision, items, bytes, is_vouched_for } = read(&path)?;
+        let size_bytes = bytes.len() as u64;
         let file = File::options().write(true).open(&path).map_err(unavailable)?;
         // What a killed broker wrote or renamed may be only in memory, and is acted on from here.
         file.sync_all().and_then(|()| sync_directory(directory)).map_err(unavailable)?;
@@ -99,7 +105,14 @@ impl FileStore {
             file,
             size_bytes,
             synced_bytes: size_bytes,
-            rewrite_at_bytes: MIN_REWRITE_BYTES,
+            rewrite_at_bytes: MIN_REWRITE_BYTES.max(
+                2 * items
+                    .iter()
+                    .map(|(key, value)| (key.len() + value.get().len()) as u64)
+                    .sum::<u64>(),
+            ),
+            reserved_bytes: 0,
+            opened: Some(items),
             revision,
             has_torn_tail: torn_bytes > 0,
         };
@@ -111,7 +124,23 @@ impl FileStore {
         } else if !is_vouched_for {
             store.vouch()?;
         }
+        store.keep_headroom();
         Ok(store)
+    }
+
+    /// Reads the catalog in `directory` and changes nothing. Also returns a file that holds the same.
+    pub fn inspect(directory: &Path) -> Result<(Items, Vec<u8>), StoreError> {
+        read(&directory.join(Self::NAME)).map(|contents| (contents.items, contents.bytes))
+    }
+
+    /// On a full disk there is what was set aside before.
+    fn keep_headroom(&mut self) {
+        let wanted_bytes = self.size_bytes + 2 * HEADROOM_BYTES;
+        if self.reserved_bytes + HEADROOM_BYTES < wanted_bytes
+            && files::reserve_growth(&self.file, wanted_bytes).is_ok()
+        {
+            self.reserved_bytes = wanted_bytes;
+        }
     }
 
     fn vouch(&mut self) -> Result<(), StoreError> {
@@ -128,6 +157,7 @@ impl FileStore {
 
     fn append(&mut self, record: &[u8]) -> Result<(), StoreError> {
         if std::mem::take(&mut self.has_torn_tail) {
+            self.reserved_bytes = 0;
             self.file
                 .set_len(self.size_bytes)
                 .and_then(|()| self.file.sync_all())
@@ -159,12 +189,12 @@ impl FileStore {
         };
         self.file =
             File::options().write(true).open(self.path()).map_err(|error| self.unknown(&error))?;
-        self.synced_bytes = self.size_bytes;
+        (self.synced_bytes, self.reserved_bytes) = (self.size_bytes, 0);
         Ok(())
     }
 }
 
-fn write_whole(directory: &Path, revision: u64, items: BTreeMap<String, Value>) -> io::Result<u64> {
+fn write_whole(directory: &Path, revision: u64, items: Items) -> io::Result<u64> {
     let mut bytes = Record::encode(
         revision,
         0,
@@ -185,7 +215,7 @@ fn optional(outcome: Result<(), StoreError>) -> Result<(), StoreError> {
 }
 
 fn read(path: &Path) -> Result<Contents, StoreError> {
-    let bytes = fs::read(path).map_err(|error| {
+    let mut bytes = fs::read(path).map_err(|error| {
         StoreError::Unavailable(format!("cannot read {}: {error}", path.display()))
     })?;
     let damaged = |at| {
@@ -219,12 +249,16 @@ fn read(path: &Path) -> Result<Contents, StoreError> {
     if at == 0 || later.any(|record| record.synced_bytes > at as u64) {
         return Err(damaged(at));
     }
-    Ok(Contents { revision, items, size_bytes: at as u64, is_vouched_for })
+    bytes.resize(at, 0);
+    Ok(Contents { revision, items, bytes, is_vouched_for })
 }
 
 impl Store for FileStore {
-    fn get(&mut self) -> Result<(u64, BTreeMap<String, Value>), StoreError> {
-        read(&self.path()).map(|contents| (contents.revision, contents.items))
+    fn get(&mut self) -> Result<(u64, Items), StoreError> {
+        match self.opened.take() {
+            Some(items) => Ok((self.revision, items)),
+            None => read(&self.path()).map(|contents| (contents.revision, contents.items)),
+        }
     }
 
     fn compare_and_swap(&mut self, revision: u64, writes: Writes) -> Result<u64, StoreError> {
@@ -232,6 +266,7 @@ impl Store for FileStore {
             return Err(StoreError::Conflict);
         }
 
+        self.opened = None;
         if self.size_bytes >= self.rewrite_at_bytes {
             optional(self.rewrite())?;
             self.rewrite_at_bytes = MIN_REWRITE_BYTES.max(2 * self.size_bytes);
@@ -240,18 +275,21 @@ impl Store for FileStore {
         self.file.sync_data().map_err(|error| self.unknown(&error))?;
         (self.revision, self.synced_bytes) = (revision + 1, self.size_bytes);
         self.vouch()?;
+        self.keep_headroom();
         Ok(self.revision)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 
     fn put(store: &mut FileStore, key: &str, value: Value) {
-        store.compare_and_swap(store.revision, vec![(key.into(), Some(value))]).unwrap();
+        store
+            .compare_and_swap(store.revision, vec![super::super::change::put(key.into(), value)])
+            .unwrap();
     }
 
     fn with_two_keys() -> (tempfile::TempDir, Vec<u8>, usize) {
@@ -310,6 +348,6 @@ mod tests {
         assert!(store.size_bytes < 2 * MIN_REWRITE_BYTES);
         assert!(matches!(store.compare_and_swap(3, Writes::new()), Err(StoreError::Conflict)));
         let (revision, items) = FileStore::open(directory.path()).unwrap().get().unwrap();
-        assert_eq!((revision, &items["a"][0]), (40, &json!(39)));
+        assert_eq!((revision, &items["a"].get()[..4]), (40, "[39,"));
     }
 }

@@ -16,6 +16,7 @@ pub use schemas::SchemaUse;
 pub use snapshot::{Cluster, Labels, Placement, Resolved, Snapshot, Tenant};
 pub use store::{Store, StoreError};
 
+use crate::model::policy::Policies;
 use crate::model::{ErrorCode, PartitionId, Refusal};
 use crate::runtime::host;
 
@@ -40,12 +41,10 @@ pub struct Catalog {
 
 impl Catalog {
     /// Loads the catalog and starts its writer, which ends with the last clone.
-    pub fn open(mut store: Box<dyn Store>) -> Result<Self, StoreError> {
+    pub fn open(mut store: Box<dyn Store>, defaults: Policies) -> Result<Self, StoreError> {
         let (revision, items) = store.get()?;
-        let mut snapshot = Snapshot::default();
-        for (key, value) in &items {
-            snapshot.apply(key, Some(value), &mut Vec::new()).map_err(StoreError::Unreadable)?;
-        }
+        let mut snapshot = Snapshot::of(items)?;
+        snapshot.defaults = defaults;
         let published = Arc::new(Published {
             snapshot: Mutex::new(snapshot.into()),
             revision: revision.into(),
@@ -103,6 +102,16 @@ impl Catalog {
     }
 }
 
+impl Snapshot {
+    pub fn of(items: store::Items) -> Result<Self, StoreError> {
+        let mut snapshot = Self::default();
+        for (key, value) in items {
+            snapshot.apply(&key, Some(&value), &mut Vec::new()).map_err(StoreError::Unreadable)?;
+        }
+        Ok(snapshot)
+    }
+}
+
 impl Published {
     fn snapshot(&self) -> Arc<Snapshot> {
         self.snapshot.lock().unwrap_or_else(PoisonError::into_inner).clone()
@@ -114,7 +123,7 @@ impl Published {
         for (change, reply) in batch {
             let outcome = change.plan(&next).map(|planned| {
                 for (key, value) in &planned {
-                    next.apply(key, value.as_ref(), &mut deleted)
+                    next.apply(key, value.as_deref(), &mut deleted)
                         .expect("a plan writes what can be read");
                 }
                 writes.extend(planned);

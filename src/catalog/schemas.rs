@@ -3,7 +3,7 @@
 
 use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::change::put;
 use super::snapshot::Snapshot;
@@ -88,13 +88,14 @@ impl Schemas {
         self.stored(topic).next_back().map(|(number, _)| number)
     }
 
-    pub(super) fn apply(&mut self, name: &str, value: Option<&Value>) -> Result<(), String> {
+    pub(super) fn apply(&mut self, name: &str, value: Option<&RawValue>) -> Result<(), String> {
         let (subject, number) = name.rsplit_once('/').ok_or("it names no version")?;
         let key = (subject.to_owned(), number.parse().map_err(|_| "its version is not a number")?);
         self.size_bytes -= self.versions.get(&key).map_or(0, cost);
         self.versions.remove_mut(&key);
         if let Some(value) = value {
-            let version = SchemaVersion::deserialize(value).map_err(|error| error.to_string())?;
+            let version = serde_json::from_str::<SchemaVersion>(value.get())
+                .map_err(|error| error.to_string())?;
             self.size_bytes += cost(&version);
             self.versions.insert_mut(key, version);
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::schemas::Schemas;
 use crate::model::error::quoted;
@@ -137,6 +137,8 @@ impl Resolved {
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub broker: BrokerRecord,
+    /// The policies that the broker was started with. They are not stored.
+    pub(super) defaults: Policies,
     tenants: RedBlackTreeMapSync<String, Tenant>,
     clusters: RedBlackTreeMapSync<String, Cluster>,
     namespaces: RedBlackTreeMapSync<NamespaceName, Policies>,
@@ -220,7 +222,17 @@ impl Snapshot {
         let whole = name.as_partition().map(|(whole, _)| whole);
         let own = self.topics.get(whole.as_ref().unwrap_or(name)).map(|topic| topic.policies);
         let namespace = self.namespaces.get(name.namespace()).copied();
-        own.unwrap_or_default().over(namespace.unwrap_or_default()).over(Policies::defaults())
+        own.unwrap_or_default().over(namespace.unwrap_or_default()).over(self.defaults())
+    }
+
+    /// What holds where no namespace or topic says otherwise. None of them is unset.
+    pub fn defaults(&self) -> Policies {
+        self.defaults.over(Policies::defaults())
+    }
+
+    /// Every topic of every namespace.
+    pub fn all_topics(&self) -> impl Iterator<Item = (&TopicName, &Topic)> {
+        self.topics.iter()
     }
 
     pub fn rules(&self, topic: &TopicName) -> Rules {
@@ -231,6 +243,11 @@ impl Snapshot {
             requires_schema: policies.schema_required == Some(true)
                 && self.schemas.latest(topic).is_some(),
             requires_subscription: policies.subscription_creation == Some(false),
+            retention: policies.retention.unwrap_or_default(),
+            message_ttl_ms: policies.message_ttl_ms.filter(|ttl_ms| *ttl_ms > 0),
+            compaction_threshold_bytes: policies
+                .compaction_threshold_bytes
+                .filter(|bytes| *bytes > 0),
         }
     }
 
@@ -280,6 +297,12 @@ impl Snapshot {
         self.partitions.get(&id)
     }
 
+    /// Whether the shard must keep what it has of a partition. An id that the catalog has never given out
+    /// is not a deleted partition.
+    pub fn keeps_on(&self, shard: ShardId, id: PartitionId) -> bool {
+        self.partition(id).is_some_and(|found| found.shard == shard) || !self.broker.has_issued(id)
+    }
+
     pub fn partition_count(&self) -> usize {
         self.partitions.size()
     }
@@ -288,7 +311,7 @@ impl Snapshot {
     pub(super) fn apply(
         &mut self,
         key: &str,
-        value: Option<&Value>,
+        value: Option<&RawValue>,
         deleted: &mut Vec<PartitionId>,
     ) -> Result<(), String> {
         let bad = |error: &dyn std::fmt::Display| {
@@ -296,22 +319,26 @@ impl Snapshot {
         };
         match (key.split_once('/').unwrap_or((key, "")), value) {
             ((BROKER_KEY, ""), Some(value)) => {
-                self.broker = BrokerRecord::deserialize(value).map_err(|e| bad(&e))?
+                self.broker = serde_json::from_str(value.get()).map_err(|e| bad(&e))?
             }
             (("tenants", name), Some(value)) => {
-                self.tenants
-                    .insert_mut(name.into(), Tenant::deserialize(value).map_err(|e| bad(&e))?);
+                self.tenants.insert_mut(
+                    name.into(),
+                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
+                );
             }
             (("tenants", name), None) => _ = self.tenants.remove_mut(name),
             (("clusters", name), Some(value)) => {
-                self.clusters
-                    .insert_mut(name.into(), Cluster::deserialize(value).map_err(|e| bad(&e))?);
+                self.clusters.insert_mut(
+                    name.into(),
+                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
+                );
             }
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
             (("schemas", name), value) => self.schemas.apply(name, value).map_err(|e| bad(&e))?,
             (("namespaces", name), Some(value)) => self.namespaces.insert_mut(
                 name.parse().map_err(|e| bad(&e))?,
-                Policies::deserialize(value).map_err(|e| bad(&e))?,
+                serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
             ),
             (("namespaces", name), None) => {
                 self.namespaces.remove_mut(&name.parse::<NamespaceName>().map_err(|e| bad(&e))?);
@@ -319,7 +346,7 @@ impl Snapshot {
             (("topics", name), Some(value)) => {
                 self.put_topic(
                     name.parse().map_err(|e| bad(&e))?,
-                    Topic::deserialize(value).map_err(|e| bad(&e))?,
+                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
                 );
             }
             (("topics", name), None) => {
@@ -335,6 +362,9 @@ impl Snapshot {
         for extent in &topic.extents {
             let inherited: Arc<[String]> = extent.subscriptions.as_slice().into();
             for Placement { id, shard, index } in placements.by_ref().take(extent.shards.len()) {
+                if self.partitions.get(&id).is_some_and(|known| known.shard == shard) {
+                    continue;
+                }
                 let own_name = if topic.partitioned {
                     name.partition(index).to_string()
                 } else {

@@ -48,6 +48,9 @@ pub struct Arguments {
     #[arg(long, value_name = "POSITION", default_value = "latest", allow_hyphen_values = true, value_parser = position::parse,
         help = format!("Where a reader or a new subscription starts: {}. An existing subscription resumes", position::HELP))]
     from: Position,
+    /// Print only the latest message of each key, as far as the topic has been compacted
+    #[arg(long)]
+    compacted: bool,
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
@@ -90,14 +93,17 @@ impl Source {
             Some(name) => {
                 let options = ConsumerOptions::default()
                     .subscription_type(kind)
+                    .compacted(arguments.compacted)
                     .start(arguments.from)
                     .prefetch_messages(prefetch);
                 let options = options.name(format!("geminga-consume-{}", std::process::id()));
                 Self::Subscription(client.consumer(&arguments.topic, name, options).await?)
             }
             None => {
-                let options =
-                    ReaderOptions::default().start(arguments.from).prefetch_messages(prefetch);
+                let options = ReaderOptions::default()
+                    .compacted(arguments.compacted)
+                    .start(arguments.from)
+                    .prefetch_messages(prefetch);
                 Self::Reader(client.reader(&arguments.topic, options).await?)
             }
         })

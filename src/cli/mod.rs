@@ -10,6 +10,7 @@ mod position;
 mod printer;
 mod produce;
 mod serve;
+mod storage;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -47,6 +48,8 @@ enum Command {
     Bench(bench::Arguments),
     #[command(flatten)]
     Admin(admin::Command),
+    #[command(flatten)]
+    Storage(storage::Command),
 }
 
 /// How a client command reaches the broker.
@@ -175,6 +178,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Consume(arguments) => block_on(consume::run(arguments)),
         Command::Bench(arguments) => block_on(bench::run(arguments)),
         Command::Admin(command) => admin::run(command),
+        Command::Storage(command) => storage::run(command),
     };
     outcome.map_or_else(
         |failure| {

@@ -3,7 +3,10 @@
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
 
+use indicatif::{ProgressBar, ProgressStyle};
+
 use super::Failure;
+pub use crate::model::units::counted;
 
 /// Writes a line of data to standard output. A reader that has gone is not an error.
 pub fn print(line: impl Display) -> Result<(), Failure> {
@@ -37,6 +40,8 @@ pub fn table(rows: &[Vec<String>]) -> String {
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+/// A bar on standard error, if that is a terminal, for work of so many bytes.
+pub fn bytes_bar(total_bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes} {msg}");
+    ProgressBar::new(total_bytes).with_style(style.expect("the template is valid"))
 }

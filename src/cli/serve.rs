@@ -1,6 +1,6 @@
 //! `geminga serve`: starts the broker's parts in order, and stops them on a signal.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::path::Path;
@@ -10,9 +10,10 @@ use super::output::{counted, print};
 use super::{Failure, block_on, stop_signal};
 use crate::catalog::{Catalog, FileStore};
 use crate::control;
-use crate::model::units::format_size;
-use crate::runtime::{host, sync_directory};
-use crate::shard::{Protocol, Running, SHARDS_DIRECTORY};
+use crate::model::policy::Policies;
+use crate::model::units::{MIB, format_size};
+use crate::runtime::host;
+use crate::shard::{Config, Protocol, Running, data_dir};
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let cpus = host::allowed_cpus()
@@ -34,10 +35,10 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
     block_on(serve(settings))
 }
 
-async fn serve(settings: Settings) -> Result<(), Failure> {
+async fn serve(mut settings: Settings) -> Result<(), Failure> {
     let stop = stop_signal()?;
     let data_dir = &settings.broker.data_dir;
-    let _lock = lock_data_dir(data_dir)?;
+    let _lock = data_dir::take(data_dir).map_err(Failure::failed)?;
     let (native, native_address) = listen(SocketAddr::new(settings.bind, settings.port), "--port")?;
     let (pulsar, pulsar_address) =
         listen(SocketAddr::new(settings.bind, settings.pulsar_port), "--pulsar-port")?;
@@ -57,7 +58,10 @@ async fn serve(settings: Settings) -> Result<(), Failure> {
         tracing::warn!("{} is on tmpfs, so nothing in it outlasts a reboot", data_dir.display());
     }
 
-    let catalog = open_catalog(data_dir)?;
+    let catalog = open_catalog(data_dir, settings.policies)?;
+    if settings.may_shrink_segments {
+        fit_segments(&mut settings.broker, catalog.snapshot().broker.shards);
+    }
     let listeners = vec![(Protocol::Native, native), (Protocol::Pulsar, pulsar)];
     let running = Running::start(settings.broker.clone(), catalog.clone(), listeners)
         .map_err(Failure::failed)?;
@@ -82,31 +86,14 @@ async fn serve(settings: Settings) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Creates the directory if need be. The broker has it to itself for as long as the file is open.
-fn lock_data_dir(path: &Path) -> Result<File, Failure> {
-    let unusable = |error| {
-        Failure::failed(format!(
-            "cannot use the data directory {}: {error}; choose another with --data-dir",
-            path.display()
-        ))
-    };
-    let missing = path.ancestors().take_while(|directory| !directory.exists()).count();
-    fs::create_dir_all(path).map_err(unusable)?;
-    path.ancestors().skip(1).take(missing).try_for_each(sync_directory).map_err(unusable)?;
-    let lock = File::options()
-        .create(true)
-        .write(true)
-        .truncate(false)
-        .open(path.join("lock"))
-        .map_err(unusable)?;
-    host::retry_for_a_moment(|| lock.try_lock().map_err(io::Error::from)).map_err(|error| match error.kind() {
-        io::ErrorKind::WouldBlock => Failure::failed(format!(
-            "the data directory {} is locked by another broker; stop that one, or choose another with --data-dir",
-            path.display()
-        )),
-        _ => unusable(error),
-    })?;
-    Ok(lock)
+/// A shard needs a few segments beyond its data, so each gets at most a sixteenth of its share of the disk.
+fn fit_segments(config: &mut Config, shards: u32) {
+    if let Ok(space) = File::open(&config.data_dir).and_then(|directory| host::space_of(&directory))
+    {
+        let most_bytes = space.total_bytes / 16 / u64::from(shards).max(config.cores.len() as u64);
+        config.segment_bytes =
+            config.segment_bytes.min((most_bytes / MIB as u64).max(1) * MIB as u64);
+    }
 }
 
 fn listen(address: SocketAddr, flag: &str) -> Result<(TcpListener, SocketAddr), Failure> {
@@ -128,18 +115,12 @@ fn listen(address: SocketAddr, flag: &str) -> Result<(TcpListener, SocketAddr), 
     })
 }
 
-fn open_catalog(data_dir: &Path) -> Result<Catalog, Failure> {
-    let path = data_dir.join(FileStore::NAME);
-    // A new catalog beside old shards would make all their topics look deleted.
-    if !path.exists() && data_dir.join(SHARDS_DIRECTORY).exists() {
-        return Err(Failure::failed(format!(
-            "{} is missing, and shards exist beside it; restore it from a copy",
-            path.display()
-        )));
-    }
-    FileStore::open(data_dir)
-        .and_then(|store| Catalog::open(Box::new(store)))
-        .map_err(Failure::failed)
+fn open_catalog(path: &Path, defaults: Policies) -> Result<Catalog, Failure> {
+    data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
+    let catalog = FileStore::open(path)
+        .and_then(|store| Catalog::open(Box::new(store), defaults))
+        .map_err(Failure::failed)?;
+    data_dir::mark_format(path).map(|()| catalog).map_err(Failure::failed)
 }
 
 fn banner(settings: &Settings, shards: u32, [native, pulsar, http]: [SocketAddr; 3]) -> String {

@@ -91,11 +91,17 @@ pub struct ReaderOptions {
     pub(super) start: Position,
     pub(super) prefetch_messages: u32,
     pub(super) prefetch_bytes: u32,
+    pub(super) compacted: bool,
 }
 
 impl Default for ReaderOptions {
     fn default() -> Self {
-        Self { start: Position::Latest, prefetch_messages: 1000, prefetch_bytes: 4 * MIB as u32 }
+        Self {
+            start: Position::Latest,
+            prefetch_messages: 1000,
+            prefetch_bytes: 4 * MIB as u32,
+            compacted: false,
+        }
     }
 }
 
@@ -103,6 +109,12 @@ impl ReaderOptions {
     /// Where to start. The default is [`Position::Latest`].
     pub fn start(self, start: Position) -> Self {
         Self { start, ..self }
+    }
+
+    /// Whether to take only the latest message of each key, as far as the topic has been compacted.
+    /// Those outlast its retention. The default is to take every message that it still has.
+    pub fn compacted(self, compacted: bool) -> Self {
+        Self { compacted, ..self }
     }
 
     /// How many messages of each partition the broker may send ahead: 1,000 by default, and at
@@ -149,6 +161,12 @@ impl ConsumerOptions {
     /// The default is [`Position::Latest`].
     pub fn start(self, start: Position) -> Self {
         Self { reading: self.reading.start(start), ..self }
+    }
+
+    /// See [`ReaderOptions::compacted`]. What it passes over counts as acked. Only for the exclusive and
+    /// failover types.
+    pub fn compacted(self, compacted: bool) -> Self {
+        Self { reading: self.reading.compacted(compacted), ..self }
     }
 
     /// A name to show in the subscription's statistics.

@@ -178,15 +178,32 @@ impl Pool {
 
     pub async fn lookup(&self, topic: &str, create: bool) -> Result<Topic, Error> {
         topic.parse::<TopicName>()?;
+        self.retry(|| self.lookup_once(topic, create)).await
+    }
+
+    async fn lookup_once(&self, topic: &str, create: bool) -> Result<Topic, Error> {
         let call = |connection: Arc<Connection>| async move {
             connection.call(Outbound::Lookup { topic: topic.to_owned(), create }).await
         };
-        match self.retry(|| self.on_shard(None, call)).await? {
+        match self.on_shard(None, call).await? {
             Reply::Topic { name, partitioned, partitions } if !partitions.is_empty() => {
                 Ok(Topic { name, partitioned, partitions })
             }
             _ => Err(Error::unexpected_reply()),
         }
+    }
+
+    /// The shard that has the topic's partition now. Any other would forward to it, so after a failure
+    /// the last one that was known will do.
+    pub async fn shard_of(&self, topic: &str, partition: Placement) -> ShardId {
+        let whole = topic
+            .parse::<TopicName>()
+            .ok()
+            .filter(|name| partition.index > 0 && name.as_partition().is_none());
+        let name = whole
+            .map_or_else(|| topic.to_owned(), |whole| whole.partition(partition.index).to_string());
+        let found = self.lookup_once(&name, false).await.ok().map(|topic| topic.partitions[0]);
+        found.filter(|found| found.id == partition.id).unwrap_or(partition).shard
     }
 
     /// Calls `added` for each partition that the topic gets from now on. It never returns.
@@ -198,7 +215,8 @@ impl Pool {
             sleep(self.options.partition_refresh).await;
             // A failure, or another topic under the same name, shows on the partitions themselves.
             if let Ok(latest) = self.lookup(&topic.name, false).await
-                && latest.partitions.starts_with(&topic.partitions)
+                && latest.partitions.get(topic.partitions.len() - 1).map(|last| last.id)
+                    == topic.partitions.last().map(|last| last.id)
             {
                 latest.partitions[topic.partitions.len()..].iter().copied().for_each(&mut added);
                 topic = latest;

@@ -33,7 +33,10 @@ const MAX_HEADER_BYTES: usize = 32 << 10;
 pub(super) const MAX_READS: usize = 4;
 
 /// A response's body, which keeps its turn until it has been written.
-struct Held(Vec<u8>, #[allow(dead_code, reason = "it is only dropped")] OwnedSemaphorePermit);
+pub(super) struct Held(
+    pub Vec<u8>,
+    #[allow(dead_code, reason = "it is only dropped")] pub OwnedSemaphorePermit,
+);
 
 impl AsRef<[u8]> for Held {
     fn as_ref(&self) -> &[u8] {

@@ -1,20 +1,26 @@
 //! The admin HTTP API, on Pulsar's `/admin/v2` paths. It runs on one tokio thread, away from the
 //! cores, and reaches them only through their inboxes.
 
+mod backups;
 mod brokers;
 mod clusters;
+mod disk;
 mod extract;
+mod lifetime;
 mod listener;
 mod messages;
 mod policies;
+mod rebalance;
 mod schemas;
 mod stats;
 mod subscriptions;
 mod tenants;
 mod topics;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
@@ -25,14 +31,20 @@ use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::sync::oneshot;
 
+pub use lifetime::{retention, retention_json};
 pub use listener::MAX_CONNECTIONS;
 
 use crate::broker::{AdminOp, EventKind, Op, PartitionStats};
-use crate::catalog::{Catalog, Change, Placement, Snapshot};
-use crate::model::{Clock, ErrorCode, Offset, Refusal};
+use crate::catalog::{Catalog, Change, Placement, Scope, Snapshot};
+use crate::model::policy::Policies;
+use crate::model::{Clock, ErrorCode, Offset, Refusal, ShardId};
 use crate::shard::{Config, Cores};
 
 const MAX_BODY_BYTES: usize = 64 << 10;
+/// Sent to the cores together, so that a call about very many partitions holds up no client.
+const CALLS_AT_ONCE: usize = 1024;
+/// How long a call waits for a partition that is being moved.
+const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// How the broker was started, and where it listens.
 pub struct Site {
@@ -50,6 +62,10 @@ struct Admin {
     reads: Arc<tokio::sync::Semaphore>,
     /// Held to write while a topic grows, and to read while a subscription is made or deleted.
     growth: Arc<tokio::sync::RwLock<()>>,
+    /// Held to read while the catalog commits a move, and to write while a backup takes its files.
+    placement: Arc<tokio::sync::RwLock<()>>,
+    rebalance: Arc<rebalance::Job>,
+    backups: Arc<backups::Backups>,
 }
 
 pub async fn serve(
@@ -59,13 +75,25 @@ pub async fn serve(
     site: Site,
 ) -> std::convert::Infallible {
     let reads = tokio::sync::Semaphore::new(messages::MAX_READS).into();
-    let admin = Admin { reads, catalog, cores, site: site.into(), growth: Arc::default() };
+    let admin = Admin {
+        reads,
+        catalog,
+        cores,
+        site: site.into(),
+        growth: Arc::default(),
+        placement: Arc::default(),
+        rebalance: Arc::default(),
+        backups: Arc::default(),
+    };
     listener::serve(listener, routes(admin)).await
 }
 
 fn routes(admin: Admin) -> Router {
     let api = Router::new()
         .merge(brokers::routes())
+        .merge(backups::routes())
+        .merge(disk::routes())
+        .merge(rebalance::routes())
         .merge(clusters::routes())
         .merge(policies::routes())
         .merge(schemas::routes())
@@ -98,19 +126,48 @@ impl Admin {
         &self.site.config.cluster_name
     }
 
-    /// Makes a change, and has it hold for the producers that are attached before it returns.
-    async fn change_rules(&self, change: Change) -> Result<(), Refusal> {
-        self.change(change).await?;
-        try_join_all(
-            (0..self.cores.count())
-                .map(|core| answer(move |reply| self.cores.refresh(core, reply))),
-        )
-        .await?;
+    /// Changes policies, and has them hold on every shard before it returns. That is finished even if the
+    /// client has gone, or a shard could go on deleting by the old ones.
+    async fn set_policies(
+        &self,
+        scope: Scope,
+        edit: impl FnOnce(&mut Policies) + Send + 'static,
+    ) -> Result<(), Refusal> {
+        let admin = self.clone();
+        let work = async move {
+            let catalog = admin.change(Change::SetPolicies(scope.clone(), Box::new(edit))).await?;
+            let partitions: Vec<_> = match &scope {
+                Scope::Namespace(name) => {
+                    catalog.topics(name).flat_map(|(_, topic)| topic.partitions()).collect()
+                }
+                Scope::Topic(name) => catalog
+                    .topic(&name.whole())
+                    .into_iter()
+                    .flat_map(|topic| topic.partitions())
+                    .collect(),
+            };
+            admin.refresh(&partitions).await
+        };
+        tokio::spawn(work).await.map_err(|_| Refusal::shutting_down())?
+    }
+
+    /// Has the partitions' shards look at the catalog again.
+    async fn refresh(&self, partitions: &[Placement]) -> Result<(), Refusal> {
+        for some in partitions.chunks(CALLS_AT_ONCE) {
+            let mut by_shard = BTreeMap::<_, Vec<_>>::new();
+            some.iter().for_each(|one| by_shard.entry(one.shard).or_default().push(one.id));
+            try_join_all(
+                by_shard
+                    .into_iter()
+                    .map(|(shard, ids)| answer(move |reply| self.cores.refresh(shard, ids, reply))),
+            )
+            .await?;
+        }
         Ok(())
     }
 
     async fn on(&self, partition: Placement, op: AdminOp) -> Result<EventKind, Refusal> {
-        self.call(partition, Op::Admin(partition.id, op)).await
+        self.call(partition, || Op::Admin(partition.id, op.clone())).await
     }
 
     /// For each partition, the first offset whose time is `time_ms` or later.
@@ -121,7 +178,7 @@ impl Admin {
         time_ms: u64,
     ) -> Result<Vec<Offset>, Refusal> {
         try_join_all(partitions.iter().map(|one| async move {
-            match self.call(*one, Op::Locate { partition: one.id, clock, time_ms }).await? {
+            match self.call(*one, || Op::Locate { partition: one.id, clock, time_ms }).await? {
                 EventKind::Located { offset } => Ok(offset),
                 other => unreachable!("a shard answered Locate with {other:?}"),
             }
@@ -133,10 +190,30 @@ impl Admin {
         answer(|reply| self.catalog.submit(change, reply)).await?
     }
 
-    async fn call(&self, partition: Placement, op: Op) -> Result<EventKind, Refusal> {
-        match answer(|reply| self.cores.call(partition.shard, op, reply)).await? {
+    async fn call_shard(&self, shard: ShardId, op: Op) -> Result<EventKind, Refusal> {
+        match answer(|reply| self.cores.call(shard, op, reply)).await? {
             EventKind::Refused(refusal) => Err(refusal),
             answer => Ok(answer),
+        }
+    }
+
+    /// Waits out a move of the partition, and follows it.
+    async fn call(&self, partition: Placement, op: impl Fn() -> Op) -> Result<EventKind, Refusal> {
+        let (mut shard, started) = (partition.shard, Instant::now());
+        loop {
+            let refusal = match self.call_shard(shard, op()).await {
+                Err(refusal) if refusal.code == ErrorCode::Unavailable => refusal,
+                outcome => return outcome,
+            };
+            let asked = shard;
+            shard =
+                self.catalog.snapshot().partition(partition.id).map_or(asked, |found| found.shard);
+            if shard == asked {
+                if !self.rebalance.is_moving(partition.id) || started.elapsed() > MOVE_PATIENCE {
+                    return Err(refusal);
+                }
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
         }
     }
 

@@ -9,9 +9,10 @@ use axum::{Json, Router};
 use serde_json::{Map, Value, json};
 
 use super::extract::{Body, Target, boolean, integer, is_unset};
+use super::lifetime::{self, retention, retention_json};
 use super::topics::{NAMESPACE, TOPIC};
 use super::{Admin, Api, ApiError, DONE};
-use crate::catalog::{Change, MAX_PARTITIONS, Scope};
+use crate::catalog::{MAX_PARTITIONS, Scope};
 use crate::model::error::quoted;
 use crate::model::policy::{Policies, TopicCreation};
 use crate::model::schema::Strategy;
@@ -49,9 +50,35 @@ macro_rules! switch {
     };
 }
 
+const TTL: &str = "messageTTL";
 const STRATEGY: &str = "schemaCompatibilityStrategy";
 
-static ENFORCED: [Policy; 7] = [
+static ENFORCED: [Policy; 10] = [
+    Policy {
+        names: ("retention", Some("retention"), "retention_policies"),
+        shows_default: false,
+        get: |policies| policies.retention.map(retention_json).into(),
+        set: |policies, value| assign(&mut policies.retention, value, retention),
+        takes: "retentionTimeInMinutes and retentionSizeInMB: both 0 to keep nothing, or each positive or -1 for no limit",
+    },
+    Policy {
+        names: (TTL, Some(TTL), "message_ttl_in_seconds"),
+        shows_default: false,
+        get: |policies| policies.message_ttl_ms.map(lifetime::seconds_json).into(),
+        set: |policies, value| assign(&mut policies.message_ttl_ms, value, lifetime::seconds),
+        takes: "a number of seconds, with 0 for none",
+    },
+    Policy {
+        names: ("compactionThreshold", Some("compactionThreshold"), "compaction_threshold"),
+        shows_default: false,
+        get: |policies| json!(policies.compaction_threshold_bytes),
+        set: |policies, value| {
+            assign(&mut policies.compaction_threshold_bytes, value, |value| {
+                integer(value)?.try_into().ok()
+            })
+        },
+        takes: "a number of bytes, with 0 for none",
+    },
     switch!(
         deduplication,
         ("deduplication", Some("deduplicationEnabled"), "deduplicationEnabled"),
@@ -110,7 +137,7 @@ static ENFORCED: [Policy; 7] = [
 ];
 
 /// Pulsar's other policies, by the ends of their paths.
-const NOT_ENFORCED: &str = "retention messageTTL backlogQuota compactionThreshold delayedDelivery \
+const NOT_ENFORCED: &str = "backlogQuota delayedDelivery \
     inactiveTopicPolicies persistence offloadPolicies subscriptionExpirationTime maxMessageSize \
     maxProducers maxProducersPerTopic maxConsumers maxConsumersPerTopic maxConsumersPerSubscription \
     maxSubscriptionsPerTopic maxTopicsPerNamespace maxUnackedMessagesOnConsumer \
@@ -174,19 +201,11 @@ pub(super) fn routes() -> Router<Admin> {
             .route(&format!("{base}/permissions"), get(empty))
             .route(&format!("{base}/permissions/{{*role}}"), grant.get(empty));
     }
-    let never_run = async |State(admin): State<Admin>, target: Target| {
-        stored(&admin, &target).map(|_| Json(json!({ "status": "NOT_RUN", "lastError": "" })))
-    };
     let refuse_notes = |admin, target| refuse(admin, target, "namespace properties");
-    routes
-        .route(
-            &format!("{NAMESPACE}/properties"),
-            get(empty).put(refuse_notes).delete(unset_already),
-        )
-        .route(
-            &format!("{TOPIC}/compaction"),
-            get(never_run).put(|admin, target| refuse(admin, target, "compaction")),
-        )
+    routes.route(
+        &format!("{NAMESPACE}/properties"),
+        get(empty).put(refuse_notes).delete(unset_already),
+    )
 }
 
 /// What the path names, and the policies that are set on it.
@@ -225,7 +244,14 @@ async fn unset_already(State(admin): State<Admin>, target: Target) -> Api<Status
 
 impl Policy {
     fn methods(&'static self) -> MethodRouter<Admin> {
-        let set = move |admin, target, Body(value)| self.write(admin, target, value);
+        let set = move |admin, target: Target, Body(value)| {
+            // Pulsar takes a topic's TTL in the query.
+            let value = target
+                .query(self.names.0)
+                .filter(|_| self.names.0 == TTL)
+                .map_or(value, Value::from);
+            self.write(admin, target, value)
+        };
         get(move |admin, target| self.read(admin, target))
             .post(set)
             .put(set)
@@ -246,7 +272,7 @@ impl Policy {
                 (self.get)(&admin.catalog.snapshot().policies(&name))
             }
             (_, policies) if target.flag("applied") => {
-                (self.get)(&policies.over(Policies::defaults()))
+                (self.get)(&policies.over(admin.catalog.snapshot().defaults()))
             }
             (scope, policies) => self.shown(&policies, matches!(scope, Scope::Namespace(_))),
         };
@@ -270,12 +296,7 @@ impl Policy {
     ) -> Api<StatusCode> {
         let (scope, mut trial) = stored(&admin, &target)?;
         self.apply(&mut trial, &value)?;
-        admin
-            .change_rules(Change::SetPolicies(
-                scope,
-                Box::new(move |policies| _ = (self.set)(policies, &value)),
-            ))
-            .await?;
+        admin.set_policies(scope, move |policies| _ = (self.set)(policies, &value)).await?;
         DONE
     }
 }
@@ -296,8 +317,7 @@ pub(super) fn from_json(settings: &Map<String, Value>) -> Api<Policies> {
             (None, "bundles") => {}
             // An older name for the default strategy, which clients send unasked.
             (None, "schema_auto_update_compatibility_strategy") if value == "Full" => {}
-            // Zeros here ask that nothing be kept.
-            (None, "retention_policies") if !value.is_null() => return Err(not_supported(name)),
+
             (None, _) if is_unset(value) => {}
             (None, _) => return Err(not_supported(name)),
         }

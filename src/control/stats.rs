@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use serde_json::{Value, json};
 
 use super::extract::Target;
-use super::{Admin, Api};
+use super::{Admin, Api, lifetime};
 use crate::broker::terms::{NamedProducer, Peer, Properties};
 use crate::broker::{ConsumerStats, PartitionStats, SubscriptionStats};
 use crate::catalog::{Placement, Resolved};
@@ -17,7 +17,10 @@ use crate::model::{Offset, Refusal, SubscriptionType};
 
 pub(super) async fn of_topic(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (partition, _) = admin.one_partition(&target, StatusCode::NOT_FOUND)?;
-    Ok(Json(of_partition(partition, &admin.describe(&[partition]).await?[0], &target)))
+    let stats = admin.describe(&[partition]).await?;
+    let mut value = of_partition(partition, &stats[0], &target);
+    value["whenMessagesGo"] = lifetime::explain(&admin, &target.topic()?, &stats).into();
+    Ok(Json(value))
 }
 
 fn partitioned(admin: &Admin, target: &Target) -> Api<Resolved> {
@@ -40,6 +43,7 @@ pub(super) async fn of_partitioned_topic(
     let partitions = admin.describe(&topic.partitions).await?;
     let mut total = summed(&partitions, &target);
     total["metadata"] = json!({ "partitions": partitions.len() });
+    total["whenMessagesGo"] = lifetime::explain(&admin, &topic.name, &partitions).into();
     let each = topic
         .partitions
         .iter()
@@ -59,6 +63,8 @@ fn of_partition(placement: Placement, stats: &PartitionStats, target: &Target) -
     let mut value = summed(std::slice::from_ref(stats), target);
     stats.epoch.inspect(|epoch| value["topicEpoch"] = (*epoch).into());
     value["shard"] = placement.shard.0.into();
+    value["startOffset"] = stats.start_offset.into();
+    value["compactedBelowOffset"] = stats.horizon.into();
     value["endOffset"] = stats.end_offset.into();
     for subscription in &stats.subscriptions {
         value["subscriptions"][&subscription.name]["firstUnackedOffset"] =
@@ -94,6 +100,9 @@ fn summed(partitions: &[PartitionStats], target: &Target) -> Value {
         "msgOutCounter": consumers().map(|one| one.messages_out).sum::<u64>(),
         "bytesOutCounter": consumers().map(|one| one.bytes_out).sum::<u64>(),
         "msgDelayed": sum(|stats| stats.delayed),
+        "msgRetained": sum(|stats| stats.end_offset - stats.start_offset),
+        "msgCompacted": sum(|stats| stats.compacted_messages),
+        "compactedSize": sum(|stats| stats.compacted_bytes),
         "storageSize": sum(|stats| stats.stored_bytes),
         "backlogSize": sum(slowest),
         "producerCount": sum(|stats| stats.producers.len() as u64),
@@ -194,10 +203,10 @@ async fn ledger_of(admin: &Admin, partition: Placement) -> Api<Value> {
     Ok(json!({
         "state": if stats.is_terminated { "Terminated" } else { "LedgerOpened" },
         "entriesAddedCounter": stats.end_offset,
-        "numberOfEntries": stats.end_offset,
+        "numberOfEntries": stats.end_offset - stats.start_offset,
         "totalSize": stats.stored_bytes,
         "lastConfirmedEntry": position(admin.positions(partition, None).await?.last.map(|(offset, _)| offset)),
-        "ledgers": [{ "ledgerId": partition.id.0, "entries": stats.end_offset, "size": stats.stored_bytes }],
+        "ledgers": [{ "ledgerId": partition.id.0, "entries": stats.end_offset - stats.start_offset, "size": stats.stored_bytes }],
         "cursors": cursors,
     }))
 }

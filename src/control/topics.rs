@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::extract::{Body, Target, integer, parse};
 use super::subscriptions::Id;
-use super::{Admin, Api, ApiError, DONE, stats};
+use super::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, lifetime, stats};
 use crate::broker::AdminOp;
 use crate::catalog::{Change, Labels};
 use crate::model::{ErrorCode, Refusal};
@@ -34,6 +34,7 @@ pub(super) fn routes() -> Router<Admin> {
             &format!("{TOPIC}/partitions"),
             get(partitions).put(create_partitioned).post(grow).delete(delete_partitioned),
         )
+        .route(&format!("{TOPIC}/compaction"), get(lifetime::compaction).put(lifetime::compact))
         .route(&format!("{TOPIC}/stats"), get(stats::of_topic))
         .route(&format!("{TOPIC}/partitioned-stats"), get(stats::of_partitioned_topic))
 }
@@ -163,7 +164,7 @@ async fn unload(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
         true => catalog.resolve(&target.topic()?)?.partitions,
         false => catalog.topics(&namespace).flat_map(|(_, topic)| topic.partitions()).collect(),
     };
-    for some in partitions.chunks(1024) {
+    for some in partitions.chunks(CALLS_AT_ONCE) {
         try_join_all(some.iter().map(|one| admin.on(*one, AdminOp::Unload))).await?;
     }
     DONE

@@ -3,9 +3,9 @@
 
 use bytes::Buf;
 
-use super::envelope;
-use super::error::{LogError, OnFile};
+use super::error::LogError;
 use super::manifest::SegmentId;
+use super::{durable, envelope};
 use crate::model::RecordNumber;
 use crate::runtime::Disk;
 
@@ -20,12 +20,15 @@ pub struct Mark {
     pub next_record: RecordNumber,
 }
 
-pub async fn save(disk: &dyn Disk, slot: usize, mark: Mark, state: &[u8]) -> Result<(), LogError> {
-    let contents = [&mark.segment.to_le_bytes(), &mark.next_record.to_le_bytes(), state];
-    disk.replace(NAMES[slot], envelope::wrap(MAGIC, &contents)).await.on("write", disk, NAMES[slot])
+pub fn to_file(mark: Mark, state: &[u8]) -> Vec<u8> {
+    envelope::wrap(MAGIC, &[&mark.segment.to_le_bytes(), &mark.next_record.to_le_bytes(), state])
 }
 
-async fn load(disk: &dyn Disk, name: &str) -> Result<(Mark, Vec<u8>), LogError> {
+pub async fn save(disk: &dyn Disk, slot: usize, mark: Mark, state: &[u8]) -> Result<(), LogError> {
+    durable::replace(disk, NAMES[slot], to_file(mark, state)).await
+}
+
+pub async fn load(disk: &dyn Disk, name: &str) -> Result<(Mark, Vec<u8>), LogError> {
     let mut contents = envelope::read(disk, name, MAGIC).await?;
     let mut fields =
         contents.get(..16).ok_or_else(|| LogError::damaged(disk, name, "it is cut short"))?;

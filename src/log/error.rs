@@ -9,6 +9,9 @@ use crate::runtime::Disk;
 pub enum LogError {
     #[error("cannot {action} {}: {source}", path.display())]
     Io { action: &'static str, path: PathBuf, source: io::Error },
+    /// It is never tried again, since the kernel may have dropped the data and would then report success.
+    #[error("cannot sync {}: {source}", path.display())]
+    Sync { path: PathBuf, source: io::Error },
     #[error("{} is damaged: {what}", path.display())]
     Damaged { path: PathBuf, what: String },
     #[error("{} has format version {version}, which only a newer Geminga can open", path.display())]
@@ -27,6 +30,15 @@ impl LogError {
             source.raw_os_error(),
             Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE)
         )
+    }
+
+    pub(super) fn is_out_of_space(&self) -> bool {
+        matches!(self, Self::Io { source, .. } if matches!(source.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)))
+    }
+
+    /// Whether a file is bad or missing, rather than out of reach.
+    pub fn is_damage(&self) -> bool {
+        self.is_missing() || matches!(self, Self::Damaged { .. })
     }
 
     pub(super) fn is_missing(&self) -> bool {

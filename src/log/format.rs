@@ -6,6 +6,7 @@ use crc32c::{crc32c, crc32c_append};
 use crate::model::compression::Compression;
 use crate::model::{
     Entry, EntryHeader, Layout, PartitionId, ProducerId, ProducerMark, PulsarLayout, RecordNumber,
+    TrackId,
 };
 
 pub const FORMAT_VERSION: u16 = 1;
@@ -29,6 +30,7 @@ const EXTENSION_PRODUCER: u8 = 1;
 const PRODUCER_BYTES: usize = 24;
 const EXTENSION_DELIVER_AT: u8 = 2;
 const EXTENSION_PUBLISH_MARK: u8 = 3;
+const EXTENSION_TRACK: u8 = 4;
 
 #[derive(Debug)]
 pub enum Record {
@@ -38,11 +40,15 @@ pub enum Record {
 }
 
 impl Record {
+    /// The most that an entry takes beyond its body.
+    pub const MAX_OVERHEAD_BYTES: usize =
+        RECORD_HEADER_BYTES + ENTRY_FIXED_BYTES + (3 + PRODUCER_BYTES) + 3 * (3 + 8);
+
     fn parts(&self) -> (usize, &[u8]) {
         match self {
             Self::Entry(entry) => {
                 let extensions = entry.header.producer.map_or(0, |_| 3 + PRODUCER_BYTES)
-                    + time_extensions(&entry.header).count() * (3 + 8);
+                    + number_extensions(&entry.header).count() * (3 + 8);
                 (ENTRY_FIXED_BYTES + extensions, &entry.body)
             }
             Self::State(body) => (0, body),
@@ -79,11 +85,16 @@ impl Record {
     }
 }
 
-fn time_extensions(header: &EntryHeader) -> impl Iterator<Item = (u8, u64)> {
+fn number_extensions(header: &EntryHeader) -> impl Iterator<Item = (u8, u64)> {
     let mark_ms = Some(header.publish_mark_ms).filter(|mark| *mark != header.append_time_ms);
-    [(EXTENSION_DELIVER_AT, header.deliver_at_ms), (EXTENSION_PUBLISH_MARK, mark_ms)]
-        .into_iter()
-        .filter_map(|(kind, time_ms)| Some((kind, time_ms?)))
+    let track = Some(header.track.0).filter(|track| *track != header.partition.0);
+    [
+        (EXTENSION_DELIVER_AT, header.deliver_at_ms),
+        (EXTENSION_PUBLISH_MARK, mark_ms),
+        (EXTENSION_TRACK, track),
+    ]
+    .into_iter()
+    .filter_map(|(kind, number)| Some((kind, number?)))
 }
 
 /// The body's format, its compression and two bytes of flags.
@@ -125,17 +136,19 @@ fn put_entry_header(mut out: &mut [u8], header: &EntryHeader) {
         out.put_u128_le(producer.id.0);
         out.put_u64_le(producer.last_sequence);
     }
-    for (kind, time_ms) in time_extensions(header) {
+    for (kind, number) in number_extensions(header) {
         out.put_u8(kind);
         out.put_u16_le(8);
-        out.put_u64_le(time_ms);
+        out.put_u64_le(number);
     }
 }
 
 fn take_entry_header(meta: &[u8], checksum: u32) -> Option<EntryHeader> {
     let (mut fixed, mut extensions) = meta.split_at_checked(ENTRY_FIXED_BYTES)?;
+    let partition = PartitionId(fixed.get_u64_le());
     let mut header = EntryHeader {
-        partition: PartitionId(fixed.get_u64_le()),
+        partition,
+        track: partition.into(),
         first_offset: fixed.get_u64_le(),
         append_time_ms: fixed.get_u64_le(),
         count: fixed.get_u32_le(),
@@ -145,7 +158,7 @@ fn take_entry_header(meta: &[u8], checksum: u32) -> Option<EntryHeader> {
         deliver_at_ms: None,
         checksum,
     };
-    if fixed.get_u32_le() != header.count {
+    if fixed.get_u32_le() != header.count || header.count == 0 {
         return None;
     }
     (header.layout, header.publish_mark_ms) = (layout_of(fixed)?, header.append_time_ms);
@@ -161,6 +174,8 @@ fn take_entry_header(meta: &[u8], checksum: u32) -> Option<EntryHeader> {
             header.deliver_at_ms = Some(value.try_get_u64_le().ok()?);
         } else if kind == EXTENSION_PUBLISH_MARK {
             header.publish_mark_ms = value.try_get_u64_le().ok()?;
+        } else if kind == EXTENSION_TRACK {
+            header.track = TrackId(value.try_get_u64_le().ok()?);
         }
     }
     Some(header)
@@ -176,6 +191,13 @@ pub enum RecordView<'a> {
 impl<'a> RecordView<'a> {
     /// Takes the record at the front of `bytes`, with its checksum. `None` means that it is bad.
     pub(super) fn take(bytes: &mut &'a [u8]) -> Option<(Self, u32)> {
+        Self::take_any(bytes)
+            .filter(|taken| taken.is_whole)
+            .map(|taken| (taken.record, taken.checksum))
+    }
+
+    /// The same, even if its body is bad. Its own checksum still says what it was, and where it ends.
+    pub(super) fn take_any(bytes: &mut &'a [u8]) -> Option<Taken<'a>> {
         let mut fields = bytes.get(..RECORD_HEADER_BYTES)?;
         let checksum = fields.get_u32_le();
         let (kind, _reserved) = (fields.get_u8(), fields.get_u8());
@@ -185,9 +207,6 @@ impl<'a> RecordView<'a> {
         }
         let body = bytes.split_off(..fields.get_u32_le() as usize)?;
         let body_checksum = fields.get_u32_le();
-        if crc32c(body) != body_checksum {
-            return None;
-        }
         let record = match kind {
             KIND_ENTRY => Self::Entry {
                 header: take_entry_header(&head[RECORD_HEADER_BYTES..], body_checksum)?,
@@ -196,8 +215,14 @@ impl<'a> RecordView<'a> {
             KIND_STATE => Self::State(body),
             _ => return None,
         };
-        Some((record, checksum))
+        Some(Taken { record, checksum, is_whole: crc32c(body) == body_checksum })
     }
+}
+
+pub(super) struct Taken<'a> {
+    pub record: RecordView<'a>,
+    pub checksum: u32,
+    pub is_whole: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -224,6 +249,23 @@ pub struct GroupHeader {
 }
 
 impl GroupHeader {
+    /// The salt of the file that starts with `bytes`.
+    pub(super) fn salt_of(bytes: &[u8]) -> Option<u64> {
+        let salt = bytes.get(8..)?.try_get_u64_le().ok()?;
+        Self::decode(bytes, salt, 0).map(|_| salt)
+    }
+
+    /// The header of an empty group behind this one, or of a file's first without it.
+    pub(super) fn after(previous: Option<&Self>) -> Self {
+        let empty = Self { size_bytes: GROUP_HEADER_BYTES as u32, ..Self::default() };
+        previous.map_or(empty, |previous| Self {
+            sequence: previous.sequence + 1,
+            first_record: previous.next_record(),
+            previous_checksum: previous.checksum,
+            ..empty
+        })
+    }
+
     /// Reads the header at the front of `bytes`, if it belongs at this place in this segment.
     pub fn decode(bytes: &[u8], salt: u64, position: u64) -> Option<Self> {
         let bytes = bytes.get(..GROUP_HEADER_BYTES)?;
@@ -243,7 +285,10 @@ impl GroupHeader {
             checksum: fields.get_u32_le(),
         };
         let fits = (version, header.salt, header.position) == (FORMAT_VERSION, salt, position)
-            && header.size_bytes as usize >= GROUP_HEADER_BYTES;
+            && header.size_bytes as usize >= GROUP_HEADER_BYTES
+            // Sums of these must not overflow, whatever a file holds.
+            && position + u64::from(header.size_bytes) <= u32::MAX.into()
+            && header.epoch.max(header.sequence).max(header.first_record) < 1 << 62;
         (fits && crc32c(&bytes[..GROUP_HEADER_BYTES - 4]) == header.checksum).then_some(header)
     }
 

@@ -1,16 +1,16 @@
-//! Where each partition's committed entries are.
+//! Where each track's committed entries are, and how much of each file is still wanted.
 //!
-//! A segment that is still open has a row in memory for every entry. A sealed one has only spans
-//! here, each standing for a block of rows in its index file, read through a bounded cache.
+//! A segment that is still open has a row in memory for every entry. A sealed one, or a pack, has only
+//! spans here, each standing for a block of rows in its index file, read through a bounded cache.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
 use super::manifest::SegmentId;
-use crate::model::{Clock, EntryHeader, Offset, PartitionId};
+use crate::model::{Clock, EntryHeader, Offset, TrackId};
 
-/// How far a partition had come with an entry. None of these ever falls.
+/// How far a track had come with an entry. None of these ever falls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reach {
     pub end_offset: Offset,
@@ -36,15 +36,17 @@ impl Row {
     }
 }
 
-/// Every entry of one segment, by partition.
-pub type SegmentRows = BTreeMap<PartitionId, Vec<Row>>;
+pub fn size_of_rows(rows: &[Row]) -> u64 {
+    rows.iter().map(|row| u64::from(row.size_bytes)).sum()
+}
 
-/// One block of an index file.
+/// One block of an index file. No other file has an entry of its track between two of its rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub segment: SegmentId,
     /// Of its last row.
     pub reach: Reach,
+    /// In memory, less what is known to have been trimmed off.
     pub entry_bytes: u32,
     pub rows: u32,
     pub block_position: u32,
@@ -82,10 +84,26 @@ pub enum Found<'a> {
 
 #[derive(Default)]
 struct OpenSegment {
-    /// Keeps the rows of forgotten partitions, so that an index file depends on its segment alone
-    /// and can be rebuilt to the same bytes.
-    rows: SegmentRows,
-    forgotten: BTreeSet<PartitionId>,
+    /// Keeps the rows of forgotten tracks, so that an index file depends on its segment alone and
+    /// can be rebuilt to the same bytes.
+    rows: BTreeMap<TrackId, Vec<Row>>,
+    forgotten: BTreeSet<TrackId>,
+}
+
+#[derive(Default)]
+struct Track {
+    /// Entries that end here or below have been given up.
+    start: Offset,
+    /// Of all its entries from there on, in open segments too.
+    size_bytes: u64,
+    spans: VecDeque<Span>,
+}
+
+/// The size of a sealed file's entries.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub live_bytes: u64,
+    pub written_bytes: u64,
 }
 
 type BlockKey = (SegmentId, u32);
@@ -93,9 +111,10 @@ type BlockKey = (SegmentId, u32);
 #[derive(Default)]
 pub struct Index {
     open: BTreeMap<SegmentId, OpenSegment>,
-    spans: HashMap<PartitionId, Vec<Span>>,
-    /// For each sealed segment, how many of its spans are still wanted.
-    live_spans: BTreeMap<SegmentId, usize>,
+    tracks: HashMap<TrackId, Track>,
+    sealed: BTreeMap<SegmentId, Usage>,
+    /// Tracks that may start inside their first span, whose block would tell how much of it is left.
+    unmeasured: BTreeSet<TrackId>,
     blocks: HashMap<BlockKey, Vec<Row>>,
     block_order: VecDeque<BlockKey>,
     block_bytes: usize,
@@ -106,103 +125,224 @@ fn cost(rows: &[Row]) -> usize {
     size_of_val(rows) + 96
 }
 
+fn give_up(sealed: &mut BTreeMap<SegmentId, Usage>, segment: SegmentId, size_bytes: u32) {
+    sealed.entry(segment).and_modify(|usage| usage.live_bytes -= u64::from(size_bytes));
+}
+
 impl Index {
     pub fn new(max_block_bytes: usize) -> Self {
         Self { max_block_bytes, ..Self::default() }
     }
 
-    pub fn add_rows(
-        &mut self,
-        segment: SegmentId,
-        rows: impl IntoIterator<Item = (PartitionId, Row)>,
-    ) {
+    pub fn add_rows(&mut self, segment: SegmentId, rows: impl IntoIterator<Item = (TrackId, Row)>) {
         let open = self.open.entry(segment).or_default();
-        for (partition, row) in rows {
-            open.rows.entry(partition).or_default().push(row);
+        for (track, row) in rows {
+            open.rows.entry(track).or_default().push(row);
+            self.tracks.entry(track).or_default().size_bytes += u64::from(row.size_bytes);
         }
     }
 
-    pub fn open_rows(&self, segment: SegmentId) -> Option<&SegmentRows> {
-        self.open.get(&segment).map(|open| &open.rows)
+    pub fn open_rows(&self, segment: SegmentId) -> impl Iterator<Item = (TrackId, &[Row])> + Clone {
+        let rows = self.open.get(&segment).into_iter().flat_map(|open| &open.rows);
+        rows.map(|(track, rows)| (*track, rows.as_slice()))
+    }
+
+    /// Adds a sealed file that has been found at the start.
+    pub fn load(&mut self, segment: SegmentId, spans: Vec<(TrackId, Span)>) {
+        spans.iter().for_each(|(track, _)| _ = self.tracks.entry(*track).or_default());
+        self.add_spans(segment, spans);
     }
 
     /// Puts spans in place of a segment's rows. Segments are sealed in order.
-    pub fn seal(&mut self, segment: SegmentId, spans: Vec<(PartitionId, Span)>) {
-        let forgotten = self.open.remove(&segment).unwrap_or_default().forgotten;
-        let live = self.live_spans.entry(segment).or_default();
-        for (partition, span) in spans {
-            if !forgotten.contains(&partition) {
-                self.spans.entry(partition).or_default().push(span);
-                *live += 1;
+    pub fn seal(&mut self, segment: SegmentId, spans: Vec<(TrackId, Span)>) {
+        let open = self.open.remove(&segment).unwrap_or_default();
+        for (id, rows) in open.rows.iter().filter(|(id, _)| !open.forgotten.contains(id)) {
+            if let Some(track) = self.tracks.get_mut(id) {
+                track.size_bytes -= size_of_rows(Target::Offset(track.start).seek(rows));
+            }
+        }
+        self.add_spans(
+            segment,
+            spans.into_iter().filter(|(id, _)| !open.forgotten.contains(id)).collect(),
+        );
+    }
+
+    /// Puts a pack in place of the files that it was copied from, which had entries of the tracks `copied`.
+    pub fn repack(
+        &mut self,
+        from: &[SegmentId],
+        copied: &[TrackId],
+        pack: SegmentId,
+        spans: Vec<(TrackId, Span)>,
+    ) {
+        for id in copied {
+            let Some(Track { spans, size_bytes, .. }) = self.tracks.get_mut(id) else { continue };
+            spans.retain(|span| {
+                let stays = !from.contains(&span.segment);
+                *size_bytes -= if stays { 0 } else { span.entry_bytes.into() };
+                stays
+            });
+        }
+        from.iter().for_each(|segment| self.remove_segment(*segment));
+        self.add_spans(pack, spans);
+    }
+
+    fn add_spans(&mut self, segment: SegmentId, spans: Vec<(TrackId, Span)>) {
+        let usage = self.sealed.entry(segment).or_default();
+        for (id, span) in spans {
+            usage.written_bytes += u64::from(span.entry_bytes);
+            let Some(track) =
+                self.tracks.get_mut(&id).filter(|track| track.start < span.reach.end_offset)
+            else {
+                continue;
+            };
+            usage.live_bytes += u64::from(span.entry_bytes);
+            track.size_bytes += u64::from(span.entry_bytes);
+            let at =
+                track.spans.partition_point(|other| other.reach.end_offset < span.reach.end_offset);
+            // Most tracks only ever have one, and a first growth would make room for four.
+            track.spans.reserve_exact(usize::from(track.spans.is_empty()));
+            track.spans.insert(at, span);
+            if at == 0 && track.start > 0 && span.rows > 1 {
+                self.unmeasured.insert(id);
             }
         }
     }
 
-    pub fn forget(&mut self, partition: PartitionId) {
-        for span in self.spans.remove(&partition).unwrap_or_default() {
-            self.live_spans.entry(span.segment).and_modify(|live| *live -= 1);
+    /// Gives up the entries that end at `start` or below.
+    pub fn trim(&mut self, id: TrackId, start: Offset) {
+        let Some(track) = self.tracks.get_mut(&id).filter(|track| track.start < start) else {
+            return;
+        };
+        while let Some(span) = track.spans.pop_front_if(|span| span.reach.end_offset <= start) {
+            track.size_bytes -= u64::from(span.entry_bytes);
+            give_up(&mut self.sealed, span.segment, span.entry_bytes);
         }
-        for open in self.open.values_mut().filter(|open| open.rows.contains_key(&partition)) {
-            open.forgotten.insert(partition);
+        for rows in self.open.values().filter_map(|open| open.rows.get(&id)) {
+            let had = Target::Offset(track.start).seek(rows);
+            track.size_bytes -=
+                size_of_rows(&had[..had.len() - Target::Offset(start).seek(had).len()]);
+        }
+        track.start = start;
+        self.measure(id);
+    }
+
+    /// Takes what lies below the track's start off its first span, or notes that the block is needed.
+    fn measure(&mut self, id: TrackId) {
+        self.unmeasured.remove(&id);
+        let Some(track) = self.tracks.get_mut(&id) else { return };
+        let Some(span) = track.spans.front_mut().filter(|span| span.rows > 1) else { return };
+        let Some(rows) = self.blocks.get(&(span.segment, span.block_position)) else {
+            self.unmeasured.insert(id);
+            return;
+        };
+        // The last row is live, so the span never comes to nothing.
+        let left_bytes = size_of_rows(Target::Offset(track.start).seek(rows))
+            .clamp(1, span.entry_bytes.into()) as u32;
+        let gone_bytes = std::mem::replace(&mut span.entry_bytes, left_bytes) - left_bytes;
+        track.size_bytes -= u64::from(gone_bytes);
+        give_up(&mut self.sealed, span.segment, gone_bytes);
+    }
+
+    pub fn has_unmeasured(&self) -> bool {
+        !self.unmeasured.is_empty()
+    }
+
+    /// A span whose block should be given to [`Index::cache_block`], so that its size is exact.
+    pub fn take_unmeasured(&mut self) -> Option<(TrackId, Span)> {
+        std::iter::from_fn(|| self.unmeasured.pop_first())
+            .find_map(|id| Some((id, *self.tracks.get(&id)?.spans.front()?)))
+    }
+
+    pub fn forget(&mut self, id: TrackId) {
+        for span in self.tracks.remove(&id).unwrap_or_default().spans {
+            give_up(&mut self.sealed, span.segment, span.entry_bytes);
+        }
+        for open in self.open.values_mut().filter(|open| open.rows.contains_key(&id)) {
+            open.forgotten.insert(id);
         }
     }
 
-    pub fn partitions(&self) -> BTreeSet<PartitionId> {
-        let open = self.open.values().flat_map(|open| open.rows.keys());
-        self.spans.keys().chain(open).copied().collect()
+    pub fn tracks(&self) -> Vec<TrackId> {
+        self.tracks.keys().copied().collect()
     }
 
-    /// The sealed segments that hold nothing live, oldest first.
-    pub fn dead_segments(&self) -> impl Iterator<Item = SegmentId> {
-        self.live_spans.iter().filter(|(_, live)| **live == 0).map(|(segment, _)| *segment)
+    /// The sealed segments, oldest first, and then the packs.
+    pub fn usage(&self) -> &BTreeMap<SegmentId, Usage> {
+        &self.sealed
     }
 
     pub fn remove_segment(&mut self, segment: SegmentId) {
-        self.live_spans.remove(&segment);
+        self.sealed.remove(&segment);
+    }
+
+    pub fn live_bytes(&self) -> u64 {
+        self.tracks.values().map(|track| track.size_bytes).sum()
+    }
+
+    pub fn start(&self, id: TrackId) -> Offset {
+        self.tracks.get(&id).map_or(Offset::MAX, |track| track.start)
+    }
+
+    pub fn spans(&self, id: TrackId) -> impl Iterator<Item = &Span> {
+        self.tracks.get(&id).into_iter().flat_map(|track| &track.spans)
     }
 
     /// The size of the entries that end above `from`. Where that is inside a span, it is estimated.
-    pub fn stored_bytes(&self, partition: PartitionId, from: Offset) -> u64 {
-        let (mut start, mut total) = (0, 0);
-        for span in self.spans.get(&partition).into_iter().flatten() {
+    pub fn stored_bytes(&self, id: TrackId, from: Offset) -> u64 {
+        let Some(track) = self.tracks.get(&id) else { return 0 };
+        let (mut start, mut below_bytes) = (track.start, 0);
+        for span in &track.spans {
+            if from <= start {
+                return track.size_bytes - below_bytes;
+            }
             let end = span.reach.end_offset;
-            let share = end.saturating_sub(from.max(start)) as f64 / (end - start) as f64;
-            (start, total) = (end, total + (f64::from(span.entry_bytes) * share) as u64);
+            let share = (from.min(end) - start) as f64 / (end - start).max(1) as f64;
+            (start, below_bytes) =
+                (end, below_bytes + (f64::from(span.entry_bytes) * share) as u64);
         }
-        let open = self.open.values().filter_map(|open| open.rows.get(&partition));
-        let rows = open.flat_map(|rows| Target::Offset(from).seek(rows));
-        total + rows.map(|row| u64::from(row.size_bytes)).sum::<u64>()
+        for rows in self.open.values().filter_map(|open| open.rows.get(&id)) {
+            let rows = Target::Offset(track.start).seek(rows);
+            below_bytes +=
+                size_of_rows(&rows[..rows.len() - Target::Offset(from).seek(rows).len()]);
+        }
+        track.size_bytes - below_bytes
     }
 
-    pub fn find(&self, partition: PartitionId, target: Target) -> Found<'_> {
-        let spans = self.spans.get(&partition).map_or(&[][..], Vec::as_slice);
-        let at = spans.partition_point(|span| target.is_after(span.reach));
-        if let Some(span) = spans.get(at) {
+    /// The rows from the first that meets the target, as far as one file has them together.
+    pub fn find(&self, id: TrackId, target: Target) -> Found<'_> {
+        let Some(track) = self.tracks.get(&id) else { return Found::Nothing };
+        let seek = |rows| target.seek(Target::Offset(track.start).seek(rows));
+        if let Some(span) =
+            track.spans.get(track.spans.partition_point(|span| target.is_after(span.reach)))
+        {
             return match self.blocks.get(&(span.segment, span.block_position)) {
-                Some(rows) => Found::Rows(span.segment, target.seek(rows)),
+                Some(rows) => Found::Rows(span.segment, seek(rows)),
                 None => Found::Uncached(*span),
             };
         }
         self.open
             .iter()
-            .filter_map(|(segment, open)| Some((*segment, target.seek(open.rows.get(&partition)?))))
+            .filter_map(|(segment, open)| Some((*segment, seek(open.rows.get(&id)?))))
             .find(|(_, rows)| !rows.is_empty())
             .map_or(Found::Nothing, |(segment, rows)| Found::Rows(segment, rows))
     }
 
-    /// Keeps a block, which stays at least until the next one comes.
-    pub fn cache_block(&mut self, span: &Span, rows: Vec<Row>) {
+    /// Keeps a block of the track, which stays at least until the next one comes.
+    pub fn cache_block(&mut self, id: TrackId, span: &Span, rows: Vec<Row>) {
         let key = (span.segment, span.block_position);
-        if self.blocks.contains_key(&key) {
-            return;
+        if !self.blocks.contains_key(&key) {
+            self.block_bytes += cost(&rows);
+            while self.block_bytes > self.max_block_bytes
+                && let Some(oldest) = self.block_order.pop_front()
+            {
+                self.block_bytes -= self.blocks.remove(&oldest).map_or(0, |rows| cost(&rows));
+            }
+            self.blocks.insert(key, rows);
+            self.block_order.push_back(key);
         }
-        self.block_bytes += cost(&rows);
-        while self.block_bytes > self.max_block_bytes
-            && let Some(oldest) = self.block_order.pop_front()
-        {
-            self.block_bytes -= self.blocks.remove(&oldest).map_or(0, |rows| cost(&rows));
+        if self.spans(id).next().is_some_and(|first| (first.segment, first.block_position) == key) {
+            self.measure(id);
         }
-        self.blocks.insert(key, rows);
-        self.block_order.push_back(key);
     }
 }

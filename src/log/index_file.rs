@@ -1,21 +1,23 @@
 //! A sealed segment's index on disk: a directory of spans in an envelope, then the blocks of rows.
 //! It is a function of the segment's data, so a bad one is rebuilt and nothing is lost.
 
+use std::collections::BTreeMap;
+
 use bytes::{Buf, BufMut};
 use crc32c::crc32c;
 
-use super::envelope;
-use super::error::{LogError, OnFile};
+use super::error::LogError;
 use super::format::RecordView;
-use super::index::{Reach, Row, SegmentRows, Span};
-use super::manifest::{Segment, SegmentId, data_name, index_name};
+use super::index::{Reach, Row, Span};
+use super::manifest::{Segment, SegmentId, data_name, index_name, is_pack};
 use super::scan::Scanner;
-use crate::model::PartitionId;
+use super::{durable, envelope};
+use crate::model::TrackId;
 use crate::runtime::Disk;
 
 const MAGIC: &[u8; 4] = b"GMIX";
 const SPAN_BYTES: usize = 48;
-const ROW_BYTES: usize = 32;
+pub const ROW_BYTES: usize = 32;
 const BLOCK_ROWS: usize = 4096;
 
 fn put_reach(out: &mut Vec<u8>, reach: Reach) {
@@ -29,22 +31,70 @@ fn take_reach(fields: &mut &[u8]) -> Reach {
     Reach { end_offset, append_time_ms, publish_mark_ms }
 }
 
+/// A file's rows, gathered in the order of its records.
+#[derive(Default)]
+pub struct Rows {
+    /// By track, and by how many breaks came before.
+    runs: BTreeMap<(TrackId, u32), Vec<Row>>,
+    breaks: u32,
+}
+
+impl Rows {
+    pub fn push(&mut self, track: TrackId, row: Row) {
+        self.runs.entry((track, self.breaks)).or_default().push(row);
+    }
+
+    /// Another file has the entries between the last row and the next, so no block may hold both.
+    pub fn add_break(&mut self) {
+        self.breaks += 1;
+    }
+
+    /// In a pack, a state record is a break.
+    pub fn add(
+        &mut self,
+        segment: SegmentId,
+        record: RecordView<'_>,
+        position: u32,
+        size_bytes: u32,
+    ) {
+        match record {
+            RecordView::Entry { header, .. } => {
+                self.push(header.track, Row::new(&header, position, size_bytes))
+            }
+            RecordView::State(_) if is_pack(segment) => self.add_break(),
+            RecordView::State(_) => {}
+        }
+    }
+
+    pub fn encode(&self, id: SegmentId, segment: &Segment) -> IndexFile {
+        IndexFile::encode(
+            id,
+            segment,
+            self.runs.iter().map(|((track, _), rows)| (*track, rows.as_slice())),
+        )
+    }
+}
+
 pub struct IndexFile {
     pub bytes: Vec<u8>,
-    pub spans: Vec<(PartitionId, Span)>,
+    pub spans: Vec<(TrackId, Span)>,
 }
 
 impl IndexFile {
-    pub fn encode(id: SegmentId, segment: &Segment, rows: &SegmentRows) -> Self {
-        let span_count: usize = rows.values().map(|rows| rows.len().div_ceil(BLOCK_ROWS)).sum();
+    pub fn encode<'a>(
+        id: SegmentId,
+        segment: &Segment,
+        runs: impl Iterator<Item = (TrackId, &'a [Row])> + Clone,
+    ) -> Self {
+        let span_count: usize = runs.clone().map(|(_, rows)| rows.len().div_ceil(BLOCK_ROWS)).sum();
         let blocks_start = envelope::HEADER_BYTES + 8 + span_count * SPAN_BYTES;
-        let row_count: usize = rows.values().map(Vec::len).sum();
+        let row_count: usize = runs.clone().map(|(_, rows)| rows.len()).sum();
         // The blocks go straight to their place behind the directory, since they can be megabytes.
         let (mut spans, mut blocks) =
             (Vec::new(), Vec::with_capacity(blocks_start + row_count * ROW_BYTES));
         blocks.resize(blocks_start, 0);
         let mut directory = segment.salt.to_le_bytes().to_vec();
-        for (partition, rows) in rows {
+        for (track, rows) in runs {
             for rows in rows.chunks(BLOCK_ROWS) {
                 let start = blocks.len();
                 for row in rows {
@@ -61,13 +111,13 @@ impl IndexFile {
                     block_position: start as u32,
                     block_checksum: crc32c(&blocks[start..]),
                 };
-                directory.put_u64_le(partition.0);
+                directory.put_u64_le(track.0);
                 put_reach(&mut directory, span.reach);
                 for field in [span.entry_bytes, span.rows, span.block_position, span.block_checksum]
                 {
                     directory.put_u32_le(field);
                 }
-                spans.push((*partition, span));
+                spans.push((track, span));
             }
         }
         blocks[..blocks_start].copy_from_slice(&envelope::wrap(MAGIC, &[&directory]));
@@ -81,41 +131,37 @@ impl IndexFile {
         segment: &Segment,
     ) -> Result<Self, LogError> {
         let mut scanner = Scanner::open(disk, segment).await?;
-        let (mut rows, mut last) = (SegmentRows::new(), None);
+        let (mut rows, mut last) = (Rows::default(), None);
         while let Some((header, records)) = scanner.next_group(last.as_ref()).await? {
-            for placed in records {
-                if let RecordView::Entry { header, .. } = placed.record {
-                    let row = Row::new(&header, placed.position, placed.size_bytes);
-                    rows.entry(header.partition).or_default().push(row);
-                }
-            }
+            records
+                .into_iter()
+                .for_each(|one| rows.add(id, one.record, one.position, one.size_bytes));
             last = Some(header);
         }
         if Some(scanner.position()) != segment.sealed_bytes {
             let what = format!("the group at byte {} is bad", scanner.position());
             return Err(LogError::damaged(disk, &data_name(segment.file), what));
         }
-        Ok(Self::encode(id, segment, &rows))
+        Ok(rows.encode(id, segment))
     }
 }
 
 pub async fn save(disk: &dyn Disk, segment: &Segment, bytes: Vec<u8>) -> Result<(), LogError> {
-    let name = index_name(segment.file);
-    disk.replace(&name, bytes).await.on("write", disk, &name)
+    durable::replace(disk, &index_name(segment.file), bytes).await
 }
 
 pub async fn load_spans(
     disk: &dyn Disk,
     id: SegmentId,
     segment: &Segment,
-) -> Result<Vec<(PartitionId, Span)>, LogError> {
+) -> Result<Vec<(TrackId, Span)>, LogError> {
     let name = index_name(segment.file);
     let directory = envelope::read(disk, &name, MAGIC).await?;
     let spans = directory
         .strip_prefix(&segment.salt.to_le_bytes())
         .ok_or_else(|| LogError::damaged(disk, &name, "it belongs to another segment"))?;
     let decode = |mut fields: &[u8]| {
-        let partition = PartitionId(fields.get_u64_le());
+        let track = TrackId(fields.get_u64_le());
         let span = Span {
             segment: id,
             reach: take_reach(&mut fields),
@@ -124,21 +170,15 @@ pub async fn load_spans(
             block_position: fields.get_u32_le(),
             block_checksum: fields.get_u32_le(),
         };
-        (partition, span)
+        (track, span)
     };
-    Ok(spans.chunks_exact(SPAN_BYTES).map(decode).collect())
-}
-
-pub async fn load_block(
-    disk: &dyn Disk,
-    segment: &Segment,
-    span: &Span,
-) -> Result<Vec<Row>, LogError> {
-    let name = index_name(segment.file);
-    let file = disk.open_for_reading(&name).await.on("open", disk, &name)?;
-    let block = file.read(span.block_position.into(), span.rows as usize * ROW_BYTES).await;
-    decode_block(span, &block.on("read", disk, &name)?)
-        .ok_or_else(|| LogError::damaged(disk, &name, "a block fails its checksum"))
+    let spans: Vec<_> = spans.chunks_exact(SPAN_BYTES).map(decode).collect();
+    let is_possible =
+        |span: &Span| (1..=BLOCK_ROWS as u32).contains(&span.rows) && span.entry_bytes > 0;
+    if !spans.iter().all(|(_, span)| is_possible(span)) {
+        return Err(LogError::damaged(disk, &name, "its contents make no sense"));
+    }
+    Ok(spans)
 }
 
 /// Decodes the span's block, which is at the front of `bytes`.
@@ -149,6 +189,11 @@ pub fn decode_block(span: &Span, bytes: &[u8]) -> Option<Vec<Row>> {
         position: fields.get_u32_le(),
         size_bytes: fields.get_u32_le(),
     };
-    (crc32c(block) == span.block_checksum)
-        .then(|| block.chunks_exact(ROW_BYTES).map(decode).collect())
+    let rows: Vec<_> = block.chunks_exact(ROW_BYTES).map(decode).collect();
+    let end_of = |row: &Row| u64::from(row.position) + u64::from(row.size_bytes);
+    let is_possible = rows.windows(2).all(|pair| end_of(&pair[0]) <= pair[1].position.into())
+        && rows
+            .last()
+            .is_some_and(|last| last.reach == span.reach && end_of(last) <= u32::MAX.into());
+    (crc32c(block) == span.block_checksum && is_possible).then_some(rows)
 }

@@ -1,18 +1,25 @@
-//! The manifest: which segments a shard has. It, never a directory listing, says what exists.
+//! The manifest: which segments and packs a shard has. It, never a directory listing, says what exists.
 
 use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::envelope;
-use super::error::{LogError, OnFile};
+use super::error::LogError;
+use super::{durable, envelope};
 use crate::runtime::Disk;
 
 pub const NAME: &str = "manifest";
 const MAGIC: &[u8; 4] = b"GMMF";
 
-/// Orders segments. Never reused, unlike the files that hold them.
+/// Orders segments. Never reused, unlike the files that hold them. A pack is a sealed segment with an id
+/// from [`FIRST_PACK`] on, which is its file's number too.
 pub type SegmentId = u64;
+
+pub const FIRST_PACK: SegmentId = 1 << 63;
+
+pub fn is_pack(id_or_file: u64) -> bool {
+    id_or_file >= FIRST_PACK
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Segment {
@@ -26,11 +33,25 @@ pub struct Segment {
 }
 
 pub fn data_name(file: u64) -> String {
-    format!("{file:010}.seg")
+    format!("{:010}.{}", file % FIRST_PACK, if is_pack(file) { "pack" } else { "seg" })
 }
 
 pub fn index_name(file: u64) -> String {
-    format!("{file:010}.idx")
+    format!("{:010}.{}", file % FIRST_PACK, if is_pack(file) { "pdx" } else { "idx" })
+}
+
+/// The inverse of [`data_name`].
+pub fn file_named(name: &str) -> Option<u64> {
+    let number = name.split_once('.')?.0.parse::<u32>().ok()?;
+    [0, FIRST_PACK]
+        .map(|kind| kind + u64::from(number))
+        .into_iter()
+        .find(|file| data_name(*file) == name)
+}
+
+/// Every name that a file and its index may have left behind.
+pub fn all_names(file: u64) -> [String; 3] {
+    [durable::temporary_name(&index_name(file)), index_name(file), data_name(file)]
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,26 +67,48 @@ pub struct Manifest {
     pub segments: BTreeMap<SegmentId, Segment>,
     /// Files that hold nothing, to be recycled or removed. A crash may leave one here that is gone.
     pub spare_files: Vec<u64>,
+    pub packs_made: u64,
+    pub packs: BTreeMap<SegmentId, Segment>,
 }
 
 impl Manifest {
     pub async fn load(disk: &dyn Disk) -> Result<Self, LogError> {
         let contents = envelope::read(disk, NAME, MAGIC).await?;
-        Self::decode(&contents).map_err(|_| LogError::damaged(disk, NAME, "it is cut short"))
+        Self::decode(&contents)
+            .ok()
+            .filter(Self::makes_sense)
+            .ok_or_else(|| LogError::damaged(disk, NAME, "its contents make no sense"))
     }
 
     pub async fn save(&self, disk: &dyn Disk) -> Result<(), LogError> {
-        disk.replace(NAME, envelope::wrap(MAGIC, &[&self.encode()])).await.on("write", disk, NAME)
+        durable::replace(disk, NAME, self.to_file()).await
     }
 
-    /// Lists a new last segment, in a spare file if there is one.
-    pub fn add_segment(&mut self, allocated_bytes: u64) -> (SegmentId, Segment) {
-        let file = self.spare_files.pop().unwrap_or_else(|| {
+    pub fn to_file(&self) -> Vec<u8> {
+        envelope::wrap(MAGIC, &[&self.encode()])
+    }
+
+    pub fn get(&self, id: SegmentId) -> Option<&Segment> {
+        if is_pack(id) { self.packs.get(&id) } else { self.segments.get(&id) }
+    }
+
+    pub fn next_pack(&self) -> SegmentId {
+        FIRST_PACK + self.packs_made
+    }
+
+    pub fn add_pack(&mut self, pack: Segment) {
+        self.packs.insert(pack.file, pack);
+        self.packs_made += 1;
+    }
+
+    /// Lists a new last segment, in a spare file if there is one. Producers choose the bytes of a
+    /// segment, so they must not be able to guess its salt.
+    pub fn add_segment(&mut self, allocated_bytes: u64, salt: u64) -> (SegmentId, Segment) {
+        let spare = self.spare_files.iter().rposition(|file| !is_pack(*file));
+        let file = spare.map(|at| self.spare_files.remove(at)).unwrap_or_else(|| {
             self.next_file += 1;
             self.next_file - 1
         });
-        // Producers choose the bytes of a segment, so they must not be able to guess its salt.
-        let salt = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), file);
         let (id, segment) =
             (self.next_segment, Segment { file, salt, allocated_bytes, sealed_bytes: None });
         self.next_segment += 1;
@@ -73,8 +116,33 @@ impl Manifest {
         (id, segment)
     }
 
-    pub fn retire_segment(&mut self, id: SegmentId) {
-        self.spare_files.extend(self.segments.remove(&id).map(|segment| segment.file));
+    pub fn retire(&mut self, id: SegmentId) {
+        let retired = if is_pack(id) { self.packs.remove(&id) } else { self.segments.remove(&id) };
+        self.spare_files.extend(retired.map(|segment| segment.file));
+    }
+
+    pub fn retire_after(&mut self, id: SegmentId) {
+        let later = self.segments.split_off(&(id + 1));
+        self.spare_files.extend(later.into_values().map(|segment| segment.file));
+    }
+
+    fn makes_sense(&self) -> bool {
+        let counts =
+            [self.epoch, self.durable_groups, self.next_segment, self.next_file, self.packs_made];
+        let fits = |one: &Segment| {
+            one.allocated_bytes.max(one.sealed_bytes.unwrap_or(0)) <= u32::MAX.into()
+        };
+        counts.iter().all(|count| *count < 1 << 62)
+            && self
+                .segments
+                .iter()
+                .all(|(id, one)| *id < self.next_segment && one.file < self.next_file && fits(one))
+            && self.packs.iter().all(|(id, one)| {
+                (FIRST_PACK..self.next_pack()).contains(id)
+                    && one.file == *id
+                    && one.sealed_bytes.is_some()
+                    && fits(one)
+            })
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -85,11 +153,12 @@ impl Manifest {
             self.is_closed.into(),
             self.next_segment,
             self.next_file,
-            self.segments.len() as u64,
+            self.packs_made,
+            (self.segments.len() + self.packs.len()) as u64,
         ] {
             out.put_u64_le(field);
         }
-        for (id, segment) in &self.segments {
+        for (id, segment) in self.segments.iter().chain(&self.packs) {
             for field in [
                 *id,
                 segment.file,
@@ -113,13 +182,15 @@ impl Manifest {
             is_closed: next()? != 0,
             next_segment: next()?,
             next_file: next()?,
+            packs_made: next()?,
             ..Self::default()
         };
         for _ in 0..next()? {
             let (id, file, salt) = (next()?, next()?, next()?);
             let (allocated_bytes, size_bytes) = (next()?, next()?);
             let sealed_bytes = (size_bytes > 0).then_some(size_bytes);
-            manifest.segments.insert(id, Segment { file, salt, allocated_bytes, sealed_bytes });
+            let listed = if is_pack(id) { &mut manifest.packs } else { &mut manifest.segments };
+            listed.insert(id, Segment { file, salt, allocated_bytes, sealed_bytes });
         }
         for _ in 0..next()? {
             manifest.spare_files.push(next()?);

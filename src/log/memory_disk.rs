@@ -1,5 +1,5 @@
-//! A disk in memory, for tests. Operations finish only when it is told to step, in any order, and a
-//! power cut keeps any part of those in flight.
+//! A disk in memory, for tests. Operations finish only when it is told to step, in any order. Files and
+//! the directory each have a synced state, and a power cut keeps any part of what is not in it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -11,22 +11,60 @@ use std::pin::pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
-use crate::runtime::{Disk, File, IoFuture};
+use fastrand::Rng;
+
+use crate::runtime::{Disk, File, IoFuture, ReadBytes};
 
 const SECTOR_BYTES: usize = 512;
+const BLOCK_BYTES: usize = 4096;
 
-type Files = BTreeMap<String, Vec<u8>>;
+pub type Files = BTreeMap<String, Vec<u8>>;
 
-/// Carries an operation out. With a generator it is cut short, and picks what survives.
-type Operation = Box<dyn FnOnce(&mut Files, Option<&mut fastrand::Rng>)>;
+#[derive(Default)]
+struct Contents {
+    bytes: Vec<u8>,
+    /// What the device has, if that differs.
+    synced: Option<Vec<u8>>,
+}
+
+impl Contents {
+    fn change(&mut self) -> &mut Vec<u8> {
+        self.synced.get_or_insert_with(|| self.bytes.clone());
+        &mut self.bytes
+    }
+}
+
+type Inode = Rc<RefCell<Contents>>;
+/// Names that get a file or lose theirs, all in one step.
+type Links = Vec<(String, Option<Inode>)>;
+
+/// How an operation ends.
+pub enum Fate<'a> {
+    Done,
+    /// With this error number, perhaps having done a part.
+    Failed(i32, &'a mut Rng),
+}
+
+type Operation = Box<dyn FnOnce(&State, Fate<'_>)>;
+
+/// A kind of sync, which the disk can be told to leave out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sync {
+    OfWrite,
+    OfFile,
+    OfDirectory,
+}
 
 #[derive(Default)]
 pub struct State {
-    pub files: RefCell<Files>,
-    /// The error number that allocating a file gives, and that writing a group gives.
-    pub allocation_fault: Cell<Option<i32>>,
-    pub write_fault: Cell<Option<i32>>,
+    names: RefCell<BTreeMap<String, Inode>>,
+    synced_names: RefCell<BTreeMap<String, Inode>>,
+    unsynced_links: RefCell<Vec<Links>>,
     in_flight: RefCell<Vec<Operation>>,
+    randoms: Cell<u64>,
+    /// `None` is no limit.
+    pub capacity_bytes: Cell<Option<u64>>,
+    pub left_out: Cell<Option<Sync>>,
 }
 
 #[derive(Clone, Default)]
@@ -40,52 +78,164 @@ impl Deref for MemoryDisk {
     }
 }
 
-impl MemoryDisk {
-    /// Finishes one operation. Returns false if there is none.
-    pub fn step(&self, random: &mut fastrand::Rng) -> bool {
-        let count = self.in_flight.borrow().len();
-        if count > 0 {
-            let operation = self.in_flight.borrow_mut().remove(random.usize(..count));
-            operation(&mut self.files.borrow_mut(), None);
+fn relink(names: &mut BTreeMap<String, Inode>, links: Links) {
+    for (name, inode) in links {
+        match inode {
+            Some(inode) => names.insert(name, inode),
+            None => names.remove(&name),
+        };
+    }
+}
+
+/// Copies some sectors, all or none.
+fn tear(to: &mut [u8], from: &[u8], random: &mut Rng) {
+    let kept_percent = [0, 50, 95, 100][random.usize(..4)];
+    for (to, from) in to.chunks_mut(SECTOR_BYTES).zip(from.chunks(SECTOR_BYTES)) {
+        if random.u8(..100) < kept_percent {
+            let size = to.len().min(from.len());
+            to[..size].copy_from_slice(&from[..size]);
         }
-        count > 0
+    }
+}
+
+impl State {
+    fn link(&self, links: Links) {
+        relink(&mut self.names.borrow_mut(), links.clone());
+        self.unsynced_links.borrow_mut().push(links);
     }
 
-    pub fn cut_power(&self, random: &mut fastrand::Rng) {
-        for operation in self.in_flight.take() {
-            operation(&mut self.files.borrow_mut(), Some(random));
-        }
+    fn existing(&self, name: &str) -> io::Result<Inode> {
+        self.names.borrow().get(name).cloned().ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
-    /// Runs a future for at most `steps` operations.
-    pub fn run_for<T>(&self, steps: usize, future: impl Future<Output = T>) -> Option<T> {
-        let (mut future, mut random) = (pin!(future), fastrand::Rng::with_seed(0));
-        (0..steps).find_map(|_| {
-            match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-                Poll::Ready(value) => Some(value),
-                Poll::Pending => (!self.step(&mut random)).then(|| panic!("it waits for nothing")),
-            }
+    fn existing_or_new(&self, name: &str) -> Inode {
+        self.existing(name).unwrap_or_else(|_| {
+            let inode = Inode::default();
+            self.link(vec![(name.into(), Some(inode.clone()))]);
+            inode
         })
     }
 
-    pub fn run<T>(&self, future: impl Future<Output = T>) -> T {
-        self.run_for(usize::MAX, future).expect("it has no limit")
+    pub fn used_bytes(&self) -> u64 {
+        let sizes = |inode: &Inode| inode.borrow().bytes.len().next_multiple_of(BLOCK_BYTES) as u64;
+        self.names.borrow().values().map(sizes).sum()
     }
 
-    pub fn copy(&self) -> Self {
-        let copy = Self::default();
-        copy.files.replace(self.files.borrow().clone());
-        copy
+    fn left_bytes(&self) -> u64 {
+        self.capacity_bytes
+            .get()
+            .map_or(u64::MAX, |capacity| capacity.saturating_sub(self.used_bytes()))
+    }
+
+    fn check_room(&self, inode: &Inode, size_bytes: usize) -> io::Result<()> {
+        let had_bytes = inode.borrow().bytes.len().next_multiple_of(BLOCK_BYTES);
+        let more_bytes = size_bytes.next_multiple_of(BLOCK_BYTES).saturating_sub(had_bytes) as u64;
+        if more_bytes > 0 && more_bytes > self.left_bytes() {
+            Err(io::Error::from_raw_os_error(libc::ENOSPC))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn files(&self) -> Files {
+        self.names
+            .borrow()
+            .iter()
+            .map(|(name, inode)| (name.clone(), inode.borrow().bytes.clone()))
+            .collect()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.names.borrow().keys().cloned().collect()
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.in_flight.borrow().is_empty()
+    }
+
+    fn take_one(&self, random: &mut Rng) -> Option<Operation> {
+        let count = self.in_flight.borrow().len();
+        (count > 0).then(|| self.in_flight.borrow_mut().remove(random.usize(..count)))
+    }
+
+    /// Finishes one operation. Returns false if there is none.
+    pub fn step(&self, random: &mut Rng) -> bool {
+        self.take_one(random).map(|operation| operation(self, Fate::Done)).is_some()
+    }
+
+    /// Fails one operation with this error number.
+    pub fn fail_one(&self, number: i32, random: &mut Rng) -> bool {
+        self.take_one(random)
+            .map(|operation| operation(self, Fate::Failed(number, random)))
+            .is_some()
+    }
+
+    /// The process has died. What it had started is finished or is cut short, and the page cache stays.
+    pub fn kill(&self, random: &mut Rng) {
+        while if random.bool() { self.step(random) } else { self.fail_one(libc::EINTR, random) } {}
+    }
+
+    pub fn cut_power(&self, random: &mut Rng) {
+        self.kill(random);
+        let mut names = self.synced_names.borrow_mut();
+        for links in self.unsynced_links.take().into_iter().filter(|_| random.bool()) {
+            relink(&mut names, links);
+        }
+        for inode in names.values() {
+            let Contents { bytes, synced } = &mut *inode.borrow_mut();
+            if let Some(mut left) = synced.take() {
+                left.resize(if random.bool() { left.len() } else { bytes.len() }, 0);
+                tear(&mut left, bytes, random);
+                *bytes = left;
+            }
+        }
+        self.names.replace(names.clone());
+    }
+}
+
+impl MemoryDisk {
+    /// With everything synced.
+    pub fn with_files(files: Files) -> Self {
+        let disk = Self::default();
+        // Another disk's salts must not come again.
+        disk.randoms.set(files.values().map(|bytes| u64::from(crc32c::crc32c(bytes))).sum());
+        let inodes = files
+            .into_iter()
+            .map(|(name, bytes)| (name, Rc::new(Contents { bytes, synced: None }.into())));
+        disk.names.replace(inodes.collect());
+        disk.synced_names.replace(disk.names.borrow().clone());
+        disk
+    }
+
+    /// Runs a future until `proceed`, which is to finish one operation, says no.
+    pub fn run_while<T>(
+        &self,
+        mut proceed: impl FnMut() -> bool,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        let mut future = pin!(future);
+        loop {
+            match future.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                Poll::Ready(value) => return Some(value),
+                Poll::Pending => assert!(self.is_busy(), "it waits for nothing"),
+            }
+            proceed().then_some(())?;
+        }
+    }
+
+    pub fn run<T>(&self, future: impl Future<Output = T>) -> T {
+        let mut random = Rng::with_seed(0);
+        self.run_while(|| self.step(&mut random), future).expect("it waits for something")
     }
 
     fn start<T: 'static>(
         &self,
-        work: impl FnOnce(&mut Files, Option<&mut fastrand::Rng>) -> io::Result<T> + 'static,
+        work: impl FnOnce(&State, Fate<'_>) -> io::Result<T> + 'static,
     ) -> IoFuture<T> {
         let slot = Rc::new((Cell::new(None), Cell::new(None::<Waker>)));
         let shared = slot.clone();
-        self.in_flight.borrow_mut().push(Box::new(move |files, cut| {
-            shared.0.set(Some(work(files, cut)));
+        self.in_flight.borrow_mut().push(Box::new(move |state, fate| {
+            shared.0.set(Some(work(state, fate)));
             shared.1.take().into_iter().for_each(Waker::wake);
         }));
         Box::pin(poll_fn(move |cx| {
@@ -94,26 +244,18 @@ impl MemoryDisk {
         }))
     }
 
-    /// An operation on one file that happens whole or not at all.
+    /// An operation that does nothing if it fails.
     fn atomic<T: 'static>(
         &self,
         name: &str,
-        work: impl FnOnce(&mut Files, String) -> io::Result<T> + 'static,
+        work: impl FnOnce(&State, String) -> io::Result<T> + 'static,
     ) -> IoFuture<T> {
         let name = name.to_owned();
-        self.start(move |files, cut| match cut.is_some_and(fastrand::Rng::bool) {
-            true => Err(io::ErrorKind::Interrupted.into()),
-            false => work(files, name),
+        self.start(move |state, fate| match fate {
+            Fate::Done => work(state, name),
+            Fate::Failed(number, _) => Err(io::Error::from_raw_os_error(number)),
         })
     }
-}
-
-fn existing<'a>(files: &'a Files, name: &str) -> io::Result<&'a Vec<u8>> {
-    files.get(name).ok_or_else(|| io::ErrorKind::NotFound.into())
-}
-
-fn fault(number: Option<i32>) -> io::Result<()> {
-    number.map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(number)))
 }
 
 impl Disk for MemoryDisk {
@@ -121,52 +263,115 @@ impl Disk for MemoryDisk {
         name.into()
     }
 
-    fn open_for_writing(&self, name: &str, size_bytes: u64) -> IoFuture<Rc<dyn File>> {
-        let disk = self.clone();
-        self.atomic(name, move |files, name| {
-            fault(disk.allocation_fault.get())?;
-            let file = files.entry(name.clone()).or_default();
-            file.resize(file.len().max(size_bytes as usize), 0);
-            Ok(Rc::new(MemoryFile { disk, name }) as Rc<dyn File>)
-        })
+    fn random(&self) -> u64 {
+        Rng::with_seed(self.randoms.replace(self.randoms.get() + 1)).u64(..)
     }
 
-    fn open_for_reading(&self, name: &str) -> IoFuture<Rc<dyn File>> {
-        let disk = self.clone();
-        self.atomic(name, |files, name| {
-            existing(files, &name)?;
-            Ok(Rc::new(MemoryFile { disk, name }) as Rc<dyn File>)
-        })
-    }
-
-    fn size_bytes(&self, name: &str) -> IoFuture<u64> {
-        self.atomic(name, |files, name| Ok(existing(files, &name)?.len() as u64))
-    }
-
-    fn read(&self, name: &str, max_bytes: u64) -> IoFuture<Vec<u8>> {
-        self.atomic(name, move |files, name| {
-            existing(files, &name).map(|file| file[..file.len().min(max_bytes as usize)].to_vec())
-        })
-    }
-
-    fn replace(&self, name: &str, contents: Vec<u8>) -> IoFuture<()> {
-        self.atomic(name, |files, name| {
-            files.insert(name, contents);
+    fn allocate(&self, name: &str, size_bytes: u64) -> IoFuture<()> {
+        self.atomic(name, move |state, name| {
+            let inode = state.existing_or_new(&name);
+            state.check_room(&inode, size_bytes as usize)?;
+            inode.borrow_mut().change().resize(size_bytes as usize, 0);
             Ok(())
         })
     }
 
+    fn open_for_writing(&self, name: &str) -> IoFuture<Rc<dyn File>> {
+        self.open_for_reading(name)
+    }
+
+    fn open_for_reading(&self, name: &str) -> IoFuture<Rc<dyn File>> {
+        let disk = self.clone();
+        self.atomic(name, |state, name| {
+            Ok(Rc::new(MemoryFile { disk, inode: state.existing(&name)? }) as Rc<dyn File>)
+        })
+    }
+
+    fn size_bytes(&self, name: &str) -> IoFuture<u64> {
+        self.atomic(name, |state, name| Ok(state.existing(&name)?.borrow().bytes.len() as u64))
+    }
+
+    fn free_bytes(&self) -> IoFuture<u64> {
+        self.atomic("", |state, _| Ok(state.left_bytes()))
+    }
+
+    fn read(&self, name: &str, max_bytes: u64) -> IoFuture<Vec<u8>> {
+        self.atomic(name, move |state, name| {
+            Ok(part(&state.existing(&name)?, 0, max_bytes as usize))
+        })
+    }
+
+    fn write(&self, name: &str, contents: Vec<u8>) -> IoFuture<()> {
+        let name = name.to_owned();
+        self.start(move |state, fate| {
+            let inode = state.existing_or_new(&name);
+            let (size_bytes, outcome) = match (fate, state.check_room(&inode, contents.len())) {
+                (_, Err(full)) => (0, Err(full)),
+                (Fate::Failed(number, random), _) => {
+                    (random.usize(..=contents.len()), Err(io::Error::from_raw_os_error(number)))
+                }
+                (Fate::Done, _) => (contents.len(), Ok(())),
+            };
+            *inode.borrow_mut().change() = contents[..size_bytes].to_vec();
+            outcome
+        })
+    }
+
+    fn sync(&self, name: &str) -> IoFuture<()> {
+        self.atomic(name, |state, name| {
+            state
+                .existing(&name)?
+                .borrow_mut()
+                .synced
+                .take_if(|_| state.left_out.get() != Some(Sync::OfFile));
+            Ok(())
+        })
+    }
+
+    fn rename(&self, from: &str, to: &str) -> IoFuture<()> {
+        let to = to.to_owned();
+        self.atomic(from, |state, from| {
+            state.existing(&from).map(|inode| state.link(vec![(from, None), (to, Some(inode))]))
+        })
+    }
+
     fn remove(&self, name: &str) -> IoFuture<()> {
-        self.atomic(name, |files, name| {
-            files.remove(&name);
+        self.atomic(name, |state, name| {
+            if state.existing(&name).is_ok() {
+                state.link(vec![(name, None)]);
+            }
+            Ok(())
+        })
+    }
+
+    fn sync_directory(&self) -> IoFuture<()> {
+        self.atomic("", |state, _| {
+            if state.left_out.get() != Some(Sync::OfDirectory) {
+                state
+                    .unsynced_links
+                    .take()
+                    .into_iter()
+                    .for_each(|links| relink(&mut state.synced_names.borrow_mut(), links));
+            }
             Ok(())
         })
     }
 }
 
+fn part(inode: &Inode, position: usize, size_bytes: usize) -> Vec<u8> {
+    let contents = inode.borrow();
+    let rest = contents.bytes.get(position..).unwrap_or_default();
+    rest[..rest.len().min(size_bytes)].to_vec()
+}
+
+fn place(bytes: &mut Vec<u8>, position: usize, size_bytes: usize) -> &mut [u8] {
+    bytes.resize(bytes.len().max(position + size_bytes), 0);
+    &mut bytes[position..][..size_bytes]
+}
+
 struct MemoryFile {
     disk: MemoryDisk,
-    name: String,
+    inode: Inode,
 }
 
 impl File for MemoryFile {
@@ -176,32 +381,31 @@ impl File for MemoryFile {
         size_bytes: usize,
         fill: &mut dyn FnMut(&mut [u8]),
     ) -> IoFuture<()> {
-        let mut bytes = vec![0xaa; size_bytes];
-        fill(&mut bytes);
-        let (name, position, write_fault) =
-            (self.name.clone(), position as usize, self.disk.write_fault.get());
-        self.disk.start(move |files, mut cut| {
-            fault(write_fault)?;
-            let file = files.get_mut(&name).ok_or(io::ErrorKind::NotFound)?;
-            file.resize(file.len().max(position + size_bytes), 0);
-            let kept_percent =
-                cut.as_mut().map_or(100, |random| [0, 50, 95, 100][random.usize(..4)]);
-            for (to, from) in
-                file[position..].chunks_mut(SECTOR_BYTES).zip(bytes.chunks(SECTOR_BYTES))
-            {
-                if cut.as_mut().is_none_or(|random| random.u8(..100) < kept_percent) {
-                    to.copy_from_slice(from);
-                }
+        let (mut written, inode, position) =
+            (vec![0xaa; size_bytes], self.inode.clone(), position as usize);
+        fill(&mut written);
+        self.disk.start(move |state, fate| {
+            state.check_room(&inode, position + size_bytes)?;
+            let mut contents = inode.borrow_mut();
+            // One that is cut short is in the device's cache, in any part, and has not been flushed.
+            if let Fate::Failed(number, random) = fate {
+                tear(place(contents.change(), position, size_bytes), &written, random);
+                return Err(io::Error::from_raw_os_error(number));
             }
+            if state.left_out.get() == Some(Sync::OfWrite) {
+                contents.change();
+            } else if let Some(synced) = &mut contents.synced {
+                place(synced, position, size_bytes).copy_from_slice(&written);
+            }
+            place(&mut contents.bytes, position, size_bytes).copy_from_slice(&written);
             Ok(())
         })
     }
 
-    fn read(&self, position: u64, size_bytes: usize) -> IoFuture<Box<dyn Deref<Target = [u8]>>> {
-        self.disk.atomic(&self.name, move |files, name| {
-            let rest = existing(files, &name)?.get(position as usize..).unwrap_or_default();
-            Ok(Box::new(rest[..rest.len().min(size_bytes)].to_vec())
-                as Box<dyn Deref<Target = [u8]>>)
+    fn read(&self, position: u64, size_bytes: usize) -> IoFuture<ReadBytes> {
+        let inode = self.inode.clone();
+        self.disk.atomic("", move |_, _| {
+            Ok(Box::new(part(&inode, position as usize, size_bytes)) as ReadBytes)
         })
     }
 }

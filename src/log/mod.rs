@@ -2,7 +2,10 @@
 //! checkpoints and recovery. It reaches the disk only through [`Disk`], reads no clock, and does
 //! not know what the broker's state records mean. `docs/storage-format.md` gives the bytes.
 
+pub mod backup;
 mod checkpoint;
+mod chores;
+mod durable;
 mod envelope;
 mod error;
 pub mod format;
@@ -11,16 +14,19 @@ mod index_file;
 mod manifest;
 #[cfg(test)]
 pub mod memory_disk;
+mod pack;
 mod reader;
+mod reclaim;
 mod recovery;
+mod repair;
 mod scan;
+mod store;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 mod writer;
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -28,15 +34,18 @@ use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 
+pub use chores::RESERVE;
 pub use error::LogError;
 pub use format::{Record, RecordView};
 pub use recovery::Replay;
+pub use repair::{DAMAGED_ENDING, repair};
+pub use survey::{Survey, Witness, survey};
 pub use writer::WriteCounters;
 
-use crate::model::{Clock, Entry, Offset, PartitionId, RecordNumber};
-use crate::runtime::{Disk, File};
-use index::Index;
-use manifest::{Manifest, SegmentId};
+use crate::model::{Clock, Entry, Offset, RecordNumber, TrackId};
+use crate::runtime::Disk;
+use checkpoint::Mark;
+use store::Store;
 use upkeep::Upkeep;
 use writer::Writer;
 
@@ -48,31 +57,67 @@ pub struct LogOptions {
     /// Groups in flight at once.
     pub commit_depth: usize,
     pub index_cache_bytes: usize,
+    /// How long a file is mostly dead before what is left of it is copied.
+    pub settle_ms: u64,
+}
+
+/// Which entries may go from the front of a track. Either reason will do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// Those appended before this time, if they end at or below that offset.
+    pub before_ms: u64,
+    pub old_below: Offset,
+    /// Those that keep it from fitting in this size, if they end at or below that offset.
+    pub keep_bytes: u64,
+    pub excess_below: Offset,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    /// Where the entries that may go end.
+    pub end: Offset,
+    /// When the entry there was appended, if there is one.
+    pub next_ms: Option<u64>,
 }
 
 /// Something to look up on disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Query {
-    /// The entry that holds `offset`, and some of those that follow it and start below `until`.
-    Entries { partition: PartitionId, offset: Offset, until: Offset },
+    /// The first entry that ends above `offset`, and some of those that follow it and start below `until`.
+    Entries { track: TrackId, offset: Offset, until: Offset, ticket: Option<u64> },
     /// The first offset whose time is `time_ms` or later.
-    Time { partition: PartitionId, clock: Clock, time_ms: u64, ticket: u64 },
+    Time { track: TrackId, clock: Clock, time_ms: u64, ticket: u64 },
+    /// How far from `from`, where an entry starts, the limits let entries go.
+    Cut { track: TrackId, from: Offset, limits: Limits, ticket: u64 },
 }
 
 #[derive(Debug)]
 pub enum Answer {
-    Entries { partition: PartitionId, offset: Offset, entries: Result<Vec<Entry>, LogError> },
-    Time { ticket: u64, offset: Result<Option<Offset>, LogError> },
+    Entries {
+        track: TrackId,
+        offset: Offset,
+        ticket: Option<u64>,
+        entries: Result<Vec<Entry>, LogError>,
+    },
+    Time {
+        ticket: u64,
+        offset: Result<Option<Offset>, LogError>,
+    },
+    Cut {
+        ticket: u64,
+        cut: Result<Cut, LogError>,
+    },
 }
 
-/// What the writer, the reads and the upkeep share.
-struct Store {
-    disk: Rc<dyn Disk>,
-    /// As it stands on disk. Only upkeep changes it.
-    manifest: RefCell<Manifest>,
-    index: RefCell<Index>,
-    /// Segments that were read lately, the latest last.
-    open_files: RefCell<VecDeque<(SegmentId, Rc<dyn File>)>>,
+/// The size of a track's entries from an offset on, for those who decide by it and do no I/O.
+pub trait Sizes {
+    fn stored_bytes(&self, track: TrackId, from: Offset) -> u64;
+}
+
+/// A backup that waits for its records to commit.
+pub struct PendingBackup {
+    mark: Mark,
+    state: Vec<u8>,
 }
 
 /// Call [`Log::append`] and [`Log::ask`] at any time. Then call [`Log::poll`] to move I/O along,
@@ -101,6 +146,16 @@ impl Log {
         Ok(Self { store, writer, upkeep, reads: FuturesUnordered::new() })
     }
 
+    /// Whether room that [`Log::has_room`] was asked for has come since.
+    pub fn has_new_room(&self) -> bool {
+        self.writer.has_new_room()
+    }
+
+    /// Whether an entry of this size may be appended now. If not, room is made, or the disk turns out to be full.
+    pub fn has_room(&mut self, size_bytes: usize) -> bool {
+        self.writer.has_room(size_bytes)
+    }
+
     pub fn append(&mut self, record: Record, now_ms: u64) {
         self.writer.append(record, now_ms);
     }
@@ -123,9 +178,10 @@ impl Log {
     /// Collects finished writes and starts new ones. Returns whether it started any.
     pub fn poll(&mut self, cx: &mut Context<'_>, now_ms: u64) -> Result<bool, LogError> {
         let mut started = self.writer.poll(cx, &self.store, now_ms)?;
-        if self.upkeep.poll(cx, &self.store, &mut self.writer, now_ms)? {
+        if self.upkeep.poll(cx, &mut self.writer, now_ms)? {
             started |= self.writer.poll(cx, &self.store, now_ms)?;
         }
+
         Ok(started)
     }
 
@@ -155,18 +211,52 @@ impl Log {
         self.upkeep.begin_checkpoint(&self.writer, state);
     }
 
-    /// Gives up a partition's entries, all of which must be committed.
-    pub fn forget(&mut self, partition: PartitionId) {
-        self.store.index.borrow_mut().forget(partition);
+    /// Gives up a track's entries, all of which must be committed.
+    pub fn forget(&mut self, track: TrackId) {
+        self.store.index.borrow_mut().forget(track);
         self.upkeep.look_again();
     }
 
-    /// What the partition's entries take on disk, from an offset on.
-    pub fn stored_bytes(&self, partition: PartitionId, from: Offset) -> u64 {
-        self.store.index.borrow().stored_bytes(partition, from)
+    /// Gives up those that end at `start` or below. A record that says so must be committed.
+    pub fn trim(&mut self, track: TrackId, start: Offset) {
+        self.store.index.borrow_mut().trim(track, start);
+        self.upkeep.look_again();
     }
 
-    /// Whether there is no space for the next segment. The rest of the open one is then a reserve.
+    /// Says that nothing waits for room any more.
+    pub fn stop_asking(&mut self) {
+        self.writer.stop_asking();
+    }
+
+    /// Of all the entries that have not been given up.
+    pub fn live_bytes(&self) -> u64 {
+        self.store.index.borrow().live_bytes()
+    }
+
+    /// Takes the state that all records appended so far add up to. No file is given up from now until
+    /// [`Log::end_backup`].
+    pub fn begin_backup(&mut self, state: Vec<u8>) -> PendingBackup {
+        self.upkeep.holds += 1;
+        self.hurry(self.appended());
+        PendingBackup { mark: self.writer.next_mark(), state }
+    }
+
+    /// What to copy, once that is known.
+    pub fn backup_files(&self, pending: &PendingBackup) -> Option<backup::Files> {
+        (self.committed() >= pending.mark.next_record && !self.upkeep.is_giving_up_files()).then(
+            || {
+                let (manifest, (groups, ends)) =
+                    (self.store.manifest.borrow().clone(), self.writer.durable());
+                backup::files(manifest, groups, &ends, pending.mark, &pending.state)
+            },
+        )
+    }
+
+    pub fn end_backup(&mut self) {
+        self.upkeep.holds -= 1;
+    }
+
+    /// Whether entries must be refused. State changes are still written.
     pub fn is_full(&self) -> bool {
         self.upkeep.is_full()
     }
@@ -183,5 +273,11 @@ impl Log {
     /// Whether everything is durable and vouched for, and no write is in progress.
     pub fn is_settled(&self) -> bool {
         self.writer.is_settled() && self.upkeep.is_idle()
+    }
+}
+
+impl Sizes for Log {
+    fn stored_bytes(&self, track: TrackId, from: Offset) -> u64 {
+        self.store.index.borrow().stored_bytes(track, from)
     }
 }

@@ -1,4 +1,4 @@
-//! Reads committed entries back from disk, checking each one.
+//! Answers queries: reads committed entries back from disk, checking each one, and searches the index.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -8,12 +8,11 @@ use futures_util::future::try_join_all;
 
 use super::error::{LogError, OnFile};
 use super::format::RecordView;
-use super::index::{Found, Row, Span, Target};
-use super::index_file::{self, IndexFile};
-use super::manifest::{self, Segment, SegmentId, data_name};
-use super::{Answer, Query, Store};
-use crate::model::{Entry, Footprint, Offset, PartitionId};
-use crate::runtime::File;
+use super::index::{Found, Reach, Row, Target, size_of_rows};
+use super::manifest::{SegmentId, data_name};
+use super::store::Store;
+use super::{Answer, Cut, Limits, Query};
+use crate::model::{Entry, Footprint, Offset, TrackId};
 
 /// One query reads about this much, in at most so many pieces.
 const READ_BYTES: u32 = 1 << 20;
@@ -21,33 +20,36 @@ const MAX_EXTENTS: usize = 32;
 const MAX_ROWS: usize = 4096;
 /// Entries closer than this are fetched in one read, with whatever lies between them.
 const MAX_GAP_BYTES: u32 = 16 << 10;
-const MAX_OPEN_FILES: usize = 8;
 
 pub(super) async fn answer(store: Rc<Store>, query: Query) -> Answer {
     match query {
-        Query::Entries { partition, offset, until } => Answer::Entries {
-            partition,
+        Query::Entries { track, offset, until, ticket } => Answer::Entries {
+            track,
             offset,
-            entries: read(&store, partition, Target::Offset(offset), until).await,
+            ticket,
+            entries: read(&store, track, Target::Offset(offset), until).await,
         },
-        Query::Time { partition, clock, time_ms, ticket } => {
-            let entries = read(&store, partition, Target::TimeMs(clock, time_ms), 0).await;
+        Query::Time { track, clock, time_ms, ticket } => {
+            let entries = read(&store, track, Target::TimeMs(clock, time_ms), 0).await;
             let offset =
                 entries.map(|entries| entries.first().map(|entry| entry.header.first_offset));
             Answer::Time { ticket, offset }
         }
+        Query::Cut { track, from, limits, ticket } => {
+            Answer::Cut { ticket, cut: cut(&store, track, from, limits).await }
+        }
     }
 }
 
-/// Some rows of one partition, and the stretches of their segment that hold them.
-struct Plan {
+/// Some rows of one track, and the stretches of their segment that hold them.
+pub(super) struct Plan {
     segment: SegmentId,
     rows: Vec<Row>,
     extents: Vec<Range<u32>>,
 }
 
 impl Plan {
-    fn new(segment: SegmentId, rows: &[Row], until: Offset) -> Self {
+    pub fn new(segment: SegmentId, rows: &[Row], until: Offset) -> Self {
         let mut plan = Self { segment, rows: Vec::new(), extents: Vec::new() };
         let mut read_bytes = 0;
         let wanted = 1 + rows.partition_point(|row| row.reach.end_offset < until);
@@ -67,59 +69,133 @@ impl Plan {
         }
         plan
     }
+
+    /// A bad entry ends the list, and fails the read if it would have been the first.
+    pub async fn read(
+        &self,
+        store: &Store,
+        track: TrackId,
+        target: Target,
+    ) -> Result<Vec<Entry>, LogError> {
+        let name = data_name(store.segment(self.segment)?.file);
+        let file = store.open(self.segment, &name).await?;
+        let reads = self.extents.iter().map(|extent| file.read(extent.start.into(), extent.len()));
+        let pieces = try_join_all(reads).await.on("read", &*store.disk, &name)?;
+
+        let size_bytes = self.rows.iter().map(|row| row.size_bytes as usize).sum::<usize>();
+        let mut bodies =
+            Vec::with_capacity(size_bytes.min(pieces.iter().map(|piece| piece.len()).sum()));
+        let mut headers = Vec::with_capacity(self.rows.len());
+        for row in &self.rows {
+            let at = self.extents.partition_point(|extent| extent.start <= row.position) - 1;
+            let mut bytes = pieces[at]
+                .get((row.position - self.extents[at].start) as usize..)
+                .unwrap_or_default();
+            match RecordView::take(&mut bytes) {
+                Some((RecordView::Entry { header, body }, _))
+                    if header.track == track && header.offsets().end == row.reach.end_offset =>
+                {
+                    headers.push((header, bodies.len()..bodies.len() + body.len()));
+                    bodies.extend_from_slice(body);
+                }
+                _ if headers.is_empty() => return Err(bad_entry(store, &name, row, target)),
+                _ => break,
+            }
+        }
+        let size_bytes = bodies.capacity();
+        let bodies = Bytes::from(bodies);
+        let footprint = Footprint { size_bytes, ..Footprint::of(&bodies) };
+        Ok(headers
+            .into_iter()
+            .map(|(header, body)| Entry { header, body: bodies.slice(body), footprint })
+            .collect())
+    }
 }
 
-/// The first entry that meets `target`, and those after it that start below `until`. A bad entry
-/// ends the list, and fails the read if it would have been the first.
+/// Gives `look` the rows from the first that meets `target`, as far as one file has them together.
+async fn with_rows<T>(
+    store: &Store,
+    track: TrackId,
+    target: Target,
+    look: impl FnOnce(SegmentId, &[Row]) -> T,
+) -> Result<Option<T>, LogError> {
+    loop {
+        let span = match store.index.borrow().find(track, target) {
+            Found::Rows(segment, rows) => return Ok(Some(look(segment, rows))),
+            Found::Nothing => return Ok(None),
+            Found::Uncached(span) => span,
+        };
+        match store.load_block(&span).await {
+            Ok(rows) => store.index.borrow_mut().cache_block(track, &span, rows),
+            // It was reclaimed meanwhile, and the index says where its entries are now.
+            Err(_) if store.segment(span.segment).is_err() => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// The first entry that meets `target`, and those after it that start below `until`.
 async fn read(
     store: &Store,
-    partition: PartitionId,
+    track: TrackId,
     target: Target,
     until: Offset,
 ) -> Result<Vec<Entry>, LogError> {
-    let plan = loop {
-        let span = match store.index.borrow().find(partition, target) {
-            Found::Rows(segment, rows) => break Plan::new(segment, rows, until),
-            Found::Nothing => return Ok(Vec::new()),
-            Found::Uncached(span) => span,
-        };
-        let rows = load_block(store, &span).await?;
-        store.index.borrow_mut().cache_block(&span, rows);
-    };
-    let name = data_name(segment(store, plan.segment)?.file);
-    let file = open(store, plan.segment, &name).await?;
-    let reads = plan.extents.iter().map(|extent| file.read(extent.start.into(), extent.len()));
-    let pieces = try_join_all(reads).await.on("read", &*store.disk, &name)?;
-
-    let mut bodies = Vec::with_capacity(plan.rows.iter().map(|row| row.size_bytes as usize).sum());
-    let mut headers = Vec::with_capacity(plan.rows.len());
-    for row in &plan.rows {
-        let at = plan.extents.partition_point(|extent| extent.end <= row.position);
-        let mut bytes =
-            pieces[at].get((row.position - plan.extents[at].start) as usize..).unwrap_or_default();
-        match RecordView::take(&mut bytes) {
-            Some((RecordView::Entry { header, body }, _))
-                if header.partition == partition
-                    && header.offsets().end == row.reach.end_offset =>
-            {
-                headers.push((header, bodies.len()..bodies.len() + body.len()));
-                bodies.extend_from_slice(body);
-            }
-            _ if headers.is_empty() => return Err(bad_entry(store, &name, row, target)),
-            _ => break,
+    while let Some(plan) =
+        with_rows(store, track, target, |segment, rows| Plan::new(segment, rows, until)).await?
+    {
+        let entries = plan.read(store, track, target).await;
+        if store.segment(plan.segment).is_ok() {
+            return entries;
         }
     }
-    let size_bytes = bodies.capacity();
-    let bodies = Bytes::from(bodies);
-    let footprint = Footprint { size_bytes, ..Footprint::of(&bodies) };
-    Ok(headers
-        .into_iter()
-        .map(|(header, body)| Entry { header, body: bodies.slice(body), footprint })
-        .collect())
+    Ok(Vec::new())
+}
+
+/// Passes the entries from `from` on that the limits let go, reading no data and few index blocks.
+async fn cut(store: &Store, track: TrackId, from: Offset, limits: Limits) -> Result<Cut, LogError> {
+    let mut end = from;
+    // `least_bytes` is at most what the track holds from the entry on.
+    let goes = |reach: Reach, least_bytes: u64| {
+        (reach.append_time_ms < limits.before_ms && reach.end_offset <= limits.old_below)
+            || (least_bytes > limits.keep_bytes && reach.end_offset <= limits.excess_below)
+    };
+    {
+        let index = store.index.borrow();
+        let mut left_bytes = index.stored_bytes(track, 0);
+        for span in index.spans(track) {
+            left_bytes -= u64::from(span.entry_bytes);
+            if span.reach.end_offset > from && !goes(span.reach, left_bytes) {
+                break;
+            }
+            end = end.max(span.reach.end_offset);
+        }
+    }
+    loop {
+        let from = end;
+        let walk = |_, rows: &[Row]| {
+            // A size is exact from the end of a block, and only estimated from inside one.
+let block_end = rows.last().map_or(from, |last| last.reach.end_offset);
+let mut left_bytes = store.index.borrow().stored_bytes(track, block_end) + size_of_rows(rows);
+            let stays = rows.iter().find(|row| {
+                let goes = goes(row.reach, left_bytes);
+                if goes {
+                    (end, left_bytes) =
+                        (row.reach.end_offset, left_bytes.saturating_sub(row.size_bytes.into()));
+                }
+                !goes
+            });
+            stays.map(|row| row.reach.append_time_ms)
+        };
+        match with_rows(store, track, Target::Offset(from), walk).await? {
+            Some(None) if end > from => {}
+            next_ms => return Ok(Cut { end, next_ms: next_ms.flatten() }),
+        }
+    }
 }
 
 fn bad_entry(store: &Store, name: &str, row: &Row, target: Target) -> LogError {
-    let last: Offset = row.reach.end_offset - 1;
+    let last: Offset = row.reach.end_offset.saturating_sub(1);
     let offsets = match target {
         Target::Offset(first) => format!("offsets {first} to {last}"),
         Target::TimeMs(..) => format!("offsets up to {last}"),
@@ -127,49 +203,4 @@ fn bad_entry(store: &Store, name: &str, row: &Row, target: Target) -> LogError {
     let what =
         format!("the entry at byte {}, which holds {offsets}, fails its checksum", row.position);
     LogError::damaged(&*store.disk, name, what)
-}
-
-fn segment(store: &Store, id: SegmentId) -> Result<Segment, LogError> {
-    // This fails only for a partition that was deleted during the read, and nobody awaits those.
-    let segment = store.manifest.borrow().segments.get(&id).copied();
-    segment.ok_or_else(|| {
-        LogError::damaged(&*store.disk, manifest::NAME, format!("segment {id} is gone"))
-    })
-}
-
-async fn open(store: &Store, id: SegmentId, name: &str) -> Result<Rc<dyn File>, LogError> {
-    let known = store
-        .open_files
-        .borrow()
-        .iter()
-        .find(|(open, _)| *open == id)
-        .map(|(_, file)| file.clone());
-    let file = match known {
-        Some(file) => file,
-        None => store.disk.open_for_reading(name).await.on("open", &*store.disk, name)?,
-    };
-    segment(store, id)?;
-    let mut open_files = store.open_files.borrow_mut();
-    open_files.retain(|(open, _)| *open != id);
-    open_files.push_back((id, file.clone()));
-    if open_files.len() > MAX_OPEN_FILES {
-        open_files.pop_front();
-    }
-    Ok(file)
-}
-
-async fn load_block(store: &Store, span: &Span) -> Result<Vec<Row>, LogError> {
-    let disk = &*store.disk;
-    let sealed = segment(store, span.segment)?;
-    let error = match index_file::load_block(disk, &sealed, span).await {
-        Err(error) if !error.is_shortage() => error,
-        outcome => return outcome,
-    };
-    tracing::warn!("{error}; rebuilding it from its segment");
-    let rebuilt = IndexFile::rebuild(disk, span.segment, &sealed).await?;
-    let block = rebuilt.bytes.get(span.block_position as usize..);
-    let rows = block.and_then(|block| index_file::decode_block(span, block)).ok_or(error)?;
-    segment(store, span.segment)?;
-    index_file::save(disk, &sealed, rebuilt.bytes).await?;
-    Ok(rows)
 }

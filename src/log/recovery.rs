@@ -11,7 +11,6 @@
 //! Nothing is changed on disk until every case that refuses has been ruled out, apart from
 //! rebuilding an index.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::checkpoint::{self, Mark};
@@ -19,12 +18,13 @@ use super::error::{LogError, OnFile};
 use super::format::{GroupHeader, RecordView};
 use super::index::{Index, Row};
 use super::index_file::{self, IndexFile};
-use super::manifest::{self, Manifest, Segment, SegmentId, data_name};
+use super::manifest::{self, Manifest, Segment, SegmentId, all_names, data_name};
 use super::scan::Scanner;
+use super::store::Store;
 use super::upkeep::Upkeep;
 use super::writer::{OpenSegment, Writer};
-use super::{LogOptions, Store};
-use crate::model::PartitionId;
+use super::{LogOptions, chores, durable};
+use crate::model::{Offset, TrackId};
 use crate::runtime::Disk;
 
 /// Rebuilds the state that a log's records add up to. An error says what made no sense.
@@ -34,8 +34,8 @@ pub trait Replay {
 
     fn apply(&mut self, record: RecordView<'_>) -> Result<(), String>;
 
-    /// Called last, for each partition that has entries in the log.
-    fn keeps(&self, partition: PartitionId) -> bool;
+    /// Called last: each track that is still wanted, and the offset from which it is.
+    fn tracks(&mut self) -> Vec<(TrackId, Offset)>;
 }
 
 pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError> {
@@ -44,8 +44,8 @@ pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError
         other => return other.map(drop),
     }
     let mut manifest = Manifest { is_closed: true, ..Manifest::default() };
-    let name = data_name(manifest.add_segment(options.segment_bytes).1.file);
-    disk.open_for_writing(&name, options.segment_bytes).await.on("create", disk, &name)?;
+    let name = data_name(manifest.add_segment(options.segment_bytes, disk.random()).1.file);
+    durable::create(disk, &name, options.segment_bytes).await?;
     for slot in 0..2 {
         checkpoint::save(disk, slot, Mark::default(), &[]).await?;
     }
@@ -100,24 +100,25 @@ pub(super) async fn recover(
     recovery.read_segments().await?;
     let (id, position) = recovery.check_tail().await?;
     let Recovery { mut index, mut tail, .. } = recovery;
-    for partition in index.partitions().into_iter().filter(|partition| !replay.keeps(*partition)) {
-        index.forget(partition);
+    let wanted: foldhash::HashMap<_, _> = replay.tracks().into_iter().collect();
+    for track in index.tracks() {
+        match wanted.get(&track) {
+            Some(start) => index.trim(track, *start),
+            None => index.forget(track),
+        }
     }
 
     // Whatever lies in later segments was never acknowledged. They get new salts when next used.
-    for later in manifest.segments.range(id + 1..).map(|(id, _)| *id).collect::<Vec<_>>() {
-        manifest.retire_segment(later);
-    }
+    manifest.retire_after(id);
     let segment = manifest.segments[&id];
     let name = data_name(segment.file);
-    let file =
-        disk.open_for_writing(&name, segment.allocated_bytes).await.on("open", &*disk, &name)?;
+    let file = disk.open_for_writing(&name).await.on("open", &*disk, &name)?;
     (manifest.epoch, manifest.is_closed) = (manifest.epoch + 1, false);
     manifest.durable_groups = tail.last.map_or(0, |(_, header)| header.sequence + 1);
-    manifest.save(&*disk).await?;
+    begin_epoch(&*disk, &manifest).await?;
 
     tail.unsealed.retain(|(unsealed, _)| *unsealed != id);
-    let rows = index.open_rows(id).map_or(0, |rows| rows.values().map(Vec::len).sum());
+    let rows = index.open_rows(id).map(|(_, rows)| rows.len()).sum();
     let open = OpenSegment { id, segment, file, position, zeroed: position, rows };
     let writer = Writer::new(
         options,
@@ -126,15 +127,30 @@ pub(super) async fn recover(
         tail.last.map(|(_, header)| header),
         tail.unsealed,
     );
-    let upkeep =
-        Upkeep::new(options, checkpoint.slots, checkpoint.state.len(), tail.replayed_bytes);
-    let store = Store {
-        disk,
-        manifest: RefCell::new(manifest),
-        index: RefCell::new(index),
-        open_files: RefCell::default(),
-    };
-    Ok((Rc::new(store), writer, upkeep))
+    let store = Store::new(disk, manifest, index);
+    let upkeep = Upkeep::new(
+        options,
+        store.clone(),
+        checkpoint.slots,
+        checkpoint.state.len(),
+        tail.replayed_bytes,
+    );
+    Ok((store, writer, upkeep))
+}
+
+/// Saves the manifest, on a full disk too, and removes the files that were being made and that it does not list.
+async fn begin_epoch(disk: &dyn Disk, manifest: &Manifest) -> Result<(), LogError> {
+    // A killed broker may have left a manifest that is only in memory, and the one on disk may list them.
+    durable::sync_directory(disk).await?;
+    let unfinished = [manifest.next_pack(), manifest.next_file].into_iter().flat_map(all_names);
+    for name in unfinished.chain(checkpoint::NAMES.map(durable::temporary_name)) {
+        disk.remove(&name).await.on("remove", disk, &name)?;
+    }
+    match manifest.save(disk).await {
+        Err(error) if error.is_out_of_space() => chores::give_up_reserve(disk).await?,
+        other => return other,
+    }
+    manifest.save(disk).await
 }
 
 impl Recovery<'_> {
@@ -143,7 +159,7 @@ impl Recovery<'_> {
     }
 
     async fn read_segments(&mut self) -> Result<(), LogError> {
-        for (&id, segment) in &self.manifest.segments {
+        for (&id, segment) in self.manifest.packs.iter().chain(&self.manifest.segments) {
             let name = data_name(segment.file);
             let size_bytes = self.disk.size_bytes(&name).await.on("open", self.disk, &name)?;
             let needed = segment.sealed_bytes.unwrap_or(segment.allocated_bytes);
@@ -158,13 +174,16 @@ impl Recovery<'_> {
             } else {
                 // This waits out the writes that a killed broker left in flight, and syncs them:
                 // what is kept here will be delivered, so it must outlast a power cut too.
-                self.disk.open_for_writing(&name, size_bytes).await.on("open", self.disk, &name)?;
+                self.disk.open_for_writing(&name).await.on("open", self.disk, &name)?;
+                self.disk.sync(&name).await.on("open", self.disk, &name)?;
             }
             // A segment cannot follow one that has no groups.
             let is_stranded = self.tail.last.is_none()
                 && id > self.mark.segment
                 && segment.sealed_bytes.is_none();
-            if !is_stranded && (segment.sealed_bytes.is_none() || id >= self.mark.segment) {
+            let is_needed = segment.sealed_bytes.is_none()
+                || (id >= self.mark.segment && !manifest::is_pack(id));
+            if is_needed && !is_stranded {
                 self.replay_segment(id, segment).await?;
             }
         }
@@ -178,11 +197,16 @@ impl Recovery<'_> {
             Err(error) => {
                 tracing::warn!("{error}; rebuilding it from its segment");
                 let rebuilt = IndexFile::rebuild(self.disk, id, segment).await?;
-                index_file::save(self.disk, segment, rebuilt.bytes).await?;
+                if let Err(error) = index_file::save(self.disk, segment, rebuilt.bytes).await {
+                    if !error.is_shortage() {
+                        return Err(error);
+                    }
+                    tracing::warn!("{error}");
+                }
                 rebuilt.spans
             }
         };
-        self.index.seal(id, spans);
+        self.index.load(id, spans);
         Ok(())
     }
 
@@ -196,7 +220,7 @@ impl Recovery<'_> {
                     (placed.record, segment.sealed_bytes)
                 {
                     let row = Row::new(&header, placed.position, placed.size_bytes);
-                    self.index.add_rows(id, [(header.partition, row)]);
+                    self.index.add_rows(id, [(header.track, row)]);
                 }
                 if number >= self.mark.next_record {
                     self.tail.replayed_bytes += u64::from(placed.size_bytes);

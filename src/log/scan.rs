@@ -69,6 +69,27 @@ impl<'a> Scanner<'a> {
         Ok(records.map(|records| (header, records)))
     }
 
+    /// The next header below `end`, however much is bad before it, and the bytes from there. The rest of
+    /// its group may be bad too.
+    pub async fn next_header(
+        &mut self,
+        end: u64,
+    ) -> Result<Option<(GroupHeader, &[u8])>, LogError> {
+        while self.position < end {
+            let position = self.position;
+            self.position += BLOCK_BYTES as u64;
+            self.load(position, GROUP_HEADER_BYTES).await?;
+            if self.loaded(position).is_empty() {
+                break;
+            }
+            if let Some(header) = GroupHeader::decode(self.loaded(position), self.salt, position) {
+                self.load(position, header.size_bytes as usize).await?;
+                return Ok(Some((header, self.loaded(position))));
+            }
+        }
+        Ok(None)
+    }
+
     /// Every header of this segment's that stands on a block boundary from `position` on.
     pub async fn headers_from(&mut self, mut position: u64) -> Result<Vec<GroupHeader>, LogError> {
         let mut headers = Vec::new();

@@ -1,20 +1,21 @@
 //! The log on a disk in memory: power cuts, damage and shortage. `kill -9` cannot test these, since
 //! it loses nothing that was written.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Waker;
 
 use bytes::Bytes;
 
 use super::memory_disk::MemoryDisk;
 use super::*;
-use crate::model::{Clock, EntryHeader, Footprint};
+use crate::model::{Clock, EntryHeader, Footprint, PartitionId};
 
 const OPTIONS: LogOptions = LogOptions {
     segment_bytes: 96 << 10,
     commit_bytes: 12 << 10,
     commit_depth: 4,
     index_cache_bytes: 1024,
+    settle_ms: 500,
 };
 
 /// Each partition's next offset. Every entry here has one message.
@@ -46,8 +47,12 @@ impl Replay for Ends {
         Ok(())
     }
 
-    fn keeps(&self, partition: PartitionId) -> bool {
-        !self.deleted.contains(&partition.0)
+    fn tracks(&mut self) -> Vec<(TrackId, Offset)> {
+        self.next
+            .keys()
+            .filter(|id| !self.deleted.contains(id))
+            .map(|id| (TrackId(*id), 0))
+            .collect()
     }
 }
 
@@ -81,7 +86,8 @@ fn read_all(disk: &MemoryDisk, log: &mut Log, partition: u64) -> Result<Vec<Byte
     let mut bodies = Vec::new();
     loop {
         let query = Query::Entries {
-            partition: PartitionId(partition),
+            track: TrackId(partition),
+            ticket: None,
             offset: bodies.len() as u64,
             until: Offset::MAX,
         };
@@ -137,6 +143,7 @@ impl Rig {
             layout: Default::default(),
             publish_mark_ms: *next * 10 + 1010,
             partition: PartitionId(partition),
+            track: TrackId(partition),
             first_offset: std::mem::replace(next, *next + 1),
             count: 1,
             append_time_ms: *next * 10,
@@ -180,7 +187,7 @@ impl Rig {
 
     fn delete(&mut self, partition: u64) {
         self.settle();
-        self.log.forget(PartitionId(partition));
+        self.log.forget(TrackId(partition));
         self.ends.deleted.insert(partition);
         self.known.remove(&partition);
     }
@@ -191,7 +198,9 @@ impl Rig {
         while self.random.bool() {
             let mut ends = self.ends.clone();
             let opening = Log::open(Rc::new(self.disk.clone()), OPTIONS, &mut ends);
-            self.disk.run_for(self.random.usize(..30), opening).transpose().unwrap();
+            let mut steps = 0..self.random.usize(..50);
+            let proceed = || steps.next().is_some() && self.disk.step(&mut self.random);
+            self.disk.run_while(proceed, opening).transpose().unwrap();
             self.disk.cut_power(&mut self.random);
         }
         self.log = open(&self.disk, &mut self.ends).unwrap();
@@ -223,7 +232,11 @@ impl Rig {
     }
 
     fn files(&self, ending: &str) -> Vec<String> {
-        self.disk.files.borrow().keys().filter(|name| name.ends_with(ending)).cloned().collect()
+        self.disk
+            .names()
+            .into_iter()
+            .filter(|name| name.ends_with(ending) && name != RESERVE)
+            .collect()
     }
 
     /// What a copy of the disk gives once `damage` has been done to it.
@@ -231,9 +244,10 @@ impl Rig {
         &self,
         damage: impl FnOnce(&mut BTreeMap<String, Vec<u8>>),
     ) -> Result<(), LogError> {
-        let disk = self.disk.copy();
-        damage(&mut disk.files.borrow_mut());
-        let before: BTreeSet<_> = disk.files.borrow().keys().cloned().collect();
+        let mut files = self.disk.files();
+        damage(&mut files);
+        let disk = MemoryDisk::with_files(files);
+        let before = disk.names();
         let outcome = open(&disk, &mut Ends::default()).and_then(|mut log| {
             self.known.iter().try_for_each(|(partition, known)| {
                 assert!(
@@ -243,10 +257,7 @@ impl Rig {
                 Ok(())
             })
         });
-        assert!(
-            before.iter().all(|name| disk.files.borrow().contains_key(name)),
-            "a file was deleted"
-        );
+        assert!(before.iter().all(|name| disk.names().contains(name)), "a file was deleted");
         outcome
     }
 }
@@ -284,8 +295,12 @@ fn a_flipped_byte_gives_the_right_data_or_an_error_that_names_the_file() {
     let rig = Rig::with_history();
     assert!(rig.files(".idx").len() >= 2, "the test needs sealed segments");
     let mut errors = 0;
-    for (name, size_bytes) in
-        rig.disk.files.borrow().iter().map(|(name, bytes)| (name.clone(), bytes.len()))
+    for (name, size_bytes) in rig
+        .disk
+        .files()
+        .into_iter()
+        .filter(|(name, _)| name != RESERVE)
+        .map(|(name, bytes)| (name, bytes.len()))
     {
         let headers = (0..size_bytes).step_by(4096).flat_map(|block| [block + 9, block + 85]);
         let step = if name.ends_with(".seg") { 2003 } else { 13 };
@@ -355,7 +370,7 @@ fn segments_with_nothing_live_are_recycled_and_the_rest_removed() {
 #[test]
 fn a_read_stops_where_it_is_told_to() {
     let mut rig = Rig::with_history();
-    let query = Query::Entries { partition: PartitionId(1), offset: 1, until: 3 };
+    let query = Query::Entries { track: TrackId(1), offset: 1, until: 3, ticket: None };
     let Answer::Entries { entries, .. } = ask(&rig.disk, &mut rig.log, query) else {
         panic!("another kind of answer")
     };
@@ -369,12 +384,8 @@ fn a_search_by_time_finds_the_first_entry_at_or_after_it() {
         [(0, Some(0)), (10, Some(0)), (11, Some(1)), (155, Some(15)), (300, Some(29)), (301, None)]
     {
         for (clock, ahead_ms) in [(Clock::Append, 0), (Clock::Publish, 1000)] {
-            let query = Query::Time {
-                clock,
-                partition: PartitionId(1),
-                time_ms: time_ms + ahead_ms,
-                ticket: 0,
-            };
+            let query =
+                Query::Time { clock, track: TrackId(1), time_ms: time_ms + ahead_ms, ticket: 0 };
             let Answer::Time { offset, .. } = ask(&rig.disk, &mut rig.log, query) else {
                 panic!("another kind of answer")
             };
@@ -387,6 +398,7 @@ fn a_search_by_time_finds_the_first_entry_at_or_after_it() {
 fn zeros_are_written_ahead_only_under_light_load() {
     let zeroed_bytes = |size_bytes| {
         let mut rig = Rig::new(3);
+        rig.settle();
         for _ in 0..3 {
             rig.append(0, size_bytes);
             rig.now_ms = 0;
@@ -402,24 +414,32 @@ fn zeros_are_written_ahead_only_under_light_load() {
 #[test]
 fn a_failed_write_is_final_and_commits_nothing() {
     let mut rig = Rig::new(4);
-    rig.disk.write_fault.set(Some(libc::EIO));
+    rig.settle();
     rig.append(0, 100);
     rig.poll().unwrap();
-    rig.disk.step(&mut rig.random);
+    rig.disk.fail_one(libc::EIO, &mut rig.random);
     assert!(rig.poll().unwrap_err().to_string().contains("0000000000.seg"));
     assert_eq!(rig.log.committed(), 0);
 }
 
 #[test]
-fn a_full_disk_is_reported_early_and_writing_goes_on_when_there_is_room() {
+fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
     let mut rig = Rig::new(5);
-    rig.disk.allocation_fault.set(Some(libc::ENOSPC));
-    (0..10).for_each(|_| rig.append(0, 4000));
     rig.settle();
-    assert!(rig.log.is_full() && rig.unacked.is_empty());
+    rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
+    while !rig.log.is_full() { if rig.log.has_room(4000) { rig.append(0, 4000); } rig.settle(); }
+    let stored = rig.known[&0].len(); assert!(stored > 8, "it gave up with most of its segment unused");
+    // Many times what the reserve could hold at once.
+    for _ in 0..500 {
+        rig.log.append(Record::State(vec![7; 20]), rig.now_ms);
+        rig.settle();
+        assert!(rig.log.is_full() && rig.log.committed() == rig.log.appended());
+    }
 
-    rig.disk.allocation_fault.set(None);
+    rig.disk.capacity_bytes.set(None);
+    rig.now_ms += 1000;
+    rig.settle();
     (0..50).for_each(|_| rig.append(0, 4000));
     rig.settle();
-    assert!(!rig.log.is_full() && rig.known[&0].len() == 60);
+    assert!(!rig.log.is_full() && rig.known[&0].len() == stored + 50);
 }

@@ -1,5 +1,12 @@
-//! The chores beside the commit path, one at a time: making the next segment ready, sealing full
-//! ones, writing checkpoints, and recycling or removing segments with nothing live.
+//! Decides on the chores beside the commit path. Those that change the manifest run one at a time, and
+//! one pack may be copied beside them.
+//!
+//! | The disk has | So |
+//! |---|---|
+//! | Room | The next segment is made early, and a reserve is held |
+//! | No room for that segment | Entries go on into the open one, and it is tried again every second |
+//! | No room for an entry, or for any other chore | It is full: entries are refused, the reserve and the spare files are removed, and state goes on into small segments |
+//! | Room for the reserve and a segment again | It is no longer full |
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
@@ -8,259 +15,459 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::checkpoint::{self, Mark};
-use super::error::{LogError, OnFile};
-use super::index_file::{self, IndexFile};
-use super::manifest::{Manifest, SegmentId, data_name, index_name};
+use super::error::LogError;
+use super::manifest::{SegmentId, all_names, is_pack};
+use super::pack::{self, Copied, CopyError};
+use super::reclaim::{Plan, Reclaim};
+use super::store::Store;
 use super::writer::{OpenSegment, Writer};
-use super::{LogOptions, Store};
+use super::{LogOptions, chores, durable};
 
 /// Files kept for recycling. Writing over one is faster than writing a new one.
 const MAX_SPARE_FILES: usize = 2;
+/// Removed in one chore, so that the next segment does not wait long.
+const REMOVALS_AT_ONCE: usize = 4;
 const RETRY_MS: u64 = 1000;
 
 enum Outcome {
+    Provided { reserve_bytes: u64, next: Option<OpenSegment> },
     Prepared(OpenSegment),
+    Released,
     Sealed,
     Checkpointed { slot: usize, mark: Mark },
+    Swapped,
     Tidied,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Chore {
-    Prepare,
+enum Kind {
+    /// It takes space for entries, and fails for as long as the disk is full.
+    Provide,
+    /// It takes files off the manifest that hold data.
+    GiveUp,
     Other,
+}
+
+type Work<T> = LocalBoxFuture<'static, T>;
+type Chore = (Kind, Work<Result<Outcome, LogError>>);
+
+fn chore(work: impl Future<Output = Result<Outcome, LogError>> + 'static) -> Option<Chore> {
+    Some((Kind::Other, work.boxed_local()))
+}
+
+enum Packing {
+    Copying(Work<Result<Copied, CopyError>>),
+    Copied(Rc<Copied>),
 }
 
 pub struct Upkeep {
     options: LogOptions,
-    running: Option<(Chore, LocalBoxFuture<'static, Result<Outcome, LogError>>)>,
-    /// After a shortage of space or descriptors, when to try those chores again that need some.
+    store: Rc<Store>,
+    running: Option<Chore>,
+    /// After a shortage of space or descriptors, when to try again: to provide, to pack, and all else.
+    provide_at_ms: Option<u64>,
+    pack_at_ms: Option<u64>,
     retry_at_ms: Option<u64>,
-    full: bool,
+    is_full: bool,
+    /// `None` once it has been given up.
+    reserve_bytes: Option<u64>,
 
     slots: [Option<Mark>; 2],
     /// State that waits for its records to commit.
     pending: Option<(Mark, Rc<Vec<u8>>)>,
+    state_bytes: usize,
     /// The count of bytes written at which the next checkpoint is due.
     checkpoint_at_bytes: u64,
-    /// The sealed segments with nothing live, or `None` when that has to be worked out again.
-    dead: Option<Vec<SegmentId>>,
+
+    reclaim: Reclaim,
+    /// `None` when it has to be worked out again.
+    plan: Option<Plan>,
+    /// With the files that it copies.
+    packing: Option<(Rc<[SegmentId]>, Packing)>,
+    measuring: Option<Work<()>>,
+    /// Backups that are reading the files. No file is given up meanwhile.
+    pub holds: usize,
 }
 
 impl Upkeep {
     pub fn new(
         options: LogOptions,
+        store: Rc<Store>,
         slots: [Option<Mark>; 2],
         state_bytes: usize,
         replayed_bytes: u64,
     ) -> Self {
-        let checkpoint_at_bytes =
-            checkpoint_interval(options, state_bytes).saturating_sub(replayed_bytes);
         Self {
             options,
+            store,
             running: None,
+            provide_at_ms: None,
+            pack_at_ms: None,
             retry_at_ms: None,
-            full: false,
+            is_full: false,
+            reserve_bytes: Some(0),
             slots,
             pending: None,
-            checkpoint_at_bytes,
-            dead: None,
+            state_bytes,
+            checkpoint_at_bytes: checkpoint_interval(options, state_bytes)
+                .saturating_sub(replayed_bytes),
+            reclaim: Reclaim::default(),
+            plan: None,
+            packing: None,
+            measuring: None,
+            holds: 0,
         }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_none()
+        self.running.is_none() && !matches!(self.packing, Some((_, Packing::Copying(_))))
+    }
+
+    pub fn is_giving_up_files(&self) -> bool {
+        matches!(self.running, Some((Kind::GiveUp, _)))
     }
 
     pub fn is_full(&self) -> bool {
-        self.full
+        self.is_full
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {
-        self.retry_at_ms
+        let review_at_ms = self.plan.as_ref().and_then(|plan| plan.review_at_ms);
+        [self.provide_at_ms, self.pack_at_ms, self.retry_at_ms, review_at_ms]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
-    /// Notes that some segment may have lost its last live entry.
+    /// Notes that some file may have lost live entries.
     pub fn look_again(&mut self) {
-        self.dead = None;
-    }
-
-    /// Segments from this one on are needed to replay from either checkpoint.
-    fn replay_start(&self) -> SegmentId {
-        self.slots.iter().flatten().map(|mark| mark.segment).min().unwrap_or(0)
+        self.plan = None;
     }
 
     pub fn wants_checkpoint(&self, writer: &Writer) -> bool {
-        let holds_dead_segments = self
-            .dead
-            .as_ref()
-            .and_then(|dead| dead.last())
-            .is_some_and(|dead| *dead >= self.replay_start());
+        let frees_segments = self.plan.as_ref().is_some_and(|plan| plan.waits_for_checkpoint);
         let due = writer.counters().written_bytes >= self.checkpoint_at_bytes;
-        self.pending.is_none() && (due || holds_dead_segments || self.slots.contains(&None))
+        self.pending.is_none() && (due || frees_segments || self.slots.contains(&None))
     }
 
     pub fn begin_checkpoint(&mut self, writer: &Writer, state: Vec<u8>) {
+        self.state_bytes = state.len();
         self.checkpoint_at_bytes =
             writer.counters().written_bytes + checkpoint_interval(self.options, state.len());
-        let mark = Mark { segment: writer.committed().segment, next_record: writer.appended() };
-        self.pending = Some((mark, state.into()));
+        self.pending = Some((writer.next_mark(), state.into()));
     }
 
     /// Returns whether the writer was given a new segment.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        store: &Rc<Store>,
         writer: &mut Writer,
         now_ms: u64,
     ) -> Result<bool, LogError> {
         let mut prepared = false;
-        self.retry_at_ms.take_if(|at| *at <= now_ms);
+        for at_ms in [&mut self.provide_at_ms, &mut self.pack_at_ms, &mut self.retry_at_ms] {
+            at_ms.take_if(|at_ms| *at_ms <= now_ms);
+        }
+        self.plan.take_if(|plan| plan.review_at_ms.is_some_and(|at_ms| at_ms <= now_ms));
+        self.poll_measuring(cx);
         loop {
-            if self.running.is_none() {
-                self.running = self.next_chore(store, writer);
+            // Segments from this one on are needed to replay from either checkpoint.
+            let replay_start =
+                self.slots.iter().flatten().map(|mark| mark.segment).min().unwrap_or(0);
+            self.plan.get_or_insert_with(|| {
+                self.reclaim.plan(&self.store, self.options, replay_start, self.is_full, now_ms)
+            });
+            if self.provide_at_ms.is_some() && writer.is_starved() {
+                self.become_full();
             }
-            let Some((chore, running)) = &mut self.running else { return Ok(prepared) };
-            let (chore, Poll::Ready(outcome)) = (*chore, running.poll_unpin(cx)) else {
+            self.poll_packing(cx, writer, now_ms)?;
+            if self.running.is_none() {
+                self.running = self.next_chore(writer);
+            }
+            let Some((kind, running)) = &mut self.running else { return Ok(prepared) };
+            let (kind, Poll::Ready(outcome)) = (*kind, running.poll_unpin(cx)) else {
                 return Ok(prepared);
             };
             self.running = None;
             match outcome {
-                Ok(Outcome::Prepared(next)) => {
-                    writer.set_next(next);
-                    (self.full, prepared) = (false, true);
-                }
-                Ok(Outcome::Sealed) => {
-                    writer.mark_sealed();
-                    self.look_again();
-                }
-                Ok(Outcome::Checkpointed { slot, mark }) => {
-                    (self.slots[slot], self.pending) = (Some(mark), None)
-                }
-                Ok(Outcome::Tidied) => self.look_again(),
-                // Each chore takes effect in one atomic step, so a failed one can be done again.
-                Err(error) if error.is_shortage() => {
-                    if !self.full {
-                        tracing::warn!("{error}; trying again every second");
+                Ok(outcome) => prepared |= self.finish(outcome, writer),
+                Err(error) if !error.is_shortage() => return Err(error),
+                Err(error) if kind == Kind::Provide => {
+                    tracing::debug!("{error}");
+                    self.provide_at_ms = Some(now_ms + RETRY_MS);
+                    // Without a reserve, entries could take the last of the room for acks.
+                    if self.reserve_bytes == Some(0) {
+                        self.become_full();
                     }
-                    self.full |= chore == Chore::Prepare;
+                }
+                // With the reserve given up, it can be tried again at once.
+                Err(error) if error.is_out_of_space() && self.reserve_bytes.is_some() => {
+                    self.become_full();
+                    self.provide_at_ms = Some(now_ms + RETRY_MS);
+                }
+                Err(error) => {
+                    tracing::warn!("{error}; trying again in a second");
                     self.retry_at_ms = Some(now_ms + RETRY_MS);
                 }
-                Err(error) => return Err(error),
             }
         }
     }
 
-    fn next_chore(
-        &mut self,
-        store: &Rc<Store>,
-        writer: &Writer,
-    ) -> Option<(Chore, LocalBoxFuture<'static, Result<Outcome, LogError>>)> {
-        let replay_start = self.replay_start();
-        let dead = self.dead.get_or_insert_with(|| store.index.borrow().dead_segments().collect());
+    fn become_full(&mut self) {
+        if !std::mem::replace(&mut self.is_full, true) {
+            tracing::warn!(
+                "the disk of {} is full; refusing producers until there is room",
+                self.store.disk.path("").display()
+            );
+            self.look_again();
+        }
+    }
+
+    /// Returns whether the writer was given a new segment.
+    fn finish(&mut self, outcome: Outcome, writer: &mut Writer) -> bool {
+        self.look_again();
+        match outcome {
+            Outcome::Provided { reserve_bytes, next } => {
+                if std::mem::take(&mut self.is_full) {
+                    tracing::info!(
+                        "the disk of {} has room again",
+                        self.store.disk.path("").display()
+                    );
+                }
+                self.reserve_bytes = Some(reserve_bytes);
+                return next.map(|next| writer.set_next(next)).is_some();
+            }
+            Outcome::Prepared(next) => {
+                writer.set_next(next);
+                return true;
+            }
+            Outcome::Released => self.reserve_bytes = None,
+            Outcome::Sealed => writer.mark_sealed(),
+            Outcome::Checkpointed { slot, mark } => {
+                (self.slots[slot], self.pending) = (Some(mark), None)
+            }
+            Outcome::Swapped => self.packing = None,
+            Outcome::Tidied => {}
+        }
+        false
+    }
+
+    fn next_chore(&mut self, writer: &mut Writer) -> Option<Chore> {
+        let store = || self.store.clone();
+        if self.is_full && self.reserve_bytes.is_some() {
+            let store = store();
+            return chore(async move {
+                chores::give_up_reserve(&*store.disk).await.map(|()| Outcome::Released)
+            });
+        }
         if self.retry_at_ms.is_some() {
             return None;
         }
         if let Some(groups) = writer.final_groups() {
-            let mut manifest = store.manifest.borrow().clone();
+            let (store, mut manifest) = (store(), self.store.manifest.borrow().clone());
             let is_new = !manifest.is_closed || manifest.durable_groups < groups;
             (manifest.is_closed, manifest.durable_groups) = (true, groups);
-            let store = store.clone();
-            let save = async move { publish(&store, manifest).await.map(|()| Outcome::Tidied) };
-            return is_new.then(|| (Chore::Other, save.boxed_local()));
+            return chore(async move { store.publish(manifest).await.map(|()| Outcome::Tidied) })
+                .filter(|_| is_new);
         }
-        let prepare_next = || {
-            Some((Chore::Prepare, prepare(store.clone(), self.options.segment_bytes).boxed_local()))
+        // On a full disk the other chores come first, since they are what frees space.
+        if self.is_full {
+            self.removal()
+                .or_else(|| self.tidying(writer))
+                .or_else(|| self.small_segment(writer))
+                .or_else(|| self.provision(writer))
+        } else {
+            self.provision(writer).or_else(|| self.tidying(writer)).or_else(|| self.removal())
+        }
+    }
+
+    /// The reserve, and the next segment if it is time for that.
+    fn provision(&self, writer: &mut Writer) -> Option<Chore> {
+        let reserve_bytes = self.options.reserve_bytes(self.state_bytes);
+        if self.provide_at_ms.is_some() {
+            return None;
+        }
+        let size_bytes = writer.wanted_next(self.options.segment_bytes);
+        if size_bytes.is_none() && !self.is_full && self.reserve_bytes >= Some(reserve_bytes) {
+            return None;
+        }
+        let (store, open, beside_bytes) =
+            (self.store.clone(), writer.open_id(), self.options.small_segment_bytes());
+        // On a full disk it looks first, so that a failure costs neither the reserve nor a small segment.
+        let needed_bytes = if self.is_full {
+            reserve_bytes + size_bytes.unwrap_or(0) + 2 * beside_bytes
+        } else {
+            0
         };
-        // On a full disk the other chores come first, since they are what frees a segment.
-        if writer.wants_next() && !self.full {
-            return prepare_next();
+        let size_bytes = size_bytes.filter(|_| !self.is_full && self.reserve_bytes != Some(0));
+        size_bytes.inspect(|_| writer.drop_next());
+        let provide = async move {
+            durable::check_free(&*store.disk, chores::RESERVE, needed_bytes).await?;
+            chores::take_reserve(&*store.disk, reserve_bytes, beside_bytes).await?;
+            let next = match size_bytes {
+                Some(size_bytes) => {
+                    Some(chores::prepare(&store, open, size_bytes, beside_bytes).await?)
+                }
+                None => None,
+            };
+            Ok(Outcome::Provided { reserve_bytes, next })
+        };
+        Some((Kind::Provide, provide.boxed_local()))
+    }
+
+    fn small_segment(&self, writer: &mut Writer) -> Option<Chore> {
+        let size_bytes = writer.needed_next(self.options.small_segment_bytes())?;
+        writer.drop_next();
+        let (store, open) = (self.store.clone(), writer.open_id());
+        chore(
+            async move { chores::prepare(&store, open, size_bytes, 0).await.map(Outcome::Prepared) },
+        )
+    }
+
+    /// Sealing, a checkpoint, and giving up files.
+    fn tidying(&self, writer: &Writer) -> Option<Chore> {
+        let store = self.store.clone();
+        let is_copied =
+            |id: &SegmentId| self.packing.as_ref().is_some_and(|(from, _)| from.contains(id));
+        if self.holds == 0 {
+            let dead: Vec<_> = self
+                .plan
+                .iter()
+                .flat_map(|plan| &plan.dead)
+                .filter(|id| !is_copied(id))
+                .copied()
+                .collect();
+            if !dead.is_empty() {
+                let retire =
+                    async move { chores::retire(&store, &dead).await.map(|()| Outcome::Tidied) };
+                return Some((Kind::GiveUp, retire.boxed_local()));
+            }
+            if let Some((from, Packing::Copied(copied))) = &self.packing {
+                let (from, copied) = (from.clone(), copied.clone());
+                let swap = async move {
+                    chores::swap_in(&store, &from, &copied).await.map(|()| Outcome::Swapped)
+                };
+                return Some((Kind::GiveUp, swap.boxed_local()));
+            }
         }
-        if let Some((id, size_bytes)) = writer.sealable() {
-            return Some((Chore::Other, seal(store.clone(), id, size_bytes).boxed_local()));
-        }
+        // A checkpoint that is ready goes first, or a log that keeps rolling would never have one.
         if let Some((mark, state)) = &self.pending
             && writer.committed().next_record >= mark.next_record
         {
             // `None` sorts first, so a bad slot is written before an old one.
             let slot = usize::from(self.slots[1] < self.slots[0]);
-            let (store, mark, state) = (store.clone(), *mark, state.clone());
-            let save = async move {
-                checkpoint::save(&*store.disk, slot, mark, &state).await?;
-                Ok(Outcome::Checkpointed { slot, mark })
-            };
-            return Some((Chore::Other, save.boxed_local()));
+            let (mark, state) = (*mark, state.clone());
+            if writer.sealable().is_none_or(|(id, _)| id >= mark.segment) {
+                return chore(async move {
+                    checkpoint::save(&*store.disk, slot, mark, &state).await?;
+                    Ok(Outcome::Checkpointed { slot, mark })
+                });
+            }
         }
-        if dead.first().is_some_and(|dead| *dead < replay_start) {
-            let free = dead.iter().copied().filter(|dead| *dead < replay_start).collect();
-            return Some((Chore::Other, retire(store.clone(), free).boxed_local()));
-        }
-        if store.manifest.borrow().spare_files.len() > MAX_SPARE_FILES {
-            return Some((Chore::Other, remove_spare(store.clone()).boxed_local()));
-        }
-        if writer.wants_next() { prepare_next() } else { None }
+        let (id, size_bytes) = writer.sealable()?;
+        chore(async move { chores::seal(&store, id, size_bytes).await.map(|()| Outcome::Sealed) })
     }
+
+    fn removal(&self) -> Option<Chore> {
+        let manifest = self.store.manifest.borrow();
+        let mut kept = 0;
+        let unwanted = manifest.spare_files.iter().rev().filter(|file| {
+            kept += usize::from(!is_pack(**file));
+            is_pack(**file) || kept > MAX_SPARE_FILES || self.is_full
+        });
+        let files: Vec<_> = unwanted.take(REMOVALS_AT_ONCE).copied().collect();
+        if files.is_empty() {
+            return None;
+        }
+        let store = self.store.clone();
+        chore(async move { chores::remove_spares(&store, &files).await.map(|()| Outcome::Tidied) })
+    }
+
+    fn poll_packing(
+        &mut self,
+        cx: &mut Context<'_>,
+        writer: &Writer,
+        now_ms: u64,
+    ) -> Result<(), LogError> {
+        if writer.is_closing() {
+            // The next start removes what there is of it.
+            self.packing.take_if(|(_, packing)| matches!(packing, Packing::Copying(_)));
+            return Ok(());
+        }
+        // A running chore may be giving up a file that the plan still names.
+        if self.packing.is_none()
+            && self.running.is_none()
+            && self.pack_at_ms.is_none()
+            && self.holds == 0
+            && let Some(plan) = self.plan.as_ref().filter(|plan| !plan.sparse.is_empty())
+        {
+            let from: Rc<[_]> = plan.sparse.iter().map(|(id, _)| *id).collect();
+            let live_bytes: u64 = plan.sparse.iter().map(|(_, live_bytes)| live_bytes).sum();
+            let needed_bytes = live_bytes + live_bytes / 8 + self.options.small_segment_bytes();
+            let copying = copy_or_clean_up(self.store.clone(), from.clone(), needed_bytes);
+            self.packing = Some((from, Packing::Copying(copying.boxed_local())));
+        }
+        let Some((_, packing)) = &mut self.packing else { return Ok(()) };
+        let Packing::Copying(copying) = packing else { return Ok(()) };
+        match copying.poll_unpin(cx) {
+            Poll::Pending => return Ok(()),
+            Poll::Ready(Ok(copied)) => {
+                *packing = Packing::Copied(copied.into());
+                return Ok(());
+            }
+            Poll::Ready(Err(CopyError::Source(_, error) | CopyError::Pack(error)))
+                if error.is_shortage() =>
+            {
+                tracing::debug!("{error}");
+            }
+            Poll::Ready(Err(CopyError::Source(id, error))) => {
+                tracing::error!(
+                    "{error}; its space cannot be reclaimed until `geminga repair` has been run"
+                );
+                self.reclaim.damaged.insert(id);
+            }
+            Poll::Ready(Err(CopyError::Pack(error))) => return Err(error),
+        }
+        (self.packing, self.plan, self.pack_at_ms) = (None, None, Some(now_ms + RETRY_MS));
+        Ok(())
+    }
+
+    /// Reads the index blocks that tell how much is left of the spans which tracks start in.
+    fn poll_measuring(&mut self, cx: &mut Context<'_>) {
+        if self.measuring.is_none() && self.store.index.borrow().has_unmeasured() {
+            let store = self.store.clone();
+            let measure = async move {
+                let next = || store.index.borrow_mut().take_unmeasured();
+                while let Some((track, span)) = next() {
+                    // One that cannot be read counts as wholly live, and a read of it will say why.
+                    if let Ok(rows) = store.load_block(&span).await {
+                        store.index.borrow_mut().cache_block(track, &span, rows);
+                    }
+                }
+            };
+            self.measuring = Some(measure.boxed_local());
+        }
+        if self.measuring.take_if(|measuring| measuring.poll_unpin(cx).is_ready()).is_some() {
+            self.look_again();
+        }
+    }
+}
+
+async fn copy_or_clean_up(
+    store: Rc<Store>,
+    from: Rc<[SegmentId]>,
+    needed_bytes: u64,
+) -> Result<Copied, CopyError> {
+    let names = all_names(store.manifest.borrow().next_pack());
+    durable::check_free(&*store.disk, &names[2], needed_bytes).await.map_err(CopyError::Pack)?;
+    let copied = pack::copy(&store, &from).await;
+    if copied.is_err() {
+        durable::remove(&*store.disk, names).await.map_err(CopyError::Pack)?;
+    }
+    copied
 }
 
 /// A checkpoint a segment, or fewer when they would add over a sixteenth to the bytes written.
 fn checkpoint_interval(options: LogOptions, state_bytes: usize) -> u64 {
     options.segment_bytes.max(16 * state_bytes as u64)
-}
-
-async fn publish(store: &Store, manifest: Manifest) -> Result<(), LogError> {
-    manifest.save(&*store.disk).await?;
-    store.manifest.replace(manifest);
-    Ok(())
-}
-
-async fn prepare(store: Rc<Store>, size_bytes: u64) -> Result<Outcome, LogError> {
-    let mut manifest = store.manifest.borrow().clone();
-    let recycled = !manifest.spare_files.is_empty();
-    let (id, segment) = manifest.add_segment(size_bytes);
-    let name = data_name(segment.file);
-    // A file that was retired with groups in it has an index beside it. One without may never have
-    // been written.
-    let was_written = recycled && store.disk.size_bytes(&index_name(segment.file)).await.is_ok();
-    // The file comes first, so that the manifest never names one that is missing.
-    let file =
-        store.disk.open_for_writing(&name, size_bytes).await.on("create", &*store.disk, &name)?;
-    publish(&store, manifest).await?;
-    let zeroed = if was_written { size_bytes } else { 0 };
-    Ok(Outcome::Prepared(OpenSegment { id, segment, file, position: 0, zeroed, rows: 0 }))
-}
-
-async fn seal(store: Rc<Store>, id: SegmentId, size_bytes: u64) -> Result<Outcome, LogError> {
-    let mut manifest = store.manifest.borrow().clone();
-    let segment = manifest.segments.get_mut(&id).expect("only sealed segments are retired");
-    segment.sealed_bytes = Some(size_bytes);
-    let index = IndexFile::encode(
-        id,
-        segment,
-        store.index.borrow().open_rows(id).unwrap_or(&Default::default()),
-    );
-    index_file::save(&*store.disk, segment, index.bytes).await?;
-    publish(&store, manifest).await?;
-    store.index.borrow_mut().seal(id, index.spans);
-    Ok(Outcome::Sealed)
-}
-
-async fn retire(store: Rc<Store>, segments: Vec<SegmentId>) -> Result<Outcome, LogError> {
-    let mut manifest = store.manifest.borrow().clone();
-    segments.iter().for_each(|id| manifest.retire_segment(*id));
-    publish(&store, manifest).await?;
-    segments.iter().for_each(|id| store.index.borrow_mut().remove_segment(*id));
-    store.open_files.borrow_mut().retain(|(id, _)| !segments.contains(id));
-    Ok(Outcome::Tidied)
-}
-
-async fn remove_spare(store: Rc<Store>) -> Result<Outcome, LogError> {
-    let mut manifest = store.manifest.borrow().clone();
-    let file = manifest.spare_files.remove(0);
-    // The files go first, so that a crash leaves none that the manifest does not know of.
-    for name in [index_name(file), data_name(file)] {
-        store.disk.remove(&name).await.on("remove", &*store.disk, &name)?;
-    }
-    publish(&store, manifest).await?;
-    Ok(Outcome::Tidied)
 }

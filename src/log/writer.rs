@@ -10,13 +10,14 @@ use std::task::{Context, Poll};
 use futures_util::stream::FuturesOrdered;
 use futures_util::{FutureExt, StreamExt};
 
+use super::LogOptions;
 use super::checkpoint::Mark;
 use super::error::{LogError, OnFile};
 use super::format::{BLOCK_BYTES, GROUP_HEADER_BYTES, GroupHeader, Record};
 use super::index::Row;
 use super::manifest::{Segment, SegmentId, data_name};
-use super::{LogOptions, Store};
-use crate::model::{PartitionId, RecordNumber};
+use super::store::Store;
+use crate::model::{RecordNumber, TrackId};
 use crate::runtime::{File, IoFuture};
 
 /// How long a state record that nobody awaits waits for company.
@@ -59,7 +60,7 @@ struct Flight {
     segment: SegmentId,
     file: u64,
     header: GroupHeader,
-    rows: Vec<(PartitionId, Row)>,
+    rows: Vec<(TrackId, Row)>,
 }
 
 struct Zeroing {
@@ -77,6 +78,8 @@ pub struct Writer {
     /// Segments that take no more groups and are not yet sealed, with where they end.
     finished: VecDeque<(SegmentId, u64)>,
 
+    /// Room for an entry that has been asked for, and is not there yet.
+    asked_bytes: u64,
     queue: VecDeque<Record>,
     queued_bytes: usize,
     /// When the queue should be written. Zero is at once.
@@ -87,6 +90,8 @@ pub struct Writer {
     flights: VecDeque<Flight>,
     writes: FuturesOrdered<IoFuture<()>>,
     committed: Mark,
+    /// Where the durable groups end in that segment.
+    committed_bytes: u64,
     durable_groups: u64,
     /// When to vouch for the last group, if it has records.
     seal_at_ms: Option<u64>,
@@ -112,11 +117,13 @@ impl Writer {
                 segment: open.id,
                 next_record: last.map_or(0, |last| last.next_record()),
             },
+            committed_bytes: open.position,
             durable_groups: last.map_or(0, |last| last.sequence + 1),
             seal_at_ms: last.filter(|last| last.records > 0).map(|_| 0),
             open,
             next: None,
             finished: finished.into(),
+            asked_bytes: 0,
             queue: VecDeque::new(),
             queued_bytes: 0,
             due_ms: u64::MAX,
@@ -152,6 +159,28 @@ impl Writer {
         self.committed
     }
 
+    /// The mark of a checkpoint of everything that has been appended.
+    pub fn next_mark(&self) -> Mark {
+        Mark { segment: self.committed.segment, next_record: self.appended() }
+    }
+
+    /// How many groups are durable, and where they end in each segment that has some and is not sealed.
+    pub fn durable(&self) -> (u64, Vec<(SegmentId, u64)>) {
+        let earlier = self.finished.iter().copied().filter(|(id, _)| *id < self.committed.segment);
+        (
+            self.durable_groups,
+            earlier.chain([(self.committed.segment, self.committed_bytes)]).collect(),
+        )
+    }
+
+    pub fn open_id(&self) -> SegmentId {
+        self.open.id
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing
+    }
+
     pub fn counters(&self) -> WriteCounters {
         self.counters
     }
@@ -178,14 +207,86 @@ impl Writer {
         (due_ms > 0 && self.flights.is_empty()).then_some(due_ms)
     }
 
-    /// Whether the next segment should be made ready now.
-    pub fn wants_next(&self) -> bool {
+    /// What the open segment will have left once the queue is written, less its padding.
+    fn left_bytes(&self) -> i64 {
+        let open = &self.open;
+        let room = if open.rows < MAX_SEGMENT_ROWS {
+            open.segment.allocated_bytes as i64 - open.position as i64
+        } else {
+            0
+        };
+        room - self.queued_bytes as i64
+    }
+
+    /// Whether space is set aside for an entry of this size, behind the queue. Records commit in order,
+    /// so one that had none could keep the acks that would free some from being written.
+    pub fn has_room(&mut self, size_bytes: usize) -> bool {
+        let needed = (size_bytes + 2 * BLOCK_BYTES) as u64;
+        let has_room = self.fits(needed);
+        self.asked_bytes = if has_room { 0 } else { needed };
+        has_room
+    }
+
+    fn fits(&self, size_bytes: u64) -> bool {
+        let (needed, left) = (size_bytes as i64, self.left_bytes());
+        left >= needed
+            || self
+                .next
+                .as_ref()
+                .is_some_and(|next| next.segment.allocated_bytes as i64 + left.min(0) >= needed)
+    }
+
+    pub fn has_new_room(&self) -> bool {
+        self.asked_bytes > 0 && self.fits(self.asked_bytes)
+    }
+
+    pub fn stop_asking(&mut self) {
+        self.asked_bytes = 0;
+    }
+
+    /// The size of the first group that is waiting, if it held one record.
+    fn least_group_bytes(&self) -> u64 {
+        (GROUP_HEADER_BYTES + self.queue.front().map_or(0, Record::encoded_len))
+            .next_multiple_of(BLOCK_BYTES) as u64
+    }
+
+    /// The size to give a new next segment, at least `size_bytes`, if the present one is missing or smaller.
+    fn replacement(&self, size_bytes: u64) -> Option<u64> {
+        let size_bytes =
+            size_bytes.max(self.least_group_bytes()).next_multiple_of(BLOCK_BYTES as u64);
+        self.next
+            .as_ref()
+            .is_none_or(|next| next.segment.allocated_bytes < size_bytes)
+            .then_some(size_bytes)
+    }
+
+    /// The size of the next segment, if one should be made ready now.
+    pub fn wanted_next(&self, segment_bytes: u64) -> Option<u64> {
         let open = &self.open;
         let well_begun =
             open.position >= open.segment.allocated_bytes / 4 || open.rows >= MAX_SEGMENT_ROWS / 4;
-        let too_small =
-            open.position + (self.queued_bytes + BLOCK_BYTES) as u64 > open.segment.allocated_bytes;
-        self.next.is_none() && (well_begun || too_small)
+        let is_small = open.segment.allocated_bytes < segment_bytes / 2;
+        let is_short = is_small || self.asked_bytes > 0 || self.is_nearly_out();
+        self.replacement(segment_bytes.max(self.asked_bytes)).filter(|_| well_begun || is_short)
+    }
+
+    /// The same, for as late as it can be left.
+    pub fn needed_next(&self, segment_bytes: u64) -> Option<u64> {
+        self.replacement(segment_bytes).filter(|_| self.is_nearly_out())
+    }
+
+    fn is_nearly_out(&self) -> bool {
+        self.left_bytes() < 2 * BLOCK_BYTES as i64
+    }
+
+    /// Whether an entry or the queue is waiting for a segment that it does not have.
+    pub fn is_starved(&self) -> bool {
+        (self.asked_bytes > 0 || self.is_nearly_out())
+            && self.replacement(self.asked_bytes).is_some()
+    }
+
+    pub fn drop_next(&mut self) {
+        self.next = None;
     }
 
     pub fn set_next(&mut self, next: OpenSegment) {
@@ -229,6 +330,7 @@ impl Writer {
             self.committed =
                 Mark { segment: flight.segment, next_record: flight.header.next_record() };
             self.durable_groups = flight.header.sequence + 1;
+            self.committed_bytes = flight.header.end();
         }
         if let Some(zeroing) = &mut self.zeroing
             && let Poll::Ready(outcome) = zeroing.write.poll_unpin(cx)
@@ -253,53 +355,55 @@ impl Writer {
 
     /// How many records the next group takes, and its size.
     fn measure_group(&self) -> (usize, usize) {
+        let room_bytes =
+            self.open.segment.allocated_bytes.saturating_sub(self.open.position) as usize;
         let mut size_bytes = GROUP_HEADER_BYTES;
         for (count, record) in self.queue.iter().enumerate() {
-            if count > 0 && size_bytes + record.encoded_len() > self.options.commit_bytes {
+            let longer = size_bytes + record.encoded_len();
+            if longer > room_bytes || (count > 0 && longer > self.options.commit_bytes) {
                 return (count, size_bytes);
             }
-            size_bytes += record.encoded_len();
+            size_bytes = longer;
         }
         (self.queue.len(), size_bytes)
     }
 
-    /// Finds a place for a group, in the next segment if need be. False means that it must wait.
-    fn make_room(&mut self, padded_bytes: u64) -> bool {
-        let open = &self.open;
-        // A group larger than a whole segment gets one to itself, and the file grows.
-        let overflows =
-            open.position > 0 && open.position + padded_bytes > open.segment.allocated_bytes;
-        if overflows || open.rows >= MAX_SEGMENT_ROWS {
-            let Some(next) = self.next.take() else { return false };
+    /// Goes on to the next segment if the open one has no room for a group. False means that it must
+    /// wait. No write makes a segment longer, so none can find the disk full.
+    fn make_room(&mut self) -> bool {
+        let (open, needed) = (&self.open, self.least_group_bytes());
+        let overflows = open.position + needed > open.segment.allocated_bytes;
+        // A segment cannot follow one that has no groups, so a new log's first may get an empty one.
+        if open.position > 0 && (overflows || open.rows >= MAX_SEGMENT_ROWS) {
+            let Some(next) = self.next.take_if(|next| needed <= next.segment.allocated_bytes)
+            else {
+                return false;
+            };
             let finished = std::mem::replace(&mut self.open, next);
             self.finished.push_back((finished.id, finished.position));
         }
-        !self.zeroing.as_ref().is_some_and(|zeroing| {
-            zeroing.segment == self.open.id
-                && zeroing.range.start < self.open.position + padded_bytes
-        })
+        true
     }
 
     fn start_group(&mut self, now_ms: u64) -> bool {
-        if !self.is_due(now_ms) {
+        if !(self.is_due(now_ms) && self.make_room()) {
             return false;
         }
         let (count, size_bytes) = self.measure_group();
-        if !self.make_room(size_bytes.next_multiple_of(BLOCK_BYTES) as u64) {
-            return false;
-        }
         let mut header = GroupHeader {
             salt: self.open.segment.salt,
             epoch: self.epoch,
             position: self.open.position,
-            sequence: self.last.map_or(0, |last| last.sequence + 1),
             durable: self.durable_groups,
-            first_record: self.last.map_or(0, |last| last.next_record()),
             size_bytes: size_bytes as u32,
             records: count as u32,
-            previous_checksum: self.last.map_or(0, |last| last.checksum),
-            ..GroupHeader::default()
+            ..GroupHeader::after(self.last.as_ref())
         };
+        if self.zeroing.as_ref().is_some_and(|zeroing| {
+            zeroing.segment == self.open.id && zeroing.range.start < header.end()
+        }) {
+            return false;
+        }
         let write = self.open.file.write(header.position, header.padded_bytes(), &mut |buffer| {
             header.encode_group(self.queue.range(..count), buffer);
         });
@@ -309,10 +413,7 @@ impl Writer {
         for record in self.queue.drain(..count) {
             let record_bytes = record.encoded_len() as u32;
             if let Record::Entry(entry) = record {
-                rows.push((
-                    entry.header.partition,
-                    Row::new(&entry.header, position, record_bytes),
-                ));
+                rows.push((entry.header.track, Row::new(&entry.header, position, record_bytes)));
                 self.counters.copied_bytes += entry.body.len() as u64;
             }
             position += record_bytes;

@@ -1,7 +1,7 @@
-//! The codecs that producers compress with. The broker only ever decompresses, and only into a
-//! buffer whose size its caller has bounded.
+//! The codecs that producers compress with. The broker decompresses only into a buffer whose size its
+//! caller has bounded, and compresses only what is left of a batch after compaction.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 const SNAPPY_FRAMES: &[u8] = b"\xff\x06\0\0sNaPpY";
 
@@ -31,6 +31,26 @@ impl Compression {
     /// The most that so many compressed bytes can stand for.
     pub fn most_from(self, size_bytes: usize) -> usize {
         size_bytes.saturating_mul([1, 255, 1032, 32 << 10, 22][self as usize])
+    }
+
+    /// Compresses in the form of `like`, which is this codec's, so that whoever could read that can read this.
+    pub fn compress(self, input: &[u8], like: &[u8]) -> Option<Vec<u8>> {
+        match self {
+            Self::None => Some(input.to_vec()),
+            Self::Lz4 => Some(lz4_flex::block::compress(input)),
+            Self::Zlib => {
+                let mut stream =
+                    flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+                stream.write_all(input).and_then(|()| stream.finish()).ok()
+            }
+            Self::Zstd => zstd::bulk::compress(input, 1).ok(),
+            Self::Snappy if like.starts_with(SNAPPY_FRAMES) => {
+                let mut stream = snap::write::FrameEncoder::new(Vec::new());
+                stream.write_all(input).ok()?;
+                stream.into_inner().ok()
+            }
+            Self::Snappy => snap::raw::Encoder::new().compress_vec(input).ok(),
+        }
     }
 
     /// `None` unless `input` holds `size_bytes`.

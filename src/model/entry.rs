@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::compression::Compression;
-use super::{Offset, PartitionId};
+use super::{Offset, PartitionId, TrackId};
 
 /// Names a producer for deduplication. The client picks it at random and keeps it across reconnects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -48,6 +48,7 @@ pub struct ProducerMark {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EntryHeader {
     pub partition: PartitionId,
+    pub track: TrackId,
     pub first_offset: Offset,
     pub count: u32,
     /// The broker's clock at append. It never goes back within a shard.

@@ -30,6 +30,41 @@ pub type RecordNumber = u64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PartitionId(pub u64);
 
+/// A row of entries in a shard's log, in the order of their offsets. A partition starts on a track with
+/// its own id. It gets another when it moves, and one more for what each compaction keeps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TrackId(pub u64);
+
+impl TrackId {
+    /// No partition's id has these bits.
+    const MOVED: u64 = 1 << 63;
+    const COMPACTED: u64 = 1 << 62;
+
+    /// `number` is one that the shard has not used for anything.
+    pub fn moved(number: u64) -> Self {
+        Self(Self::MOVED | number)
+    }
+
+    pub fn compacted(number: u64) -> Self {
+        Self(Self::COMPACTED | number)
+    }
+
+    pub fn is_compacted(self) -> bool {
+        self.0 & Self::COMPACTED != 0
+    }
+
+    /// The number that it was made from, unless it is a partition's first.
+    pub fn number(self) -> Option<u64> {
+        Some(self.0 & !(Self::MOVED | Self::COMPACTED)).filter(|number| *number != self.0)
+    }
+}
+
+impl From<PartitionId> for TrackId {
+    fn from(partition: PartitionId) -> Self {
+        Self(partition.0)
+    }
+}
+
 /// Identifies a shard. Nothing on disk ties it to a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(pub u32);

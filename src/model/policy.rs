@@ -21,6 +21,34 @@ pub struct Policies {
     pub schema_required: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub schema_updates: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+    /// Zero turns it off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message_ttl_ms: Option<u64>,
+    /// Zero turns it off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compaction_threshold_bytes: Option<u64>,
+}
+
+/// How much a partition keeps of what no durable subscription needs. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    pub time_ms: Option<u64>,
+    pub size_bytes: Option<u64>,
+}
+
+impl Retention {
+    pub const DEFAULT_TIME_MS: u64 = 7 * 24 * 3600 * 1000;
+
+    /// With both limits zero if either is, which is how Pulsar says it.
+    pub fn normal(self) -> Self {
+        if self.keeps_nothing() { Self { time_ms: Some(0), size_bytes: Some(0) } } else { self }
+    }
+
+    pub fn keeps_nothing(self) -> bool {
+        self.time_ms == Some(0) || self.size_bytes == Some(0)
+    }
 }
 
 /// What the first use of a topic's name creates.
@@ -42,6 +70,11 @@ impl Policies {
             schema_strategy: self.schema_strategy.or(wider.schema_strategy),
             schema_required: self.schema_required.or(wider.schema_required),
             schema_updates: self.schema_updates.or(wider.schema_updates),
+            retention: self.retention.or(wider.retention),
+            message_ttl_ms: self.message_ttl_ms.or(wider.message_ttl_ms),
+            compaction_threshold_bytes: self
+                .compaction_threshold_bytes
+                .or(wider.compaction_threshold_bytes),
         }
     }
 
@@ -55,11 +88,17 @@ impl Policies {
             schema_strategy: Some(Strategy::default()),
             schema_required: Some(false),
             schema_updates: Some(true),
+            retention: Some(Retention {
+                time_ms: Some(Retention::DEFAULT_TIME_MS),
+                size_bytes: None,
+            }),
+            message_ttl_ms: Some(0),
+            compaction_threshold_bytes: Some(0),
         }
     }
 }
 
-/// What a shard enforces on one partition.
+/// What a shard enforces on one partition. By default it deletes nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rules {
     /// For producers that go by a name. The others are always deduplicated.
@@ -68,4 +107,7 @@ pub struct Rules {
     pub requires_schema: bool,
     /// Subscribing does not create a subscription.
     pub requires_subscription: bool,
+    pub retention: Retention,
+    pub message_ttl_ms: Option<u64>,
+    pub compaction_threshold_bytes: Option<u64>,
 }

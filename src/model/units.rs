@@ -46,6 +46,48 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     )
 }
 
+/// Reads a limit, which is `None` for `unlimited` or the -1 that means that in Pulsar and Kafka.
+pub fn parse_limit<T>(
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    if ["unlimited", "infinite", "forever", "-1"].contains(&text.trim().to_lowercase().as_str()) {
+        return Ok(None);
+    }
+    parse(text).map(Some).map_err(|problem| format!("{problem}, or unlimited"))
+}
+
+/// Reads a setting that is zero for `off`.
+pub fn parse_or_off(
+    text: &str,
+    parse: impl Fn(&str) -> Result<u64, String>,
+) -> Result<u64, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        Ok(0)
+    } else {
+        parse(text).map_err(|problem| format!("{problem}, or off"))
+    }
+}
+
+/// A part of a millisecond counts as one, so that only zero is zero.
+pub fn parse_millis(text: &str) -> Result<u64, String> {
+    parse_duration(text).map(|duration| duration.as_nanos().div_ceil(1_000_000) as u64)
+}
+
+/// Writes `7 days` or `90 minutes`, in the largest unit that it is a whole number of.
+pub fn format_millis(millis: u64) -> String {
+    let units = [("day", 86_400_000), ("hour", 3_600_000), ("minute", 60_000), ("second", 1000)];
+    let (unit, size) = units
+        .into_iter()
+        .find(|(_, size)| millis >= *size && millis.is_multiple_of(*size))
+        .unwrap_or(("millisecond", 1));
+    counted(millis / size, unit)
+}
+
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// Writes a size with the largest unit that keeps it at 1 or more.
 pub fn format_size(bytes: u64) -> String {
     for (unit, shift) in [("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)] {

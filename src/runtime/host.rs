@@ -192,14 +192,18 @@ pub fn is_in_memory(path: &Path) -> io::Result<bool> {
     Ok(i128::from(file_system_of(&File::open(path)?)?.f_type) == i128::from(libc::TMPFS_MAGIC))
 }
 
-/// What is left on the file's file system. One that reports no size has no limit.
-pub(super) fn free_bytes(file: &File) -> io::Result<u64> {
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// Of the file's file system. One that reports no size has no limit.
+pub fn space_of(file: &File) -> io::Result<Space> {
     let stats = file_system_of(file)?;
-    Ok(if stats.f_blocks == 0 {
-        u64::MAX
-    } else {
-        stats.f_bavail.saturating_mul(stats.f_bsize as u64)
-    })
+    let bytes = |blocks: u64| {
+        if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_bsize as u64) }
+    };
+    Ok(Space { total_bytes: bytes(stats.f_blocks), free_bytes: bytes(stats.f_bavail) })
 }
 
 /// Waits until a write of up to 4 KiB will not block, or would fail. False means that time ran out.

@@ -5,15 +5,19 @@
 pub mod clock;
 mod core;
 mod disk;
+pub mod files;
 pub mod host;
 mod inbox;
+mod local_disk;
 mod socket;
-mod uring_disk;
 mod wake;
 
 pub use self::core::{CoreContext, CoreOptions, Ticker};
-pub use disk::{Disk, File, IoFuture, replace_file, sync_directory};
+#[cfg(test)]
+pub use disk::ReadBytes;
+pub use disk::{Disk, File, IoFuture};
+pub use files::{replace_file, sync_directory};
 pub use inbox::Inbox;
+pub use local_disk::LocalDisk;
 pub use socket::{Listener, Socket};
-pub use uring_disk::UringDisk;
 pub use wake::{ReadyList, Token};

@@ -7,6 +7,9 @@ use crate::broker::BrokerOptions;
 use crate::log::LogOptions;
 use crate::model::units::MIB;
 
+/// How long a file is mostly dead before what is left of it is copied.
+const SETTLE_MS: u64 = 5000;
+
 #[derive(Clone, Debug)]
 pub struct Config {
     pub data_dir: PathBuf,
@@ -14,6 +17,8 @@ pub struct Config {
     pub max_message_bytes: usize,
     pub max_connections: usize,
     pub segment_bytes: u64,
+    /// How long a partition with a retention of zero keeps what its subscriptions have passed.
+    pub retention_grace: Duration,
     pub cores: Vec<CoreConfig>,
 }
 
@@ -21,6 +26,19 @@ impl Config {
     /// The most that one entry is decompressed to.
     pub fn max_converted_bytes(&self) -> usize {
         (4 * self.max_message_bytes).max(16 * MIB)
+    }
+
+    /// For each of the `shards` that the core runs.
+    pub fn broker_options(&self, core: &CoreConfig, shards: usize) -> BrokerOptions {
+        BrokerOptions {
+            cache_bytes: core.cache_bytes / shards,
+            send_bytes: core.send_bytes() / shards,
+            // A handle takes 2 to 4 KiB. The least lets a producer and a consumer use the largest topic.
+            max_handles: (core.memory_bytes / shards / 4096).max(20_000),
+            max_converted_bytes: self.max_converted_bytes(),
+            compaction_bytes: core.compaction_bytes() / shards,
+            grace_ms: self.retention_grace.as_millis() as u64,
+        }
     }
 }
 
@@ -46,7 +64,11 @@ impl CoreConfig {
 
     /// What is left for the cache and the write buffers, after the shares below.
     pub fn flexible_bytes(&self) -> usize {
-        self.memory_bytes - self.receive_bytes() - self.send_bytes() - self.index_bytes()
+        self.memory_bytes
+            - self.receive_bytes()
+            - self.send_bytes()
+            - self.index_bytes()
+            - self.compaction_bytes()
     }
 
     /// For frames from when they are read until they are committed. More than the disk takes in a
@@ -59,28 +81,22 @@ impl CoreConfig {
         self.memory_bytes / 8
     }
 
+    fn compaction_bytes(&self) -> usize {
+        self.memory_bytes / 16
+    }
+
     fn index_bytes(&self) -> usize {
         self.memory_bytes / 16
     }
 
     /// For each of the `shards` that the core runs.
-    pub fn broker_options(&self, shards: usize, max_converted_bytes: usize) -> BrokerOptions {
-        // A handle takes 2 to 4 KiB. The least lets a producer and a consumer use the largest topic.
-        let max_handles = (self.memory_bytes / shards / 4096).max(20_000);
-        BrokerOptions {
-            cache_bytes: self.cache_bytes / shards,
-            send_bytes: self.send_bytes() / shards,
-            max_handles,
-            max_converted_bytes,
-        }
-    }
-
     pub fn log_options(&self, shards: usize, segment_bytes: u64) -> LogOptions {
         LogOptions {
             segment_bytes,
             commit_bytes: self.commit_bytes,
             commit_depth: self.commit_depth,
             index_cache_bytes: self.index_bytes() / shards,
+            settle_ms: SETTLE_MS,
         }
     }
 }

@@ -71,7 +71,7 @@ pub async fn run(
         .collect();
     let mut shards = Vec::new();
     for id in &own {
-        match LocalShard::open(&shared, *id, own.len()).await {
+        match super::open::open(&shared, *id, own.len()).await {
             Ok(shard) => shards.push(shard),
             Err(error) => return drop(report.send(Err(error))),
         }
@@ -123,10 +123,10 @@ impl Core {
             self.flush_connections(now);
 
             let shards = &self.wiring.router.shards;
-            more |= shards.iter().any(|shard| shard.broker.has_work());
+            more |= shards.iter().any(LocalShard::has_work);
             match self.stop_by_ms {
                 Some(at) if at <= now.steady_ms => return Poll::Ready(()),
-                Some(_) if !more && shards.iter().all(|shard| shard.log.is_settled()) => {
+                Some(_) if !more && shards.iter().all(LocalShard::is_settled) => {
                     return Poll::Ready(());
                 }
                 Some(_) => {}
@@ -190,10 +190,7 @@ impl Core {
                         self.queue_flush(slot);
                     }
                 }
-                Message::Refresh(reply) => {
-                    router.refresh();
-                    reply(());
-                }
+                Message::OnShard(shard, work) => router.work_on(shard, work, now),
                 Message::Deleted(partitions) => {
                     for shard in &mut router.shards {
                         partitions
@@ -203,7 +200,7 @@ impl Core {
                     // Lets go of the old snapshot, which an idle core would otherwise keep alive.
                     router.catalog.latest();
                 }
-                Message::Call { op, reply } => router.call(op, reply, now),
+                Message::Call { shard, op, reply } => router.call(shard, op, reply, now),
                 Message::Stats(reply) => reply(self.stats()),
                 Message::Listen(protocol, listener) => {
                     let (listener, token) = (

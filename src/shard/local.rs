@@ -1,4 +1,5 @@
-//! One shard on the core that runs it: a broker joined to its log.
+//! One shard on the core that runs it: a broker joined to its log. It reaches the outside only through
+//! its disk, so the simulation runs it as it is.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -6,68 +7,56 @@ use std::sync::Arc;
 use std::task::Context;
 
 use super::budget::Credit;
-use super::message::ShardStats;
-use super::{Shared, shard_directory};
-use crate::broker::{Broker, LogCommand, PartitionSpec, Restore};
+use super::message::{Input, ShardStats};
+use crate::broker::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
 use crate::catalog::Snapshot;
-use crate::log::{Log, LogError};
+use crate::log::{Log, LogError, LogOptions, PendingBackup, backup};
 use crate::model::{ErrorCode, Now, PartitionId, RecordNumber, Refusal, ShardId};
-use crate::runtime::UringDisk;
+use crate::runtime::Disk;
+
+type BackupReply = Box<dyn FnOnce(backup::Files) + Send>;
 
 pub struct LocalShard {
     pub id: ShardId,
     pub broker: Broker,
     pub log: Log,
+    /// The first waits for room in the log, and the others keep their order. Their credits bound them.
+    held: VecDeque<(SessionId, Input)>,
     /// Each returns to its budget once the records below its number are committed.
     credits: VecDeque<(RecordNumber, Arc<Credit>)>,
+    backups: Vec<(PendingBackup, BackupReply)>,
     is_full: bool,
 }
 
 impl LocalShard {
-    /// `neighbours` is how many shards share the core, this one included.
-    pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<Self, String> {
-        let core = &shared.config.cores[shared.core_of(id)];
-        let options = core.log_options(neighbours, shared.config.segment_bytes);
-        let directory = shard_directory(&shared.config.data_dir, id);
-        let disk = Rc::new(UringDisk::new(directory.clone()));
-        let catalog = shared.catalog.snapshot();
-        let failed = |error: LogError| match error {
-            LogError::Damaged { .. } => {
-                format!("{error}; no data was deleted, so restore the file from a copy")
-            }
-            _ if error.is_shortage() => format!("{error}; free some space, or lower segment_size"),
-            _ => error.to_string(),
-        };
-        if id.0 >= catalog.broker.shards {
-            Log::create(&*disk, options).await.map_err(failed)?;
-        }
-        // An id that the catalog has never given out is not a deleted partition, and is kept.
-        let exists = |partition| {
-            catalog.partition(partition).is_some() || !catalog.broker.has_issued(partition)
-        };
-        let mut restore = Restore::new(
-            core.broker_options(neighbours, shared.config.max_converted_bytes()),
-            exists,
-        );
-        let log = Log::open(disk, options, &mut restore).await.map_err(failed)?;
-        if !restore.partitions().all(|partition| catalog.broker.has_issued(partition)) {
-            return Err(format!(
-                "{} holds topics that the catalog has never heard of; restore the catalog that belongs with it",
-                directory.display()
-            ));
-        }
-        Ok(Self {
-            id,
-            broker: restore.finish(log.appended()),
-            log,
-            credits: VecDeque::new(),
-            is_full: false,
-        })
+    /// Also returns the partitions that the log knows of, deleted ones included.
+    pub async fn open(
+        id: ShardId,
+        disk: Rc<dyn Disk>,
+        options: LogOptions,
+        mut restore: Restore<impl Fn(PartitionId) -> bool>,
+    ) -> Result<(Self, Vec<PartitionId>), LogError> {
+        let log = Log::open(disk, options, &mut restore).await?;
+        let (known, broker) = (restore.partitions(), restore.finish(log.appended()));
+        Ok((
+            Self {
+                id,
+                broker,
+                log,
+                held: VecDeque::new(),
+                credits: VecDeque::new(),
+                backups: Vec::new(),
+                is_full: false,
+            },
+            known,
+        ))
     }
 
-    /// Tells the broker what the catalog says of a partition, if it still has it.
+    /// Tells the broker what the catalog says of a partition, if it has that on this shard.
     pub fn introduce(&mut self, id: PartitionId, catalog: &Snapshot) {
-        let Some(found) = catalog.partition(id) else { return };
+        let Some(found) = catalog.partition(id).filter(|found| found.shard == self.id) else {
+            return;
+        };
         self.broker.handle_partition(&PartitionSpec {
             id,
             name: &found.name,
@@ -78,8 +67,44 @@ impl LocalShard {
         });
     }
 
+    #[inline]
+    pub fn handle(&mut self, session: SessionId, input: Input, now: Now) {
+        if self.held.is_empty() && self.has_room_for(&input, now) {
+            self.give(session, input, now);
+        } else {
+            self.held.push_back((session, input));
+        }
+    }
+
+    /// On a full disk the broker refuses it, which needs none.
+    fn has_room_for(&mut self, input: &Input, now: Now) -> bool {
+        let Input::Request(request, _) = input else { return true };
+        request.op.stored_bytes().is_none_or(|size_bytes| {
+            self.pass_commands(now);
+            self.is_full || self.log.has_room(size_bytes)
+        })
+    }
+
+    fn give(&mut self, session: SessionId, input: Input, now: Now) {
+        match input {
+            Input::Request(request, credit) => {
+                let appended = self.broker.appended();
+                let waits =
+                    !matches!(request.op, Op::Flow { .. }) && self.log.committed() < appended;
+                self.broker.handle_request(session, request, now);
+                if let Some(credit) = credit.filter(|_| waits || self.broker.appended() > appended)
+                {
+                    self.hold(credit);
+                }
+            }
+            Input::Written { cost_bytes } => self.broker.handle_written(session, cost_bytes),
+            Input::Alive => self.broker.handle_alive(session),
+            Input::Disconnect => self.broker.handle_disconnect(session),
+        }
+    }
+
     /// Keeps `credit` until everything that the broker has appended so far is committed.
-    pub fn hold(&mut self, credit: Arc<Credit>) {
+    fn hold(&mut self, credit: Arc<Credit>) {
         let until = self.broker.appended();
         match self.credits.back_mut() {
             Some((last_until, last)) if Arc::ptr_eq(last, &credit) => *last_until = until,
@@ -89,16 +114,10 @@ impl LocalShard {
 
     /// Moves the log and the broker along. Returns whether a write was started.
     pub fn poll(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
-        self.pass_commands(now);
-        self.log.hurry(self.broker.awaited());
-        let mut started = self.log.poll(cx, now.steady_ms)?;
-        if self.log.wants_checkpoint() {
-            self.log.checkpoint(self.broker.checkpoint(now));
-            started |= self.log.poll(cx, now.steady_ms)?;
-        }
+        let mut started = self.poll_log(cx, now)?;
         if self.log.is_full() != self.is_full {
             self.is_full = !self.is_full;
-            let message = "the broker's disk is full; delete a topic or add space";
+            let message = "the broker's disk is full; consume a backlog, lower retention, delete a topic or add space";
             self.broker
                 .handle_pause(self.is_full.then(|| Refusal::new(ErrorCode::Unavailable, message)));
         }
@@ -109,8 +128,50 @@ impl LocalShard {
         while let Some(answer) = self.log.poll_answer(cx) {
             self.broker.handle_answer(answer);
         }
+        self.broker.maintain(now, &self.log);
+        if self.use_room(now) {
+            started |= self.poll_log(cx, now)?;
+        }
         self.broker.dispatch(now);
+        for (pending, reply) in std::mem::take(&mut self.backups) {
+            match self.log.backup_files(&pending) {
+                Some(files) => reply(files),
+                None => self.backups.push((pending, reply)),
+            }
+        }
         Ok(started)
+    }
+
+    fn poll_log(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
+        self.pass_commands(now);
+        self.log.hurry(self.broker.awaited());
+        let mut started = self.log.poll(cx, now.steady_ms)?;
+        if self.log.wants_checkpoint() {
+            self.log.checkpoint(self.broker.checkpoint(now));
+            started |= self.log.poll(cx, now.steady_ms)?;
+        }
+        Ok(started)
+    }
+
+    /// Goes on with what has waited for room in the log. Returns whether there was any such thing.
+    fn use_room(&mut self, now: Now) -> bool {
+        let wanted = self.broker.wanted_room();
+        let has_waited = wanted.is_some() || !self.held.is_empty();
+        while let Some((session, input)) = self.held.pop_front() {
+            if !self.has_room_for(&input, now) {
+                self.held.push_front((session, input));
+                return true;
+            }
+            self.give(session, input, now);
+        }
+        self.log.stop_asking();
+        if let Some(size_bytes) = wanted.filter(|_| !self.is_full) {
+            self.pass_commands(now);
+            if self.log.has_room(size_bytes) {
+                self.broker.handle_room();
+            }
+        }
+        has_waited
     }
 
     fn pass_commands(&mut self, now: Now) {
@@ -118,9 +179,38 @@ impl LocalShard {
             match command {
                 LogCommand::Append(record) => self.log.append(record, now.steady_ms),
                 LogCommand::Ask(query) => self.log.ask(query),
-                LogCommand::Forget(partition) => self.log.forget(partition),
+                LogCommand::Forget(track) => self.log.forget(track),
+                LogCommand::Trim(track, start) => self.log.trim(track, start),
             }
         }
+    }
+
+    pub fn poll_event(&mut self) -> Option<(SessionId, Event)> {
+        let (session, mut event) = self.broker.poll_event()?;
+        if let EventKind::Described(stats) = &mut event.kind {
+            stats.measure(&self.log);
+        }
+        Some((session, event))
+    }
+
+    /// Whether [`LocalShard::poll`] has more to do at once.
+    pub fn has_work(&self) -> bool {
+        // The log is polled a second time after room was asked for, and may have news since.
+        self.broker.has_work()
+            || self.log.is_full() != self.is_full
+            || self.log.committed() > self.broker.committed()
+            || self.log.has_new_room()
+    }
+
+    /// Whether everything that it was given is durable, and no write is in progress.
+    pub fn is_settled(&self) -> bool {
+        self.held.is_empty() && self.log.is_settled()
+    }
+
+    /// `reply` gets the files to copy. They stay as they are until [`Log::end_backup`].
+    pub fn begin_backup(&mut self, reply: BackupReply, now: Now) {
+        self.pass_commands(now);
+        self.backups.push((self.log.begin_backup(self.broker.checkpoint(now)), reply));
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {
@@ -131,8 +221,10 @@ impl LocalShard {
         let (broker, log) = (self.broker.counters(), self.log.counters());
         ShardStats {
             shard: self.id.0,
+            is_disk_full: self.is_full,
             messages_in: broker.messages_in,
             messages_out: broker.messages_out,
+            messages_expired: broker.expired_messages,
             duplicate_batches: broker.duplicate_batches,
             groups: log.groups,
             written_bytes: log.written_bytes,

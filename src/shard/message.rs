@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::budget::Credit;
 use super::connection::{Connection, Wiring};
+use super::local::LocalShard;
 use super::peer::{Peer, Protocol};
 use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::Snapshot;
@@ -16,6 +17,8 @@ use crate::model::{Now, PartitionId, Refusal, ShardId};
 pub type Changed = Result<Arc<Snapshot>, Refusal>;
 /// What a connection does once the catalog has taken or refused its change.
 pub type Resume = Box<dyn FnOnce(&mut Connection, Changed, &mut Wiring, Now) + Send>;
+
+pub type ShardWork = Box<dyn FnOnce(&mut LocalShard, &Snapshot, Now) + Send>;
 
 pub enum Message {
     Listen(Protocol, TcpListener),
@@ -42,10 +45,10 @@ pub enum Message {
         outcome: Changed,
         resume: Resume,
     },
-    /// Policies have changed. The reply says that they hold on this core.
-    Refresh(Box<dyn FnOnce(()) + Send>),
+    OnShard(ShardId, ShardWork),
     Deleted(Arc<[PartitionId]>),
     Call {
+        shard: ShardId,
         op: Op,
         reply: Box<dyn FnOnce(EventKind) + Send>,
     },
@@ -88,8 +91,10 @@ pub struct CoreStats {
 #[serde(rename_all = "camelCase")]
 pub struct ShardStats {
     pub shard: u32,
+    pub is_disk_full: bool,
     pub messages_in: u64,
     pub messages_out: u64,
+    pub messages_expired: u64,
     pub duplicate_batches: u64,
     pub groups: u64,
     pub written_bytes: u64,

@@ -5,35 +5,39 @@ mod budget;
 mod config;
 mod connection;
 mod core;
+pub mod data_dir;
 mod inlet;
 mod local;
 mod message;
+pub mod mover;
 mod native;
+mod open;
 mod outbox;
 mod peer;
 mod pulsar;
 mod router;
+#[cfg(test)]
+mod simulation;
 mod sweep;
 
 use std::net::TcpListener;
-use std::path::Path;
+
+use std::io;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::{fs, io};
 
 pub use config::{Config, CoreConfig};
 pub use message::CoreStats;
 pub use peer::Protocol;
 
 use crate::broker::{EventKind, Op};
-use crate::catalog::{Catalog, Change};
-use crate::model::{PartitionId, ShardId};
-use crate::runtime::{CoreOptions, Inbox, Ticker, clock, host, sync_directory};
+use crate::catalog::{Catalog, Change, Snapshot};
+use crate::log::backup;
+use crate::model::{Now, PartitionId, ShardId};
+use crate::runtime::{CoreOptions, Inbox, Ticker, clock, host};
+use local::LocalShard;
 use message::Message;
-
-/// The directory, inside the data directory, that holds one directory for each shard.
-pub const SHARDS_DIRECTORY: &str = "shards";
 
 /// What every core can reach.
 struct Shared {
@@ -69,16 +73,66 @@ impl Cores {
 
     /// Sends an operation that needs no handle to the shard that holds its partition.
     pub fn call(&self, shard: ShardId, op: Op, reply: impl FnOnce(EventKind) + Send + 'static) {
-        self.0.inboxes[self.0.core_of(shard)].push(Message::Call { op, reply: Box::new(reply) });
+        self.0.inboxes[self.0.core_of(shard)].push(Message::Call {
+            shard,
+            op,
+            reply: Box::new(reply),
+        });
     }
 
-    /// Has a core apply the latest policies.
-    pub fn refresh(&self, core: usize, reply: impl FnOnce(()) + Send + 'static) {
-        self.0.inboxes[core].push(Message::Refresh(Box::new(reply)));
+    fn on_shard(
+        &self,
+        shard: ShardId,
+        work: impl FnOnce(&mut LocalShard, &Snapshot, Now) + Send + 'static,
+    ) {
+        self.0.inboxes[self.0.core_of(shard)].push(Message::OnShard(shard, Box::new(work)));
+    }
+
+    /// Has a shard apply what the catalog now says of those of the partitions that it has used.
+    pub fn refresh(
+        &self,
+        shard: ShardId,
+        partitions: Vec<PartitionId>,
+        reply: impl FnOnce(()) + Send + 'static,
+    ) {
+        self.on_shard(shard, move |local, catalog, _| {
+            for id in partitions {
+                if local.broker.has_partition(id) {
+                    local.introduce(id, catalog);
+                }
+            }
+            reply(());
+        });
+    }
+
+    /// The size of the shard's entries that have not been given up.
+    pub fn live_bytes(&self, shard: ShardId, reply: impl FnOnce(u64) + Send + 'static) {
+        self.on_shard(shard, |local, _, _| reply(local.log.live_bytes()));
+    }
+
+    /// `reply` gets the shard's files, which stay as they are for as long as the hold lives.
+    pub fn begin_backup(
+        &self,
+        shard: ShardId,
+        reply: impl FnOnce((backup::Files, Hold)) + Send + 'static,
+    ) {
+        let hold = Hold(self.clone(), shard);
+        self.on_shard(shard, |local, _, now| {
+            local.begin_backup(Box::new(|files| reply((files, hold))), now)
+        });
     }
 
     pub fn stats(&self, core: usize, reply: impl FnOnce(CoreStats) + Send + 'static) {
         self.0.inboxes[core].push(Message::Stats(Box::new(reply)));
+    }
+}
+
+/// Keeps a shard from giving up files.
+pub struct Hold(Cores, ShardId);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.0.on_shard(self.1, |local, _, _| local.log.end_backup());
     }
 }
 
@@ -95,9 +149,13 @@ impl Running {
         listeners: Vec<(Protocol, TcpListener)>,
     ) -> Result<Self, String> {
         let shard_count = catalog.snapshot().broker.shards.max(config.cores.len() as u32);
-        create_directories(&config, catalog.snapshot().broker.shards..shard_count).map_err(
-            |error| format!("cannot create shards in {}: {error}", config.data_dir.display()),
-        )?;
+        (catalog.snapshot().broker.shards..shard_count)
+            .try_for_each(|shard| {
+                data_dir::create(&data_dir::shard_directory(&config.data_dir, ShardId(shard)))
+            })
+            .map_err(|error| {
+                format!("cannot create shards in {}: {error}", config.data_dir.display())
+            })?;
         let shared = Arc::new(Shared {
             inboxes: config.cores.iter().map(|_| Inbox::default()).collect(),
             pulsar: crate::protocol::pulsar::Settings {
@@ -182,19 +240,4 @@ Err(format!("io_uring could not start on a core ({error}); raise the {limit}, or
             Err(_) => Err("a core panicked".into()),
         })
     }
-}
-
-fn shard_directory(data_dir: &Path, shard: ShardId) -> std::path::PathBuf {
-    data_dir.join(SHARDS_DIRECTORY).join(shard.to_string())
-}
-
-fn create_directories(config: &Config, shards: std::ops::Range<u32>) -> io::Result<()> {
-    if shards.is_empty() {
-        return Ok(());
-    }
-    for shard in shards {
-        fs::create_dir_all(shard_directory(&config.data_dir, ShardId(shard)))?;
-    }
-    sync_directory(&config.data_dir.join(SHARDS_DIRECTORY))?;
-    sync_directory(&config.data_dir)
 }

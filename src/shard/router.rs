@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use super::Shared;
 use super::connection::{Connection, Wiring};
 use super::local::LocalShard;
-use super::message::{Changed, CoreStats, Input, Message};
+use super::message::{Changed, CoreStats, Input, Message, ShardWork};
 use crate::broker::{Event, EventKind, Op, Request, SessionId, unknown_partition};
 use crate::catalog::{Change, View};
 use crate::model::{Now, PartitionId, Refusal, ShardId};
@@ -75,13 +75,12 @@ impl Router {
         });
     }
 
-    /// Applies the latest policies to the producers that are attached.
-    pub fn refresh(&mut self) {
-        for local in &mut self.shards {
-            for id in local.broker.partitions_with_producers() {
-                local.introduce(id, self.catalog.latest());
-            }
-        }
+    pub fn work_on(&mut self, shard: ShardId, work: ShardWork, now: Now) {
+        work(
+            &mut self.shards[shard.0 as usize / self.shared.inboxes.len()],
+            self.catalog.latest(),
+            now,
+        );
     }
 
     pub fn send(&mut self, shard: ShardId, session: SessionId, input: Input, now: Now) {
@@ -91,37 +90,26 @@ impl Router {
             return self.shared.inboxes[owner].push(Message::ToShard { shard, session, input });
         }
         let local = &mut self.shards[shard.0 as usize / self.shared.inboxes.len()];
-        match input {
-            Input::Request(..) if self.stopping => {}
-            Input::Request(request, credit) => {
-                // The owner looks again: it may have heard of a deletion since the sender looked.
-                // A partition that is gone is not made known to the broker, which then refuses.
-                if let Some(id) = request.op.partition() {
-                    local.introduce(id, self.catalog.latest());
-                }
-                let appended = local.broker.appended();
-                let waits =
-                    !matches!(request.op, Op::Flow { .. }) && local.log.committed() < appended;
-                local.broker.handle_request(session, request, now);
-                if let Some(credit) = credit.filter(|_| waits || local.broker.appended() > appended)
-                {
-                    local.hold(credit);
-                }
+        if let Input::Request(request, _) = &input {
+            if self.stopping {
+                return;
             }
-            Input::Written { cost_bytes } => local.broker.handle_written(session, cost_bytes),
-            Input::Alive => local.broker.handle_alive(session),
-            Input::Disconnect => local.broker.handle_disconnect(session),
+            // The owner looks again: it may have heard of a deletion or a move since the sender looked.
+            // A partition that is gone is not made known to the broker, which then refuses.
+            request
+                .op
+                .partition()
+                .into_iter()
+                .for_each(|id| local.introduce(id, self.catalog.latest()));
         }
+        local.handle(session, input, now);
     }
 
-    /// Starts an operation for the control thread.
-    pub fn call(&mut self, op: Op, reply: Box<dyn FnOnce(EventKind) + Send>, now: Now) {
-        let partition = op.partition().expect("the control thread opens no handles");
-        let shard = match self.shard_of(partition) {
-            Ok(_) if self.stopping => return reply(EventKind::Refused(Refusal::shutting_down())),
-            Ok(shard) => shard,
-            Err(refusal) => return reply(EventKind::Refused(refusal)),
-        };
+    /// Starts an operation for the control thread, on a shard of this core.
+    pub fn call(&mut self, shard: ShardId, op: Op, reply: Call, now: Now) {
+        if self.stopping {
+            return reply(EventKind::Refused(Refusal::shutting_down()));
+        }
         let id = self.next_call;
         self.next_call += 1;
         self.calls.insert(id, reply);
@@ -134,13 +122,7 @@ impl Router {
     pub fn poll_event(&mut self, index: usize) -> Option<(ShardId, SessionId, Event)> {
         let local = &mut self.shards[index];
         loop {
-            let (session, mut event) = local.broker.poll_event()?;
-            if let EventKind::Described(stats) = &mut event.kind {
-                stats.stored_bytes = local.log.stored_bytes(stats.partition, 0);
-                for one in stats.subscriptions.iter_mut().filter(|one| one.backlog > 0) {
-                    one.backlog_bytes = local.log.stored_bytes(stats.partition, one.floor);
-                }
-            }
+            let (session, event) = local.poll_event()?;
             if session.core as usize != self.core {
                 self.stats.forwarded_replies += 1;
                 self.shared.inboxes[session.core as usize].push(Message::ToSession {

@@ -117,7 +117,14 @@ fn randomly_damaged_conversations_never_stop_the_broker() {
                 (Some(b.create_string("s")), schema::SubscriptionType::KeyShared);
             schema::Subscribe::create(
                 b,
-                &schema::SubscribeArgs { partition, subscription, type_, start: 1, consumer: None },
+                &schema::SubscribeArgs {
+                    partition,
+                    subscription,
+                    type_,
+                    start: 1,
+                    consumer: None,
+                    compacted: false,
+                },
             )
         }),
         wire::frame(0, 2, Command::Flow, &[], |b| {

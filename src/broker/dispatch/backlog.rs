@@ -6,8 +6,8 @@ use rangemap::RangeSet;
 
 use super::{Bookmark, Consumer, Progress, STEPS_PER_RUN, Source};
 use crate::broker::cache::Cached;
+use crate::model::Offset;
 use crate::model::batch::MAX_BATCH_MESSAGES;
-use crate::model::{Entry, Offset};
 
 /// Reading this many messages that nobody needs costs less than another trip to the disk.
 const NEARBY_MESSAGES: u64 = 64;
@@ -21,6 +21,8 @@ pub struct Backlog {
     pub replay: RangeSet<Offset>,
     pub bookmark: Bookmark,
     pub dropped: u64,
+    /// What it has stepped over because it has gone, to be acked.
+    pub skipped: Vec<Range<Offset>>,
 }
 
 impl Backlog {
@@ -63,15 +65,18 @@ impl Backlog {
         &mut self,
         source: &Source<'a>,
     ) -> Result<(&'a Cached, Range<Offset>), Progress> {
-        loop {
+        for _ in 0..STEPS_PER_RUN {
             let run = self.first_run(source)?;
-            if let Some(entry) = source.entry(run.start, || self.worth_reading(&run))? {
-                return Ok((entry, run.start..run.end.min(entry.header.offsets().end)));
+            let (entry, end) = source.look(run.start, || self.worth_reading(&run))?;
+            let run = run.start..run.end.min(end);
+            if let Some(entry) = entry {
+                return Ok((entry, run));
             }
-            let lost = run.start..run.end.min(source.next_in_memory(run.start));
-            self.dropped += lost.end - lost.start;
-            self.remove(lost);
+            self.dropped += if source.compacted_since.is_none() { run.end - run.start } else { 0 };
+            self.skipped.push(run.clone());
+            self.remove(run);
         }
+        Err(Progress::More)
     }
 
     /// Takes off the front of what [`Backlog::peek`] gave.
@@ -84,7 +89,7 @@ impl Backlog {
     }
 
     /// Takes every free message of the entry that [`Backlog::peek`] gave.
-    pub fn remove_entry(&mut self, entry: &Entry, source: &Source<'_>) -> Vec<Range<Offset>> {
+    pub fn remove_entry(&mut self, entry: &Cached, source: &Source<'_>) -> Vec<Range<Offset>> {
         let (offsets, mut runs) = (entry.header.offsets(), Vec::new());
         if offsets.start < self.next {
             let back = self.replay.overlapping(&offsets);
@@ -96,7 +101,25 @@ impl Backlog {
             self.next = run.end.min(offsets.end);
             runs.extend((run.start < self.next).then_some(run.start..self.next));
         }
-        runs
+        if entry.is_compacted() { self.kept_of(runs, entry) } else { runs }
+    }
+
+    /// Skips those of the messages that a compaction has taken out of their batch.
+    fn kept_of(&mut self, runs: Vec<Range<Offset>>, entry: &Cached) -> Vec<Range<Offset>> {
+        let mut kept = Vec::new();
+        for Range { mut start, end } in runs {
+            while start < end {
+                let next = entry.kept_from(start);
+                let (list, until) = if next.start > start {
+                    (&mut self.skipped, next.start)
+                } else {
+                    (&mut kept, next.end)
+                };
+                list.push(start..until.min(end));
+                start = until;
+            }
+        }
+        kept
     }
 
     /// Sends the consumer up to `max` messages from the front of `run`, or else the whole entry.

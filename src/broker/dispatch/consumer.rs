@@ -28,6 +28,8 @@ pub struct Consumer {
     /// The key slots that it chose, in order, if it chose any.
     pub(super) slots: Vec<RangeInclusive<u16>>,
     pub(super) allows_disorder: bool,
+    /// If it reads compacted, the partition's horizon when it began.
+    pub compacted_since: Option<Offset>,
     /// A whole entry may take this below zero, and any delivery the bytes.
     permits: i64,
     permit_bytes: i64,
@@ -71,6 +73,7 @@ impl Consumer {
             priority: terms.map_or(0, |terms| terms.priority),
             slots: slots.transpose()?.unwrap_or_default(),
             allows_disorder: terms.is_some_and(|terms| terms.allows_disorder),
+            compacted_since: None,
             permits: 0,
             permit_bytes: if terms.is_some() { i64::MAX } else { 0 },
             takes_acks: true,

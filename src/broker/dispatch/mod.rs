@@ -17,7 +17,7 @@ pub use consumer::Consumer;
 pub use source::{Bookmark, Source};
 
 use super::{Cursor, SessionId};
-use crate::model::{ErrorCode, Offset, SubscriptionType};
+use crate::model::{ErrorCode, Offset, SubscriptionType, TrackId};
 use backlog::Backlog;
 use key_shared::KeyShared;
 use shared::Shared;
@@ -38,7 +38,7 @@ pub enum Progress {
     /// Its turn is over.
     More,
     /// The first of these offsets must be read from disk, and the rest are worth reading with it.
-    Needs(Range<Offset>),
+    Needs(TrackId, Range<Offset>),
 }
 
 enum Rule {
@@ -145,12 +145,18 @@ impl Dispatcher {
         Some(consumer)
     }
 
-    /// Forgets every delivery, and goes on from `start`.
-    pub fn restart(&mut self, start: Offset) {
+    /// What it has stepped over since the last call, because the partition no longer has it.
+    pub fn take_skipped(&mut self) -> Vec<Range<Offset>> {
+        std::mem::take(&mut self.backlog.skipped)
+    }
+
+    /// Forgets every delivery, and goes on from `start`. The partition is compacted up to `horizon`.
+    pub fn restart(&mut self, start: Offset, horizon: Offset) {
         self.backlog = Backlog { next: start, ..Backlog::default() };
         for consumer in self.consumers.values_mut() {
             consumer.release(0..Offset::MAX);
             consumer.reserved.clear();
+            consumer.compacted_since = consumer.compacted_since.and(Some(horizon));
         }
         if let Rule::Keys(keys) = &mut self.rule {
             keys.restart();

@@ -92,6 +92,7 @@ impl Single {
             self.handover_by_ms = None;
         }
         let active = consumers.get_mut(&id).expect("a consumer that leaves unsettles the choice");
+        source.compacted_since = active.compacted_since;
         for _ in 0..STEPS_PER_RUN {
             if !source.is_ready(active) {
                 return Err(Progress::Idle);

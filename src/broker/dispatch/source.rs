@@ -7,19 +7,22 @@ use bytes::Bytes;
 use super::{Consumer, Progress};
 use crate::broker::cache::{Cache, Cached, Readable};
 use crate::broker::delays::Delays;
+use crate::broker::holdings::{Holdings, Look};
 use crate::broker::outlet::Outlet;
 use crate::broker::terms::{Shape, WholeEntry};
 use crate::broker::{Cursor, Event, EventKind, Task};
 use crate::model::batch::MessageView;
 use crate::model::pulsar::Body;
-use crate::model::{Entry, Offset, PartitionId, batch, key_hash};
+use crate::model::{Entry, Offset, batch, key_hash};
 
 /// The frame of a message that goes to a consumer of entries alone.
 const MESSAGE_FRAME_BYTES: usize = 96;
 
 pub struct Source<'a> {
     pub(in super::super) task: Task,
-    pub partition: PartitionId,
+    pub holdings: &'a Holdings,
+    /// Set by a rule whose consumer reads compacted.
+    pub compacted_since: Option<Offset>,
     /// The end of what is committed.
     pub end: Offset,
     /// Whether an entry that is not in memory is on disk.
@@ -35,24 +38,32 @@ pub struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    /// The entry that holds `offset`, or `None` if it is gone for good. `until` says how far to
-    /// read if it is on disk.
+    /// The entry that has the message at `offset`, or `None` if that is gone for good, and an offset up to
+    /// which the messages are alike. `until` says how far to read if it is on disk.
+    pub(super) fn look(
+        &self,
+        offset: Offset,
+        until: impl FnOnce() -> Offset,
+    ) -> Result<(Option<&'a Cached>, Offset), Progress> {
+        match self.holdings.look(self.cache, offset, self.compacted_since) {
+            Look::Entry(entry, end) => Ok((Some(entry), end)),
+            Look::Gone(end) => Ok((None, end)),
+            Look::OnDisk(track) if self.stored => Err(Progress::Needs(track, offset..until())),
+            Look::OnDisk(track) => Ok((
+                None,
+                self.cache
+                    .at_or_after(track, offset)
+                    .map_or(self.end, |next| next.header.first_offset),
+            )),
+        }
+    }
+
     pub(super) fn entry(
         &self,
         offset: Offset,
         until: impl FnOnce() -> Offset,
     ) -> Result<Option<&'a Cached>, Progress> {
-        match self.cache.get(self.partition, offset) {
-            None if self.stored => Err(Progress::Needs(offset..until())),
-            entry => Ok(entry),
-        }
-    }
-
-    /// Where messages go on after one that is gone.
-    pub(super) fn next_in_memory(&self, offset: Offset) -> Offset {
-        self.cache
-            .at_or_after(self.partition, offset)
-            .map_or(self.end, |entry| entry.header.first_offset)
+        Ok(self.look(offset, until)?.0)
     }
 
     /// Whether the consumer has both permits and room on its socket.

@@ -39,6 +39,7 @@ impl Rig {
         self.call(
             handle,
             Op::Subscribe(Subscribe {
+                reads_compacted: false,
                 partition: PARTITION,
                 subscription: Some("s".into()),
                 kind,

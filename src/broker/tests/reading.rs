@@ -113,7 +113,7 @@ fn the_reads_of_a_session_that_has_gone_are_not_made() {
     rig.leave(9);
     assert_eq!(rig.reads, 4);
     assert!(
-        rig.broker.busy.is_empty() && rig.broker.reads.is_empty() && rig.broker.lookups.is_empty()
+        rig.broker.busy.is_empty() && rig.broker.reads.is_empty() && rig.broker.errands.is_empty()
     );
 }
 

@@ -4,6 +4,7 @@ use crate::model::SubscriptionType::{self, Exclusive, Failover, KeyShared, Share
 
 fn try_join(rig: &mut Rig, handle: u32, kind: SubscriptionType) {
     let subscribe = Subscribe {
+        reads_compacted: false,
         terms: None,
         partition: PARTITION,
         subscription: Some("s".into()),
@@ -175,7 +176,9 @@ fn a_deleted_partition_is_freed_while_other_records_cannot_commit() {
     rig.commits = false;
     rig.ack(1, generation, 0..1);
     rig.broker.handle_deleted(PARTITION);
-    assert!(matches!(rig.broker.poll_command(), Some(LogCommand::Forget(PARTITION))));
+    assert!(
+        matches!(rig.broker.poll_command(), Some(LogCommand::Forget(track)) if track == PARTITION.into())
+    );
 }
 
 #[test]

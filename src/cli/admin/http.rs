@@ -62,13 +62,24 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<Value, Failure> {
+        match self.call_for_bytes(method, path, body)? {
+            bytes if bytes.is_empty() => Ok(Value::Null),
+            bytes => serde_json::from_slice(&bytes).map_err(|_| self.not_a_broker()),
+        }
+    }
+
+    pub(in crate::cli) fn call_for_bytes(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> Result<Vec<u8>, Failure> {
         let (started, mut has_said) = (Instant::now(), false);
         loop {
             let (why, may_repeat) = match self.try_once(&method, path, body) {
-                Ok((status, answer)) if status.is_success() => {
-                    return answer.ok_or_else(|| self.not_a_broker());
-                }
+                Ok((status, answer)) if status.is_success() => return Ok(answer),
                 Ok((status, answer)) => {
+                    let answer = serde_json::from_slice::<Value>(&answer).ok();
                     match answer.as_ref().and_then(|answer| answer["reason"].as_str()) {
                         Some(reason) if status == StatusCode::SERVICE_UNAVAILABLE => {
                             (reason.to_owned(), true)
@@ -99,13 +110,12 @@ impl Api {
         }
     }
 
-    /// The answer is `None` if it is not JSON.
     fn try_once(
         &self,
         method: &Method,
         path: &str,
         body: &Value,
-    ) -> Result<(StatusCode, Option<Value>), ureq::Error> {
+    ) -> Result<(StatusCode, Vec<u8>), ureq::Error> {
         let request =
             Request::builder().method(method).uri(format!("{}/admin/v2/{path}", self.base));
         let mut response = match body {
@@ -117,13 +127,10 @@ impl Api {
                 .run(request.header("content-type", "application/json").body(body.to_string())?)?,
         };
         let bytes = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
-        Ok((
-            response.status(),
-            if bytes.is_empty() { Some(Value::Null) } else { serde_json::from_slice(&bytes).ok() },
-        ))
+        Ok((response.status(), bytes))
     }
 
-    fn not_a_broker(&self) -> Failure {
+    pub(in crate::cli) fn not_a_broker(&self) -> Failure {
         Failure::failed(format!(
             "what answers at {} is not Geminga's admin API; check --admin-url",
             self.base

@@ -1,6 +1,7 @@
 //! The commands for tenants, namespaces, topics and subscriptions. They go through the admin API.
 
 pub mod http;
+mod lifetime;
 mod subscriptions;
 mod tenants;
 pub mod topics;
@@ -16,9 +17,9 @@ use http::Api;
 pub enum Command {
     /// Create, list, describe and delete tenants
     Tenants(Group<tenants::TenantAction>),
-    /// Create, list, describe and delete namespaces
+    /// Create, list, describe, update and delete namespaces
     Namespaces(Group<tenants::NamespaceAction>),
-    /// Create, list, describe, grow and delete topics
+    /// Create, list, describe, update, compact and delete topics
     Topics(Group<topics::Action>),
     /// Create, list, describe, move and delete subscriptions
     Subscriptions(Group<subscriptions::Action>),
@@ -37,8 +38,8 @@ pub struct Group<A: Subcommand> {
 
 /// A result, for people and for programs.
 pub struct Report {
-    text: String,
-    json: Value,
+    pub text: String,
+    pub json: Value,
 }
 
 impl Report {
@@ -49,6 +50,14 @@ impl Report {
         }
     }
 
+    pub(in crate::cli) fn print(&self, as_json: bool) -> Result<(), Failure> {
+        match self.text.as_str() {
+            _ if as_json => print(format_args!("{:#}", self.json)),
+            "" => Ok(()),
+            text => print(text),
+        }
+    }
+
     fn list(names: Vec<String>) -> Self {
         Self { text: names.join("\n"), json: names.into() }
     }
@@ -56,12 +65,7 @@ impl Report {
 
 impl<A: Subcommand> Group<A> {
     fn run(self, act: fn(A, &Api) -> Result<Report, Failure>) -> Result<(), Failure> {
-        let report = act(self.action, &Api::new(&self.endpoints)?)?;
-        match report.text.as_str() {
-            _ if self.json => print(format_args!("{:#}", report.json)),
-            "" => Ok(()),
-            text => print(text),
-        }
+        act(self.action, &Api::new(&self.endpoints)?)?.print(self.json)
     }
 }
 

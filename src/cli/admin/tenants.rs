@@ -6,6 +6,7 @@ use ureq::http::Method;
 
 use super::Report;
 use super::http::Api;
+use super::lifetime::{self, Lifetime};
 use crate::cli::Failure;
 use crate::model::name::check_identifier;
 use crate::model::{NamespaceName, Refusal};
@@ -37,6 +38,15 @@ pub enum NamespaceAction {
     Create {
         /// As tenant/namespace
         namespace: NamespaceName,
+        #[command(flatten)]
+        lifetime: Lifetime,
+    },
+    /// Change how long a namespace's messages live
+    Update {
+        /// As tenant/namespace
+        namespace: NamespaceName,
+        #[command(flatten)]
+        lifetime: Lifetime,
     },
     /// List the namespaces of one tenant, or of all
     List {
@@ -96,9 +106,20 @@ pub(super) fn tenants(action: TenantAction, api: &Api) -> Result<Report, Failure
 
 pub(super) fn namespaces(action: NamespaceAction, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        NamespaceAction::Create { namespace } => {
-            api.call(Method::PUT, &format!("namespaces/{namespace}"), &json!({}))?;
+        NamespaceAction::Create { namespace, lifetime } => {
+            let path = format!("namespaces/{namespace}");
+            lifetime.check()?;
+            api.call(Method::PUT, &path, &json!({}))?;
+            lifetime.apply(api, &path)?;
             Report::done("created", "namespace", namespace)
+        }
+        NamespaceAction::Update { lifetime, .. } if lifetime.is_empty() => {
+            return Err(Failure::usage("say what to change, such as --retention-time 24h"));
+        }
+        NamespaceAction::Update { namespace, lifetime } => {
+            lifetime.check()?;
+            lifetime.apply(api, &format!("namespaces/{namespace}"))?;
+            Report::done("updated", "namespace", namespace)
         }
         NamespaceAction::List { tenant } => {
             let tenants = tenant.map_or_else(|| api.names("tenants"), |tenant| Ok(vec![tenant]))?;
@@ -109,9 +130,14 @@ pub(super) fn namespaces(action: NamespaceAction, api: &Api) -> Result<Report, F
             let mut json = api.get(&format!("namespaces/{namespace}"))?;
             json["topics"] = super::topics::list(api, &namespace)?.into();
             json["name"] = namespace.to_string().into();
+            let [retention, ttl, threshold] =
+                lifetime::describe(api, &format!("namespaces/{namespace}"))?.map(Value::from);
             let rows = [
                 ("namespace", &json["name"]),
                 ("clusters", &json["replication_clusters"]),
+                ("retention", &retention),
+                ("message TTL", &ttl),
+                ("compaction threshold", &threshold),
                 ("topics", &json["topics"]),
             ];
             Report { text: facts(&rows), json }

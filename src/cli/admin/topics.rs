@@ -8,6 +8,7 @@ use ureq::http::Method;
 
 use super::Report;
 use super::http::{Api, topic_path};
+use super::lifetime::Lifetime;
 use crate::cli::Failure;
 use crate::cli::output::{counted, table};
 use crate::model::units::format_size;
@@ -21,21 +22,27 @@ pub enum Action {
         /// Spread it over this many partitions [default: a topic without partitions]
         #[arg(long, value_name = "N")]
         partitions: Option<u32>,
+        #[command(flatten)]
+        lifetime: Lifetime,
     },
     /// List a namespace's topics
     List {
         #[arg(default_value = "public/default")]
         namespace: NamespaceName,
     },
-    /// Show a topic's size, partitions and subscriptions
+    /// Show a topic's size, partitions and subscriptions, and when its messages go
     Describe { topic: TopicName },
-    /// Add partitions. Keys may then go to other partitions than before
+    /// Add partitions, or change how long its messages live
     Update {
         topic: TopicName,
-        /// How many it should have in all
+        /// How many it should have in all. Keys may then go to other partitions than before
         #[arg(long, value_name = "N")]
-        partitions: u32,
+        partitions: Option<u32>,
+        #[command(flatten)]
+        lifetime: Lifetime,
     },
+    /// Keep the latest message of each key for good, for those who read it compacted, and wait until that is done
+    Compact { topic: TopicName },
     /// Delete a topic with its messages and subscriptions
     Delete {
         topic: TopicName,
@@ -47,8 +54,10 @@ pub enum Action {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { topic, partitions } => {
+        Action::Create { topic, partitions, lifetime } => {
+            check(&topic, &lifetime)?;
             create(api, &topic, partitions)?;
+            lifetime.apply(api, &topic_path(&topic))?;
             Report::done("created", "topic", topic)
         }
         Action::List { namespace } => Report::list(list(api, &namespace)?),
@@ -56,19 +65,61 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             let json = stats(api, &topic)?;
             Report { text: describe(&topic, &json), json }
         }
-        Action::Update { topic, partitions } => {
-            api.call(
-                Method::POST,
-                &format!("{}/partitions", topic_path(&topic)),
-                &json!(partitions),
-            )?;
+        Action::Update { partitions: None, lifetime, .. } if lifetime.is_empty() => {
+            return Err(Failure::usage(
+                "say what to change, such as --partitions 8 or --retention-time 24h",
+            ));
+        }
+        Action::Update { topic, partitions, lifetime } => {
+            check(&topic, &lifetime)?;
+            if let Some(partitions) = partitions {
+                api.call(
+                    Method::POST,
+                    &format!("{}/partitions", topic_path(&topic)),
+                    &json!(partitions),
+                )?;
+            }
+            lifetime.apply(api, &topic_path(&topic))?;
             Report::done("updated", "topic", topic)
+        }
+        Action::Compact { topic } => {
+            compact(api, &topic)?;
+            Report::done("compacted", "topic", topic)
         }
         Action::Delete { topic, force } => {
             delete(api, &topic, force)?;
             Report::done("deleted", "topic", topic)
         }
     })
+}
+
+fn check(topic: &TopicName, lifetime: &Lifetime) -> Result<(), Failure> {
+    if !topic.is_persistent() && !lifetime.is_empty() {
+        return Err(Failure::usage(format!(
+            "{topic} stores no messages to keep, expire or compact"
+        )));
+    }
+    lifetime.check()
+}
+
+fn compact(api: &Api, topic: &TopicName) -> Result<(), Failure> {
+    let path = format!("{}/compaction", topic_path(topic));
+    api.call(Method::PUT, &path, &Value::Null)?;
+    loop {
+        let answer = api.get(&path)?;
+        match (answer["status"].as_str(), answer["lastError"].as_str()) {
+            (Some("RUNNING"), _) => std::thread::sleep(std::time::Duration::from_millis(50)),
+            (Some("SUCCESS"), _) => return Ok(()),
+            (Some("ERROR"), Some(why)) => {
+                return Err(Failure::failed(format!("cannot compact {topic}: {why}")));
+            }
+            _ => {
+                return Err(Failure::failed(format!(
+                    "the compaction of {topic} was cut short; run it again"
+                )));
+            }
+        }
+    }
 }
 
 pub(in crate::cli) fn create(
@@ -128,7 +179,7 @@ fn describe(topic: &TopicName, stats: &Value) -> String {
     let count = |field: &str, noun| counted(stats[field].as_u64().unwrap_or(0), noun);
     let mut text = format!(
         "{topic}\n{} in {} on disk; {}, {}",
-        count("msgInCounter", "message"),
+        count("msgRetained", "message"),
         size(stats),
         count("producerCount", "producer"),
         count("readerCount", "reader"),
@@ -136,12 +187,19 @@ fn describe(topic: &TopicName, stats: &Value) -> String {
     if stats["msgDelayed"] != 0 {
         text += &format!("; {} not due yet", stats["msgDelayed"]);
     }
-    let mut rows = vec![["PARTITION", "SHARD", "NEXT OFFSET", "SIZE"].map(String::from).to_vec()];
+    if stats["msgCompacted"] != 0 {
+        text += &format!("; compaction has kept {}", count("msgCompacted", "message"));
+    }
+    text += &format!("\n{}", stats["whenMessagesGo"].as_str().unwrap_or_default());
+    let mut rows = vec![
+        ["PARTITION", "SHARD", "FIRST OFFSET", "NEXT OFFSET", "SIZE"].map(String::from).to_vec(),
+    ];
     for (index, partition) in partitions(topic, stats).into_iter().enumerate() {
         let index = if stats["metadata"].is_null() { "-".into() } else { index.to_string() };
         rows.push(vec![
             index,
             partition["shard"].to_string(),
+            partition["startOffset"].to_string(),
             partition["endOffset"].to_string(),
             size(partition),
         ]);

@@ -4,7 +4,7 @@
 mod file;
 #[cfg(test)]
 mod tests;
-mod values;
+pub mod values;
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -13,10 +13,12 @@ use std::time::Duration;
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
 
+use crate::model::policy::{Policies, Retention};
 use crate::model::units::{GIB, MIB, format_size};
 use crate::shard::{Config, CoreConfig};
 
 pub const DEFAULT_PORT: u16 = 6640;
+pub const DEFAULT_DATA_DIR: &str = "geminga-data";
 /// Descriptors kept from clients for the broker's own files and the admin port.
 const RESERVED_FILES: usize = 64 + crate::control::MAX_CONNECTIONS;
 const RESERVED_FILES_PER_CORE: usize = 32;
@@ -56,7 +58,12 @@ const KEYS: &[Key] = keys! {
     Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
     Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more]";
     Broker max_message_size "SIZE" "The largest message, with its key and properties [default: 5M]";
-    Broker segment_size "SIZE" "The size of each log file [default: 128M]";
+    Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system]";
+    Broker retention_time "DURATION" "How long acked messages are kept, or unlimited, where no policy says [default: 7d]";
+    Broker retention_size "SIZE" "How much of them a partition keeps, where no policy says [default: unlimited]";
+    Broker retention_grace "DURATION" "How long they stay all the same under a retention of 0 [default: 15s]";
+    Broker message_ttl "DURATION" "When an unacked message is acked for its subscriptions, where no policy says [default: off]";
+    Broker compaction_threshold "SIZE" "How much new data has a partition compacted, where no policy says [default: off]";
     Broker log_level "LEVEL" "error, warn, info or debug [default: info]";
     OneCore cpu "" "";
     OneCore memory_share "" "";
@@ -142,6 +149,9 @@ impl FromArgMatches for Flags {
 #[derive(Debug)]
 pub struct Settings {
     pub broker: Config,
+    /// Whether `segment_size` is only the default, which a small file system lowers.
+    pub may_shrink_segments: bool,
+    pub policies: Policies,
     pub bind: IpAddr,
     pub port: u16,
     pub pulsar_port: u16,
@@ -189,7 +199,7 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
     let file = flags.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
     let sources = Sources { flags: &flags.given, file: &file };
     let cores = load_cores(&sources, allowed_cpus)?;
-    let data_dir = setting!(sources, data_dir, None).unwrap_or_else(|| "geminga-data".into());
+    let data_dir = setting!(sources, data_dir, None).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
     let reserved_files = RESERVED_FILES + RESERVED_FILES_PER_CORE * cores.len();
     Ok(Settings {
         broker: Config {
@@ -199,14 +209,32 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
             max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
             max_connections: max_files.saturating_sub(reserved_files).max(max_files / 4),
             segment_bytes: setting!(sources, segment_size, None).unwrap_or(128 * MIB) as u64,
+            retention_grace: setting!(sources, retention_grace, None)
+                .unwrap_or(Duration::from_secs(15)),
             cores,
         },
+        may_shrink_segments: sources.find("segment_size", None).is_none(),
+        policies: load_policies(&sources)?,
         bind: setting!(sources, bind, None).unwrap_or([127, 0, 0, 1].into()),
         port: setting!(sources, port, None).unwrap_or(DEFAULT_PORT),
         pulsar_port: setting!(sources, pulsar_port, None).unwrap_or(6650),
         pulsar_advertise: setting!(sources, pulsar_advertise, None),
         http_port: setting!(sources, http_port, None).unwrap_or(8080),
         log_level: setting!(sources, log_level, None).unwrap_or(tracing::Level::INFO),
+    })
+}
+
+fn load_policies(sources: &Sources<'_>) -> Result<Policies, String> {
+    let retention = Retention {
+        time_ms: setting!(sources, retention_time, None)
+            .unwrap_or(Some(Retention::DEFAULT_TIME_MS)),
+        size_bytes: setting!(sources, retention_size, None).flatten(),
+    };
+    Ok(Policies {
+        retention: Some(retention.normal()),
+        message_ttl_ms: setting!(sources, message_ttl, None),
+        compaction_threshold_bytes: setting!(sources, compaction_threshold, None),
+        ..Policies::default()
     })
 }
 

@@ -10,7 +10,9 @@ use std::time::Duration;
 use crate::log::format::BLOCK_BYTES;
 use crate::model::error::quoted;
 use crate::model::name::check_identifier;
-use crate::model::units::{GIB, KIB, MIB, format_size, parse_duration, parse_size};
+use crate::model::units::{
+    GIB, KIB, MIB, format_size, parse_duration, parse_limit, parse_millis, parse_or_off, parse_size,
+};
 use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
 use crate::shard::CoreConfig;
 
@@ -107,6 +109,26 @@ pub fn max_message_size(text: &str) -> Parsed<usize> {
 pub fn segment_size(text: &str) -> Parsed<usize> {
     // Positions within a segment are 32 bits.
     size(text, MIB..=2 * GIB).map(|bytes| bytes.next_multiple_of(BLOCK_BYTES))
+}
+
+pub fn retention_time(text: &str) -> Parsed<Option<u64>> {
+    parse_limit(text, parse_millis)
+}
+
+pub fn retention_size(text: &str) -> Parsed<Option<u64>> {
+    parse_limit(text, parse_size)
+}
+
+pub fn retention_grace(text: &str) -> Parsed<Duration> {
+    parse_duration(text)
+}
+
+pub fn message_ttl(text: &str) -> Parsed<u64> {
+    parse_or_off(text, parse_millis)
+}
+
+pub fn compaction_threshold(text: &str) -> Parsed<u64> {
+    parse_or_off(text, parse_size)
 }
 
 pub fn log_level(text: &str) -> Parsed<tracing::Level> {

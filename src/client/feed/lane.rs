@@ -249,6 +249,9 @@ pub(super) async fn run(shared: Arc<Shared>, index: usize) {
         }
         shared.changed.notify_waiters();
         backoff.wait().await;
+        let partition = lock(&shared.state).lanes[index].partition;
+        let shard = shared.pool.shard_of(&shared.topic, partition).await;
+        lock(&shared.state).lanes[index].partition.shard = shard;
     };
     let mut state = lock(&shared.state);
     state.refused = state.refused.take().or(refused);
@@ -272,6 +275,7 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
             kind: shared.options.kind,
             start,
             consumer,
+            reads_compacted: shared.options.reading.compacted,
         };
         connection.open_handle(Op::Subscribe(subscribe)).await
     };

@@ -212,9 +212,9 @@ async fn stay_connected(shared: &Shared, index: usize) -> Error {
             .open_handle(Op::OpenProducer { partition: partition.id, producer: shared.id })
             .await
     };
-    let mut backoff = Backoff::default();
+    let (mut backoff, mut shard) = (Backoff::default(), partition.shard);
     loop {
-        let Err(error) = match shared.pool.on_shard(Some(partition.shard), open).await {
+        let Err(error) = match shared.pool.on_shard(Some(shard), open).await {
             Ok((mut channel, ..)) => {
                 let lost = exchange(shared, index, &mut channel, &mut backoff).await;
                 // Nothing behind the last receipt of a handle that the broker closed was stored.
@@ -230,6 +230,7 @@ async fn stay_connected(shared: &Shared, index: usize) -> Error {
         }
         lock(&shared.state).lanes[index].trouble = Some(error);
         backoff.wait().await;
+        shard = shared.pool.shard_of(&shared.topic, partition).await;
     }
 }
 

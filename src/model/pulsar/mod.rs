@@ -5,12 +5,14 @@ mod convert;
 mod fields;
 #[cfg(test)]
 pub mod tests;
+mod thin;
 
 use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 pub use convert::{Converted, UNREADABLE, put_message};
+pub use thin::OpenBatch;
 
 use super::compression::Compression;
 use super::{ErrorCode, Layout, PulsarLayout, Refusal, key_hash};

@@ -66,6 +66,7 @@ fn check(body: &[u8]) -> Result<Layout, ErrorCode> {
 fn convert(body: &[u8]) -> Converted {
     let (layout, count) = (check(body).unwrap(), Body::parse(body).unwrap().count());
     let header = EntryHeader {
+        track: Default::default(),
         partition: PartitionId(1),
         first_offset: 10,
         count,

@@ -125,6 +125,7 @@ impl Encoder {
                         .map(|name| self.builder.create_string(&name)),
                     type_: to_wire(&TYPES, subscribe.kind),
                     start: subscribe.start,
+                    compacted: subscribe.reads_compacted,
                     consumer: Some(self.builder.create_string(&subscribe.consumer)),
                 };
                 frame!(self, out, to, 0, Subscribe, arguments);

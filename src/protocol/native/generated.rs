@@ -1491,6 +1491,7 @@ impl<'a> Subscribe<'a> {
   pub const VT_TYPE_: ::flatbuffers::VOffsetT = 8;
   pub const VT_START: ::flatbuffers::VOffsetT = 10;
   pub const VT_CONSUMER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_COMPACTED: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1506,6 +1507,7 @@ impl<'a> Subscribe<'a> {
     builder.add_partition(args.partition);
     if let Some(x) = args.consumer { builder.add_consumer(x); }
     if let Some(x) = args.subscription { builder.add_subscription(x); }
+    builder.add_compacted(args.compacted);
     builder.add_type_(args.type_);
     builder.finish()
   }
@@ -1549,6 +1551,15 @@ impl<'a> Subscribe<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Subscribe::VT_CONSUMER, None)}
   }
+  /// Takes only the latest message of each key, as far as the partition has been compacted.
+  /// For a reader, and for an exclusive or failover consumer.
+  #[inline]
+  pub fn compacted(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Subscribe::VT_COMPACTED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Subscribe<'_> {
@@ -1562,6 +1573,7 @@ impl ::flatbuffers::Verifiable for Subscribe<'_> {
      .visit_field::<SubscriptionType>("type_", Self::VT_TYPE_, false)?
      .visit_field::<u64>("start", Self::VT_START, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("consumer", Self::VT_CONSUMER, false)?
+     .visit_field::<bool>("compacted", Self::VT_COMPACTED, false)?
      .finish();
     Ok(())
   }
@@ -1572,6 +1584,7 @@ pub struct SubscribeArgs<'a> {
     pub type_: SubscriptionType,
     pub start: u64,
     pub consumer: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub compacted: bool,
 }
 impl<'a> Default for SubscribeArgs<'a> {
   #[inline]
@@ -1582,6 +1595,7 @@ impl<'a> Default for SubscribeArgs<'a> {
       type_: SubscriptionType::Exclusive,
       start: 0,
       consumer: None,
+      compacted: false,
     }
   }
 }
@@ -1612,6 +1626,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubscribeBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Subscribe::VT_CONSUMER, consumer);
   }
   #[inline]
+  pub fn add_compacted(&mut self, compacted: bool) {
+    self.fbb_.push_slot::<bool>(Subscribe::VT_COMPACTED, compacted, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubscribeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubscribeBuilder {
@@ -1634,6 +1652,7 @@ impl ::core::fmt::Debug for Subscribe<'_> {
       ds.field("type_", &self.type_());
       ds.field("start", &self.start());
       ds.field("consumer", &self.consumer());
+      ds.field("compacted", &self.compacted());
       ds.finish()
   }
 }

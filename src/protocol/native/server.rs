@@ -129,6 +129,7 @@ fn decode_op(header: &wire::Frame<'_>) -> Option<Op> {
                 kind: from_wire(&TYPES, subscribe.type_())?,
                 start: subscribe.start(),
                 consumer: subscribe.consumer().unwrap_or_default().into(),
+                reads_compacted: subscribe.compacted(),
                 terms: None,
             })
         }

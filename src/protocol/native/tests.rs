@@ -24,6 +24,7 @@ fn decode(frame: &Bytes) -> Result<Inbound, Refusal> {
 fn ops() -> Vec<(u64, Op)> {
     let partition = PartitionId(u64::MAX - 1);
     let subscribe = Subscribe {
+        reads_compacted: false,
         terms: None,
         partition,
         subscription: Some("ü".into()),

@@ -81,12 +81,8 @@ impl Session {
         let kind =
             kind.and_then(|kind| [Exclusive, Shared, Failover, KeyShared].get(kind).copied());
         let kind = kind.ok_or_else(|| Refusal::malformed("the subscription's type is unknown"))?;
-        if asked.read_compacted() && !(kind.allows_cumulative_acks() && topic.is_persistent()) {
-            return Err(Refusal::not_allowed(
-                "only an exclusive or failover consumer of a persistent topic can read it compacted",
-            ));
-        }
         let (is_transient, may_create) = (!asked.durable(), asked.may_create_topic());
+        let reads_compacted = asked.read_compacted();
         let start = if asked.from_earliest() { 0 } else { Offset::MAX };
         let rollback_s =
             asked.rollback_seconds.filter(|seconds| *seconds > 0 && topic.is_persistent());
@@ -125,6 +121,7 @@ impl Session {
                 kind,
                 start,
                 consumer: label("consumer", asked.name)?.unwrap_or_default(),
+                reads_compacted,
                 terms: None,
             },
             terms,

@@ -1,0 +1,162 @@
+//! Which of a partition's offsets it still has, and on which track.
+
+use std::ops::Range;
+
+use super::cache::{Cache, Cached};
+use super::journal::{Decoder, Encoder};
+use super::terms::Shape;
+use crate::model::{Layout, Offset, PulsarLayout, TrackId};
+
+#[derive(Debug, Default)]
+pub struct Holdings {
+    pub track: TrackId,
+    /// Where the track's first entry starts. What is below it has gone by retention.
+    pub start: Offset,
+    /// That entry was appended at this time or later.
+    pub oldest_ms: u64,
+    /// What a repair has given up, in order. Any other offset that the track lacks is an error.
+    pub gaps: Vec<Range<Offset>>,
+    pub compacted: Option<Box<Compacted>>,
+}
+
+/// The latest message of each key below a horizon. Retention stops at the horizon, and leaves these alone.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Compacted {
+    pub track: TrackId,
+    pub horizon: Offset,
+    pub messages: u64,
+    /// The last of them, and its entry.
+    pub last: Option<(Offset, Shape)>,
+}
+
+pub enum Look<'a> {
+    /// In this entry, which has the messages from there up to that offset.
+    Entry(&'a Cached, Offset),
+    /// So is everything up to this offset.
+    Gone(Offset),
+    OnDisk(TrackId),
+}
+
+impl Holdings {
+    pub fn horizon(&self) -> Offset {
+        self.compacted.as_ref().map_or(0, |compacted| compacted.horizon)
+    }
+
+    pub fn compacted_track(&self) -> Option<TrackId> {
+        self.compacted.as_ref().map(|compacted| compacted.track)
+    }
+
+    pub fn tracks(&self) -> impl Iterator<Item = TrackId> + use<> {
+        [self.track].into_iter().chain(self.compacted_track())
+    }
+
+    /// The lowest offset where a cursor makes sense.
+    pub fn earliest(&self) -> Offset {
+        if self.compacted.is_some() { 0 } else { self.start }
+    }
+
+    /// The first offset from this one on that the track has, or will have.
+    pub fn next_kept(&self, offset: Offset) -> Offset {
+        let offset = offset.max(self.start);
+        let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
+        gap.filter(|gap| gap.start <= offset).map_or(offset, |gap| gap.end)
+    }
+
+    /// The last offset below `end` that the track has.
+    pub fn last_kept(&self, end: Offset) -> Option<Offset> {
+        let end = self.gaps.last().filter(|gap| gap.end == end).map_or(end, |gap| gap.start);
+        end.checked_sub(1).filter(|last| *last >= self.start)
+    }
+
+    /// What a consumer reads compacted, and below which offset. `since` is the horizon when it began.
+    ///
+    /// It goes over to the full track there if it still can. A later compaction drops tombstones too,
+    /// and a consumer that had seen their keys would never learn that they were deleted.
+    pub fn compacted_for(&self, since: Option<Offset>) -> Option<(&Compacted, Offset)> {
+        let compacted = self.compacted.as_deref()?;
+        Some((compacted, since?.max(self.start).min(compacted.horizon)))
+    }
+
+    /// Where the message at a committed offset is. `since` is present for those who read compacted.
+    pub fn look<'a>(&self, cache: &'a Cache, offset: Offset, since: Option<Offset>) -> Look<'a> {
+        let Some((compacted, below)) =
+            self.compacted_for(since).filter(|(_, below)| offset < *below)
+        else {
+            let next = self.next_kept(offset);
+            return match cache.get(self.track, offset) {
+                _ if next > offset => Look::Gone(next),
+                Some(entry) => Look::Entry(entry, entry.header.offsets().end),
+                None => Look::OnDisk(self.track),
+            };
+        };
+        if compacted.last.is_none_or(|(last, _)| last < offset) {
+            return Look::Gone(below);
+        }
+        let Some(entry) = cache.get(compacted.track, offset) else {
+            return Look::OnDisk(compacted.track);
+        };
+        match entry.kept_from(offset) {
+            run if run.start > offset => Look::Gone(run.start.min(below)),
+            run => Look::Entry(entry, run.end),
+        }
+    }
+
+    pub fn encode(&self, out: &mut Encoder) {
+        out.numbers([self.track.0, self.start, self.oldest_ms])
+            .ranges(self.gaps.len(), self.gaps.iter().cloned());
+        out.numbers([self.compacted.is_some().into()]);
+        self.compacted.iter().for_each(|compacted| compacted.encode(out));
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Option<Self> {
+        Some(Self {
+            track: TrackId(input.number()?),
+            start: input.number()?,
+            oldest_ms: input.number()?,
+            gaps: input.ranges()?,
+            compacted: if input.number()? != 0 {
+                Some(Box::new(Compacted::decode(input)?))
+            } else {
+                None
+            },
+        })
+    }
+}
+
+impl Compacted {
+    pub fn encode(&self, out: &mut Encoder) {
+        out.numbers([self.track.0, self.horizon, self.messages, self.last.is_some().into()]);
+        if let Some((offset, shape)) = self.last {
+            let layout = match shape.layout {
+                Layout::Native => 0,
+                Layout::Pulsar(pulsar) => {
+                    1 | u64::from(pulsar.is_batch) << 1 | u64::from(pulsar.is_sealed) << 2
+                }
+            };
+            out.numbers([offset, shape.first_offset, shape.count.into(), layout]);
+        }
+    }
+
+    pub fn decode(input: &mut Decoder<'_>) -> Option<Self> {
+        let (track, horizon, messages) =
+            (TrackId(input.number()?), input.number()?, input.number()?);
+        let mut last = None;
+        if input.number()? != 0 {
+            let (offset, first_offset, count) =
+                (input.number()?, input.number()?, input.number()?.try_into().ok()?);
+            let layout = match input.number()? {
+                0 => Layout::Native,
+                bits => Layout::Pulsar(PulsarLayout {
+                    is_batch: bits & 2 != 0,
+                    is_sealed: bits & 4 != 0,
+                    ..Default::default()
+                }),
+            };
+            first_offset
+                .checked_add(u64::from(count))
+                .filter(|end| (first_offset..*end).contains(&offset))?;
+            last = Some((offset, Shape { first_offset, count, layout }));
+        }
+        Some(Self { track, horizon, messages, last })
+    }
+}

@@ -1,0 +1,162 @@
+//! A partition's state, and how the catalog's word brings one into a shard and takes it out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::access::{self, Gate};
+use super::delays::Delays;
+use super::holdings::Holdings;
+use super::moves::Movement;
+use super::produce::Producer;
+use super::retention::Review;
+use super::terms::Shape;
+use super::{AfterCommit, Broker, LogCommand, SubscriptionId, Task};
+use crate::model::policy::Rules;
+use crate::model::{EntryHeader, Offset, PartitionId, ProducerId, Refusal};
+
+/// What the catalog says of a partition.
+#[derive(Clone, Debug)]
+pub struct PartitionSpec<'a> {
+    pub id: PartitionId,
+    pub name: &'a Arc<str>,
+    pub persistent: bool,
+    /// Its place in its topic, if that has partitions.
+    pub index: Option<u32>,
+    pub rules: Rules,
+    /// Subscriptions that its topic had when it was added. They start at its first message.
+    pub inherited: &'a [String],
+}
+
+#[derive(Default)]
+pub(super) struct Partition {
+    /// For messages.
+    pub name: Arc<str>,
+    pub non_persistent: bool,
+    pub index: Option<u32>,
+    pub rules: Rules,
+    /// The offset that the next message will get.
+    pub appended: Offset,
+    /// Messages below this are durable. Only they are acknowledged or delivered.
+    pub committed: Offset,
+    pub holdings: Holdings,
+    pub review: Review,
+    pub movement: Option<Movement>,
+    /// The last committed entry, unless that is from before the start.
+    pub last: Option<Shape>,
+    pub publish_mark_ms: u64,
+    /// Since the start.
+    pub bytes_in: u64,
+    pub gate: Gate,
+    pub producers: BTreeMap<ProducerId, Producer>,
+    pub subscriptions: BTreeMap<String, SubscriptionId>,
+    pub tasks: BTreeSet<Task>,
+    pub delays: Delays,
+    /// Until then new entries are cached for fetches, which leave no task between two of them.
+    pub fetched_until_ms: u64,
+    /// Runs of its tasks since its cached entries were last looked over.
+    pub runs: usize,
+}
+
+impl Partition {
+    /// Whether a named producer's resends are stored once.
+    pub fn deduplicates(&self) -> bool {
+        self.rules.deduplicates && !self.non_persistent
+    }
+
+    /// Counts an entry that has been appended.
+    #[inline]
+    pub fn extend(&mut self, header: &EntryHeader) {
+        if self.appended == self.holdings.start {
+            self.holdings.oldest_ms = header.append_time_ms;
+        }
+        (self.appended, self.publish_mark_ms) = (header.offsets().end, header.publish_mark_ms);
+    }
+
+    /// The nearest offset where a cursor can be.
+    pub fn clamp(&self, offset: Offset) -> Offset {
+        offset.max(self.holdings.earliest()).min(self.committed)
+    }
+}
+
+impl Broker {
+    pub(super) fn partition_or_new(&mut self, id: PartitionId) -> &mut Partition {
+        let new = || Partition {
+            holdings: Holdings { track: id.into(), ..Holdings::default() },
+            ..Partition::default()
+        };
+        self.partitions.entry(id).or_insert_with(|| Box::new(new()))
+    }
+
+    /// Each must be given to [`Broker::handle_partition`] after a start, or nothing of it is ever deleted.
+    pub fn partitions(&self) -> Vec<PartitionId> {
+        let mut ids: Vec<_> = self.partitions.keys().copied().collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn has_partition(&self, id: PartitionId) -> bool {
+        self.partitions.contains_key(&id)
+    }
+
+    /// Must come before each request that names the partition, and when its policies have changed.
+    pub fn handle_partition(&mut self, spec: &PartitionSpec<'_>) {
+        let is_new = !self.has_partition(spec.id);
+        let partition = self.partition_or_new(spec.id);
+        (partition.name, partition.non_persistent) = (spec.name.clone(), !spec.persistent);
+        let before = std::mem::replace(&mut partition.rules, spec.rules);
+        partition.index = spec.index;
+        partition.movement.take_if(|movement| *movement == Movement::Adopted);
+        if before != spec.rules {
+            partition.reset_review();
+            self.touch(spec.id);
+        }
+        if spec.rules.requires_encryption && !before.requires_encryption {
+            let reason = access::needs_encryption(spec.name);
+            self.evict_producers(spec.id, &reason, |named| {
+                !named.is_some_and(|named| named.encrypts)
+            });
+        }
+        if is_new && spec.persistent && !spec.inherited.is_empty() {
+            self.create_subscriptions(spec.id, spec.inherited, 0);
+        }
+    }
+
+    /// The partition has been deleted from the catalog.
+    pub fn handle_deleted(&mut self, id: PartitionId) {
+        self.drop_arrival(id);
+        self.departed.remove(&id);
+        let Some(partition) = self.partitions.get(&id) else { return };
+        self.close_clients(
+            id,
+            &Refusal::not_found(format!("topic {} has been deleted", partition.name)),
+        );
+        self.cancel_compaction(id);
+        let Some(partition) = self.remove_partition(id) else { return };
+        for track in partition.holdings.tracks() {
+            self.cache.discard_below(track, Offset::MAX);
+            // It waits only for its own entries. On a full disk, other records may be waiting for its space.
+            if partition.committed < partition.appended {
+                self.after_commit(AfterCommit::Command(LogCommand::Forget(track)));
+            } else {
+                self.commands.push_back(LogCommand::Forget(track));
+            }
+        }
+    }
+
+    /// Ends whatever reads or writes the partition.
+    pub(super) fn close_clients(&mut self, id: PartitionId, reason: &Refusal) {
+        for task in self.partitions[&id].tasks.clone() {
+            self.fail_task(task, reason);
+        }
+        self.evict_producers(id, reason, |_| true);
+    }
+
+    /// Drops a partition that has no clients, with its subscriptions.
+    pub(super) fn remove_partition(&mut self, id: PartitionId) -> Option<Box<Partition>> {
+        self.drop_delays(id);
+        let mut partition = self.partitions.remove(&id)?;
+        partition.subscriptions.values().for_each(|id| _ = self.subscriptions.remove(id));
+        self.reviews.forget(id, &mut partition.review);
+        Some(partition)
+    }
+}

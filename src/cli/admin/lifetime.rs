@@ -1,0 +1,151 @@
+//! The flags that say how long the messages of a namespace or a topic live.
+
+use clap::Args;
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+use super::http::Api;
+use crate::cli::Failure;
+use crate::cli::config::values;
+use crate::model::policy::Retention;
+use crate::model::units::{format_millis, format_size};
+
+#[derive(Clone, Copy)]
+enum Setting<T> {
+    Inherit,
+    To(T),
+}
+
+fn setting<T>(text: &str, parse: fn(&str) -> Result<T, String>) -> Result<Setting<T>, String> {
+    if text.trim().eq_ignore_ascii_case("inherit") {
+        Ok(Setting::Inherit)
+    } else {
+        parse(text).map(Setting::To)
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "How long messages live (`inherit` unsets one)")]
+pub struct Lifetime {
+    /// Keep what every subscription has acked until it is this old: a duration, 0 or unlimited
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = |text: &str| setting(text, values::retention_time))]
+    retention_time: Option<Setting<Option<u64>>>,
+    /// Keep it only while its partition holds no more than this: a size, 0 or unlimited
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true, value_parser = |text: &str| setting(text, values::retention_size))]
+    retention_size: Option<Setting<Option<u64>>>,
+    /// Delete messages at this age even if they are not acked, or off. It sets --retention-time too, unless retention is given
+    #[arg(long, value_name = "DURATION", value_parser = |text: &str| setting(text, values::message_ttl))]
+    message_ttl: Option<Setting<u64>>,
+    /// Compact a partition whenever it has this much that is new, or off
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| setting(text, values::compaction_threshold))]
+    compaction_threshold: Option<Setting<u64>>,
+}
+
+/// The retention in force at `path`.
+fn applied_retention(api: &Api, path: &str) -> Result<Retention, Failure> {
+    crate::control::retention(&api.get(&format!("{path}/retention?applied=true"))?)
+        .ok_or_else(|| api.not_a_broker())
+}
+
+impl Lifetime {
+    pub fn is_empty(&self) -> bool {
+        self.retention_time.is_none()
+            && self.retention_size.is_none()
+            && self.message_ttl.is_none()
+            && self.compaction_threshold.is_none()
+    }
+
+    /// Refuses what [`Lifetime::apply`] could not do, so that nothing is created first.
+    pub(super) fn check(&self) -> Result<(), Failure> {
+        let keeps = |limit: Option<u64>| limit != Some(0);
+        match (self.retention_time, self.retention_size) {
+            (Some(Setting::Inherit), Some(Setting::To(_)))
+            | (Some(Setting::To(_)), Some(Setting::Inherit)) => Err(Failure::usage(
+                "retention is inherited whole; give both limits a value, or neither",
+            )),
+            (Some(Setting::To(time)), Some(Setting::To(size))) if keeps(time) != keeps(size) => {
+                Err(Failure::usage(
+                    "a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited",
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// `path` is that of a namespace or a topic.
+    pub(super) fn apply(&self, api: &Api, path: &str) -> Result<(), Failure> {
+        let set = |policy: &str, value: Setting<Value>| match value {
+            Setting::Inherit => {
+                api.call(Method::DELETE, &format!("{path}/{policy}"), &Value::Null).map(drop)
+            }
+            Setting::To(value) => {
+                api.call(Method::POST, &format!("{path}/{policy}"), &value).map(drop)
+            }
+        };
+        let map = |setting, to_json: fn(u64) -> Value| match setting {
+            Setting::Inherit => Setting::Inherit,
+            Setting::To(number) => Setting::To(to_json(number)),
+        };
+        // First, so that a shorter retention deletes no key's latest message.
+        self.compaction_threshold
+            .map_or(Ok(()), |bytes| set("compactionThreshold", map(bytes, Value::from)))?;
+        self.message_ttl.map_or(Ok(()), |ttl| {
+            set("messageTTL", map(ttl, |millis| json!(millis as f64 / 1000.0)))
+        })?;
+        self.retention(api, path)?.map_or(Ok(()), |retention| set("retention", retention))
+    }
+
+    fn retention(&self, api: &Api, path: &str) -> Result<Option<Setting<Value>>, Failure> {
+        let (time_ms, size_bytes) =
+            match (self.retention_time, self.retention_size, self.message_ttl) {
+                (Some(Setting::Inherit), ..) | (_, Some(Setting::Inherit), _) => {
+                    return Ok(Some(Setting::Inherit));
+                }
+                (None, None, Some(Setting::To(ttl_ms @ 1..))) => {
+                    (Some(Setting::To(Some(ttl_ms))), None)
+                }
+                (None, None, _) => return Ok(None),
+                (time_ms, size_bytes, _) => (time_ms, size_bytes),
+            };
+        // The limit that is not given stays as it is, unless that would keep nothing.
+        let was = Some(applied_retention(api, path)?)
+            .filter(|was| !was.keeps_nothing())
+            .unwrap_or_default();
+        let or = |given, was| if let Some(Setting::To(limit)) = given { limit } else { was };
+        let retention = Retention {
+            time_ms: or(time_ms, was.time_ms),
+            size_bytes: or(size_bytes, was.size_bytes),
+        };
+        Ok(Some(Setting::To(crate::control::retention_json(retention.normal()))))
+    }
+}
+
+/// What is in force at `path`: its retention, its TTL and its compaction threshold.
+pub(super) fn describe(api: &Api, path: &str) -> Result<[String; 3], Failure> {
+    let retention = applied_retention(api, path)?;
+    let limits: Vec<_> = retention
+        .time_ms
+        .map(format_millis)
+        .into_iter()
+        .chain(retention.size_bytes.map(format_size))
+        .collect();
+    let retention = match limits.join(" or ") {
+        _ if retention.keeps_nothing() => "0".into(),
+        text if text.is_empty() => "unlimited".into(),
+        text => text,
+    };
+    let or_off = |policy: &str, scale: f64, format: fn(u64) -> String| {
+        let number = api
+            .get(&format!("{path}/{policy}?applied=true"))?
+            .as_f64()
+            .filter(|number| *number > 0.0);
+        Ok::<_, Failure>(
+            number.map_or("off".into(), |number| format((number * scale).round() as u64)),
+        )
+    };
+    Ok([
+        retention,
+        or_off("messageTTL", 1000.0, format_millis)?,
+        or_off("compactionThreshold", 1.0, format_size)?,
+    ])
+}

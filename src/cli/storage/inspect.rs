@@ -1,0 +1,187 @@
+//! Reads every byte of a data directory that no broker is using, and says what is wrong with it.
+
+use std::ops::Range;
+use std::path::Path;
+use std::{fs, io};
+
+use futures_lite::future::block_on;
+use serde_json::{Value, json};
+
+use crate::broker::{Loss, Salvage};
+use crate::catalog::{FileStore, Snapshot};
+use crate::cli::Failure;
+use crate::cli::output::{bytes_bar, counted};
+use crate::log::{self, Survey};
+use crate::model::{Offset, ShardId, TrackId};
+use crate::runtime::{LocalDisk, files};
+use crate::shard::data_dir;
+
+pub struct Shard {
+    pub id: ShardId,
+    disk: LocalDisk,
+    survey: Survey,
+    losses: Vec<Loss>,
+    lost_changes: u64,
+    /// What a repair would go on from.
+    state: (Vec<u8>, Vec<(TrackId, Offset)>),
+}
+
+impl Shard {
+    /// What is wrong, each with its file.
+    fn problems(&self) -> Vec<String> {
+        let mut problems: Vec<_> = self.survey.problems.iter().map(ToString::to_string).collect();
+        if problems.is_empty() && (!self.losses.is_empty() || self.lost_changes > 0) {
+            problems.push(format!(
+                "the files of shard {} are whole, and do not agree with each other",
+                self.id
+            ));
+        }
+        problems
+    }
+
+    pub fn is_sound(&self) -> bool {
+        self.problems().is_empty()
+    }
+
+    pub fn repair(&self) -> Result<(), Failure> {
+        block_on(log::repair(&self.disk, &self.survey, &self.state.0, &self.state.1))
+            .map_err(Failure::failed)
+    }
+}
+
+pub struct Inspection {
+    catalog: Snapshot,
+    pub shards: Vec<Shard>,
+}
+
+fn names_in(directory: &Path) -> io::Result<Vec<String>> {
+    fs::read_dir(directory)?
+        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+        .collect()
+}
+
+/// The caller must keep brokers out of it.
+pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
+    data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
+    let catalog = FileStore::inspect(path).and_then(|(items, _)| Snapshot::of(items));
+    let catalog = catalog.map_err(|error| {
+        Failure::failed(format!("{error}; a catalog cannot be repaired, so restore a backup"))
+    })?;
+    let mut total_bytes = 0;
+    files::each_size(path, &mut |_, size_bytes| total_bytes += size_bytes)
+        .map_err(Failure::failed)?;
+    let (bar, mut shards) = (bytes_bar(total_bytes), Vec::new());
+    for id in (0..catalog.broker.shards).map(ShardId) {
+        let directory = data_dir::shard_directory(path, id);
+        let unreadable = |error| {
+            Failure::failed(format!(
+                "cannot read {}: {error}; if it is lost, create it empty and run `geminga repair`",
+                directory.display()
+            ))
+        };
+        let (names, disk) = (
+            names_in(&directory).map_err(unreadable)?,
+            LocalDisk::blocking(directory.clone()).map_err(unreadable)?,
+        );
+        let mut salvage = Salvage::new(|partition| catalog.keeps_on(id, partition));
+        let survey =
+            block_on(log::survey(&disk, &names, &mut salvage, &|size_bytes| bar.inc(size_bytes)))
+                .map_err(Failure::failed)?;
+        data_dir::check_known(&directory, &catalog, salvage.partitions())
+            .map_err(Failure::failed)?;
+        let (losses, state) = (salvage.give_up(), salvage.state());
+        shards.push(Shard { id, disk, survey, losses, lost_changes: salvage.lost_changes, state });
+    }
+    bar.finish_and_clear();
+    Ok(Inspection { catalog, shards })
+}
+
+fn listed(ranges: &[Range<Offset>]) -> String {
+    let one = |range: &Range<Offset>| match range.end - range.start {
+        1 => range.start.to_string(),
+        _ => format!("{} to {}", range.start, range.end - 1),
+    };
+    ranges.iter().map(one).collect::<Vec<_>>().join(", ")
+}
+
+impl Inspection {
+    pub fn problems(&self) -> Vec<String> {
+        self.shards.iter().flat_map(Shard::problems).collect()
+    }
+
+    pub fn summary(&self) -> String {
+        let sum =
+            |field: fn(&Survey) -> u64| self.shards.iter().map(|shard| field(&shard.survey)).sum();
+        format!(
+            "{} on {}, with {} in {}",
+            counted(self.catalog.partition_count() as u64, "partition"),
+            counted(self.shards.len() as u64, "shard"),
+            format_args!("{} stored batches", sum(|survey| survey.entries)),
+            counted(sum(|survey| survey.files), "log file"),
+        )
+    }
+
+    fn losses(&self) -> impl Iterator<Item = (&str, &Loss)> {
+        let losses = self.shards.iter().flat_map(|shard| &shard.losses);
+        losses.map(|loss| {
+            (self.catalog.partition(loss.partition).map_or("", |found| &*found.name), loss)
+        })
+    }
+
+    /// What a repair gives up that has no offsets.
+    fn doubts(&self) -> Vec<String> {
+        let mut doubts = Vec::new();
+        for Shard { id, survey, lost_changes, .. } in &self.shards {
+            if survey.has_no_checkpoint {
+                doubts.push(format!("shard {id}: its subscriptions, compactions and producer sequences, but for those that the log still has"));
+            }
+            if survey.has_unknown_loss && !survey.has_no_checkpoint {
+                doubts.push(format!(
+                    "shard {id}: records that cannot be identified, which may be acks, subscriptions or a partition's last messages; the offsets of those would be given out again"
+                ));
+            }
+            if *lost_changes > 0 {
+                doubts.push(format!(
+                    "shard {id}: {} of state, such as acks, whose messages would come again",
+                    counted(*lost_changes, "change")
+                ));
+            }
+        }
+        doubts
+    }
+
+    /// Everything that a repair gives up, a line each.
+    pub fn costs(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for (name, Loss { offsets, compacted: (count, within), .. }) in self.losses() {
+            if !offsets.is_empty() {
+                let count =
+                    counted(offsets.iter().map(|range| range.end - range.start).sum(), "message");
+                lines.push(format!("{name}: offsets {} ({count})", listed(offsets)));
+            }
+            if *count > 0 {
+                let place = if within.is_empty() {
+                    String::new()
+                } else {
+                    format!(", in the batches at offsets {}", listed(within))
+                };
+                lines.push(format!(
+                    "{name}: {} that compaction had kept{place}",
+                    counted(*count, "message")
+                ));
+            }
+        }
+        [lines, self.doubts()].concat()
+    }
+
+    pub fn to_json(&self) -> Value {
+        let pairs = |ranges: &[Range<Offset>]| {
+            ranges.iter().map(|range| [range.start, range.end - 1]).collect::<Vec<_>>()
+        };
+        let losses = self.losses().map(|(name, loss)| {
+            json!({ "topic": name, "offsets": pairs(&loss.offsets), "compactedMessages": loss.compacted.0, "compactedBatches": pairs(&loss.compacted.1) })
+        });
+        let problems = self.problems();
+        json!({ "isSound": problems.is_empty(), "problems": problems, "losses": losses.collect::<Vec<_>>(), "doubts": self.doubts() })
+    }
+}

@@ -1,0 +1,89 @@
+//! `geminga rebalance`.
+
+use std::time::Duration;
+
+use clap::Args;
+use indicatif::ProgressBar;
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+use crate::cli::admin::Report;
+use crate::cli::admin::http::Api;
+use crate::cli::output::{counted, table};
+use crate::cli::{Endpoints, Failure};
+use crate::model::TopicName;
+use crate::model::units::format_size;
+
+/// Move partitions between shards while clients run, so that each has as many as the others
+///
+/// A partition is copied first. Its clients are then closed for a moment, and come back by
+/// themselves. The moves go on in the broker if this command is interrupted.
+#[derive(Args)]
+#[command(after_help = "Example:\n  geminga rebalance orders-partition-3 --to 1")]
+pub struct Arguments {
+    /// Only this topic or partition [default: all]
+    topic: Option<TopicName>,
+    /// Move all of it to this shard
+    #[arg(long, value_name = "SHARD", requires = "topic")]
+    to: Option<u32>,
+    /// List the moves, and make none
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+pub fn run(arguments: &Arguments) -> Result<(), Failure> {
+    let api = Api::new(&arguments.endpoints)?;
+    let asked = json!({ "topic": arguments.topic.as_ref().map(ToString::to_string), "shard": arguments.to });
+    let mut json =
+        api.call(Method::POST, &format!("rebalance?dryRun={}", arguments.dry_run), &asked)?;
+    let moves = json["moves"].as_array().ok_or_else(|| api.not_a_broker())?;
+    let text = if moves.is_empty() {
+        "nothing needs to move".into()
+    } else if arguments.dry_run {
+        let row = |one: &Value| {
+            vec![
+                one["topic"].as_str().unwrap_or_default().into(),
+                one["from"].to_string(),
+                one["to"].to_string(),
+            ]
+        };
+        let heading = ["PARTITION", "FROM SHARD", "TO SHARD"].map(String::from).to_vec();
+        table(&[heading].into_iter().chain(moves.iter().map(row)).collect::<Vec<_>>())
+    } else {
+        let done = follow(&api, &json["id"], moves.len())?;
+        let [moved, copied_bytes] =
+            ["moved", "copiedBytes"].map(|field| done[field].as_u64().unwrap_or(0));
+        (json["moved"], json["copiedBytes"]) = (moved.into(), copied_bytes.into());
+        format!("moved {} with {}", counted(moved, "partition"), format_size(copied_bytes))
+    };
+    Report { text, json }.print(arguments.json)
+}
+
+/// Waits for the job, and returns its last status.
+fn follow(api: &Api, id: &Value, moves: usize) -> Result<Value, Failure> {
+    let bar = ProgressBar::new(moves as u64);
+    let status = loop {
+        let status = api.get("rebalance")?;
+        if status["id"] != *id || status["isRunning"] != true {
+            break status;
+        }
+        bar.set_position(status["moved"].as_u64().unwrap_or(0));
+        std::thread::sleep(Duration::from_millis(50));
+    };
+    bar.finish_and_clear();
+    match status["errors"][0].as_str() {
+        _ if status["id"] != *id => Err(Failure::failed(
+            "the broker has restarted or begun another rebalance; each partition is whole, so run this again",
+        )),
+        Some(first) => Err(Failure::failed(format!(
+            "{} of {} moves failed; {first}",
+            status["failed"], status["planned"]
+        ))),
+        None => Ok(status),
+    }
+}

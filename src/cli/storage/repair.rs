@@ -1,0 +1,95 @@
+//! `geminga verify` and `geminga repair`.
+
+use std::io::{self, BufRead, Read};
+
+use clap::Args;
+
+use super::Directory;
+use super::inspect::{Inspection, inspect};
+use crate::cli::Failure;
+use crate::cli::admin::Report;
+use crate::cli::output::{counted, note, print};
+use crate::log::DAMAGED_ENDING;
+use crate::shard::data_dir;
+
+/// Check every file of a data directory or a backup, and change nothing
+///
+/// It exits with 1 if anything is damaged, and says what a repair would give up. To check a broker
+/// that is running, back it up.
+#[derive(Args)]
+pub struct Verify {
+    #[command(flatten)]
+    directory: Directory,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Make a damaged data directory open again, by giving up what cannot be read
+///
+/// It lists the offsets that it would give up, and asks first. Consumers then pass over those, and
+/// all others stay as they are. Damaged files are renamed, and not removed.
+#[derive(Args)]
+pub struct Repair {
+    #[command(flatten)]
+    directory: Directory,
+    /// Do not ask
+    #[arg(long, short)]
+    yes: bool,
+}
+
+fn describe(found: &Inspection) -> String {
+    let (problems, costs) = (found.problems(), found.costs());
+    match (problems.join("\n"), costs.join("\n  ")) {
+        _ if problems.is_empty() => format!("all is sound: {}", found.summary()),
+        (problems, _) if costs.is_empty() => format!("{problems}\n\nA repair gives up nothing."),
+        (problems, costs) => format!("{problems}\n\nA repair gives up:\n  {costs}"),
+    }
+}
+
+pub fn verify(arguments: &Verify) -> Result<(), Failure> {
+    let path = &arguments.directory.data_dir;
+    let _lock = data_dir::take_to_read(path).map_err(Failure::failed)?;
+    let found = inspect(path)?;
+    Report { text: describe(&found), json: found.to_json() }.print(arguments.json)?;
+    match found.problems().len() {
+        0 => Ok(()),
+        count => Err(Failure::failed(format!(
+            "{} has {}; restore a backup, or run `geminga repair`",
+            path.display(),
+            counted(count as u64, "problem")
+        ))),
+    }
+}
+
+fn is_agreed() -> Result<bool, Failure> {
+    note("Repair it? Type yes to go on.");
+    let mut answer = String::new();
+    io::stdin()
+        .lock()
+        .take(100)
+        .read_line(&mut answer)
+        .map_err(|error| Failure::failed(format!("cannot read the answer: {error}")))?;
+    Ok(["yes", "y"].contains(&answer.trim().to_lowercase().as_str()))
+}
+
+pub fn repair(arguments: &Repair) -> Result<(), Failure> {
+    let path = &arguments.directory.data_dir;
+    let _lock = data_dir::take_to_read(path)
+        .map(drop)
+        .and_then(|()| data_dir::take(path))
+        .map_err(Failure::failed)?;
+    let found = inspect(path)?;
+    print(describe(&found))?;
+    if found.problems().is_empty() {
+        return Ok(());
+    }
+    if !(arguments.yes || is_agreed()?) {
+        return Err(Failure::failed("nothing was changed; answer yes, or add --yes"));
+    }
+    found.shards.iter().filter(|shard| !shard.is_sound()).try_for_each(|shard| shard.repair())?;
+    print(format_args!(
+        "repaired {}; any damaged log file is kept, with the ending {DAMAGED_ENDING}",
+        path.display()
+    ))
+}

@@ -1,0 +1,175 @@
+//! Backups of a running broker: a list of files that make a whole data directory, and their bytes.
+//!
+//! A client fetches them piece by piece. The shards give up no file meanwhile, so a backup that nobody
+//! has asked about for a minute is ended.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::{delete, get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use serde_json::{Value, json};
+
+use super::extract::Target;
+use super::messages::Held;
+use super::{Admin, Api, DONE, answer};
+use crate::catalog::FileStore;
+use crate::log::backup::{Contents, Files};
+use crate::model::{ErrorCode, Refusal, ShardId};
+use crate::runtime::files::read_uncached;
+use crate::shard::{Hold, data_dir};
+
+const PIECE_BYTES: u64 = 4 << 20;
+const LEASE: Duration = Duration::from_secs(60);
+const MAX_BACKUPS: usize = 4;
+
+pub(super) fn routes() -> Router<Admin> {
+    Router::new()
+        .route("/backups", post(begin))
+        .route("/backups/{id}", delete(end))
+        .route("/backups/{id}/{file}/{from}", get(piece))
+}
+
+struct Part {
+    /// Within the data directory.
+    path: PathBuf,
+    size_bytes: u64,
+    /// `None` if it is read from that path.
+    bytes: Option<Vec<u8>>,
+}
+
+struct Backup {
+    parts: Vec<Part>,
+    used_at: Mutex<Instant>,
+    _holds: Vec<Hold>,
+}
+
+#[derive(Default)]
+pub struct Backups(Mutex<BTreeMap<u64, Arc<Backup>>>);
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Backups {
+    pub fn count(&self) -> usize {
+        locked(&self.0).len()
+    }
+}
+
+fn failed(error: impl std::fmt::Display) -> Refusal {
+    Refusal::new(ErrorCode::Damaged, format!("cannot back up: {error}"))
+}
+
+/// The catalog is last, since without it a directory does not open.
+fn list_parts(data_dir: &std::path::Path, shards: Vec<Files>) -> Result<Vec<Part>, Refusal> {
+    let whole = |path: PathBuf, bytes: Vec<u8>| Part {
+        path,
+        size_bytes: bytes.len() as u64,
+        bytes: Some(bytes),
+    };
+    let mut parts = vec![whole(data_dir::FORMAT.into(), data_dir::format_line())];
+    for (shard, files) in (0..).map(ShardId).zip(shards) {
+        for (name, contents) in files {
+            let path = data_dir::shard_directory("".as_ref(), shard).join(name);
+            let measure = || {
+                fs::metadata(data_dir.join(&path))
+                    .map(|found| found.len())
+                    .map_err(|error| failed(format!("{}: {error}", path.display())))
+            };
+            parts.push(match contents {
+                Contents::Bytes(bytes) => whole(path, bytes),
+                Contents::Stored(size_bytes) => {
+                    Part { size_bytes: size_bytes.map_or_else(measure, Ok)?, path, bytes: None }
+                }
+            });
+        }
+    }
+    // Read after the shards, it knows of every partition that they have.
+    parts.push(whole(FileStore::NAME.into(), FileStore::inspect(data_dir).map_err(failed)?.1));
+    Ok(parts)
+}
+
+async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
+    // A partition that moved meanwhile could be on neither of the shards as they were taken.
+    let no_move = admin.placement.write().await;
+    if admin.backups.count() >= MAX_BACKUPS {
+        return Err(Refusal::new(
+            ErrorCode::LimitExceeded,
+            format!("{MAX_BACKUPS} backups are running, which is the limit; wait for one"),
+        )
+        .into());
+    }
+    let (cores, data_dir) = (&admin.cores, admin.site.config.data_dir.clone());
+    let shards = (0..admin.catalog.snapshot().broker.shards)
+        .map(|shard| answer(move |reply| cores.begin_backup(ShardId(shard), reply)));
+    let (files, holds) = try_join_all(shards).await?.into_iter().unzip();
+    let parts = tokio::task::spawn_blocking(move || list_parts(&data_dir, files))
+        .await
+        .map_err(failed)??;
+
+    let listed = parts
+        .iter()
+        .map(|part| json!({ "path": part.path, "size": part.size_bytes }))
+        .collect::<Vec<_>>();
+    let id = fastrand::u64(..1 << 53);
+    locked(&admin.backups.0)
+        .insert(id, Arc::new(Backup { parts, used_at: Instant::now().into(), _holds: holds }));
+    drop(no_move);
+    tokio::spawn(expire(admin.backups.clone(), id));
+    Ok(Json(json!({ "id": id, "files": listed })))
+}
+
+async fn expire(backups: Arc<Backups>, id: u64) {
+    let ends_at = || locked(&backups.0).get(&id).map(|backup| *locked(&backup.used_at) + LEASE);
+    while let Some(at) = ends_at() {
+        if at <= Instant::now() {
+            tracing::warn!("a backup has been abandoned; reclaiming space again");
+            locked(&backups.0).remove(&id);
+        }
+        tokio::time::sleep_until(at.into()).await;
+    }
+}
+
+async fn end(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    locked(&admin.backups.0).remove(&target.number("id")?);
+    DONE
+}
+
+/// Some bytes of the file at a place in the list, from a position on.
+async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
+    let (id, file, from): (u64, usize, u64) =
+        (target.number("id")?, target.number("file")?, target.number("from")?);
+    let backup = locked(&admin.backups.0).get(&id).cloned();
+    let backup = backup.ok_or_else(|| {
+        Refusal::not_found("that backup has ended, or the broker has restarted; start another")
+    })?;
+    if backup.parts.get(file).is_none_or(|part| from >= part.size_bytes) {
+        return Err(Refusal::not_found("the backup has no such file, or it is shorter").into());
+    }
+    *locked(&backup.used_at) = Instant::now();
+    let turn = admin.reads.clone().acquire_owned().await.expect("it is never closed");
+    let read = move || {
+        let part = &backup.parts[file];
+        let (path, size_bytes) = (
+            admin.site.config.data_dir.join(&part.path),
+            PIECE_BYTES.min(part.size_bytes - from) as usize,
+        );
+        if let Some(bytes) = &part.bytes {
+            return Ok(bytes[from as usize..][..size_bytes].to_vec());
+        }
+        match File::open(&path).and_then(|file| read_uncached(&file, from, size_bytes)) {
+            Ok(bytes) if bytes.len() == size_bytes => Ok(bytes),
+            Ok(_) => Err(failed(format!("{} is cut short", path.display()))),
+            Err(error) => Err(failed(format!("{}: {error}", path.display()))),
+        }
+    };
+    Ok(Bytes::from_owner(Held(tokio::task::spawn_blocking(read).await.map_err(failed)??, turn)))
+}

@@ -1,0 +1,126 @@
+//! How long messages live: retention and TTL in Pulsar's terms and in a sentence, and compaction.
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use futures_util::future::try_join_all;
+use serde_json::{Value, json};
+
+use super::extract::{Target, integer};
+use super::{Admin, Api, CALLS_AT_ONCE, DONE};
+use crate::broker::{AdminOp, CompactionStatus, PartitionStats};
+use crate::model::TopicName;
+use crate::model::policy::{Policies, Retention};
+use crate::model::units::{MIB, format_millis, format_size};
+
+/// A limit's field in Pulsar's unit, that unit, and a field of our own for what is no whole number of those.
+const TIME: (&str, u64, &str) = ("retentionTimeInMinutes", 60_000, "retentionTimeInMillis");
+const SIZE: (&str, u64, &str) = ("retentionSizeInMB", MIB as u64, "retentionSizeInBytes");
+
+pub fn retention(value: &Value) -> Option<Retention> {
+    let limit = |(coarse, unit, exact): (&str, u64, &str)| {
+        let (value, unit) = value.get(exact).map_or((&value[coarse], unit), |exact| (exact, 1));
+        match integer(value)? {
+            -1 => Some(None),
+            count => u64::try_from(count)
+                .ok()
+                .map(|count| Some(count.saturating_mul(unit).min(i64::MAX as u64))),
+        }
+    };
+    let retention = Retention { time_ms: limit(TIME)?, size_bytes: limit(SIZE)? };
+    // As in Pulsar, since one zero is likelier to mean "no limit" than "delete everything".
+    ((retention.time_ms == Some(0)) == (retention.size_bytes == Some(0))).then_some(retention)
+}
+
+pub fn retention_json(retention: Retention) -> Value {
+    let mut value = json!({});
+    for ((coarse, unit, exact), limit) in [(TIME, retention.time_ms), (SIZE, retention.size_bytes)]
+    {
+        value[coarse] = limit.map_or(json!(-1), |limit| limit.div_ceil(unit).into());
+        if let Some(limit) = limit.filter(|limit| !limit.is_multiple_of(unit)) {
+            value[exact] = limit.into();
+        }
+    }
+    value
+}
+
+/// Reads seconds, which may have a fraction, as milliseconds.
+pub(super) fn seconds(value: &Value) -> Option<u64> {
+    let seconds = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+    let millis = ((seconds * 1000.0).round() as u64).max((seconds > 0.0).into());
+    (0.0..=i32::MAX.into()).contains(&seconds).then_some(millis)
+}
+
+pub(super) fn seconds_json(millis: u64) -> Value {
+    if millis.is_multiple_of(1000) {
+        (millis / 1000).into()
+    } else {
+        (millis as f64 / 1000.0).into()
+    }
+}
+
+/// Says when a message of the topic will go, and which level has said so.
+pub(super) fn explain(admin: &Admin, name: &TopicName, partitions: &[PartitionStats]) -> String {
+    if !name.is_persistent() {
+        return "A message is not stored, and goes once the consumers that are attached have been sent it.".into();
+    }
+    let catalog = admin.catalog.snapshot();
+    let (rules, own, namespace) =
+        (catalog.rules(name), catalog.topic(&name.whole()), catalog.namespace(name.namespace()));
+    let level = |is_set: fn(&Policies) -> bool| match () {
+        () if own.as_ref().is_ok_and(|topic| is_set(&topic.policies)) => "set on the topic",
+        () if namespace.as_ref().is_ok_and(|policies| is_set(policies)) => "set on the namespace",
+        () => "the broker's setting",
+    };
+    let acked = "once every subscription has acked it";
+    let old =
+        rules.retention.time_ms.map(|time_ms| format!("it is {} old", format_millis(time_ms)));
+    let excess = rules
+        .retention
+        .size_bytes
+        .map(|bytes| format!("its partition holds over {} from it on", format_size(bytes)));
+    let mut text = match (old, excess) {
+        _ if rules.retention.keeps_nothing() => {
+            format!(
+                "A message goes {acked} and a grace of {} has passed",
+                format_millis(admin.site.config.retention_grace.as_millis() as u64)
+            )
+        }
+        (None, None) => "A message stays until its topic is deleted".into(),
+        (Some(old), Some(excess)) => format!("A message goes {acked} and either {old} or {excess}"),
+        (Some(only), None) | (None, Some(only)) => format!("A message goes {acked} and {only}"),
+    };
+    text += &format!(" ({})", level(|policies| policies.retention.is_some()));
+    if let Some(ttl_ms) = rules.message_ttl_ms {
+        let level = level(|policies| policies.message_ttl_ms.is_some());
+        text += &format!("; at {} old it is acked for them ({level})", format_millis(ttl_ms));
+    }
+    if rules.compaction_threshold_bytes.is_some()
+        || partitions.iter().any(|stats| stats.tracks.1.is_some())
+    {
+        text += "; the latest of each key stays for those who read it compacted";
+    }
+    text + "."
+}
+
+pub(super) async fn compact(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    for some in admin.catalog.snapshot().resolve(&target.topic()?)?.partitions.chunks(CALLS_AT_ONCE)
+    {
+        try_join_all(some.iter().map(|one| admin.on(*one, AdminOp::Compact))).await?;
+    }
+    DONE
+}
+
+/// A topic with partitions has the status of the one that is furthest from done.
+pub(super) async fn compaction(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let partitions =
+        admin.describe(&admin.catalog.snapshot().resolve(&target.topic()?)?.partitions).await?;
+    let statuses = partitions.iter().map(|stats| match &stats.compaction {
+        CompactionStatus::Running => (0, "RUNNING", ""),
+        CompactionStatus::Failed(why) => (1, "ERROR", why.as_str()),
+        CompactionStatus::NotRun => (2, "NOT_RUN", ""),
+        CompactionStatus::Done => (3, "SUCCESS", ""),
+    });
+    let (_, status, error) = statuses.min().expect("a topic has a partition");
+    Ok(Json(json!({ "status": status, "lastError": error })))
+}

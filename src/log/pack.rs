@@ -1,0 +1,198 @@
+//! Writing a pack: a file of groups like a sealed segment's, which holds what was left alive in others.
+//! Nothing refers to it until the manifest does.
+
+use std::rc::Rc;
+
+use futures_util::{StreamExt, stream};
+
+use super::durable;
+use super::error::{LogError, OnFile};
+use super::format::{GROUP_HEADER_BYTES, GroupHeader, Record};
+use super::index::{Row, Span, Target};
+use super::index_file::{self, Rows};
+use super::manifest::{Segment, SegmentId, data_name};
+use super::reader::Plan;
+use super::store::Store;
+use crate::model::{Entry, TrackId};
+use crate::runtime::{Disk, File};
+
+const GROUP_BYTES: usize = 1 << 20;
+/// Spans of up to this size are read ahead, so many at once. A thin topic has little in each.
+const SMALL_SPAN_BYTES: u32 = 64 << 10;
+const SPANS_AT_ONCE: usize = 16;
+
+pub struct Pack {
+    pub segment: Segment,
+    pub spans: Vec<(TrackId, Span)>,
+}
+
+pub struct PackWriter<'a> {
+    disk: &'a dyn Disk,
+    segment: Segment,
+    file: Rc<dyn File>,
+    rows: Rows,
+    last: Option<GroupHeader>,
+    queue: Vec<Record>,
+    /// Of the next group, with its header.
+    queued_bytes: usize,
+}
+
+impl<'a> PackWriter<'a> {
+    pub async fn create(disk: &'a dyn Disk, id: SegmentId) -> Result<Self, LogError> {
+        let file = durable::create(disk, &data_name(id), 0).await?;
+        let segment =
+            Segment { file: id, salt: disk.random(), allocated_bytes: 0, sealed_bytes: None };
+        Ok(Self {
+            disk,
+            segment,
+            file,
+            rows: Rows::default(),
+            last: None,
+            queue: Vec::new(),
+            queued_bytes: GROUP_HEADER_BYTES,
+        })
+    }
+
+    /// A track's entries must come in order. `follows` says that no other file has one between this
+    /// and the last of its track.
+    pub async fn push(&mut self, entry: Entry, follows: bool) -> Result<(), LogError> {
+        if !follows {
+            self.rows.add_break();
+            self.enqueue(Record::State(Vec::new()));
+        }
+        let (header, position) =
+            (entry.header, self.segment.allocated_bytes as usize + self.queued_bytes);
+        let size_bytes = self.enqueue(Record::Entry(entry));
+        self.rows.push(header.track, Row::new(&header, position as u32, size_bytes as u32));
+        if self.queued_bytes >= GROUP_BYTES { self.write_group().await } else { Ok(()) }
+    }
+
+    fn enqueue(&mut self, record: Record) -> usize {
+        let size_bytes = record.encoded_len();
+        self.queue.push(record);
+        self.queued_bytes += size_bytes;
+        size_bytes
+    }
+
+    async fn write_group(&mut self) -> Result<(), LogError> {
+        let mut header = GroupHeader {
+            salt: self.segment.salt,
+            position: self.segment.allocated_bytes,
+            size_bytes: std::mem::replace(&mut self.queued_bytes, GROUP_HEADER_BYTES) as u32,
+            records: self.queue.len() as u32,
+            ..GroupHeader::after(self.last.as_ref())
+        };
+        let write = self.file.write(header.position, header.padded_bytes(), &mut |buffer| {
+            header.encode_group(self.queue.iter(), buffer);
+        });
+        self.queue.clear();
+        (self.segment.allocated_bytes, self.last) = (header.end(), Some(header));
+        write.await.on("write", self.disk, &data_name(self.segment.file))
+    }
+
+    /// Once this returns, the pack and its index are durable.
+    pub async fn finish(mut self) -> Result<Pack, LogError> {
+        if !self.queue.is_empty() || self.last.is_none() {
+            self.write_group().await?;
+        }
+        let segment = Segment { sealed_bytes: Some(self.segment.allocated_bytes), ..self.segment };
+        let index = self.rows.encode(segment.file, &segment);
+        index_file::save(self.disk, &segment, index.bytes).await?;
+        Ok(Pack { segment, spans: index.spans })
+    }
+}
+
+/// A pack that has all that is live in some files.
+pub struct Copied {
+    pub pack: Pack,
+    /// The tracks that had entries there.
+    pub tracks: Vec<TrackId>,
+}
+
+pub enum CopyError {
+    /// This file cannot be read whole, so it must stay.
+    Source(SegmentId, LogError),
+    Pack(LogError),
+}
+
+struct Piece {
+    track: TrackId,
+    span: Span,
+    follows: bool,
+}
+
+/// The live spans of the files, by track and offset.
+async fn pieces(
+    store: &Store,
+    files: &[SegmentId],
+) -> Result<(Vec<TrackId>, Vec<Piece>), CopyError> {
+    let mut tracks = store.index.borrow().tracks();
+    tracks.sort_unstable();
+    let mut pieces = Vec::new();
+    for some in tracks.chunks(4096) {
+        for &track in some {
+            let (mut follows, mut is_first) = (true, true);
+            for span in store.index.borrow().spans(track) {
+                let is_copied = files.contains(&span.segment);
+                pieces.extend(is_copied.then_some(Piece {
+                    track,
+                    span: *span,
+                    follows: follows || is_first,
+                }));
+                (follows, is_first) = (is_copied, is_first && !is_copied);
+            }
+        }
+        // An operation on the disk lets the core get on with its clients.
+        durable::check_free(&*store.disk, "", 1).await.map_err(CopyError::Pack)?;
+    }
+    let mut tracks: Vec<_> = pieces.iter().map(|piece| piece.track).collect();
+    tracks.dedup();
+    Ok((tracks, pieces))
+}
+
+/// Reads some entries from the front of `rows`, and takes them off it.
+async fn read_some(
+    store: &Store,
+    piece: &Piece,
+    rows: &mut Vec<Row>,
+) -> Result<Vec<Entry>, LogError> {
+    let Some(first) = rows.first() else { return Ok(Vec::new()) };
+    let target = Target::Offset(first.reach.end_offset.saturating_sub(1));
+    let entries =
+        Plan::new(piece.span.segment, rows, u64::MAX).read(store, piece.track, target).await?;
+    rows.drain(..entries.len());
+    Ok(entries)
+}
+
+/// The piece's live rows, less those of the entries that come with them.
+async fn begin(store: &Store, piece: &Piece) -> Result<(Vec<Row>, Vec<Entry>), LogError> {
+    let rows = store.load_block(&piece.span).await?;
+    let mut rows = Target::Offset(store.index.borrow().start(piece.track)).seek(&rows).to_vec();
+    let is_small = piece.span.entry_bytes <= SMALL_SPAN_BYTES;
+    let entries = if is_small { read_some(store, piece, &mut rows).await? } else { Vec::new() };
+    Ok((rows, entries))
+}
+
+/// Copies what is live in sealed files, which must not be reclaimed meanwhile, to the next pack.
+pub async fn copy(store: &Store, files: &[SegmentId]) -> Result<Copied, CopyError> {
+    let (tracks, pieces) = pieces(store, files).await?;
+    let id = store.manifest.borrow().next_pack();
+    let mut writer = PackWriter::create(&*store.disk, id).await.map_err(CopyError::Pack)?;
+    let mut begun = stream::iter(&pieces)
+        .map(async |piece| (piece, begin(store, piece).await))
+        .buffered(SPANS_AT_ONCE);
+    while let Some((piece, outcome)) = begun.next().await {
+        let unreadable = |error| CopyError::Source(piece.span.segment, error);
+        let ((mut rows, mut entries), mut follows) = (outcome.map_err(unreadable)?, piece.follows);
+        while !(entries.is_empty() && rows.is_empty()) {
+            for entry in entries {
+                writer
+                    .push(entry, std::mem::replace(&mut follows, true))
+                    .await
+                    .map_err(CopyError::Pack)?;
+            }
+            entries = read_some(store, piece, &mut rows).await.map_err(unreadable)?;
+        }
+    }
+    Ok(Copied { pack: writer.finish().await.map_err(CopyError::Pack)?, tracks })
+}

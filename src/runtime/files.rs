@@ -1,0 +1,100 @@
+//! File operations that block. A core has its helper thread run them.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+/// Makes the directory's list of files durable.
+pub fn sync_directory(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
+}
+
+/// Replaces a file whole and durably. With no room for the new one, the old one stays.
+pub fn replace_file(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+    let temporary = directory.join(format!("{name}.tmp"));
+    let mut file = File::create(&temporary)?;
+    if let Err(error) = file.write_all(contents).and_then(|()| file.sync_all()) {
+        return fs::remove_file(&temporary).and(Err(error));
+    }
+    fs::rename(&temporary, directory.join(name))?;
+    sync_directory(directory)
+}
+
+/// A file system that cannot set space aside does without.
+fn fallocate(file: &File, mode: libc::c_int, size_bytes: u64) -> io::Result<()> {
+    // SAFETY: the descriptor is open, and the call touches no memory of ours.
+    if size_bytes == 0
+        || unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, size_bytes as libc::off_t) } == 0
+    {
+        return Ok(());
+    }
+    let error = io::Error::last_os_error();
+    if error.raw_os_error() == Some(libc::EOPNOTSUPP) { Ok(()) } else { Err(error) }
+}
+
+/// Sets space aside for the file to grow to this size, without making it longer.
+pub fn reserve_growth(file: &File, size_bytes: u64) -> io::Result<()> {
+    fallocate(file, libc::FALLOC_FL_KEEP_SIZE, size_bytes)
+}
+
+pub(super) fn allocate(path: &Path, size_bytes: u64) -> io::Result<()> {
+    let file = File::options().write(true).create(true).truncate(false).open(path)?;
+    let had_bytes = file.metadata()?.len();
+    match fallocate(&file, 0, size_bytes) {
+        Ok(()) => file.set_len(size_bytes),
+        // It would keep the blocks that it did get.
+        Err(error) => file.set_len(had_bytes).and(Err(error)),
+    }
+}
+
+pub(super) fn read_start(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    File::open(path)?.take(max_bytes).read_to_end(&mut contents)?;
+    Ok(contents)
+}
+
+/// Reads `size_bytes`, or fewer at the end of the file, and leaves none of them in the page cache.
+/// Nor does it use what is there, which a direct write may have overtaken.
+pub fn read_uncached(file: &File, position: u64, size_bytes: usize) -> io::Result<Vec<u8>> {
+    let advise = |advice| {
+        // SAFETY: the descriptor is open, and the call touches no memory of ours.
+        match unsafe {
+            libc::posix_fadvise(
+                file.as_raw_fd(),
+                position as libc::off_t,
+                size_bytes as libc::off_t,
+                advice,
+            )
+        } {
+            0 => Ok(()),
+            number => Err(io::Error::from_raw_os_error(number)),
+        }
+    };
+    advise(libc::POSIX_FADV_RANDOM).and(advise(libc::POSIX_FADV_DONTNEED))?;
+    let mut bytes =
+        vec![0; size_bytes.min(file.metadata()?.len().saturating_sub(position) as usize)];
+    file.read_exact_at(&mut bytes, position)?;
+    advise(libc::POSIX_FADV_DONTNEED).map(|()| bytes)
+}
+
+/// Calls `visit` with each file and directory from `path` down, and the space that it takes. Those
+/// that go meanwhile are passed over.
+pub fn each_size(path: &Path, visit: &mut impl FnMut(&Path, u64)) -> io::Result<()> {
+    let metadata = match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        other => other?,
+    };
+    visit(path, metadata.blocks() * 512);
+    if metadata.is_dir() {
+        for entry in fs::read_dir(path)? {
+            match each_size(&entry?.path(), visit) {
+                // A mount point has `lost+found`, which is not ours.
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+                other => other?,
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! The data directory as a whole: its lock, its format version, and where the shards are in it.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::catalog::{FileStore, Snapshot};
+use crate::log::format::FORMAT_VERSION;
+use crate::model::error::quoted;
+use crate::model::{PartitionId, ShardId};
+use crate::runtime::{host, replace_file, sync_directory};
+
+/// Holds one directory for each shard.
+pub const SHARDS: &str = "shards";
+/// The format version, as a line of text that every later version can read.
+pub const FORMAT: &str = "format";
+pub const LOCK: &str = "lock";
+
+pub fn shard_directory(data_dir: &Path, shard: ShardId) -> PathBuf {
+    data_dir.join(SHARDS).join(shard.to_string())
+}
+
+pub fn format_line() -> Vec<u8> {
+    format!("{FORMAT_VERSION}\n").into_bytes()
+}
+
+fn unusable(path: &Path, error: &io::Error) -> String {
+    format!(
+        "cannot use the data directory {}: {error}; choose another with --data-dir",
+        path.display()
+    )
+}
+
+/// Creates a directory and those above it, durably.
+pub fn create(path: &Path) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let missing = path.ancestors().take_while(|directory| !directory.exists()).count();
+    fs::create_dir_all(&path)?;
+    path.ancestors().skip(1).take(missing).try_for_each(sync_directory)
+}
+
+/// Refuses a directory of a newer format. Returns whether it says which it has.
+fn check_format(path: &Path) -> Result<bool, String> {
+    let file = path.join(FORMAT);
+    let text = match fs::read(&file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        other => {
+            String::from_utf8_lossy(&other.map_err(|error| unusable(path, &error))?).into_owned()
+        }
+    };
+    match text.trim().parse::<u64>() {
+        Ok(version) if version > FORMAT_VERSION.into() => Err(format!(
+            "the data directory {} has format version {version}, and this Geminga opens up to {FORMAT_VERSION}; use a newer one",
+            path.display()
+        )),
+        Ok(1..) => Ok(true),
+        _ => Err(format!(
+            "{} holds {}, which is no format version; remove it, since every other file carries its own",
+            file.display(),
+            quoted(&text)
+        )),
+    }
+}
+
+fn lock(path: &Path, file: io::Result<File>) -> Result<File, String> {
+    let file = file.map_err(|error| unusable(path, &error))?;
+    host::retry_for_a_moment(|| file.try_lock().map_err(io::Error::from)).map_err(|error| match error.kind() {
+        io::ErrorKind::WouldBlock => format!(
+            "the data directory {} is locked by another broker; stop that one, or choose another with --data-dir",
+            path.display()
+        ),
+        _ => unusable(path, &error),
+    })?;
+    Ok(file)
+}
+
+/// Creates the directory if need be. The caller has it to itself for as long as the file is open.
+pub fn take(path: &Path) -> Result<File, String> {
+    create(path).map_err(|error| unusable(path, &error))?;
+    check_format(path)?;
+    lock(path, File::options().create(true).write(true).truncate(false).open(path.join(LOCK)))
+}
+
+/// Keeps brokers out of a directory that exists, changing nothing. One that no broker has used has no lock.
+pub fn take_to_read(path: &Path) -> Result<Option<File>, String> {
+    if !check_format(path)? && !path.join(FileStore::NAME).exists() && !path.join(SHARDS).exists() {
+        return Err(format!("{} is not a data directory", path.display()));
+    }
+    let file = path.join(LOCK);
+    file.exists().then(|| lock(path, File::open(file))).transpose()
+}
+
+/// Call once the catalog has opened, which shows that the directory has this version's format.
+pub fn mark_format(path: &Path) -> Result<(), String> {
+    if !check_format(path)? {
+        replace_file(path, FORMAT, &format_line()).map_err(|error| unusable(path, &error))?;
+    }
+    Ok(())
+}
+
+/// A new catalog beside old shards would make all their topics look deleted.
+pub fn check_catalog_exists(path: &Path) -> Result<(), String> {
+    let catalog = path.join(FileStore::NAME);
+    if !catalog.exists() && path.join(SHARDS).exists() {
+        return Err(format!(
+            "{} is missing, and shards exist beside it; restore it from a copy",
+            catalog.display()
+        ));
+    }
+    Ok(())
+}
+
+/// `known` are the partitions in the log of the shard at `directory`.
+pub fn check_known(
+    directory: &Path,
+    catalog: &Snapshot,
+    known: impl IntoIterator<Item = PartitionId>,
+) -> Result<(), String> {
+    if known.into_iter().all(|partition| catalog.broker.has_issued(partition)) {
+        return Ok(());
+    }
+    Err(format!(
+        "{} holds topics that the catalog has never heard of; restore the catalog that belongs with it",
+        directory.display()
+    ))
+}

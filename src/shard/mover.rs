@@ -1,0 +1,87 @@
+//! The order of the steps that move a partition to another shard. The catalog's swap commits the move:
+//! up to there it can be called off, and a crash calls it off.
+
+use futures_util::future::join;
+
+use crate::broker::{EventKind, MoveStep};
+use crate::model::{Offset, Refusal};
+
+/// A pass that copies no more than this is the last before clients are closed.
+const CAUGHT_UP_BYTES: u64 = 4 << 20;
+/// If producers outrun the copy, they wait for the rest after so many.
+const MAX_PASSES: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Source,
+    Target,
+}
+
+/// What a move needs of the broker.
+pub trait Shards {
+    fn step(&self, side: Side, step: MoveStep) -> impl Future<Output = Result<EventKind, Refusal>>;
+
+    /// Has the catalog name the target. After an error it still names the source.
+    fn swap(&self) -> impl Future<Output = Result<(), Refusal>>;
+
+    /// So many more bytes have been copied.
+    fn report(&self, size_bytes: u64);
+}
+
+pub async fn move_partition(shards: &impl Shards) -> Result<(), Refusal> {
+    if let Err(refusal) = hand_over(shards).await {
+        // These fail only if the partition has been deleted or the broker is stopping.
+        _ = shards.step(Side::Source, MoveStep::Thaw).await;
+        _ = shards.step(Side::Target, MoveStep::Drop).await;
+        return Err(refusal);
+    }
+    shards.step(Side::Source, MoveStep::Drop).await.map(drop)
+}
+
+async fn hand_over(shards: &impl Shards) -> Result<(), Refusal> {
+    shards.step(Side::Source, MoveStep::Pin).await?;
+    copy(shards, true, &mut 0).await?;
+    let mut offset = 0;
+    for _ in 0..MAX_PASSES {
+        if copy(shards, false, &mut offset).await? <= CAUGHT_UP_BYTES {
+            break;
+        }
+    }
+    let EventKind::Frozen(state) = shards.step(Side::Source, MoveStep::Freeze).await? else {
+        unreachable!("Freeze is answered with the state")
+    };
+    copy(shards, false, &mut offset).await?;
+    shards.step(Side::Target, MoveStep::Adopt(state)).await?;
+    shards.swap().await
+}
+
+/// Copies a track from `offset` up to where it ends now, reading while it writes. Returns the size of that.
+async fn copy(shards: &impl Shards, compacted: bool, offset: &mut Offset) -> Result<u64, Refusal> {
+    let (mut read, mut goal, mut copied_bytes) = (Vec::new(), Offset::MAX, 0);
+    while *offset < goal || !read.is_empty() {
+        let to_write = std::mem::take(&mut read);
+        let write = async {
+            if to_write.is_empty() {
+                Ok(EventKind::Done)
+            } else {
+                shards.step(Side::Target, MoveStep::Import(to_write)).await
+            }
+        };
+        let next = async {
+            if *offset < goal {
+                shards.step(Side::Source, MoveStep::Export { compacted, offset: *offset }).await
+            } else {
+                Ok(EventKind::Done)
+            }
+        };
+        let (written, next) = join(write, next).await;
+        if let EventKind::Exported { entries, end } = written.and(next)? {
+            let size_bytes = entries.iter().map(|entry| entry.body.len() as u64).sum();
+            shards.report(size_bytes);
+            (*offset, goal) =
+                (entries.last().map_or(end, |last| last.header.offsets().end), goal.min(end));
+            (read, copied_bytes) = (entries, copied_bytes + size_bytes);
+        }
+    }
+    Ok(copied_bytes)
+}

@@ -1,0 +1,42 @@
+//! Opens a shard's directory for the core that runs it, and holds it against the catalog.
+
+use std::rc::Rc;
+
+use super::local::LocalShard;
+use super::{Shared, data_dir};
+use crate::broker::Restore;
+use crate::log::{Log, LogError};
+use crate::model::ShardId;
+use crate::runtime::LocalDisk;
+
+/// `neighbours` is how many shards share the core, this one included.
+pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<LocalShard, String> {
+    let (config, catalog) = (&shared.config, shared.catalog.snapshot());
+    let core = &config.cores[shared.core_of(id)];
+    let options = core.log_options(neighbours, config.segment_bytes);
+    let directory = data_dir::shard_directory(&config.data_dir, id);
+    let disk = LocalDisk::on_core(directory.clone())
+        .map_err(|error| format!("cannot open {}: {error}", directory.display()))?;
+    let failed = |error: LogError| match error {
+        _ if error.is_shortage() => format!("{error}; free some space, or lower segment_size"),
+        _ if error.is_damage() => format!(
+            "{error}; no data was deleted, so restore a backup, or see what `geminga repair` would give up"
+        ),
+        _ => error.to_string(),
+    };
+    if id.0 >= catalog.broker.shards {
+        Log::create(&disk, options).await.map_err(failed)?;
+    }
+    let restore = Restore::new(config.broker_options(core, neighbours), |partition| {
+        catalog.keeps_on(id, partition)
+    });
+    let (mut shard, known) =
+        LocalShard::open(id, Rc::new(disk), options, restore).await.map_err(failed)?;
+    data_dir::check_known(&directory, &catalog, known)?;
+    shard
+        .broker
+        .partitions()
+        .into_iter()
+        .for_each(|partition| shard.introduce(partition, &catalog));
+    Ok(shard)
+}

@@ -1,0 +1,355 @@
+//! The process and its machine: shards, disks, the catalog and the clock, and how they crash and come back.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use fastrand::Rng;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::sync::oneshot;
+
+use super::clients::Client;
+use super::model::Topic;
+use crate::broker::{
+    AdminOp, BrokerOptions, EventKind, MoveStep, Op, PartitionSpec, Request, Restore, SessionId,
+};
+use crate::log::memory_disk::MemoryDisk;
+use crate::log::{Log, LogError, LogOptions};
+use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::shard::local::LocalShard;
+use crate::shard::message::Input;
+use crate::shard::mover::{Shards, Side, move_partition};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Crash {
+    pub step: u64,
+    /// The power is cut again at this step of the recovery.
+    pub recovery_step: Option<u64>,
+}
+
+pub type Reply = oneshot::Sender<Result<EventKind, Refusal>>;
+
+/// What the mover has asked for: a step, or with `None` the catalog's swap.
+#[derive(Clone, Default)]
+struct Asks(Rc<RefCell<VecDeque<(Option<(Side, MoveStep)>, Reply)>>>);
+
+impl Asks {
+    async fn ask(&self, step: Option<(Side, MoveStep)>) -> Result<EventKind, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        self.0.borrow_mut().push_back((step, reply));
+        answer.await.expect("a move ends with its process")
+    }
+}
+
+impl Shards for Asks {
+    async fn step(&self, side: Side, step: MoveStep) -> Result<EventKind, Refusal> {
+        self.ask(Some((side, step))).await
+    }
+
+    async fn swap(&self) -> Result<(), Refusal> {
+        self.ask(None).await.map(drop)
+    }
+
+    fn report(&self, _: u64) {}
+}
+
+struct Move {
+    partition: PartitionId,
+    from: usize,
+    asks: Asks,
+    work: LocalBoxFuture<'static, Result<(), Refusal>>,
+}
+
+pub struct World {
+    pub random: Rng,
+    pub now: Now,
+    pub log_options: LogOptions,
+    pub options: BrokerOptions,
+    pub disks: [MemoryDisk; 2],
+    pub shards: Vec<LocalShard>,
+    /// The catalog, which is durable at once, along with what the clients know of each topic.
+    pub topics: BTreeMap<PartitionId, Topic>,
+    /// By session, which is also the number of its one handle.
+    pub clients: BTreeMap<u32, Client>,
+    moving: Option<Move>,
+    pub serial: u32,
+    /// Operations that the disks have finished.
+    pub steps: u64,
+    pub planned_crash: Option<Crash>,
+    pub has_crashed_in_recovery: bool,
+    /// Since the last start an operation has been failed, so reads may be refused and the process may exit.
+    pub has_fault: bool,
+    pub trace: u64,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let log_options = LogOptions {
+            segment_bytes: 4096 * random.u64(8..=16),
+            commit_bytes: 4096 * random.usize(1..=4),
+            commit_depth: random.usize(1..=4),
+            index_cache_bytes: [0, 4096][random.usize(..2)],
+            settle_ms: 1000,
+        };
+        let options = BrokerOptions {
+            cache_bytes: [0, 16 << 10][random.usize(..2)],
+            send_bytes: 1 << 20,
+            max_handles: 1000,
+            max_converted_bytes: 1 << 20,
+            compaction_bytes: [200, 1 << 20][random.usize(..2)],
+            grace_ms: 500,
+        };
+        let disks = [(); 2].map(|()| MemoryDisk::default());
+        disks.iter().for_each(|disk| disk.run(Log::create(disk, log_options)).unwrap());
+        let now = Now { unix_ms: 1 << 40, steady_ms: 0 };
+        let mut world = Self::stopped(random, now, (log_options, options), disks, BTreeMap::new());
+        world.start(None).unwrap();
+        world
+    }
+
+    pub fn stopped(
+        random: Rng,
+        now: Now,
+        options: (LogOptions, BrokerOptions),
+        disks: [MemoryDisk; 2],
+        topics: BTreeMap<PartitionId, Topic>,
+    ) -> Self {
+        Self {
+            random,
+            now,
+            log_options: options.0,
+            options: options.1,
+            disks,
+            shards: Vec::new(),
+            topics,
+            clients: BTreeMap::new(),
+            moving: None,
+            serial: 0,
+            steps: 0,
+            planned_crash: None,
+            has_crashed_in_recovery: false,
+            has_fault: false,
+            trace: 0,
+        }
+    }
+
+    pub fn next_serial(&mut self) -> u32 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn note(&mut self, number: u64) {
+        self.trace = Rng::with_seed(self.trace ^ number).u64(..);
+    }
+
+    pub fn pass_time(&mut self, millis: u64) {
+        self.now =
+            Now { unix_ms: self.now.unix_ms + millis, steady_ms: self.now.steady_ms + millis };
+        self.poll();
+    }
+
+    /// Opens the shards. It stops short, with `Ok(false)`, after `most_steps` of I/O.
+    pub fn start(&mut self, most_steps: Option<u64>) -> Result<bool, LogError> {
+        let left = Cell::new(most_steps.unwrap_or(u64::MAX));
+        for (index, disk) in self.disks.iter().enumerate() {
+            let restore = Restore::new(self.options, |id| {
+                self.topics.get(&id).is_some_and(|topic| topic.shard == index)
+            });
+            let opening = LocalShard::open(
+                ShardId(index as u32),
+                Rc::new(disk.clone()),
+                self.log_options,
+                restore,
+            );
+            let proceed =
+                || left.replace(left.get().saturating_sub(1)) > 0 && disk.step(&mut self.random);
+            match disk.run_while(proceed, opening).transpose() {
+                Ok(Some((shard, _))) => self.shards.push(shard),
+                stopped => {
+                    self.shards.clear();
+                    return stopped.map(|_| false);
+                }
+            }
+        }
+        self.topics
+            .keys()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|id| self.introduce(id));
+        Ok(true)
+    }
+
+    /// Ends the process, and with `cuts_power` loses what is not synced.
+    pub fn end_process(&mut self, cuts_power: bool) {
+        (self.moving, self.has_fault) = (None, false);
+        self.shards.clear();
+        self.clients.clear();
+        for disk in &self.disks {
+            if cuts_power { disk.cut_power(&mut self.random) } else { disk.kill(&mut self.random) }
+        }
+    }
+
+    /// Crashes, again at each of those steps of the recoveries, and then starts for good.
+    pub fn crash(&mut self, cuts_power: bool, recovery_steps: &[u64]) {
+        self.end_process(cuts_power);
+        for most_steps in recovery_steps {
+            let outcome = self.start(Some(*most_steps));
+            self.has_crashed_in_recovery |= matches!(outcome, Ok(false));
+            assert!(outcome.as_ref().err().is_none_or(LogError::is_shortage), "{outcome:?}");
+            self.end_process(true);
+        }
+        if self.random.u8(..8) == 0 {
+            self.check_sound();
+        }
+        if let Err(error) = self.start(None) {
+            // Others have taken the reserve's room too.
+            assert!(
+                error.is_shortage()
+                    && self.disks.iter().any(|disk| disk.capacity_bytes.take().is_some()),
+                "{error}"
+            );
+            return self.crash(false, &[]);
+        }
+        self.check_recovery();
+    }
+
+    pub fn introduce(&mut self, id: PartitionId) {
+        if let Some(Topic { shard, rules, .. }) = self.topics.get(&id) {
+            let spec = PartitionSpec {
+                id,
+                name: &"t".into(),
+                persistent: true,
+                index: None,
+                rules: *rules,
+                inherited: &[],
+            };
+            self.shards[*shard].broker.handle_partition(&spec);
+        }
+    }
+
+    pub fn give(&mut self, shard: usize, client: u32, input: Input) {
+        self.shards[shard].handle(SessionId { core: 0, serial: client.into() }, input, self.now);
+    }
+
+    pub fn request(&mut self, shard: usize, client: u32, id: u64, op: Op) {
+        if let Some(partition) = op
+            .partition()
+            .filter(|id| self.topics.get(id).is_some_and(|topic| topic.shard == shard))
+        {
+            self.introduce(partition);
+        }
+        let handle = if matches!(op, Op::Admin(..)) { 0 } else { client };
+        self.give(shard, client, Input::Request(Request { id, handle, op }, None));
+    }
+
+    /// Does all that can be done without the disks.
+    pub fn poll(&mut self) {
+        let cx = &mut Context::from_waker(Waker::noop());
+        for _ in 0..10_000 {
+            let mut is_busy = self.poll_move(cx);
+            for index in 0..self.shards.len() {
+                if let Err(error) = self.shards[index].poll(cx, self.now) {
+                    assert!(self.has_fault, "{error}");
+                    let cuts_power = self.random.bool();
+                    return self.crash(cuts_power, &[]);
+                }
+                while let Some((session, event)) = self.shards[index].poll_event() {
+                    self.receive(index, session.serial as u32, event);
+                    is_busy = true;
+                }
+            }
+            if !(is_busy || self.shards.iter().any(LocalShard::has_work)) {
+                return;
+            }
+        }
+        panic!("a shard spins");
+    }
+
+    /// Lets a disk finish one operation, or fail it with an error number. Returns false if none has any.
+    pub fn step(&mut self, fault: Option<i32>) -> bool {
+        let first = self.random.usize(..2);
+        let Some(disk) = [first, 1 - first].into_iter().find(|index| self.disks[*index].is_busy())
+        else {
+            return false;
+        };
+        if let Some(crash) = self.planned_crash.take_if(|crash| crash.step == self.steps) {
+            self.crash(true, crash.recovery_step.as_slice());
+        } else if let Some(number) = fault {
+            self.has_fault = self.disks[disk].fail_one(number, &mut self.random);
+        } else {
+            self.disks[disk].step(&mut self.random);
+        }
+        self.steps += 1;
+        self.poll();
+        true
+    }
+
+    /// Runs until `is_done`. Time passes only up to a deadline that a shard has given, as on a core.
+    pub fn run_until(&mut self, what: &str, mut is_done: impl FnMut(&mut Self) -> bool) {
+        let (by_ms, by_step) = (self.now.steady_ms + 120_000, self.steps + 100_000);
+        self.poll();
+        while !is_done(self) {
+            assert!(
+                self.now.steady_ms < by_ms && self.steps < by_step,
+                "no progress towards {what}"
+            );
+            if !self.step(None) {
+                let deadline_ms = self.shards.iter().filter_map(LocalShard::deadline_ms).min();
+                self.pass_time(
+                    deadline_ms
+                        .map_or(1000, |at_ms| at_ms.saturating_sub(self.now.steady_ms).max(1)),
+                );
+            }
+        }
+    }
+
+    /// Lets so much time pass, with the disks keeping up.
+    pub fn run_for(&mut self, millis: u64) {
+        let until_ms = self.now.steady_ms + millis;
+        self.run_until("rest", |world| {
+            world.now.steady_ms >= until_ms && !world.disks.iter().any(|disk| disk.is_busy())
+        });
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.moving.is_some()
+    }
+
+    pub fn begin_move(&mut self, partition: PartitionId) {
+        let (asks, from) = (Asks::default(), self.topics[&partition].shard);
+        let shards = asks.clone();
+        let work = async move { move_partition(&shards).await }.boxed_local();
+        self.moving.get_or_insert(Move { partition, from, asks, work });
+    }
+
+    /// Returns whether it asked for anything.
+    fn poll_move(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(Move { partition, from, asks, work }) = &mut self.moving else { return false };
+        let (partition, from, asks) = (*partition, *from, asks.clone());
+        if let Poll::Ready(outcome) = work.poll_unpin(cx) {
+            self.moving = None;
+            outcome.into_iter().for_each(|()| self.introduce(partition));
+        }
+        let asked = asks.0.take();
+        let has_asked = !asked.is_empty();
+        for (step, reply) in asked {
+            if let Some((side, step)) = step {
+                let (shard, client) =
+                    (if side == Side::Source { from } else { 1 - from }, self.next_serial());
+                self.clients.insert(client, Client::caller(partition, shard, reply));
+                self.request(shard, client, 1, Op::Admin(partition, AdminOp::Move(step)));
+            } else {
+                let topic = self
+                    .topics
+                    .get_mut(&partition)
+                    .ok_or_else(|| Refusal::not_found("it was deleted"));
+                _ = reply.send(topic.map(|topic| topic.shard = 1 - from).map(|()| EventKind::Done));
+            }
+        }
+        has_asked
+    }
+}
