@@ -21,6 +21,10 @@ class Setup:
     load_cpu: int
     seconds: float
 
+    @property
+    def data(self) -> Path:
+        return self.directory / "data"
+
 
 @dataclass(frozen=True)
 class Broker:
@@ -40,22 +44,29 @@ class Broker:
 
 
 @contextmanager
-def serving(setup: Setup, cpus: list[int]) -> Iterator[Broker]:
-    """Every thread of the broker is kept on `cpus`, and every setting is the default."""
-    data, cores = setup.directory / "data", ",".join(map(str, cpus))
-    command = ["taskset", "--cpu-list", cores, setup.binary, "serve", "--data-dir", str(data)]
-    command += ["--cores", cores, "--log-level", "warn"]
+def running(setup: Setup, cpus: list[int], *flags: str) -> Iterator[Broker]:
+    """Every thread of the broker is kept on `cpus`. Its data stays when it ends."""
+    cores = ",".join(map(str, cpus))
+    command = ["taskset", "--cpu-list", cores, setup.binary, "serve", "--data-dir", str(setup.data)]
+    command += ["--cores", cores, "--log-level", "warn", *flags]
     command += ["--port", "0", "--pulsar-port", "0", "--http-port", "0"]
+    with started(command) as process:
+        assert process.stdout is not None
+        banner = "".join(process.stdout.readline() for _ in range(4))
+        urls = re.findall(r"\w+://\S+", banner)
+        if len(urls) != 3:
+            raise RuntimeError("the broker did not start")
+        yield Broker(process.pid, ["--url", urls[0], "--admin-url", urls[2]], urls[1])
+
+
+@contextmanager
+def serving(setup: Setup, cpus: list[int], *flags: str) -> Iterator[Broker]:
+    """The same, and its data goes with it."""
     try:
-        with started(command) as process:
-            assert process.stdout is not None
-            banner = "".join(process.stdout.readline() for _ in range(4))
-            urls = re.findall(r"\w+://\S+", banner)
-            if len(urls) != 3:
-                raise RuntimeError("the broker did not start")
-            yield Broker(process.pid, ["--url", urls[0], "--admin-url", urls[2]], urls[1])
+        with running(setup, cpus, *flags) as broker:
+            yield broker
     finally:
-        remove(data)
+        remove(setup.data)
 
 
 def bench(setup: Setup, options: str) -> dict[str, Any]:

@@ -11,14 +11,14 @@ from typing import Any
 from processes import pinned, remove, started
 
 
-def fio(directory: Path, cpu: int, *options: str) -> dict[str, Any]:
-    """Runs one direct write job through io_uring, and returns its figures."""
+def fio(directory: Path, cpu: int, *options: str, direction: str = "write") -> dict[str, Any]:
+    """Runs one direct job through io_uring, and returns its figures."""
     job = ["fio", "--name=limit", "--filename=fio", "--ioengine=io_uring", "--direct=1"]
-    job += ["--rw=write", "--output-format=json", *options]
+    job += [f"--rw={direction}", "--output-format=json", *options]
     output = subprocess.run(
         pinned(cpu, job), cwd=directory, check=True, stdout=subprocess.PIPE, text=True
     ).stdout
-    figures: dict[str, Any] = json.loads(output)["jobs"][0]["write"]
+    figures: dict[str, Any] = json.loads(output)["jobs"][0][direction]
     return figures
 
 
@@ -26,6 +26,15 @@ def write_rate(directory: Path, cpu: int, *, synced: bool) -> float:
     """Bytes a second of 1 MiB writes at depth 4, in one pass over a new 3 GiB file."""
     sync = ["--sync=dsync"] if synced else []
     figures = fio(directory, cpu, "--bs=1M", "--iodepth=4", "--size=3G", *sync)
+    remove(directory / "fio")
+    return float(figures["bw_bytes"])
+
+
+def read_rate(directory: Path, cpu: int) -> float:
+    """Bytes a second of 1 MiB reads at depth 4, in one pass over a 3 GiB file just written."""
+    job = ["--bs=1M", "--iodepth=4", "--size=3G"]
+    fio(directory, cpu, *job, "--end_fsync=1")
+    figures = fio(directory, cpu, *job, direction="read")
     remove(directory / "fio")
     return float(figures["bw_bytes"])
 

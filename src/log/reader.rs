@@ -175,8 +175,9 @@ async fn cut(store: &Store, track: TrackId, from: Offset, limits: Limits) -> Res
         let from = end;
         let walk = |_, rows: &[Row]| {
             // A size is exact from the end of a block, and only estimated from inside one.
-let block_end = rows.last().map_or(from, |last| last.reach.end_offset);
-let mut left_bytes = store.index.borrow().stored_bytes(track, block_end) + size_of_rows(rows);
+            let block_end = rows.last().map_or(from, |last| last.reach.end_offset);
+            let mut left_bytes =
+                store.index.borrow().stored_bytes(track, block_end) + size_of_rows(rows);
             let stays = rows.iter().find(|row| {
                 let goes = goes(row.reach, left_bytes);
                 if goes {

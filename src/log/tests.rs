@@ -427,8 +427,14 @@ fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
     let mut rig = Rig::new(5);
     rig.settle();
     rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
-    while !rig.log.is_full() { if rig.log.has_room(4000) { rig.append(0, 4000); } rig.settle(); }
-    let stored = rig.known[&0].len(); assert!(stored > 8, "it gave up with most of its segment unused");
+    while !rig.log.is_full() {
+        if rig.log.has_room(4000) {
+            rig.append(0, 4000);
+        }
+        rig.settle();
+    }
+    let stored = rig.known[&0].len();
+    assert!(stored > 8, "it gave up with most of its segment unused");
     // Many times what the reserve could hold at once.
     for _ in 0..500 {
         rig.log.append(Record::State(vec![7; 20]), rig.now_ms);

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use crate::harness::*;
 
 /// A stopped broker whose topic fills several segments.
-fn with_history() -> Broker {
+pub fn with_history() -> Broker {
     let mut broker = Broker::start(1);
     broker.pipe("produce t", &lines(0..1200, 10_000));
     wait_until("four sealed segments", || broker.files(".idx").len() >= 4);
@@ -28,14 +28,14 @@ fn replay_start(broker: &Broker) -> u64 {
     segment_of("checkpoint-a").max(segment_of("checkpoint-b"))
 }
 
-fn flip(path: &Path, at: impl FnOnce(&[u8]) -> usize) {
+pub fn flip(path: &Path, at: impl FnOnce(&[u8]) -> usize) {
     let mut bytes = fs::read(path).unwrap();
     let at = at(&bytes);
     bytes[at] ^= 1;
     fs::write(path, bytes).unwrap();
 }
 
-fn find(bytes: &[u8], text: &str) -> Option<usize> {
+pub fn find(bytes: &[u8], text: &str) -> Option<usize> {
     memchr::memmem::find(bytes, text.as_bytes())
 }
 

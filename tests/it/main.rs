@@ -4,17 +4,24 @@
 mod harness;
 
 mod admin;
+mod backup;
 mod bad_input;
 mod bench;
 mod client;
+mod compaction;
 mod cores;
 mod crash;
 mod damage;
 mod delays;
+mod fixture;
+mod full_disk;
 mod memory;
 mod pipes;
 mod pulsar;
 mod pulsar_bad_input;
+mod rebalance;
+mod repair;
+mod retention;
 mod startup;
 mod subscriptions;
 mod topics;

@@ -92,8 +92,8 @@ fn a_deleted_partition_takes_its_delays_with_it() {
     let mut rig = rig();
     rig.send_delayed(b"a", Some(500));
     rig.broker.handle_deleted(PARTITION);
-// Past the review that its last change has asked for.
-rig.now.steady_ms += 1000;
+    // Past the review that its last change has asked for.
+    rig.now.steady_ms += 1000;
     rig.run();
     assert_eq!((rig.broker.delayed_entries, rig.broker.deadline_ms()), (0, None));
 }

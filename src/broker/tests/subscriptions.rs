@@ -196,6 +196,8 @@ fn deleting_a_partition_closes_whoever_uses_it() {
         }),
     );
     rig.broker.handle_deleted(PARTITION);
+    // Past the review that its last change has asked for.
+    rig.now.steady_ms += 1000;
     rig.run();
     assert_eq!(
         [1, 2, rig::PRODUCER].map(|handle| refusal(&mut rig, handle)),

@@ -272,9 +272,7 @@ impl World {
                         first_offset.is_none_or(|offset| offset == sequence),
                         "{sequence} was stored at {first_offset:?}"
                     );
-                    topic.durable = topic.durable.max(
-                        topic.batch_ends[topic.batch_ends.partition_point(|end| *end <= sequence)],
-                    );
+                    topic.durable = topic.durable.max(topic.end_of_batch(sequence));
                 }
                 found.role = role;
             }
@@ -303,7 +301,7 @@ impl World {
                         "{name} has passed a message that nobody acked"
                     );
                     let from = topic.owed_from(offset);
-topic.subscriptions.get_mut(name).map(|one| one.from.get_or_insert(from));
+                    topic.subscriptions.get_mut(name).map(|one| one.from.get_or_insert(from));
                 }
             }
             EventKind::Rewound { generation, offset } => {
@@ -314,7 +312,7 @@ topic.subscriptions.get_mut(name).map(|one| one.from.get_or_insert(from));
                     ..Consumer::default()
                 };
                 let from = topic.owed_from(offset);
-let subscription = topic
+                let subscription = topic
                     .subscriptions
                     .get_mut(consumer.subscription.as_ref().expect("readers do not seek"));
                 subscription

@@ -50,6 +50,10 @@ impl Topic {
         self.messages.len() as u64
     }
 
+    pub fn end_of_batch(&self, offset: Offset) -> Offset {
+        self.batch_ends[self.batch_ends.partition_point(|end| *end <= offset)]
+    }
+
     /// The first message that the subscription is still owed.
     pub fn first_owed(&self, subscription: &Subscription) -> Offset {
         let from = subscription.from.unwrap_or(Offset::MAX).max(self.may_expire);
@@ -72,7 +76,7 @@ impl Topic {
             self.rules.retention.size_bytes.is_some_and(|most| size_bytes > most)
         });
         self.may_expire = self.may_expire.max(expired);
-        let unwanted = old.max(excess.map_or(0, |last| last as u64 + 1));
+        let unwanted = old.max(excess.map_or(0, |last| self.end_of_batch(last as u64)));
         self.may_go = self
             .subscriptions
             .values()
@@ -84,7 +88,11 @@ impl Topic {
     /// Where a subscription that the broker has put at `offset` is owed messages from. On a compacted
     /// topic it can be put below those that are left.
     pub fn owed_from(&self, offset: Offset) -> Offset {
-        if self.rules.compaction_threshold_bytes.is_some() { offset.max(self.may_go) } else { offset }
+        if self.rules.compaction_threshold_bytes.is_some() {
+            offset.max(self.may_go)
+        } else {
+            offset
+        }
     }
 
     pub fn check_start(&mut self, start: Offset, now_ms: u64) {

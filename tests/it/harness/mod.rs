@@ -274,6 +274,26 @@ impl Broker {
         self.json(&format!("subscriptions describe {topic} s"))["msgBacklog"].as_u64().unwrap()
     }
 
+    /// A number among the statistics of a topic.
+    pub fn stat(&self, topic: &str, field: &str) -> u64 {
+        self.json(&format!("topics describe {topic}"))[field].as_u64().unwrap()
+    }
+
+    /// Everything that a reader gets.
+    pub fn read_all(&self, topic: &str) -> Vec<u8> {
+        self.pipe(
+            &format!("consume {topic} --from earliest --count {}", self.stat(topic, "msgRetained")),
+            b"",
+        )
+    }
+
+    /// A command on the data directory.
+    pub fn offline(&self, command: &str, input: &[u8]) -> (Option<i32>, String) {
+        let output =
+            self.run(&format!("{command} --data-dir {}", self.data_dir().display()), input);
+        (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
     pub fn http(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
         let agent: ureq::Agent =
             ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();

@@ -87,23 +87,15 @@ func TestAPolicyIsEitherEnforcedOrRefused(t *testing.T) {
 	f := setup(t)
 	namespace, namespaces, topics := *f.ownNamespace(), f.admin.Namespaces(), f.admin.Topics()
 	f.create(0)
-	retention := utils.NewRetentionPolicies(10, 20)
 	quota := utils.NewBacklogQuota(1_000_000, -1, utils.ProducerException)
 	for name, err := range map[string]error{
-		"retention":       namespaces.SetRetention(namespace.String(), retention),
-		"TTL":             namespaces.SetNamespaceMessageTTL(namespace.String(), 60),
 		"quota":           namespaces.SetBacklogQuota(namespace.String(), quota, utils.DestinationStorage),
 		"permissions":     namespaces.GrantNamespacePermission(namespace, "auditor", []utils.AuthAction{"consume"}),
-		"topic retention": topics.SetRetention(f.name(), retention),
-		"topic TTL":       topics.SetMessageTTL(f.name(), 60),
 		"topic producers": topics.SetMaxProducers(f.name(), 5),
 		"topic consumers": topics.SetMaxConsumers(f.name(), 5),
 	} {
 		f.check(f.status(err) == differs(412, 0), "setting %s gave %v", name, err)
 	}
-	stored, err := namespaces.GetRetention(namespace.String())
-	f.ok(err)
-	equal(f, stored, differs(nil, &retention))
 	permissions, err := namespaces.GetNamespacePermissions(namespace)
 	f.ok(err)
 	equal(f, len(permissions), differs(0, 1))

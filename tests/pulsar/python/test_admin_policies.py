@@ -3,7 +3,6 @@
 import pytest
 from harness import admin, differs, eventually, get, ok, refusal, rest_path
 
-RETENTION = {"retentionTimeInMinutes": 10, "retentionSizeInMB": 20}
 QUOTA = {"limitSize": 1_000_000, "limitTime": -1, "policy": "producer_exception"}
 PUBLISH_RATE = {"publishThrottlingRateInMsg": 10, "publishThrottlingRateInByte": 1000}
 DISPATCH_RATE = {
@@ -105,8 +104,6 @@ def check_unenforced(base, write, value):
 @pytest.mark.parametrize(
     ("write", "value"),
     by_name(
-        ("retention", RETENTION),
-        ("messageTTL", 60),
         ("backlogQuota", QUOTA),
         ("permissions/auditor", ["consume"]),
         ("maxProducersPerTopic", 5),
@@ -123,8 +120,6 @@ def test_a_namespace_policy_is_either_enforced_or_refused(namespace, write, valu
 @pytest.mark.parametrize(
     ("write", "value"),
     by_name(
-        ("retention", RETENTION),
-        ("messageTTL?messageTTL=60", None),
         ("backlogQuota", QUOTA),
         ("permissions/auditor", ["consume"]),
         ("maxProducers", 5),
@@ -135,20 +130,11 @@ def test_a_namespace_policy_is_either_enforced_or_refused(namespace, write, valu
         ("dispatchRate", DISPATCH_RATE),
         ("delayedDelivery", DELAYS),
         ("inactiveTopicPolicies", INACTIVITY),
-        ("compactionThreshold", 1_000_000),
     ),
 )
 def test_a_topic_policy_is_either_enforced_or_refused(topic, write, value):
     ok("PUT", rest_path(topic))
     check_unenforced(rest_path(topic), write, value)
-
-
-def test_compaction_is_either_run_or_refused(topic):
-    ok("PUT", rest_path(topic))
-    path = f"{rest_path(topic)}/compaction"
-    assert get(path) == {"status": "NOT_RUN", "lastError": ""}
-    assert admin("PUT", path).status == differs(geminga=412, pulsar=204)
-    eventually(lambda: get(path)["status"], differs(geminga="NOT_RUN", pulsar="SUCCESS"))
 
 
 def test_dynamic_configuration_is_either_applied_or_refused():

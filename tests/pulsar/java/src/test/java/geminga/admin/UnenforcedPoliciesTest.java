@@ -16,13 +16,11 @@ import org.apache.pulsar.common.policies.data.InactiveTopicDeleteMode;
 import org.apache.pulsar.common.policies.data.InactiveTopicPolicies;
 import org.apache.pulsar.common.policies.data.Policies;
 import org.apache.pulsar.common.policies.data.PublishRate;
-import org.apache.pulsar.common.policies.data.RetentionPolicies;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 
 /** Policies that Pulsar stores and Geminga refuses, because it would not enforce them. */
 class UnenforcedPoliciesTest extends AdminSuite {
-  private static final RetentionPolicies RETENTION = new RetentionPolicies(60, 100);
   private static final BacklogQuota QUOTA =
       BacklogQuota.builder()
           .limitSize(1 << 20)
@@ -60,8 +58,6 @@ class UnenforcedPoliciesTest extends AdminSuite {
     String name = namespace();
     var all = namespaces;
     assertAll(
-        policy(() -> all.setRetention(name, RETENTION), () -> all.getRetention(name)),
-        policy(() -> all.setNamespaceMessageTTL(name, 60), () -> all.getNamespaceMessageTTL(name)),
         policy(() -> all.setBacklogQuota(name, QUOTA), () -> all.getBacklogQuotaMap(name)),
         policy(
             () -> all.grantPermissionOnNamespace(name, "role", PRODUCE),
@@ -74,10 +70,7 @@ class UnenforcedPoliciesTest extends AdminSuite {
             () -> all.setDelayedDeliveryMessages(name, DELAYS), () -> all.getDelayedDelivery(name)),
         policy(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
-            () -> all.getInactiveTopicPolicies(name)),
-        policy(
-            () -> all.setCompactionThreshold(name, 1 << 20),
-            () -> all.getCompactionThreshold(name)));
+            () -> all.getInactiveTopicPolicies(name)));
   }
 
   @Test
@@ -86,8 +79,6 @@ class UnenforcedPoliciesTest extends AdminSuite {
     topics.createNonPartitionedTopic(name);
     var all = admin.topicPolicies();
     assertAll(
-        policy(() -> all.setRetention(name, RETENTION), () -> all.getRetention(name)),
-        policy(() -> all.setMessageTTL(name, 60), () -> all.getMessageTTL(name)),
         policy(() -> all.setBacklogQuota(name, QUOTA), () -> all.getBacklogQuotaMap(name)),
         policy(
             () -> topics.grantPermission(name, "role", PRODUCE), () -> topics.getPermissions(name)),
@@ -104,25 +95,15 @@ class UnenforcedPoliciesTest extends AdminSuite {
             () -> all.getDelayedDeliveryPolicy(name)),
         policy(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
-            () -> all.getInactiveTopicPolicies(name)),
-        policy(
-            () -> all.setCompactionThreshold(name, 1 << 20),
-            () -> all.getCompactionThreshold(name)));
+            () -> all.getInactiveTopicPolicies(name)));
   }
 
   @Test
   void newNamespaceCannotBringOneAlong() {
     var policies = new Policies();
     policies.replication_clusters = Set.of("standalone");
-    policies.retention_policies = RETENTION;
+    policies.max_producers_per_topic = 5;
     assertOnlyPulsarTakes(() -> namespaces.createNamespace("public/" + unique(), policies));
-  }
-
-  @Test
-  void compactionIsRefused() throws Exception {
-    String topic = topic();
-    fill(topic, 1);
-    assertOnlyPulsarTakes(() -> topics.triggerCompaction(topic));
   }
 
   @Test

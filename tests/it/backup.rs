@@ -1,0 +1,95 @@
+//! `geminga backup` of a running broker, and `geminga restore`.
+
+use std::fs;
+use std::process::Stdio;
+
+use geminga::client::Outgoing;
+
+use crate::damage::flip;
+use crate::harness::*;
+
+#[tokio::test]
+async fn a_backup_under_load_has_the_catalog_the_cursors_and_all_that_was_acknowledged() {
+    let broker = Broker::start_with(2, &["--retention-grace", "0"]);
+    broker.ok("tenants create a");
+    broker.ok("namespaces create a/n --retention-time 1h");
+    broker.ok("subscriptions create a/n/t s");
+    broker.pipe("produce a/n/t", &lines(0..900, 10_000));
+    broker.pipe("consume a/n/t -s s --count 400", b"");
+    broker.ok("topics create churn --partitions 2 --retention-time 0");
+
+    let (backup, (steady, churn)) = (
+        broker.scratch.path().join("backup"),
+        (broker.producer("steady").await, broker.producer("churn").await),
+    );
+    send_numbers(&steady, 0..100).await;
+    let (mut copier, mut sent) = (
+        Process(
+            broker
+                .command(&format!("backup {}", backup.display()))
+                .stdout(Stdio::null())
+                .spawn()
+                .unwrap(),
+        ),
+        100,
+    );
+    while copier.0.try_wait().unwrap().is_none() {
+        churn.enqueue(Outgoing::new(&[7; 100_000])).await.unwrap();
+        send_numbers(&steady, sent..sent + 10).await;
+        sent += 10;
+    }
+    assert!(copier.wait().success());
+    assert_eq!(broker.json("du")["backupsRunning"], 0);
+    assert!(broker.refused(&format!("backup {}", backup.display())).contains("not empty"));
+
+    let (mut restored, restore) =
+        (Broker::stopped(1, &[]), format!("restore {}", backup.display()));
+    assert_eq!(restored.offline(&restore, b"").0, Some(0));
+    assert!(restored.offline(&restore, b"").1.contains("not empty"));
+    restored.launch();
+    assert!(restored.ok("namespaces describe a/n").contains("1 hour"));
+    assert!(restored.pipe("consume a/n/t -s s --count 500", b"") == lines(400..900, 10_000));
+    let kept = restored.stat("steady", "endOffset");
+    assert!((100..=sent).contains(&kept));
+    restored.pipe("produce steady", &lines(kept..kept + 1, 1));
+    assert_eq!(restored.read_all("steady"), lines(0..kept + 1, 1));
+}
+
+#[test]
+fn a_backup_that_is_damaged_or_unfinished_is_not_taken_for_whole() {
+    let broker = Broker::start(1);
+    broker.pipe("produce t", &lines(0..10, 100));
+    let backup = broker.scratch.path().join("backup");
+    broker.ok(&format!("backup {}", backup.display()));
+    let restore = |expected: &str| {
+        let (code, said) =
+            Broker::stopped(1, &[]).offline(&format!("restore {}", backup.display()), b"");
+        assert!(code == Some(1) && said.contains(expected), "{said}");
+    };
+    flip(&backup.join("shards/0/0000000000.seg"), |_| 200);
+    restore("has damage");
+    fs::remove_file(backup.join("catalog")).unwrap();
+    restore("not finished");
+}
+
+#[test]
+fn no_file_is_reclaimed_while_a_backup_reads() {
+    let broker = Broker::start(1);
+    broker.pipe("produce t", &lines(0..900, 10_000));
+    let (_, backup) = broker.http("POST", "backups", "");
+    broker.ok("topics delete t");
+    broker.pipe("produce other", &lines(0..900, 10_000));
+    let first = broker.data_dir().join("shards/0/0000000000.seg");
+    assert!(
+        crate::damage::find(&fs::read(&first).unwrap(), " 50\x11").is_some()
+            && broker.files(".seg").len() >= 9
+    );
+    for path in
+        ["0/0/0".to_owned(), format!("{}/999/0", backup["id"]), format!("{}/0/99", backup["id"])]
+    {
+        assert_eq!(broker.http("GET", &format!("backups/{path}"), "").0, 404);
+    }
+    broker.ok("topics delete other");
+    assert_eq!(broker.http("DELETE", &format!("backups/{}", backup["id"]), "").0, 204);
+    wait_until("reclaim", || broker.files(".seg").len() <= 4);
+}
