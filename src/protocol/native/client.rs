@@ -6,6 +6,7 @@ use super::{Address, CODES, Encoder, TYPES, VERSION, frame, from_wire, open, to_
 use crate::broker::terms::Place;
 use crate::broker::{Delivery, FetchRequest, Op};
 use crate::catalog::Placement;
+use crate::model::batch::MAX_BATCH_MESSAGES;
 use crate::model::{ErrorCode, Offset, PartitionId, Refusal, ShardId};
 
 #[derive(Debug)]
@@ -170,6 +171,11 @@ impl Encoder {
 pub fn decode(frame: &Bytes) -> Result<(Address, Option<Reply>), Refusal> {
     let (header, body) = open(frame)?;
     let address = Address { request: header.request(), handle: header.handle() };
+    if let Some(deliver) = header.command_as_deliver() {
+        check_offsets(deliver.first_offset(), deliver.count())?;
+    } else if let Some(first) = header.command_as_receipt().and_then(|one| one.first_offset()) {
+        check_offsets(first, MAX_BATCH_MESSAGES)?;
+    }
     let Some(fetched) = header.command_as_fetched() else {
         return Ok((address, decode_reply(&header, body)));
     };
@@ -179,6 +185,7 @@ pub fn decode(frame: &Bytes) -> Result<(Address, Option<Reply>), Refusal> {
         if run.size_bytes() as usize > rest.len() {
             return Err(Refusal::malformed("a Fetched frame is shorter than its runs"));
         }
+        check_offsets(run.first_offset(), run.count())?;
         runs.push(Delivery {
             first_offset: run.first_offset(),
             count: run.count(),
@@ -197,6 +204,13 @@ pub fn decode(frame: &Bytes) -> Result<(Address, Option<Reply>), Refusal> {
             end_offset: fetched.end_offset(),
         }),
     ))
+}
+
+/// The client numbers messages by adding to their first offset.
+fn check_offsets(first: Offset, count: u32) -> Result<(), Refusal> {
+    let message =
+        || format!("a frame claims offset {first}, which leaves no room for its messages");
+    first.checked_add(count.into()).map(drop).ok_or_else(|| Refusal::malformed(message()))
 }
 
 fn decode_reply(header: &wire::Frame<'_>, body: Bytes) -> Option<Reply> {
