@@ -10,6 +10,8 @@ mod catalog;
 mod cli;
 pub mod client;
 mod control;
+#[cfg(test)]
+mod fuzzing;
 mod log;
 mod model;
 mod protocol;

@@ -37,7 +37,7 @@ pub fn messages(keys: &[u8]) -> Vec<u8> {
     keys.chunks(1).flat_map(one).collect()
 }
 
-fn compress(codec: Compression, bytes: &[u8]) -> Vec<u8> {
+pub fn compress(codec: Compression, bytes: &[u8]) -> Vec<u8> {
     match codec {
         Compression::None => bytes.into(),
         Compression::Lz4 => lz4_flex::block::compress(bytes),
@@ -51,7 +51,7 @@ fn compress(codec: Compression, bytes: &[u8]) -> Vec<u8> {
     }
 }
 
-fn compressed(codec: Compression, count: Option<i32>, plain: &[u8]) -> Vec<u8> {
+pub fn compressed(codec: Compression, count: Option<i32>, plain: &[u8]) -> Vec<u8> {
     let (compression, uncompressed_size) = (Some(codec as i32), Some(plain.len() as u32));
     framed(
         &EntryMetadata { compression, uncompressed_size, batch_size: count, ..metadata() },
