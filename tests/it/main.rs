@@ -15,6 +15,7 @@ mod damage;
 mod delays;
 mod fixture;
 mod full_disk;
+mod faults;
 mod memory;
 mod pipes;
 mod pulsar;
