@@ -82,7 +82,7 @@ async fn check_holes(client: &Client, holes: u64) -> Outcome {
         .map_or(Ok(()), |_| Err("one more came".into()))
 }
 
-/// Each has a producer that has sent a message.
+/// A client has two, and a producer that has sent a message.
 async fn connections(url: &str, count: u64) -> Outcome<Vec<Producer>> {
     let one = async |number: u64| {
         let producer = Client::connect(url)
@@ -92,7 +92,7 @@ async fn connections(url: &str, count: u64) -> Outcome<Vec<Producer>> {
         producer.send(Outgoing::new("hello")).await?;
         Ok(producer)
     };
-    stream::iter(0..count).map(one).buffer_unordered(64).try_collect().await
+    stream::iter(0..count / 2).map(one).buffer_unordered(64).try_collect().await
 }
 
 /// A thin topic gets a message for each MiB of the busy one, which is consumed as it comes.

@@ -114,6 +114,10 @@ impl Cache {
         self.held_bytes + self.converted_bytes.get() + self.order.len() * size_of::<Key>()
     }
 
+    pub fn is_half_empty(&self) -> bool {
+        self.size_bytes() < self.max_bytes / 2
+    }
+
     /// Adds an entry, which stays at least until the next [`Cache::shrink`].
     pub fn insert(&mut self, entry: Entry) {
         self.insert_compacted(entry.header.first_offset, entry, Box::default());

@@ -7,6 +7,9 @@ use super::journal::{Decoder, Encoder};
 use super::terms::Shape;
 use crate::model::{Layout, Offset, PulsarLayout, TrackId};
 
+/// No partition gets this far, so sums of offsets cannot overflow.
+const MAX_OFFSET: Offset = 1 << 62;
+
 #[derive(Debug, Default)]
 pub struct Holdings {
     pub track: TrackId,
@@ -48,6 +51,21 @@ impl Holdings {
 
     pub fn tracks(&self) -> impl Iterator<Item = TrackId> + use<> {
         [self.track].into_iter().chain(self.compacted_track())
+    }
+
+    /// Whether a partition that ends at `end` could have come to this.
+    pub fn fits_below(&self, end: Offset) -> bool {
+        let bounds = self.gaps.iter().flat_map(|gap| [gap.start, gap.end.wrapping_sub(1), gap.end]);
+        let is_compacted_well = |kept: &Compacted| {
+            kept.track.is_compacted()
+                && (self.start..=end).contains(&kept.horizon)
+                && kept.last.is_none_or(|(last, _)| last < kept.horizon)
+        };
+        self.start <= end
+            && end < MAX_OFFSET
+            && bounds.chain([end]).is_sorted()
+            && !self.track.is_compacted()
+            && self.compacted.as_deref().is_none_or(is_compacted_well)
     }
 
     /// The lowest offset where a cursor makes sense.

@@ -62,7 +62,7 @@ use deferred::Deferred;
 use moves::Arrival;
 use partition::Partition;
 use retention::Reviews;
-use tasks::Errand;
+use tasks::{Errand, Read};
 
 use dispatch::Dispatcher;
 use fetch::Fetch;
@@ -224,7 +224,7 @@ pub struct Broker {
     runnable: VecDeque<Task>,
     /// The tasks that are runnable or are waiting for a read, and so need no waking.
     busy: foldhash::HashSet<Task>,
-    reads: HashMap<(TrackId, Offset), (PartitionId, Vec<Task>)>,
+    reads: HashMap<(TrackId, Offset), Read>,
     /// Queries that wait for their turn at the disk, and how many have it.
     queries: VecDeque<Query>,
     queries_asked: usize,

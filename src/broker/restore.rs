@@ -3,7 +3,7 @@
 use super::delays::Delay;
 use super::journal::{Change, Decoder};
 use super::produce::Producer;
-use super::{Broker, BrokerOptions, Cursor};
+use super::{Broker, BrokerOptions, Cursor, Partition};
 use crate::log::{RecordView, Replay};
 use crate::model::{EntryHeader, Offset, PartitionId, RecordNumber, TrackId};
 
@@ -143,12 +143,23 @@ impl<F: Fn(PartitionId) -> bool> Replay for Restore<F> {
         }
     }
 
-    fn tracks(&mut self) -> Vec<(TrackId, Offset)> {
-        let kept = self.broker.partitions.iter().filter(|(id, _)| (self.exists)(**id));
-        let tracks = kept.flat_map(|(_, partition)| {
-            let holdings = &partition.holdings;
-            holdings.tracks().zip([holdings.start, 0])
-        });
-        tracks.collect()
+    fn tracks(&mut self) -> Result<Vec<(TrackId, Offset)>, String> {
+        let Broker { partitions, subscriptions, .. } = &self.broker;
+        let is_possible = |partition: &Partition| {
+            let mut cursors = partition.subscriptions.values().map(|id| &subscriptions[id].cursor);
+            partition.holdings.fits_below(partition.appended)
+                && cursors.all(|cursor| cursor.acked_end() <= partition.appended)
+        };
+        match partitions.iter().find(|(_, partition)| !is_possible(partition)) {
+            Some((id, _)) => Err(format!("partition {id} comes to offsets that cannot be")),
+            None => {
+                let kept = partitions.iter().filter(|(id, _)| (self.exists)(**id));
+                Ok(kept
+                    .flat_map(|(_, partition)| {
+                        partition.holdings.tracks().zip([partition.holdings.start, 0])
+                    })
+                    .collect())
+            }
+        }
     }
 }

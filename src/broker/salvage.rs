@@ -71,10 +71,13 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         let (kept, gone): (Vec<_>, Vec<_>) =
             ids.into_iter().partition(|id| (self.restore.exists)(*id));
         gone.into_iter().for_each(|id| _ = self.restore.broker.remove_partition(id));
-        let losses = kept.into_iter().map(|id| Loss {
-            partition: id,
-            offsets: self.give_up_gaps(id),
-            compacted: self.give_up_compacted(id),
+        let losses = kept.into_iter().map(|id| {
+            let (compacted, uncompacted) = self.give_up_compacted(id);
+            Loss {
+                partition: id,
+                offsets: uncompacted.into_iter().chain(self.give_up_gaps(id)).collect(),
+                compacted,
+            }
         });
         losses.filter(|loss| !loss.offsets.is_empty() || loss.compacted.0 > 0).collect()
     }
@@ -83,6 +86,9 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         let broker = &mut self.restore.broker;
         broker.partition_or_new(id);
         let partition = broker.partitions.get_mut(&id).expect("made above");
+        if partition.holdings.track.is_compacted() {
+            partition.holdings.track = id.into();
+        }
         // If the record of a move is lost, the partition goes on with the track that reaches furthest.
         let tracks = self.seen.range((id, TrackId(0))..=(id, TrackId(u64::MAX)));
         for ((_, track), seen) in tracks.filter(|((_, track), _)| !track.is_compacted()) {
@@ -105,21 +111,29 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         holdings.gaps.iter().flat_map(|gap| known.gaps(gap)).collect()
     }
 
-    fn give_up_compacted(&mut self, id: PartitionId) -> (u64, Vec<Range<Offset>>) {
-        let Some(compacted) = &mut self.restore.broker.partition_or_new(id).holdings.compacted
-        else {
-            return (0, Vec::new());
-        };
+    /// Also returns the offsets that retention has taken on the word of a compaction whose record is lost.
+    fn give_up_compacted(
+        &mut self,
+        id: PartitionId,
+    ) -> ((u64, Vec<Range<Offset>>), Option<Range<Offset>>) {
+        let holdings = &mut self.restore.broker.partition_or_new(id).holdings;
+        holdings.compacted.take_if(|compacted| !compacted.track.is_compacted());
+        let Some(compacted) = &mut holdings.compacted else { return Default::default() };
         let seen = self.seen.remove(&(id, compacted.track)).unwrap_or_default();
         let left: u64 = seen.whole.iter().map(|run| run.end - run.start).sum();
-        let lost = compacted.messages.saturating_sub(left);
+        let (lost, uncompacted) =
+            (compacted.messages.saturating_sub(left), compacted.horizon..holdings.start);
         (compacted.messages, compacted.last) = (left, seen.last);
-        (lost, seen.bad.into_iter().collect())
+        compacted.horizon = compacted.horizon.max(holdings.start).max(seen.end());
+        (
+            (lost, seen.bad.into_iter().collect()),
+            Some(uncompacted).filter(|offsets| !offsets.is_empty()),
+        )
     }
 
     /// After [`Salvage::give_up`]: the state for a checkpoint, and each track that it needs with its start.
-    pub fn state(&mut self) -> (Vec<u8>, Vec<(TrackId, Offset)>) {
-        (self.restore.broker.checkpoint(Now::default()), self.restore.tracks())
+    pub fn state(&mut self) -> Result<(Vec<u8>, Vec<(TrackId, Offset)>), String> {
+        Ok((self.restore.broker.checkpoint(Now::default()), self.restore.tracks()?))
     }
 }
 

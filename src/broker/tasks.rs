@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::dispatch::{Progress, Source};
 use super::fetch::Locate;
+use super::holdings::Look;
 use super::retention::Search;
 use super::{
     Broker, Call, EventKind, LogCommand, SubscriptionId, Task, missing_offset, read_failure, sieve,
@@ -13,6 +14,15 @@ use crate::model::{Entry, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// Queries at the disk at once.
 const MAX_QUERIES: usize = 4;
+
+/// A query for the cache.
+pub struct Read {
+    partition: PartitionId,
+    /// They sleep until it has ended.
+    waiting: Vec<Task>,
+    /// Those that will go on to what follows it, whether or not they wait.
+    following: Vec<SubscriptionId>,
+}
 
 /// What a query is for, when that is not the cache.
 pub enum Errand {
@@ -68,8 +78,14 @@ impl Broker {
             Progress::Idle => {}
             Progress::More => self.wake(task),
             Progress::Until(at_ms) => _ = self.timers.insert((at_ms, task)),
-            Progress::Needs(track, offsets) => self.read(task, partition, track, offsets),
+            Progress::Needs(track, offsets) => {
+                let is_following = offsets.end == Offset::MAX;
+                self.read(task, partition, track, offsets)
+                    .following
+                    .extend(is_following.then_some(id));
+            }
         }
+        self.read_ahead(id);
         Some(partition)
     }
 
@@ -80,14 +96,44 @@ impl Broker {
         partition: PartitionId,
         track: TrackId,
         offsets: Range<Offset>,
-    ) {
-        let Range { start: offset, end: until } = offsets;
-        let (_, waiting) = self.reads.entry((track, offset)).or_insert_with(|| {
-            self.queries.push_back(Query::Entries { track, offset, until, ticket: None });
-            (partition, Vec::new())
-        });
-        waiting.push(task);
+    ) -> &mut Read {
         self.busy.insert(task);
+        let read = self.begin_read(partition, track, offsets);
+        read.waiting.push(task);
+        read
+    }
+
+    fn begin_read(
+        &mut self,
+        partition: PartitionId,
+        track: TrackId,
+        offsets: Range<Offset>,
+    ) -> &mut Read {
+        let Range { start: offset, end: until } = offsets;
+        self.reads.entry((track, offset)).or_insert_with(|| {
+            self.queries.push_back(Query::Entries { track, offset, until, ticket: None });
+            Read { partition, waiting: Vec::new(), following: Vec::new() }
+        })
+    }
+
+    /// Keeps the disk busy while a subscription works through a backlog, unless others need it or the cache.
+    fn read_ahead(&mut self, id: SubscriptionId) -> Option<()> {
+        let subscription = self.subscriptions.get_mut(&id)?;
+        let (partition, dispatcher) = (subscription.partition, subscription.dispatcher.as_mut()?);
+        let next = dispatcher.next_offset();
+        let offset = dispatcher
+            .last_read
+            .take_if(|last| last.start < next)
+            .filter(|last| next <= last.end)?
+            .end;
+        let found = self.partitions.get(&partition).filter(|found| offset < found.committed)?;
+        if self.reads.len() < MAX_QUERIES
+            && self.cache.is_half_empty()
+            && let Look::OnDisk(track) = found.holdings.look(&self.cache, offset, None)
+        {
+            self.begin_read(partition, track, offset..Offset::MAX).following.push(id);
+        }
+        Some(())
     }
 
     /// Queues the query that `query` makes of a new ticket, and returns that.
@@ -119,18 +165,19 @@ impl Broker {
     }
 
     fn is_wanted(&self, track: TrackId, offset: Offset) -> bool {
-        let (id, waiting) = &self.reads[&(track, offset)];
+        let Read { partition, waiting, following } = &self.reads[&(track, offset)];
         let is_live =
-            |task| self.partitions.get(id).is_some_and(|partition| partition.tasks.contains(task));
-        self.cache.get(track, offset).is_none() && waiting.iter().any(is_live)
+            |task| self.partitions.get(partition).is_some_and(|found| found.tasks.contains(&task));
+        let mut tasks =
+            waiting.iter().copied().chain(following.iter().copied().map(Task::Subscription));
+        self.cache.get(track, offset).is_none() && tasks.any(is_live)
     }
 
     /// They go ahead of the others, so that the entries are used before the cache next shrinks.
-    fn resume_readers(&mut self, track: TrackId, offset: Offset) -> (PartitionId, Vec<Task>) {
-        let (id, waiting) =
-            self.reads.remove(&(track, offset)).expect("it lasts until its query has ended");
-        waiting.iter().rev().for_each(|task| self.runnable.push_front(*task));
-        (id, waiting)
+    fn resume_readers(&mut self, track: TrackId, offset: Offset) -> Read {
+        let read = self.reads.remove(&(track, offset)).expect("it lasts until its query has ended");
+        read.waiting.iter().rev().for_each(|task| self.runnable.push_front(*task));
+        read
     }
 
     pub fn handle_answer(&mut self, answer: Answer) {
@@ -168,7 +215,7 @@ impl Broker {
         offset: Offset,
         entries: Result<Vec<Entry>, LogError>,
     ) {
-        let (id, waiting) = self.resume_readers(track, offset);
+        let Read { partition: id, waiting, following } = self.resume_readers(track, offset);
         let Some(partition) = self.partitions.get(&id) else { return };
         // What has gone since it was asked for is stepped over when the tasks run.
         let holdings = &partition.holdings;
@@ -177,7 +224,7 @@ impl Broker {
         {
             return;
         }
-        let failure =
+        let cached =
             entries.map_err(|error| read_failure(&partition.name, &error)).map(|entries| {
                 entries.into_iter().try_fold(offset, |from, entry| {
                     let Range { start, end } = entry.header.offsets();
@@ -191,8 +238,17 @@ impl Broker {
                     Some(end)
                 })
             });
-        if self.cache.get(track, offset).is_none() {
-            let refusal = failure.err().unwrap_or_else(|| missing_offset(&partition.name, offset));
+        if let (Ok(Some(end)), false) = (&cached, track.is_compacted()) {
+            for id in following {
+                self.subscriptions
+                    .get_mut(&id)
+                    .and_then(|one| one.dispatcher.as_mut())
+                    .into_iter()
+                    .for_each(|one| one.last_read = Some(offset..*end));
+            }
+        }
+        if self.cache.get(track, offset).is_none() && !waiting.is_empty() {
+            let refusal = cached.err().unwrap_or_else(|| missing_offset(&partition.name, offset));
             tracing::error!("{refusal}");
             waiting.into_iter().for_each(|task| self.fail_task(task, &refusal));
         }

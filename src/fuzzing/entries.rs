@@ -72,6 +72,7 @@ fn through_pulsar(message: &MessageView<'_>, carried: &[u8]) {
 
 fn convert(body: &[u8], layout: Layout, count: u32) -> Converted {
     let header = EntryHeader {
+        track: Default::default(),
         partition: PartitionId(1),
         first_offset: FIRST_OFFSET,
         count,

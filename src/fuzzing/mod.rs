@@ -4,6 +4,7 @@
 mod entries;
 mod frames;
 mod schemas;
+mod segments;
 
 pub struct Target {
     pub name: &'static str,
@@ -16,6 +17,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "entries", run: entries::entries, seeds: entries::seeds },
     Target { name: "frames", run: frames::frames, seeds: frames::seeds },
     Target { name: "schemas", run: schemas::schemas, seeds: schemas::seeds },
+    Target { name: "segments", run: segments::segments, seeds: segments::seeds },
 ];
 
 /// Stands between the pieces of an input. Unlike a length, it stays true when a piece grows.

@@ -4,6 +4,7 @@
 use bytes::Buf;
 
 use super::error::LogError;
+use super::format::MAX_COUNT;
 use super::manifest::SegmentId;
 use super::{durable, envelope};
 use crate::model::RecordNumber;
@@ -33,6 +34,9 @@ pub async fn load(disk: &dyn Disk, name: &str) -> Result<(Mark, Vec<u8>), LogErr
     let mut fields =
         contents.get(..16).ok_or_else(|| LogError::damaged(disk, name, "it is cut short"))?;
     let mark = Mark { segment: fields.get_u64_le(), next_record: fields.get_u64_le() };
+    if mark.segment.max(mark.next_record) >= MAX_COUNT / 2 {
+        return Err(LogError::damaged(disk, name, "its contents make no sense"));
+    }
     contents.drain(..16);
     Ok((mark, contents))
 }

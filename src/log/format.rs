@@ -11,6 +11,9 @@ use crate::model::{
 
 pub const FORMAT_VERSION: u16 = 1;
 
+/// No count in a log gets this far. One that a file claims is refused, so that sums cannot overflow.
+pub(super) const MAX_COUNT: u64 = 1 << 62;
+
 /// Groups start on a block and are padded to one, so no block is written twice.
 pub const BLOCK_BYTES: usize = 4096;
 pub const GROUP_HEADER_BYTES: usize = 76;
@@ -288,7 +291,7 @@ impl GroupHeader {
             && header.size_bytes as usize >= GROUP_HEADER_BYTES
             // Sums of these must not overflow, whatever a file holds.
             && position + u64::from(header.size_bytes) <= u32::MAX.into()
-            && header.epoch.max(header.sequence).max(header.first_record) < 1 << 62;
+            && header.epoch.max(header.sequence).max(header.first_record) < MAX_COUNT;
         (fits && crc32c(&bytes[..GROUP_HEADER_BYTES - 4]) == header.checksum).then_some(header)
     }
 

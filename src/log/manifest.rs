@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::error::LogError;
+use super::format::MAX_COUNT;
 use super::{durable, envelope};
 use crate::runtime::Disk;
 
@@ -132,7 +133,7 @@ impl Manifest {
         let fits = |one: &Segment| {
             one.allocated_bytes.max(one.sealed_bytes.unwrap_or(0)) <= u32::MAX.into()
         };
-        counts.iter().all(|count| *count < 1 << 62)
+        counts.iter().all(|count| *count < MAX_COUNT / 2)
             && self
                 .segments
                 .iter()

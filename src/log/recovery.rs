@@ -35,7 +35,7 @@ pub trait Replay {
     fn apply(&mut self, record: RecordView<'_>) -> Result<(), String>;
 
     /// Called last: each track that is still wanted, and the offset from which it is.
-    fn tracks(&mut self) -> Vec<(TrackId, Offset)>;
+    fn tracks(&mut self) -> Result<Vec<(TrackId, Offset)>, String>;
 }
 
 pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError> {
@@ -100,7 +100,11 @@ pub(super) async fn recover(
     recovery.read_segments().await?;
     let (id, position) = recovery.check_tail().await?;
     let Recovery { mut index, mut tail, .. } = recovery;
-    let wanted: foldhash::HashMap<_, _> = replay.tracks().into_iter().collect();
+    let wanted: foldhash::HashMap<_, _> = replay
+        .tracks()
+        .map_err(|what| LogError::damaged(&*disk, checkpoint.name, what))?
+        .into_iter()
+        .collect();
     for track in index.tracks() {
         match wanted.get(&track) {
             Some(start) => index.trim(track, *start),

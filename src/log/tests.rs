@@ -47,12 +47,13 @@ impl Replay for Ends {
         Ok(())
     }
 
-    fn tracks(&mut self) -> Vec<(TrackId, Offset)> {
-        self.next
+    fn tracks(&mut self) -> Result<Vec<(TrackId, Offset)>, String> {
+        Ok(self
+            .next
             .keys()
             .filter(|id| !self.deleted.contains(id))
             .map(|id| (TrackId(*id), 0))
-            .collect()
+            .collect())
     }
 }
 

@@ -53,6 +53,8 @@ pub struct Dispatcher {
     consumers: Consumers,
     backlog: Backlog,
     rule: Rule,
+    /// What was last read from disk for its new messages. Once it is under way there, more is read.
+    pub last_read: Option<Range<Offset>>,
 }
 
 impl Dispatcher {
@@ -69,7 +71,7 @@ impl Dispatcher {
             _ => Rule::Single(Single::new(kind, index)),
         };
         let backlog = Backlog { next: start, ..Backlog::default() };
-        Self { kind, takes_acks, consumers: Consumers::new(), backlog, rule }
+        Self { kind, takes_acks, consumers: Consumers::new(), backlog, rule, last_read: None }
     }
 
     pub fn kind(&self) -> SubscriptionType {

@@ -89,7 +89,10 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
                 .map_err(Failure::failed)?;
         data_dir::check_known(&directory, &catalog, salvage.partitions())
             .map_err(Failure::failed)?;
-        let (losses, state) = (salvage.give_up(), salvage.state());
+        let losses = salvage.give_up();
+        let state = salvage.state().map_err(|what| {
+            Failure::failed(format!("{} is beyond repair: {what}", directory.display()))
+        })?;
         shards.push(Shard { id, disk, survey, losses, lost_changes: salvage.lost_changes, state });
     }
     bar.finish_and_clear();
@@ -137,7 +140,7 @@ impl Inspection {
             }
             if survey.has_unknown_loss && !survey.has_no_checkpoint {
                 doubts.push(format!(
-                    "shard {id}: records that cannot be identified, which may be acks, subscriptions or a partition's last messages; the offsets of those would be given out again"
+                    "shard {id}: records that cannot be identified, which may be acks, subscriptions, compactions or a partition's last messages; the offsets of those would be given out again"
                 ));
             }
             if *lost_changes > 0 {

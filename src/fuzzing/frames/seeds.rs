@@ -43,7 +43,15 @@ fn native_sends() -> Vec<Piece> {
 
 fn native_reads(kind: SubscriptionType) -> Vec<Piece> {
     let (partition, subscription, consumer) = (PARTITION, Some("s".into()), "c".into());
-    let subscribe = Subscribe { partition, subscription, kind, start: 0, consumer, terms: None };
+    let subscribe = Subscribe {
+        partition,
+        subscription,
+        kind,
+        start: 0,
+        consumer,
+        reads_compacted: false,
+        terms: None,
+    };
     let fetch = FetchRequest { partition, offset: 1, max_messages: 9, max_bytes: 999, wait_ms: 5 };
     vec![
         native(2, 2, Op::Subscribe(subscribe)),

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use bytes::{Bytes, BytesMut};
 use prost::Message;
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 
 use super::{NATIVE_CLIENT, PULSAR_MAGIC};
 use crate::broker::rig::{OPTIONS, Rig, session};
@@ -25,7 +25,7 @@ pub const FIRST_PARTITION: u64 = 100;
 const MAX_MESSAGE_BYTES: usize = 4096;
 const NATIVE: usize = NATIVE_CLIENT as usize;
 
-type Items = BTreeMap<String, Value>;
+type Items = BTreeMap<String, Box<RawValue>>;
 
 struct MemoryStore(Arc<Mutex<Items>>);
 
@@ -37,7 +37,7 @@ impl Store for MemoryStore {
     fn compare_and_swap(
         &mut self,
         revision: u64,
-        writes: Vec<(String, Option<Value>)>,
+        writes: Vec<(String, Option<Box<RawValue>>)>,
     ) -> Result<u64, StoreError> {
         let mut items = self.0.lock().unwrap();
         for (key, value) in writes {
@@ -53,9 +53,12 @@ impl Store for MemoryStore {
 /// The catalog that every input starts with. Its ids are fixed, so that an input can name them.
 static START: LazyLock<(Items, Arc<Snapshot>)> = LazyLock::new(|| {
     let first = FIRST_PARTITION;
-    let broker = json!({ "shards": 1, "first_partition": first, "next_partition": first });
+    let broker = serde_json::value::to_raw_value(
+        &serde_json::json!({ "shards": 1, "first_partition": first, "next_partition": first }),
+    )
+    .unwrap();
     let items = Arc::new(Mutex::new(Items::from([("broker".into(), broker)])));
-    let catalog = Catalog::open(Box::new(MemoryStore(items.clone()))).unwrap();
+    let catalog = Catalog::open(Box::new(MemoryStore(items.clone())), Default::default()).unwrap();
     let topic = |name: &str, partitions| {
         Change::CreateTopic(name.parse().unwrap(), partitions, Default::default())
     };
@@ -268,7 +271,11 @@ impl Server {
 
     fn change(&mut self, from: usize, ticket: u64, change: Change) {
         let catalog = self.catalog.get_or_insert_with(|| {
-            Catalog::open(Box::new(MemoryStore(Arc::new(START.0.clone().into())))).unwrap()
+            Catalog::open(
+                Box::new(MemoryStore(Arc::new(START.0.clone().into()))),
+                Default::default(),
+            )
+            .unwrap()
         });
         let outcome = catalog.submit_and_wait(change).map(|snapshot| self.snapshot = snapshot);
         if !self.connections[from].is_closed {

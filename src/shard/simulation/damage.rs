@@ -26,7 +26,7 @@ impl World {
             survey,
             losses: salvage.give_up(),
             lost_changes: salvage.lost_changes,
-            state: salvage.state(),
+            state: salvage.state().unwrap(),
         }
     }
 
