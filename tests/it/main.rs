@@ -16,6 +16,7 @@ mod delays;
 mod faults;
 mod fixture;
 mod full_disk;
+mod limits;
 mod memory;
 mod pipes;
 mod pulsar;

@@ -6,15 +6,6 @@ use rustix::process::Signal;
 
 use crate::harness::*;
 
-/// The broker's command, run by a shell after `setup`.
-fn after(setup: &str, broker: &Broker) -> Command {
-    let mut shell = Command::new("sh");
-    shell
-        .args(["-c", &format!("{setup} && exec \"$@\""), "sh", BINARY])
-        .args(broker.serve_command().get_args());
-    shell
-}
-
 #[test]
 fn the_line_to_try_works() {
     let broker = Broker::start(2);
@@ -67,7 +58,9 @@ fn a_port_in_use_and_a_locked_directory_each_get_a_sentence() {
 
 #[test]
 fn a_low_locked_memory_limit_gets_a_sentence() {
-    assert!(refusal_of(after("ulimit -l 64", &Broker::stopped(1, &[]))).contains("ulimit -l"));
+    let mut broker = Broker::stopped(1, &[]);
+    broker.setup = Some("ulimit -l 64".into());
+    assert!(broker.refusal().contains("ulimit -l"));
 }
 
 #[test]

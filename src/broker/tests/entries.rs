@@ -17,8 +17,9 @@ impl Rig {
         self.cast(PRODUCER, Op::Send(entry(0, &metadata, &pulsar::messages(keys))));
     }
 
-    fn send_chunk(&mut self, message: &str, index: i32) {
+    pub(super) fn send_chunk(&mut self, message: &str, index: i32) {
         let metadata = EntryMetadata {
+            key: Some(message[..1].into()),
             chunked_message: Some(message.into()),
             chunk_index: Some(index),
             chunk_count: Some(2),

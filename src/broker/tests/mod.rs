@@ -1,6 +1,7 @@
 //! The broker's rules, with no socket, disk or clock.
 
 mod access;
+mod compaction;
 mod delays;
 mod entries;
 mod mixed;

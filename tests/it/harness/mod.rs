@@ -38,9 +38,13 @@ macro_rules! on_1_and_4_shards {
     )*};
 }
 
-/// The command, with none of the settings of whoever runs the tests.
 pub fn geminga() -> Command {
-    let mut command = Command::new(BINARY);
+    isolated(BINARY)
+}
+
+/// The command, with none of the settings of whoever runs the tests.
+fn isolated(program: &str) -> Command {
+    let mut command = Command::new(program);
     for (name, _) in
         std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GEMINGA_"))
     {
@@ -86,6 +90,8 @@ pub struct Broker {
     process: Option<Process>,
     pub cores: usize,
     pub flags: Vec<String>,
+    /// A shell command, such as `ulimit`, to start it after.
+    pub setup: Option<String>,
     /// An address of its own, so that no other test can take its ports while it restarts.
     pub host: String,
     pub port: u16,
@@ -118,6 +124,7 @@ impl Broker {
                 1 + a % 127,
                 1 + COUNT.fetch_add(1, Ordering::Relaxed) % 250
             ),
+            setup: None,
             port: 0,
             pulsar_port: 0,
             http_port: 0,
@@ -132,7 +139,14 @@ impl Broker {
 
     /// Small segments make every test roll, seal and checkpoint.
     pub fn serve_command(&self) -> Command {
-        let mut command = geminga();
+        let mut command = match &self.setup {
+            None => geminga(),
+            Some(setup) => {
+                let mut shell = isolated("sh");
+                shell.args(["-c", &format!("{setup} && exec \"$@\""), "sh", BINARY]);
+                shell
+            }
+        };
         command.env("GEMINGA_SEGMENT_SIZE", "2M").args([
             "serve",
             "--bind",
