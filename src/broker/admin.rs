@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::compaction::Purpose;
 use super::holdings::Look;
 use super::terms::{Place, Positions};
 use super::{Broker, Call, EventKind, MoveStep, SubscriptionId, Task};
@@ -123,7 +124,7 @@ impl Broker {
                 self.ack_below(partition, id, self.after_backlog(&self.subscriptions[&id], count))?;
             }
             AdminOp::Terminate => self.terminate(partition)?,
-            AdminOp::Compact => self.compact(partition)?,
+            AdminOp::Compact => self.compact(partition, Purpose::Keep)?,
             AdminOp::Unload => {
                 let found = self.partition(partition)?;
                 let reason = Refusal::new(

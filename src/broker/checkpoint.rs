@@ -3,6 +3,7 @@
 use super::delays::Delay;
 use super::holdings::Holdings;
 use super::journal::{Decoder, Encoder};
+use super::moves::Stamp;
 use super::produce::Producer;
 use super::{Broker, Cursor, Subscription, SubscriptionId};
 use crate::model::{Now, PartitionId, TrackId};
@@ -18,7 +19,9 @@ impl Broker {
         }
         stored.sort_unstable();
         let mut out = Encoder::default();
-        out.numbers([self.next_id, self.last_append_ms, stored.len() as u64]);
+        out.numbers([self.next_id, self.last_append_ms, self.stamp.is_some().into()]);
+        self.stamp.inspect(|stamp| _ = out.numbers([stamp.shard.0.into(), stamp.moves]));
+        out.numbers([stored.len() as u64]);
         stored.into_iter().for_each(|id| self.put_partition(&mut out, id));
         out.bytes
     }
@@ -27,6 +30,9 @@ impl Broker {
         let next_id = input.number()?;
         self.note_id(next_id.saturating_sub(1))?;
         self.last_append_ms = input.number()?;
+        if input.number()? != 0 {
+            self.stamp = Some(Stamp::decode(input.number()?, input)?);
+        }
         for _ in 0..input.number()? {
             self.load_partition(input, self.last_append_ms, false)?;
         }

@@ -28,13 +28,20 @@ pub enum CompactionStatus {
     Failed(String),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Keep,
+    /// Retention waits for it, so it runs on a full disk too.
+    Free,
+}
+
 #[derive(Default)]
 pub struct Compactions {
     /// Those that are asked for or are running, each with the offset that its horizon must reach.
-    goals: BTreeMap<PartitionId, Offset>,
+    goals: BTreeMap<PartitionId, (Offset, Purpose)>,
     queue: VecDeque<PartitionId>,
     round: Option<Box<Round>>,
-    /// Why the last one failed, and when.
+    /// Why the last one failed, and when a policy may start another.
     failures: BTreeMap<PartitionId, (String, u64)>,
     /// A round that has ended waits for this record before the next begins.
     ended: Option<(PartitionId, RecordNumber)>,
@@ -83,8 +90,8 @@ impl Compactions {
 
 impl Broker {
     /// Has the partition compacted up to its present end.
-    pub(super) fn compact(&mut self, id: PartitionId) -> Result<(), Refusal> {
-        if let Some(reason) = &self.paused {
+    pub(super) fn compact(&mut self, id: PartitionId, purpose: Purpose) -> Result<(), Refusal> {
+        if let (Some(reason), Purpose::Keep) = (&self.paused, purpose) {
             return Err(reason.clone());
         }
         let partition = self.stored_partition(id)?;
@@ -93,20 +100,21 @@ impl Broker {
         }
         let goal = partition.committed;
         self.compactions.failures.remove(&id);
-        if self.compactions.goals.insert(id, goal).is_none() {
+        if self.compactions.goals.insert(id, (goal, purpose)).is_none() {
             self.compactions.queue.push_back(id);
         }
         Ok(())
     }
 
     /// For a policy. One that cannot start is tried again at a later review.
-    pub(super) fn compact_unasked(&mut self, id: PartitionId, time_ms: u64) {
-        match self.compactions.failures.get(&id).map(|(_, failed_ms)| *failed_ms) {
-            _ if self.compactions.is_running(id) => {}
-            Some(failed_ms) if time_ms < failed_ms + RETRY_MS => {
-                self.review_at(id, failed_ms + RETRY_MS)
-            }
-            _ if self.compact(id).is_err() => self.touch(id),
+    pub(super) fn compact_unasked(&mut self, id: PartitionId, purpose: Purpose, time_ms: u64) {
+        if let Some((_, running)) = self.compactions.goals.get_mut(&id) {
+            *running = if purpose == Purpose::Free { purpose } else { *running };
+            return;
+        }
+        match self.compactions.failures.get(&id).map(|(_, retry_at_ms)| *retry_at_ms) {
+            Some(retry_at_ms) if time_ms < retry_at_ms => self.review_at(id, retry_at_ms),
+            _ if self.compact(id, purpose).is_err() => self.touch(id),
             _ => {}
         }
     }
@@ -129,10 +137,10 @@ impl Broker {
         self.compactions.goals.remove(&id).is_some()
     }
 
-    pub(super) fn fail_compaction(&mut self, id: PartitionId, reason: &Refusal, time_ms: u64) {
+    pub(super) fn fail_compaction(&mut self, id: PartitionId, reason: &Refusal, retry_at_ms: u64) {
         if self.cancel_compaction(id) {
             tracing::warn!("a compaction of {} has failed: {reason}", self.partitions[&id].name);
-            self.compactions.failures.insert(id, (reason.message.clone(), time_ms));
+            self.compactions.failures.insert(id, (reason.message.clone(), retry_at_ms));
             self.touch(id);
         }
     }
@@ -154,6 +162,16 @@ impl Broker {
         }
         round.written = self.appended;
         self.compactions.round = Some(round);
+    }
+
+    /// The disk is full, and cannot spare the room that was wanted.
+    pub fn handle_no_room(&mut self) {
+        if let Some(round) =
+            self.compactions.round.as_mut().filter(|round| !round.output.is_empty())
+        {
+            let message = "the disk has no room for what it keeps; delete a topic or add space";
+            round.failure = Some(Refusal::new(ErrorCode::Unavailable, message));
+        }
     }
 
     pub(super) fn finish_compaction_read(
@@ -182,10 +200,16 @@ impl Broker {
     }
 
     pub(super) fn run_compaction(&mut self, time_ms: u64) {
-        if let Some(round) = &self.compactions.round
-            && let Some(reason) = round.failure.clone().or_else(|| self.paused.clone())
-        {
-            return self.fail_compaction(round.partition, &reason, time_ms);
+        if let Some(round) = &self.compactions.round {
+            let id = round.partition;
+            if let Some(reason) = round.failure.clone() {
+                return self.fail_compaction(id, &reason, time_ms + RETRY_MS);
+            }
+            if let (Some(reason), (_, Purpose::Keep)) =
+                (self.paused.clone(), self.compactions.goals[&id])
+            {
+                return self.fail_compaction(id, &reason, time_ms);
+            }
         }
         if !self.compactions.has_work(self.committed) {
             return;
@@ -194,7 +218,7 @@ impl Broker {
             return self.advance(round);
         }
         if let Some((id, _)) = self.compactions.ended.take()
-            && let Some(goal) = self.compactions.goals.get(&id)
+            && let Some((goal, _)) = self.compactions.goals.get(&id)
         {
             if self.partitions[&id].holdings.horizon() < *goal {
                 self.compactions.queue.push_back(id);
@@ -203,7 +227,7 @@ impl Broker {
             }
             self.touch(id);
         } else if let Some(id) = self.compactions.queue.pop_front()
-            && let Some(&goal) = self.compactions.goals.get(&id)
+            && let Some(&(goal, _)) = self.compactions.goals.get(&id)
         {
             self.begin_round(id, goal);
         }

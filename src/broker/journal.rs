@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::SubscriptionId;
 use super::holdings::Compacted;
+use super::moves::Stamp;
 use super::terms::Properties;
 use crate::log::Record;
 use crate::model::{Offset, PartitionId, ProducerId};
@@ -21,6 +22,7 @@ const FORGET_PRODUCER: u64 = 10;
 const TRIM: u64 = 11;
 const COMPACT: u64 = 12;
 const ADOPT: u64 = 13;
+const STAMP: u64 = 14;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Change {
@@ -77,6 +79,7 @@ pub(super) enum Change {
         partition: PartitionId,
         state: Vec<u8>,
     },
+    Stamp(Stamp),
 }
 
 impl From<Change> for Record {
@@ -113,6 +116,7 @@ impl From<Change> for Record {
             Change::Adopt { partition, state } => {
                 out.numbers([ADOPT, partition.0]).bytes.extend(state)
             }
+            Change::Stamp(stamp) => _ = out.numbers([STAMP, stamp.shard.0.into(), stamp.moves]),
         }
         Self::State(out.bytes)
     }
@@ -158,6 +162,7 @@ impl Change {
                 partition: PartitionId(id),
                 state: std::mem::take(&mut input.0).to_vec(),
             },
+            (STAMP, shard) => Self::Stamp(Stamp::decode(shard, &mut input)?),
             _ => return None,
         };
         input.0.is_empty().then_some(change)

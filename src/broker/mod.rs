@@ -41,13 +41,13 @@ use foldhash::HashMap;
 
 pub use admin::{AdminOp, no_subscription, subscription_in_use};
 pub use compaction::CompactionStatus;
-pub use moves::MoveStep;
+pub use moves::{MoveStep, Stamp};
 pub use partition::PartitionSpec;
 pub use request::{
     Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, SessionId, Subscribe,
 };
 pub use restore::Restore;
-pub use salvage::{Loss, Salvage};
+pub use salvage::{Loss, Salvage, Salvaged};
 pub use stats::{ConsumerStats, PartitionStats, SubscriptionStats};
 
 use crate::log::{LogError, Query, Record};
@@ -59,7 +59,7 @@ use cache::Cache;
 use compaction::Compactions;
 use cursor::Cursor;
 use deferred::Deferred;
-use moves::Arrival;
+use moves::{Arrival, Returning};
 use partition::Partition;
 use retention::Reviews;
 use tasks::{Errand, Read};
@@ -208,6 +208,8 @@ pub struct Broker {
     arrivals: HashMap<PartitionId, Arrival>,
     /// Partitions that have moved to another shard since the start.
     departed: foldhash::HashSet<PartitionId>,
+    returning: Returning,
+    stamp: Option<Stamp>,
     /// What the queries with a ticket are for.
     errands: HashMap<u64, Errand>,
     /// Numbers subscriptions, their generations, consumers, fetches, errands and tracks.
@@ -251,6 +253,8 @@ impl Broker {
             compactions: Compactions::default(),
             arrivals: HashMap::default(),
             departed: Default::default(),
+            returning: Returning::default(),
+            stamp: None,
             errands: HashMap::default(),
             next_id: 1,
             last_append_ms: 0,

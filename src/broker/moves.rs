@@ -4,11 +4,18 @@
 //! The catalog says whose the partition is. A shard that opens with a partition which the catalog has
 //! elsewhere drops it, so no step here needs undoing after a crash.
 
+use foldhash::HashMap;
+
 use super::journal::{Change, Decoder, Encoder};
 use super::tasks::Errand;
 use super::{AfterCommit, Broker, Call, EventKind, LogCommand, missing_offset, read_failure};
 use crate::log::{LogError, Query, Record};
-use crate::model::{Entry, EntryHeader, ErrorCode, Now, Offset, PartitionId, Refusal, TrackId};
+use crate::model::{
+    Entry, EntryHeader, ErrorCode, Now, Offset, PartitionId, Refusal, ShardId, TrackId,
+};
+
+/// How long the readers that a move has closed are waited for.
+const RETURN_MS: u64 = 60_000;
 
 #[derive(Clone, Debug)]
 pub enum MoveStep {
@@ -24,6 +31,8 @@ pub enum MoveStep {
     Import(Vec<Entry>),
     /// Target: store the state that goes with them.
     Adopt(Vec<u8>),
+    /// Either: the catalog has counted so many moves, this one included.
+    Commit(u64),
     /// Either: the catalog has it elsewhere, so drop what is here.
     Drop,
 }
@@ -46,6 +55,45 @@ pub enum Movement {
 
 /// The tracks of a partition that is being copied here: the full one, and the compacted one.
 pub type Arrival = [TrackId; 2];
+
+/// Whose log this is, and a count of moves that its catalog has reached. Under another shard's number, or
+/// beside an older catalog, its partitions would look as if they had moved away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stamp {
+    pub shard: ShardId,
+    pub moves: u64,
+}
+
+impl Stamp {
+    pub(super) fn decode(shard: u64, input: &mut Decoder<'_>) -> Option<Self> {
+        Some(Self { shard: ShardId(shard.try_into().ok()?), moves: input.number()? })
+    }
+}
+
+/// Where the non-durable subscriptions stood that a move has closed. A client that has had no message yet asks
+/// for the latest again, and would miss those that were sent while it was away.
+#[derive(Default)]
+pub struct Returning {
+    floors: HashMap<(PartitionId, String), Offset>,
+    until_ms: u64,
+}
+
+impl Returning {
+    fn expect(&mut self, id: PartitionId, floors: Vec<(String, Offset)>, now: Now) {
+        self.floors.extend(floors.into_iter().map(|(name, floor)| ((id, name), floor)));
+        self.until_ms = now.steady_ms + RETURN_MS;
+    }
+
+    pub fn take(&mut self, id: PartitionId, name: &str) -> Option<Offset> {
+        self.floors.remove(&(id, name.to_owned()))
+    }
+
+    pub fn expire(&mut self, steady_ms: u64) {
+        if !self.floors.is_empty() && steady_ms >= self.until_ms {
+            self.floors = HashMap::default();
+        }
+    }
+}
 
 pub fn moving(topic: &str) -> Refusal {
     Refusal::new(
@@ -77,15 +125,24 @@ impl Broker {
                 let partition = self.stored_partition(id)?;
                 partition.movement = Some(Movement::Frozen);
                 let reason = moving(&partition.name);
+                let (floors, mut out) = (self.transient_floors(id), Encoder::default());
                 self.close_clients(id, &reason);
-                answer = EventKind::Frozen(self.state_of(id));
+                out.numbers([floors.len() as u64]);
+                floors.iter().for_each(|(name, floor)| _ = out.text(name).numbers([*floor]));
+                self.returning.expect(id, floors, now);
+                answer = EventKind::Frozen([out.bytes, self.state_of(id)].concat());
             }
             MoveStep::Thaw => {
                 self.partition(id)?.movement = None;
                 self.touch(id);
             }
             MoveStep::Import(entries) => self.import(id, entries)?,
-            MoveStep::Adopt(state) => self.adopt(id, &state)?,
+            MoveStep::Adopt(state) => self.adopt(id, &state, now)?,
+            MoveStep::Commit(moves) => {
+                if let Some(stamp) = self.stamp.filter(|stamp| stamp.moves < moves) {
+                    self.handle_stamp(Stamp { moves, ..stamp });
+                }
+            }
             MoveStep::Drop => {
                 self.drop_arrival(id);
                 if self.partitions.get(&id).is_some_and(|found| {
@@ -98,6 +155,27 @@ impl Broker {
         }
         self.answer_after_commit(call, answer);
         Ok(())
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.stamp
+    }
+
+    pub fn handle_stamp(&mut self, stamp: Stamp) {
+        if self.stamp.replace(stamp) != Some(stamp) {
+            self.append(Change::Stamp(stamp).into());
+        }
+    }
+
+    fn transient_floors(&self, id: PartitionId) -> Vec<(String, Offset)> {
+        let named = self.partitions[&id]
+            .subscriptions
+            .iter()
+            .map(|(name, id)| (name, &self.subscriptions[id]));
+        named
+            .filter(|(_, one)| !one.durable)
+            .map(|(name, one)| (name.clone(), one.cursor.floor()))
+            .collect()
     }
 
     /// Refuses a request for a partition that is on its way out, or has left since it was routed here.
@@ -186,10 +264,14 @@ impl Broker {
         Ok(())
     }
 
-    fn adopt(&mut self, id: PartitionId, state: &[u8]) -> Result<(), Refusal> {
+    fn adopt(&mut self, id: PartitionId, state: &[u8], now: Now) -> Result<(), Refusal> {
         let [track, compacted_track] = self.arrival(id)?;
-        self.load_state(&mut Decoder(state), true)
+        let input = &mut Decoder(state);
+        let floors = input.list(|input| Some((input.text()?, input.number()?)));
+        let (floors, ()) = floors
+            .zip(self.load_state(input, true))
             .expect("it is what a shard of this process encoded");
+        self.returning.expect(id, floors, now);
         self.arrivals.remove(&id);
         self.departed.remove(&id);
         let partition = self.partition_or_new(id);

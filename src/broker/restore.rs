@@ -118,6 +118,7 @@ impl Broker {
                 self.partition_or_new(partition).holdings.compacted = Some(Box::new(compacted));
             }
             Change::Adopt { state, .. } => self.load_state(&mut Decoder(&state), false)?,
+            Change::Stamp(stamp) => self.stamp = Some(stamp),
         }
         Some(())
     }

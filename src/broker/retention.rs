@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use super::compaction::Purpose;
 use super::journal::Change;
 use super::tasks::Errand;
 use super::{AfterCommit, Broker, LogCommand, Partition};
@@ -28,7 +29,7 @@ pub struct Review {
     expired: (Offset, u64),
     /// Every subscription has been past this offset for the grace period.
     graced_below: Offset,
-    /// And they have been past this one since that time.
+    /// And they have been past this one since that time, by the steady clock.
     passed: (Offset, u64),
 }
 
@@ -39,6 +40,10 @@ pub struct Reviews {
     sweep_at_ms: Option<u64>,
     /// By the wall clock.
     timers: BTreeSet<(u64, PartitionId)>,
+    /// When each grace period ends, by the steady clock, so that setting the time cuts none short.
+    graces: VecDeque<(u64, PartitionId)>,
+    /// The steady clock at the latest call.
+    steady_ms: u64,
     due: VecDeque<PartitionId>,
     /// One search of the index runs at a time, so that consumers keep the disk.
     is_searching: bool,
@@ -98,10 +103,15 @@ impl Broker {
     pub fn maintain(&mut self, now: Now, sizes: &dyn Sizes) {
         let time_ms = self.last_append_ms.max(now.unix_ms);
         let reviews = &mut self.reviews;
+        reviews.steady_ms = now.steady_ms;
         if reviews.sweep_at_ms.take_if(|at_ms| *at_ms <= now.steady_ms).is_some() {
             let timers = reviews.timers.extract_if(..(time_ms + 1, PartitionId(0)), |_| true);
             reviews.due.extend(timers.map(|(_, id)| id));
-
+            while let Some((_, id)) =
+                reviews.graces.pop_front_if(|(at_ms, _)| *at_ms <= now.steady_ms)
+            {
+                reviews.due.push_back(id);
+            }
             reviews.due.append(&mut std::mem::take(&mut reviews.touched).into());
         }
         if let Some((search, cut)) = reviews.found.take() {
@@ -115,10 +125,13 @@ impl Broker {
         }
         let reviews = &mut self.reviews;
         if reviews.sweep_at_ms.is_none()
-            && !(reviews.touched.is_empty() && reviews.timers.is_empty())
+            && !(reviews.touched.is_empty()
+                && reviews.timers.is_empty()
+                && reviews.graces.is_empty())
         {
             reviews.sweep_at_ms = Some(now.steady_ms + REVIEW_MS);
         }
+        self.returning.expire(now.steady_ms);
         self.run_compaction(time_ms);
     }
 
@@ -153,7 +166,7 @@ impl Broker {
             .compaction_threshold_bytes
             .is_some_and(|bytes| sizes.stored_bytes(holdings.track, holdings.horizon()) >= bytes)
         {
-            self.compact_unasked(id, time_ms);
+            self.compact_unasked(id, Purpose::Keep, time_ms);
         }
         if !self.review_ttl(id, time_ms) {
             self.review_retention(id, time_ms, sizes);
@@ -195,26 +208,24 @@ impl Broker {
         for id in partition.subscriptions.values().filter(is_behind).copied().collect::<Vec<_>>() {
             let cursor = &self.subscriptions[&id].cursor;
             self.counters.expired_messages += cursor.unacked_below(below);
-            self.apply_acks(id, 0, vec![cursor.floor()..below]);
+            self.apply_acks(id, 0, Vec::from_iter(std::iter::once(cursor.floor()..below)));
         }
     }
 
     /// Below what the subscriptions have been for the whole grace period. They are now at `passed`.
-    fn graced_below(&mut self, id: PartitionId, passed: Offset, time_ms: u64) -> Offset {
+    fn graced_below(&mut self, id: PartitionId, passed: Offset) -> Offset {
+        let (now_ms, grace_ms) = (self.reviews.steady_ms, self.options.grace_ms);
         let Review { graced_below, passed: mark, .. } =
             &mut self.partitions.get_mut(&id).expect("it is under review").review;
         (*graced_below, mark.0) = (passed.min(*graced_below), passed.min(mark.0));
-        if mark.1 + self.options.grace_ms <= time_ms {
+        if mark.1 + grace_ms <= now_ms {
             *graced_below = mark.0.max(*graced_below);
         }
-        if mark.0 <= *graced_below {
-            *mark = (passed, time_ms);
+        if mark.0 <= *graced_below && passed > *graced_below {
+            *mark = (passed, now_ms);
+            self.reviews.graces.push_back((now_ms + grace_ms, id));
         }
-        let (graced_below, (marked, since_ms)) = (*graced_below, *mark);
-        if marked > graced_below {
-            self.review_at(id, since_ms + self.options.grace_ms);
-        }
-        graced_below
+        *graced_below
     }
 
     fn review_retention(&mut self, id: PartitionId, time_ms: u64, sizes: &dyn Sizes) {
@@ -223,7 +234,7 @@ impl Broker {
         let (track, start, oldest_ms) =
             (partition.holdings.track, partition.holdings.start, partition.holdings.oldest_ms);
         let limits = if retention.keeps_nothing() {
-            let old_below = self.graced_below(id, passed, time_ms);
+            let old_below = self.graced_below(id, passed);
             Limits { before_ms: u64::MAX, old_below, keep_bytes: u64::MAX, excess_below: 0 }
         } else {
             Limits {
@@ -323,7 +334,7 @@ impl Broker {
         if 2 * freed_bytes
             >= holdings.compacted_track().map_or(0, |track| sizes.stored_bytes(track, 0))
         {
-            self.compact_unasked(id, time_ms);
+            self.compact_unasked(id, Purpose::Free, time_ms);
         }
         self.trim(id, horizon, None);
     }

@@ -7,7 +7,7 @@ use rangemap::RangeSet;
 
 use super::sieve::Remains;
 use super::terms::Shape;
-use super::{Broker, BrokerOptions, Restore};
+use super::{Broker, BrokerOptions, Restore, Stamp};
 use crate::log::{RecordView, Replay, Witness};
 use crate::model::{EntryHeader, Now, Offset, PartitionId, TrackId};
 
@@ -26,9 +26,14 @@ const OPTIONS: BrokerOptions = BrokerOptions {
 pub struct Loss {
     pub partition: PartitionId,
     pub offsets: Vec<Range<Offset>>,
-    /// How many of those that a compaction has kept, and the entries that are known to have had some.
-    pub compacted: (u64, Vec<Range<Offset>>),
+    pub compacted: CompactedLoss,
 }
+
+/// How many of the messages that a compaction has kept, and the entries that are known to have had some.
+type CompactedLoss = (u64, Vec<Range<Offset>>);
+
+/// The state for a checkpoint, and each track that it needs with its start.
+pub type Salvaged = (Vec<u8>, Vec<(TrackId, Offset)>);
 
 /// What has been seen of a track.
 #[derive(Default)]
@@ -61,6 +66,10 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
     /// The partitions that the log knows of, deleted ones included.
     pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
         self.restore.partitions().into_iter().chain(self.seen.keys().map(|(id, _)| *id))
+    }
+
+    pub fn stamp(&self) -> Option<Stamp> {
+        self.restore.broker.stamp
     }
 
     /// Call once the log has been surveyed. Makes the state agree with the entries that are left.
@@ -112,10 +121,7 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
     }
 
     /// Also returns the offsets that retention has taken on the word of a compaction whose record is lost.
-    fn give_up_compacted(
-        &mut self,
-        id: PartitionId,
-    ) -> ((u64, Vec<Range<Offset>>), Option<Range<Offset>>) {
+    fn give_up_compacted(&mut self, id: PartitionId) -> (CompactedLoss, Option<Range<Offset>>) {
         let holdings = &mut self.restore.broker.partition_or_new(id).holdings;
         holdings.compacted.take_if(|compacted| !compacted.track.is_compacted());
         let Some(compacted) = &mut holdings.compacted else { return Default::default() };
@@ -131,8 +137,8 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         )
     }
 
-    /// After [`Salvage::give_up`]: the state for a checkpoint, and each track that it needs with its start.
-    pub fn state(&mut self) -> Result<(Vec<u8>, Vec<(TrackId, Offset)>), String> {
+    /// Call after [`Salvage::give_up`].
+    pub fn state(&mut self) -> Result<Salvaged, String> {
         Ok((self.restore.broker.checkpoint(Now::default()), self.restore.tracks()?))
     }
 }

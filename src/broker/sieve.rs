@@ -77,7 +77,7 @@ fn wrap(header: EntryHeader, track: TrackId, remains: Remains, body: &[u8]) -> (
 enum Contents<'a> {
     /// Each message's key, whether it deletes that, and its bytes.
     Native(Vec<Message<'a>>),
-    Batch(OpenBatch<'a>),
+    Batch(Box<OpenBatch<'a>>),
     Single(Option<Hash>, bool),
     /// A chunk before its message's last, with the message's name.
     Piece(Hash),
@@ -114,9 +114,8 @@ impl<'a> Contents<'a> {
         match body.chunk {
             Some(chunk) if chunk.is_last() => Self::LastPiece(hash(chunk.message), key),
             Some(chunk) => Self::Piece(hash(chunk.message)),
-            None if body.batch_size.is_some() => {
-                OpenBatch::new(&entry.body, max_bytes).map_or(Self::Closed, Self::Batch)
-            }
+            None if body.batch_size.is_some() => OpenBatch::new(&entry.body, max_bytes)
+                .map_or(Self::Closed, |batch| Self::Batch(batch.into())),
             None => Self::Single(key, body.labels.payload_is_null || size_bytes == 0),
         }
     }

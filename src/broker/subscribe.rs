@@ -58,6 +58,11 @@ impl Broker {
             Some(terms) => self.adopt_properties(id, terms.properties),
             None => self.begin_splitting(id),
         }
+        // Some clients count a batch as acked only once its empty places are, which they never see.
+        let subscription = &self.subscriptions[&id];
+        if reads_compacted && subscription.durable && subscription.cursor.floor() < horizon {
+            self.begin_splitting(id);
+        }
 
         let (consumer_id, task) = (self.new_id(), Task::Subscription(id));
         self.partition(partition)?.tasks.insert(task);
@@ -108,6 +113,10 @@ impl Broker {
         };
         if durable {
             self.check_subscription_creation(partition, name)?;
+        } else if let Some(floor) =
+            self.returning.take(partition, name).filter(|_| start == Offset::MAX)
+        {
+            return self.create_subscription(partition, name, floor, false);
         }
         self.create_subscription(partition, name, start, durable)
     }

@@ -139,8 +139,13 @@ impl Broker {
     /// Queues the query that `query` makes of a new ticket, and returns that.
     pub(super) fn run_errand(&mut self, errand: Errand, query: impl FnOnce(u64) -> Query) -> u64 {
         let ticket = self.new_id();
+        // There is one of each at a time. Behind every consumer's read, they could not keep up.
+        if matches!(errand, Errand::Search(_) | Errand::Compaction) {
+            self.queries.push_front(query(ticket));
+        } else {
+            self.queries.push_back(query(ticket));
+        }
         self.errands.insert(ticket, errand);
-        self.queries.push_back(query(ticket));
         ticket
     }
 

@@ -101,7 +101,12 @@ impl Change {
                 vec![
                     put(
                         BROKER_KEY.into(),
-                        BrokerRecord { shards, first_partition, next_partition: first_partition },
+                        BrokerRecord {
+                            shards,
+                            first_partition,
+                            next_partition: first_partition,
+                            moves: 0,
+                        },
                     ),
                     put(format!("tenants/{}", namespace.tenant()), tenant),
                     put(format!("namespaces/{namespace}"), Policies::default()),
@@ -195,12 +200,15 @@ impl Change {
             Self::MovePartition(id, to) => {
                 let moved =
                     now.partition(id).ok_or_else(|| crate::broker::unknown_partition(id))?;
-                edit_topic(now, &moved.topic, |topic| {
+                let mut writes = edit_topic(now, &moved.topic, |topic| {
                     let mut all = topic.extents.iter_mut().flat_map(|extent| &mut extent.shards);
                     all.nth(moved.index.unwrap_or(0) as usize)
                         .into_iter()
                         .for_each(|shard| *shard = to.0);
-                })?
+                })?;
+                let moves = now.broker.moves + 1;
+                writes.push(put(BROKER_KEY.into(), BrokerRecord { moves, ..now.broker }));
+                writes
             }
             Self::UseSchema { topic, schema, by, time_ms } => {
                 now.plan_schema(&topic, schema, by, time_ms)?

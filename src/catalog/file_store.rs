@@ -92,7 +92,8 @@ impl FileStore {
         let unavailable =
             |error| StoreError::Unavailable(format!("cannot open {}: {error}", path.display()));
         if !path.try_exists().map_err(unavailable)? {
-            write_whole(directory, 0, BTreeMap::new()).map_err(unavailable)?;
+            replace_file(directory, Self::NAME, &encode_whole(0, BTreeMap::new()))
+                .map_err(unavailable)?;
         }
         let Contents { revision, items, bytes, is_vouched_for } = read(&path)?;
         let size_bytes = bytes.len() as u64;
@@ -176,33 +177,27 @@ impl FileStore {
 
     fn rewrite(&mut self) -> Result<(), StoreError> {
         let (revision, items) = self.get()?;
-        self.size_bytes = match write_whole(&self.directory, revision, items) {
-            Ok(size_bytes) => size_bytes,
-            // With no room for the new file, the old one is still in place.
-            Err(error) if error.kind() == io::ErrorKind::StorageFull => {
-                return Err(StoreError::Unavailable(format!(
-                    "cannot rewrite {}: {error}",
-                    self.path().display()
-                )));
-            }
-            Err(error) => return Err(self.unknown(&error)),
-        };
-        self.file =
-            File::options().write(true).open(self.path()).map_err(|error| self.unknown(&error))?;
+        let (bytes, path) = (encode_whole(revision, items), self.path());
+        let unavailable =
+            |error| StoreError::Unavailable(format!("cannot rewrite {}: {error}", path.display()));
+        // Opened first, so that nothing after the swap can fail for want of a descriptor.
+        let directory = File::open(&self.directory).map_err(unavailable)?;
+        self.file = files::swap_file(&self.directory, Self::NAME, &bytes).map_err(unavailable)?;
+        directory.sync_all().map_err(|error| self.unknown(&error))?;
+        self.size_bytes = bytes.len() as u64;
         (self.synced_bytes, self.reserved_bytes) = (self.size_bytes, 0);
         Ok(())
     }
 }
 
-fn write_whole(directory: &Path, revision: u64, items: Items) -> io::Result<u64> {
+fn encode_whole(revision: u64, items: Items) -> Vec<u8> {
     let mut bytes = Record::encode(
         revision,
         0,
         &items.into_iter().map(|(key, value)| (key, Some(value))).collect(),
     );
     bytes.extend(Record::encode(revision, bytes.len() as u64, &Writes::new()));
-    replace_file(directory, FileStore::NAME, &bytes)?;
-    Ok(bytes.len() as u64)
+    bytes
 }
 
 /// For a step that no transaction needs in order to be durable.
@@ -338,6 +333,15 @@ mod tests {
                 FileStore::open(directory.path()).unwrap().get().unwrap().1.keys().eq(["a", "c"])
             );
         }
+    }
+
+    #[test]
+    fn a_rewrite_that_cannot_begin_costs_no_transaction() {
+        let directory = tempfile::tempdir().unwrap();
+        let mut store = FileStore::open(directory.path()).unwrap();
+        fs::create_dir(directory.path().join("catalog.tmp")).unwrap();
+        (0..20).for_each(|round| put(&mut store, "a", json!([round, "x".repeat(100_000)])));
+        assert_eq!(FileStore::open(directory.path()).unwrap().get().unwrap().0, 20);
     }
 
     #[test]

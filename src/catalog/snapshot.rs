@@ -22,6 +22,8 @@ pub struct BrokerRecord {
     pub first_partition: u64,
     /// Partition ids are never reused.
     pub next_partition: u64,
+    /// Counts the moves of partitions, so that a shard can tell a catalog from before one.
+    pub moves: u64,
 }
 
 impl BrokerRecord {

@@ -17,6 +17,8 @@ use crate::client::{
     self, Client, Consumer, ConsumerOptions, Message, Position, Reader, ReaderOptions,
     SubscriptionType,
 };
+use crate::model::error::quoted;
+use crate::model::pulsar::UNREADABLE;
 use crate::model::units::parse_duration;
 
 /// Messages are printed, and then acked, this much at a time.
@@ -151,6 +153,7 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
     let mut stop = select(stop_signal()?, hangup);
 
     let (mut left, mut outcome) = (arguments.count.unwrap_or(u64::MAX), Ok(()));
+    let mut has_warned = false;
     while left > 0 {
         let mut next = tokio::select! {
             biased;
@@ -159,6 +162,16 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
         };
         let (mut text, mut ends, mut messages) = (Vec::new(), Vec::new(), Vec::new());
         while let Some(message) = next {
+            if let Some((_, why)) =
+                message.properties().find(|(name, _)| *name == UNREADABLE).filter(|_| !has_warned)
+            {
+                has_warned = true;
+                note(format_args!(
+                    "the message at offset {} is {}, and only a Pulsar client can read it; --json marks each such one",
+                    message.offset(),
+                    quoted(why)
+                ));
+            }
             format(&message, arguments.json, &mut text);
             ends.push(text.len());
             messages.push(message);

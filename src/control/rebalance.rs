@@ -209,10 +209,11 @@ impl Shards for Mover<'_> {
         admin.call_shard(shard, Op::Admin(partition.id, AdminOp::Move(step))).await
     }
 
-    async fn swap(&self) -> Result<(), Refusal> {
+    async fn swap(&self) -> Result<u64, Refusal> {
         let Self(admin, Move { partition, to }) = *self;
         let _no_backup = admin.placement.read().await;
-        admin.change(Change::MovePartition(partition.id, to)).await.map(drop)
+        admin.change(Change::MovePartition(partition.id, to)).await?;
+        Ok(admin.catalog.snapshot().broker.moves)
     }
 
     fn report(&self, size_bytes: u64) {

@@ -17,7 +17,14 @@ impl LogOptions {
     /// Enough for a few small segments, an index, a checkpoint and a pack.
     pub(super) fn reserve_bytes(self, state_bytes: usize) -> u64 {
         let fixed = (self.segment_bytes / 2).max((2 * self.segment_bytes).min(8 << 20));
-        fixed + (2 * state_bytes as u64).next_power_of_two() / (1 << 20) * (1 << 20)
+        self.ballast_bytes()
+            + fixed
+            + (2 * state_bytes as u64).next_power_of_two() / (1 << 20) * (1 << 20)
+    }
+
+    /// The part of the reserve that is given up last, in case others take the room of the rest.
+    pub(super) fn ballast_bytes(self) -> u64 {
+        2 * self.small_segment_bytes()
     }
 
     /// The segments of a full disk, which hold acks and are soon freed again.
@@ -45,6 +52,17 @@ pub async fn take_reserve(
     }
     durable::check_free(disk, RESERVE, missing_bytes + beside_bytes).await?;
     disk.allocate(RESERVE, size_bytes).await.on("create", disk, RESERVE)
+}
+
+/// Gives up all of the reserve but `kept_bytes`.
+pub async fn shrink_reserve(disk: &dyn Disk, kept_bytes: u64) -> Result<(), LogError> {
+    if size_or_zero(disk, RESERVE).await? <= kept_bytes {
+        return Ok(());
+    }
+    match disk.allocate(RESERVE, kept_bytes).await.on("shorten", disk, RESERVE) {
+        Err(error) if error.is_shortage() => give_up_reserve(disk).await,
+        other => other,
+    }
 }
 
 pub async fn give_up_reserve(disk: &dyn Disk) -> Result<(), LogError> {

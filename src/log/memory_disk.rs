@@ -50,9 +50,9 @@ type Operation = Box<dyn FnOnce(&State, Fate<'_>)>;
 /// A kind of sync, which the disk can be told to leave out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sync {
-    OfWrite,
-    OfFile,
-    OfDirectory,
+    Write,
+    File,
+    Directory,
 }
 
 #[derive(Default)]
@@ -323,7 +323,7 @@ impl Disk for MemoryDisk {
                 .existing(&name)?
                 .borrow_mut()
                 .synced
-                .take_if(|_| state.left_out.get() != Some(Sync::OfFile));
+                .take_if(|_| state.left_out.get() != Some(Sync::File));
             Ok(())
         })
     }
@@ -346,7 +346,7 @@ impl Disk for MemoryDisk {
 
     fn sync_directory(&self) -> IoFuture<()> {
         self.atomic("", |state, _| {
-            if state.left_out.get() != Some(Sync::OfDirectory) {
+            if state.left_out.get() != Some(Sync::Directory) {
                 state
                     .unsynced_links
                     .take()
@@ -392,7 +392,7 @@ impl File for MemoryFile {
                 tear(place(contents.change(), position, size_bytes), &written, random);
                 return Err(io::Error::from_raw_os_error(number));
             }
-            if state.left_out.get() == Some(Sync::OfWrite) {
+            if state.left_out.get() == Some(Sync::Write) {
                 contents.change();
             } else if let Some(synced) = &mut contents.synced {
                 place(synced, position, size_bytes).copy_from_slice(&written);

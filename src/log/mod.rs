@@ -146,14 +146,19 @@ impl Log {
         Ok(Self { store, writer, upkeep, reads: FuturesUnordered::new() })
     }
 
-    /// Whether room that [`Log::has_room`] was asked for has come since.
+    /// Whether room that [`Log::has_room`] was asked for has come since, or has been denied.
     pub fn has_new_room(&self) -> bool {
-        self.writer.has_new_room()
+        self.writer.has_new_room() || self.upkeep.has_denied
     }
 
     /// Whether an entry of this size may be appended now. If not, room is made, or the disk turns out to be full.
     pub fn has_room(&mut self, size_bytes: usize) -> bool {
         self.writer.has_room(size_bytes)
+    }
+
+    /// Whether a full disk has turned out not to have the room that was asked for, since the last call.
+    pub fn take_denial(&mut self) -> bool {
+        std::mem::take(&mut self.upkeep.has_denied)
     }
 
     pub fn append(&mut self, record: Record, now_ms: u64) {
@@ -256,7 +261,7 @@ impl Log {
         self.upkeep.holds -= 1;
     }
 
-    /// Whether entries must be refused. State changes are still written.
+    /// Whether new messages must be refused. State changes are still written.
     pub fn is_full(&self) -> bool {
         self.upkeep.is_full()
     }

@@ -20,6 +20,8 @@ const GROUP_BYTES: usize = 1 << 20;
 /// Spans of up to this size are read ahead, so many at once. A thin topic has little in each.
 const SMALL_SPAN_BYTES: u32 = 64 << 10;
 const SPANS_AT_ONCE: usize = 16;
+/// Spans of the index that are looked at before the core gets on with its clients.
+const SPANS_PER_TURN: usize = 16 << 10;
 
 pub struct Pack {
     pub segment: Segment,
@@ -128,22 +130,24 @@ async fn pieces(
 ) -> Result<(Vec<TrackId>, Vec<Piece>), CopyError> {
     let mut tracks = store.index.borrow().tracks();
     tracks.sort_unstable();
-    let mut pieces = Vec::new();
-    for some in tracks.chunks(4096) {
-        for &track in some {
-            let (mut follows, mut is_first) = (true, true);
-            for span in store.index.borrow().spans(track) {
-                let is_copied = files.contains(&span.segment);
-                pieces.extend(is_copied.then_some(Piece {
-                    track,
-                    span: *span,
-                    follows: follows || is_first,
-                }));
-                (follows, is_first) = (is_copied, is_first && !is_copied);
-            }
+    let (mut pieces, mut seen) = (Vec::new(), 0);
+    for track in tracks {
+        let (mut follows, mut is_first) = (true, true);
+        for span in store.index.borrow().spans(track) {
+            let is_copied = files.contains(&span.segment);
+            pieces.extend(is_copied.then_some(Piece {
+                track,
+                span: *span,
+                follows: follows || is_first,
+            }));
+            (follows, is_first) = (is_copied, is_first && !is_copied);
+            seen += 1;
         }
-        // An operation on the disk lets the core get on with its clients.
-        durable::check_free(&*store.disk, "", 1).await.map_err(CopyError::Pack)?;
+        if seen >= SPANS_PER_TURN {
+            // Any operation on the disk gives the core a turn.
+            durable::check_free(&*store.disk, "", 1).await.map_err(CopyError::Pack)?;
+            seen = 0;
+        }
     }
     let mut tracks: Vec<_> = pieces.iter().map(|piece| piece.track).collect();
     tracks.dedup();

@@ -8,12 +8,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::LogOptions;
 use super::index::Usage;
 use super::manifest::{SegmentId, is_pack};
-use super::store::Store;
+use super::store::{MAX_OPEN_FILES, Store};
 
 /// So many small packs are merged, so that their number follows the data and not the time.
 const MAX_SMALL_PACKS: usize = 8;
-/// Sources of one pack. It is soon in place, and their space free, even when very little of them is live.
-const MAX_SOURCES: usize = 64;
+/// Sources of one pack. It is copied track by track, so all of them and their indexes must stay open.
+const MAX_SOURCES: usize = MAX_OPEN_FILES / 3;
 
 #[derive(Default)]
 pub struct Reclaim {

@@ -10,7 +10,10 @@ use super::index_file::{self, IndexFile, ROW_BYTES};
 use super::manifest::{self, Manifest, Segment, SegmentId, index_name};
 use crate::runtime::{Disk, File};
 
-const MAX_OPEN_FILES: usize = 16;
+pub const MAX_OPEN_FILES: usize = 24;
+
+/// With its segment and its name.
+type OpenFile = (SegmentId, String, Rc<dyn File>);
 
 pub struct Store {
     pub disk: Rc<dyn Disk>,
@@ -18,7 +21,7 @@ pub struct Store {
     pub manifest: RefCell<Manifest>,
     pub index: RefCell<Index>,
     /// Files that were read lately, the latest last.
-    open_files: RefCell<VecDeque<(SegmentId, String, Rc<dyn File>)>>,
+    open_files: RefCell<VecDeque<OpenFile>>,
     /// Held while an index file is made again, so that readers who meet one bad file rebuild it in turn.
     rebuilding: futures_util::lock::Mutex<()>,
 }

@@ -36,6 +36,8 @@ pub struct Survey {
     /// Records behind the checkpoint are lost, and nothing says what they were.
     pub has_unknown_loss: bool,
     pub has_no_checkpoint: bool,
+    /// Then nothing says which files there should be, or which segments follow each other.
+    pub has_no_manifest: bool,
     pub files: u64,
     pub entries: u64,
 
@@ -99,8 +101,7 @@ struct Surveyor<'a> {
     witness: &'a mut dyn Witness,
     /// Told the size of each stretch that has been read.
     progress: &'a dyn Fn(u64),
-    /// Without the manifest, nothing says which segments follow each other.
-    has_manifest: bool,
+
     found: Survey,
 }
 
@@ -112,12 +113,11 @@ pub async fn survey(
     witness: &mut dyn Witness,
     progress: &dyn Fn(u64),
 ) -> Result<Survey, LogError> {
-    let mut surveyor =
-        Surveyor { disk, witness, progress, has_manifest: true, found: Survey::default() };
+    let mut surveyor = Surveyor { disk, witness, progress, found: Survey::default() };
     let manifest = match surveyor.tolerate(Manifest::load(disk).await)? {
         Some(manifest) => manifest,
         None => {
-            surveyor.has_manifest = false;
+            surveyor.found.has_no_manifest = true;
             surveyor.guess_manifest(names).await?
         }
     };
@@ -196,7 +196,7 @@ impl Surveyor<'_> {
                 .map_err(|what| LogError::damaged(self.disk, name, what));
             if self.tolerate(restored)?.is_some() {
                 (self.found.mark, self.found.next_record) = (mark, mark.next_record);
-                if self.has_manifest && !manifest.segments.contains_key(&mark.segment) {
+                if !self.found.has_no_manifest && !manifest.segments.contains_key(&mark.segment) {
                     let what = "it lacks the segment that the checkpoint names";
                     self.found.problems.push(LogError::damaged(self.disk, manifest::NAME, what));
                 }

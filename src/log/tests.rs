@@ -435,7 +435,8 @@ fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
         rig.settle();
     }
     let stored = rig.known[&0].len();
-    assert!(stored > 8, "it gave up with most of its segment unused");
+    let unused_bytes = OPTIONS.segment_bytes.saturating_sub(rig.log.counters().written_bytes);
+    assert!(unused_bytes <= 12 << 10, "it gave up with {unused_bytes} bytes of its segment unused");
     // Many times what the reserve could hold at once.
     for _ in 0..500 {
         rig.log.append(Record::State(vec![7; 20]), rig.now_ms);
@@ -449,4 +450,25 @@ fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
     (0..50).for_each(|_| rig.append(0, 4000));
     rig.settle();
     assert!(!rig.log.is_full() && rig.known[&0].len() == stored + 50);
+}
+
+#[test]
+fn state_is_still_written_when_others_take_the_room_of_the_reserve() {
+    let mut rig = Rig::new(5);
+    rig.settle();
+    rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
+    while !rig.log.is_full() {
+        if rig.log.has_room(4000) {
+            rig.append(0, 4000);
+        }
+        rig.settle();
+    }
+    rig.log.stop_asking();
+    rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
+    for _ in 0..4 {
+        rig.log.append(Record::State(vec![7; 20]), rig.now_ms);
+        rig.settle();
+        assert_eq!(rig.log.committed(), rig.log.appended());
+    }
+    assert!(!rig.disk.names().iter().any(|name| name == RESERVE));
 }

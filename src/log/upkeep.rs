@@ -5,7 +5,8 @@
 //! |---|---|
 //! | Room | The next segment is made early, and a reserve is held |
 //! | No room for that segment | Entries go on into the open one, and it is tried again every second |
-//! | No room for an entry, or for any other chore | It is full: entries are refused, the reserve and the spare files are removed, and state goes on into small segments |
+//! | No room for an entry, or for any other chore | It is full: entries are refused, most of the reserve and the spare files are removed, and state goes on into small segments |
+//! | No room for those either, since others have taken it | The rest of the reserve is removed |
 //! | Room for the reserve and a segment again | It is no longer full |
 
 use std::rc::Rc;
@@ -32,7 +33,7 @@ const RETRY_MS: u64 = 1000;
 enum Outcome {
     Provided { reserve_bytes: u64, next: Option<OpenSegment> },
     Prepared(OpenSegment),
-    Released,
+    Released(Reserve),
     Sealed,
     Checkpointed { slot: usize, mark: Mark },
     Swapped,
@@ -43,9 +44,19 @@ enum Outcome {
 enum Kind {
     /// It takes space for entries, and fails for as long as the disk is full.
     Provide,
+    /// It takes space on a full disk, for entries that are to free more.
+    Spare,
     /// It takes files off the manifest that hold data.
     GiveUp,
     Other,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reserve {
+    Gone,
+    Ballast,
+    /// Of this size, which is zero until it has been taken.
+    Held(u64),
 }
 
 type Work<T> = LocalBoxFuture<'static, T>;
@@ -69,8 +80,10 @@ pub struct Upkeep {
     pack_at_ms: Option<u64>,
     retry_at_ms: Option<u64>,
     is_full: bool,
-    /// `None` once it has been given up.
-    reserve_bytes: Option<u64>,
+    reserve: Reserve,
+    /// A chore has found no room although the rest of the reserve was given up.
+    needs_ballast: bool,
+    pub has_denied: bool,
 
     slots: [Option<Mark>; 2],
     /// State that waits for its records to commit.
@@ -105,7 +118,9 @@ impl Upkeep {
             pack_at_ms: None,
             retry_at_ms: None,
             is_full: false,
-            reserve_bytes: Some(0),
+            reserve: Reserve::Held(0),
+            needs_ballast: false,
+            has_denied: false,
             slots,
             pending: None,
             state_bytes,
@@ -196,12 +211,17 @@ impl Upkeep {
                     tracing::debug!("{error}");
                     self.provide_at_ms = Some(now_ms + RETRY_MS);
                     // Without a reserve, entries could take the last of the room for acks.
-                    if self.reserve_bytes == Some(0) {
+                    if self.reserve == Reserve::Held(0) {
                         self.become_full();
                     }
                 }
-                // With the reserve given up, it can be tried again at once.
-                Err(error) if error.is_out_of_space() && self.reserve_bytes.is_some() => {
+                Err(_) if kind == Kind::Spare => {
+                    writer.stop_asking();
+                    self.has_denied = true;
+                }
+                // With more of the reserve given up, it can be tried again at once.
+                Err(error) if error.is_out_of_space() && self.reserve > Reserve::Gone => {
+                    self.needs_ballast = self.reserve == Reserve::Ballast;
                     self.become_full();
                     self.provide_at_ms = Some(now_ms + RETRY_MS);
                 }
@@ -234,14 +254,14 @@ impl Upkeep {
                         self.store.disk.path("").display()
                     );
                 }
-                self.reserve_bytes = Some(reserve_bytes);
+                self.reserve = Reserve::Held(reserve_bytes);
                 return next.map(|next| writer.set_next(next)).is_some();
             }
             Outcome::Prepared(next) => {
                 writer.set_next(next);
                 return true;
             }
-            Outcome::Released => self.reserve_bytes = None,
+            Outcome::Released(left) => (self.reserve, self.needs_ballast) = (left, false),
             Outcome::Sealed => writer.mark_sealed(),
             Outcome::Checkpointed { slot, mark } => {
                 (self.slots[slot], self.pending) = (Some(mark), None)
@@ -254,10 +274,20 @@ impl Upkeep {
 
     fn next_chore(&mut self, writer: &mut Writer) -> Option<Chore> {
         let store = || self.store.clone();
-        if self.is_full && self.reserve_bytes.is_some() {
+        if self.is_full && self.reserve > Reserve::Ballast {
+            let (store, kept_bytes) = (store(), self.options.ballast_bytes());
+            return chore(async move {
+                chores::shrink_reserve(&*store.disk, kept_bytes)
+                    .await
+                    .map(|()| Outcome::Released(Reserve::Ballast))
+            });
+        }
+        if self.needs_ballast {
             let store = store();
             return chore(async move {
-                chores::give_up_reserve(&*store.disk).await.map(|()| Outcome::Released)
+                chores::give_up_reserve(&*store.disk)
+                    .await
+                    .map(|()| Outcome::Released(Reserve::Gone))
             });
         }
         if self.retry_at_ms.is_some() {
@@ -288,7 +318,7 @@ impl Upkeep {
             return None;
         }
         let size_bytes = writer.wanted_next(self.options.segment_bytes);
-        if size_bytes.is_none() && !self.is_full && self.reserve_bytes >= Some(reserve_bytes) {
+        if size_bytes.is_none() && !self.is_full && self.reserve >= Reserve::Held(reserve_bytes) {
             return None;
         }
         let (store, open, beside_bytes) =
@@ -299,7 +329,7 @@ impl Upkeep {
         } else {
             0
         };
-        let size_bytes = size_bytes.filter(|_| !self.is_full && self.reserve_bytes != Some(0));
+        let size_bytes = size_bytes.filter(|_| !self.is_full && self.reserve != Reserve::Held(0));
         size_bytes.inspect(|_| writer.drop_next());
         let provide = async move {
             durable::check_free(&*store.disk, chores::RESERVE, needed_bytes).await?;
@@ -316,12 +346,18 @@ impl Upkeep {
     }
 
     fn small_segment(&self, writer: &mut Writer) -> Option<Chore> {
-        let size_bytes = writer.needed_next(self.options.small_segment_bytes())?;
+        let small_bytes = self.options.small_segment_bytes();
+        // Entries must leave room for state.
+        let (kind, size_bytes, beside_bytes) = match writer.needed_next(small_bytes) {
+            Some(size_bytes) => (Kind::Other, size_bytes, 0),
+            None => (Kind::Spare, writer.asked_next(small_bytes)?, 2 * small_bytes),
+        };
         writer.drop_next();
         let (store, open) = (self.store.clone(), writer.open_id());
-        chore(
-            async move { chores::prepare(&store, open, size_bytes, 0).await.map(Outcome::Prepared) },
-        )
+        let prepare = async move {
+            chores::prepare(&store, open, size_bytes, beside_bytes).await.map(Outcome::Prepared)
+        };
+        Some((kind, prepare.boxed_local()))
     }
 
     /// Sealing, a checkpoint, and giving up files.

@@ -275,6 +275,12 @@ impl Writer {
         self.replacement(segment_bytes).filter(|_| self.is_nearly_out())
     }
 
+    /// The same, for an entry that has asked for room.
+    pub fn asked_next(&self, segment_bytes: u64) -> Option<u64> {
+        self.replacement(segment_bytes.max(self.asked_bytes))
+            .filter(|_| self.asked_bytes > 0 && !self.fits(self.asked_bytes))
+    }
+
     fn is_nearly_out(&self) -> bool {
         self.left_bytes() < 2 * BLOCK_BYTES as i64
     }

@@ -11,23 +11,30 @@ pub fn sync_directory(directory: &Path) -> io::Result<()> {
     File::open(directory)?.sync_all()
 }
 
-/// Replaces a file whole and durably. With no room for the new one, the old one stays.
-pub fn replace_file(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+/// Replaces a file whole, and returns the new one. After an error the old one is in place. The change
+/// is durable once the directory has been synced.
+pub fn swap_file(directory: &Path, name: &str, contents: &[u8]) -> io::Result<File> {
     let temporary = directory.join(format!("{name}.tmp"));
     let mut file = File::create(&temporary)?;
-    if let Err(error) = file.write_all(contents).and_then(|()| file.sync_all()) {
-        return fs::remove_file(&temporary).and(Err(error));
+    let written = file.write_all(contents).and_then(|()| file.sync_all());
+    match written.and_then(|()| fs::rename(&temporary, directory.join(name))) {
+        Ok(()) => Ok(file),
+        Err(error) => fs::remove_file(&temporary).and(Err(error)),
     }
-    fs::rename(&temporary, directory.join(name))?;
-    sync_directory(directory)
+}
+
+/// Replaces a file whole and durably.
+pub fn replace_file(directory: &Path, name: &str, contents: &[u8]) -> io::Result<()> {
+    swap_file(directory, name, contents).and_then(|_| sync_directory(directory))
 }
 
 /// A file system that cannot set space aside does without.
 fn fallocate(file: &File, mode: libc::c_int, size_bytes: u64) -> io::Result<()> {
+    if size_bytes == 0 {
+        return Ok(());
+    }
     // SAFETY: the descriptor is open, and the call touches no memory of ours.
-    if size_bytes == 0
-        || unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, size_bytes as libc::off_t) } == 0
-    {
+    if unsafe { libc::fallocate(file.as_raw_fd(), mode, 0, size_bytes as libc::off_t) } == 0 {
         return Ok(());
     }
     let error = io::Error::last_os_error();

@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
 use glommio::GlommioError;
 use glommio::io::{DmaFile, OpenOptions};
 use glommio::sync::Semaphore;
@@ -44,8 +43,24 @@ struct Opener {
 }
 
 impl Opener {
-    async fn open(&self, path: &Path, options: &OpenOptions) -> io::Result<UringFile> {
-        let _turn = self.turn.acquire_permit(1).await?;
+    /// It runs as a task of its own. A caller that stopped polling for a while would otherwise keep
+    /// the turn, and might be waiting for a file itself.
+    async fn in_turn<T: 'static>(
+        self: Rc<Self>,
+        work: impl Future<Output = io::Result<T>> + 'static,
+    ) -> io::Result<T> {
+        let task = glommio::spawn_local(async move {
+            let _turn = self.turn.acquire_permit(1).await?;
+            work.await
+        });
+        task.detach().await.unwrap_or_else(|| Err(io::ErrorKind::Interrupted.into()))
+    }
+
+    async fn open(self: Rc<Self>, path: PathBuf, options: OpenOptions) -> io::Result<UringFile> {
+        self.clone().in_turn(async move { self.open_alone(&path, &options).await }).await
+    }
+
+    async fn open_alone(&self, path: &Path, options: &OpenOptions) -> io::Result<UringFile> {
         if !self.polling_is_off.get() {
             // glommio decides once per device whether to busy-poll for completions, by trying a
             // polled read of the first file that it opens. An unwritten block passes that test on
@@ -96,13 +111,11 @@ impl LocalDisk {
         name: &str,
         work: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
     ) -> IoFuture<()> {
-        let (done, opener) = (self.run(name, work), self.opener.clone());
-        Box::pin(async move {
-            let turn =
-                OptionFuture::from(opener.as_ref().map(|opener| opener.turn.acquire_permit(1)));
-            let _turn = turn.await.transpose()?;
-            done.await
-        })
+        let done = self.run(name, work);
+        match self.opener.clone() {
+            Some(opener) => Box::pin(opener.in_turn(done)),
+            None => done,
+        }
     }
 }
 
@@ -135,9 +148,8 @@ impl Disk for LocalDisk {
             };
             drop(locked);
             let mut options = OpenOptions::new();
-            let file = opener
-                .open(&path, options.read(true).write(true).custom_flags(libc::O_DSYNC))
-                .await?;
+            options.read(true).write(true).custom_flags(libc::O_DSYNC);
+            let file = opener.open(path, options).await?;
             // SAFETY: the descriptor is open, and the call touches no memory of ours.
             if unsafe { libc::flock(file.0.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0 {
                 return Err(io::Error::last_os_error());
@@ -150,8 +162,11 @@ impl Disk for LocalDisk {
         let (opener, path) = (self.opener.clone(), self.path(name));
         Box::pin(async move {
             Ok(match opener {
-                Some(opener) => Rc::new(opener.open(&path, OpenOptions::new().read(true)).await?)
-                    as Rc<dyn File>,
+                Some(opener) => {
+                    let mut options = OpenOptions::new();
+                    options.read(true);
+                    Rc::new(opener.open(path, options).await?) as Rc<dyn File>
+                }
                 None => Rc::new(PlainFile(fs::File::open(path)?)),
             })
         })

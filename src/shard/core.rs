@@ -31,6 +31,7 @@ use crate::runtime::{CoreContext, Listener, ReadyList, Socket, Token, clock, hos
 const MESSAGES_PER_ROUND: usize = 1024;
 const CONNECTIONS_PER_ROUND: usize = 32;
 const ACCEPT_RETRY_MS: u64 = 100;
+const WARN_EVERY_MS: u64 = 60_000;
 /// How long a shutdown waits for the disk. What it leaves unfinished, recovery settles.
 const STOP_MS: u64 = 10_000;
 /// Listeners count down from here on the ready list, and the connections' slots count up from zero.
@@ -55,6 +56,8 @@ struct Core {
     to_flush: Vec<usize>,
     for_memory: VecDeque<usize>,
     sweep_at_ms: u64,
+    /// When the log may next say that connections are refused.
+    warn_at_ms: u64,
     stop_by_ms: Option<u64>,
 }
 
@@ -97,6 +100,7 @@ pub async fn run(
         to_flush: Vec::new(),
         for_memory: VecDeque::new(),
         sweep_at_ms: 0,
+        warn_at_ms: 0,
         stop_by_ms: None,
     };
     poll_fn(|cx| core.poll(&shared, cx)).await;
@@ -269,6 +273,10 @@ impl Core {
                         let message = format!(
                             "the broker has its limit of {open} connections; raise `ulimit -n`"
                         );
+                        if self.warn_at_ms <= now.steady_ms {
+                            self.warn_at_ms = now.steady_ms + WARN_EVERY_MS;
+                            tracing::warn!("refusing connections: {message}");
+                        }
                         let connection = &mut self.connections[slot];
                         connection.reject(
                             &mut self.wiring,

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::broker::Stamp;
 use crate::catalog::{FileStore, Snapshot};
 use crate::log::format::FORMAT_VERSION;
 use crate::model::error::quoted;
@@ -25,10 +26,7 @@ pub fn format_line() -> Vec<u8> {
 }
 
 fn unusable(path: &Path, error: &io::Error) -> String {
-    format!(
-        "cannot use the data directory {}: {error}; choose another with --data-dir",
-        path.display()
-    )
+    format!("cannot use the data directory {}: {error}; choose another", path.display())
 }
 
 /// Creates a directory and those above it, durably.
@@ -62,14 +60,17 @@ fn check_format(path: &Path) -> Result<bool, String> {
     }
 }
 
-fn lock(path: &Path, file: io::Result<File>) -> Result<File, String> {
+/// `way_out` is for when a broker has it.
+fn lock(path: &Path, file: io::Result<File>, way_out: &str) -> Result<File, String> {
     let file = file.map_err(|error| unusable(path, &error))?;
-    host::retry_for_a_moment(|| file.try_lock().map_err(io::Error::from)).map_err(|error| match error.kind() {
-        io::ErrorKind::WouldBlock => format!(
-            "the data directory {} is locked by another broker; stop that one, or choose another with --data-dir",
-            path.display()
-        ),
-        _ => unusable(path, &error),
+    host::retry_for_a_moment(|| file.try_lock().map_err(io::Error::from)).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => format!(
+                "the data directory {} is locked by another broker; stop that one, or {way_out}",
+                path.display()
+            ),
+            _ => unusable(path, &error),
+        }
     })?;
     Ok(file)
 }
@@ -78,7 +79,11 @@ fn lock(path: &Path, file: io::Result<File>) -> Result<File, String> {
 pub fn take(path: &Path) -> Result<File, String> {
     create(path).map_err(|error| unusable(path, &error))?;
     check_format(path)?;
-    lock(path, File::options().create(true).write(true).truncate(false).open(path.join(LOCK)))
+    lock(
+        path,
+        File::options().create(true).write(true).truncate(false).open(path.join(LOCK)),
+        "choose another with --data-dir",
+    )
 }
 
 /// Keeps brokers out of a directory that exists, changing nothing. One that no broker has used has no lock.
@@ -87,7 +92,9 @@ pub fn take_to_read(path: &Path) -> Result<Option<File>, String> {
         return Err(format!("{} is not a data directory", path.display()));
     }
     let file = path.join(LOCK);
-    file.exists().then(|| lock(path, File::open(file))).transpose()
+    file.exists()
+        .then(|| lock(path, File::open(file), "use `geminga backup`, which checks a running one"))
+        .transpose()
 }
 
 /// Call once the catalog has opened, which shows that the directory has this version's format.
@@ -110,17 +117,32 @@ pub fn check_catalog_exists(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// `known` are the partitions in the log of the shard at `directory`.
+/// Also those that the catalog has not heard of: it is told after they are made, and it may be an old one.
+pub fn count_shards(path: &Path, catalog: &Snapshot) -> u32 {
+    let listed = catalog.broker.shards;
+    listed + (listed..).take_while(|id| shard_directory(path, ShardId(*id)).exists()).count() as u32
+}
+
+/// Holds a shard against the catalog, by its stamp and by the partitions that its log knows of.
 pub fn check_known(
-    directory: &Path,
+    path: &Path,
+    id: ShardId,
     catalog: &Snapshot,
+    stamp: Option<Stamp>,
     known: impl IntoIterator<Item = PartitionId>,
 ) -> Result<(), String> {
-    if known.into_iter().all(|partition| catalog.broker.has_issued(partition)) {
-        return Ok(());
-    }
-    Err(format!(
-        "{} holds topics that the catalog has never heard of; restore the catalog that belongs with it",
-        directory.display()
-    ))
+    let restore = "restore the catalog that belongs with it";
+    let problem = match stamp {
+        _ if !known.into_iter().all(|partition| catalog.broker.has_issued(partition)) => {
+            format!("holds topics that the catalog has never heard of; {restore}")
+        }
+        Some(Stamp { shard, .. }) if shard != id => {
+            format!("holds the files of shard {shard}; give each directory its own number back")
+        }
+        Some(Stamp { moves, .. }) if moves > catalog.broker.moves => {
+            format!("is from after a rebalance, and the catalog from before it; {restore}")
+        }
+        _ => return Ok(()),
+    };
+    Err(format!("{} {problem}", shard_directory(path, id).display()))
 }

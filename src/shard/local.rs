@@ -122,6 +122,9 @@ impl LocalShard {
                 .handle_pause(self.is_full.then(|| Refusal::new(ErrorCode::Unavailable, message)));
         }
 
+        if self.log.take_denial() {
+            self.broker.handle_no_room();
+        }
         let committed = self.log.committed();
         self.broker.handle_committed(committed, now);
         while self.credits.pop_front_if(|(until, _)| *until <= committed).is_some() {}
@@ -165,7 +168,7 @@ impl LocalShard {
             self.give(session, input, now);
         }
         self.log.stop_asking();
-        if let Some(size_bytes) = wanted.filter(|_| !self.is_full) {
+        if let Some(size_bytes) = wanted {
             self.pass_commands(now);
             if self.log.has_room(size_bytes) {
                 self.broker.handle_room();

@@ -148,7 +148,8 @@ impl Running {
         catalog: Catalog,
         listeners: Vec<(Protocol, TcpListener)>,
     ) -> Result<Self, String> {
-        let shard_count = catalog.snapshot().broker.shards.max(config.cores.len() as u32);
+        let shard_count = data_dir::count_shards(&config.data_dir, &catalog.snapshot())
+            .max(config.cores.len() as u32);
         (catalog.snapshot().broker.shards..shard_count)
             .try_for_each(|shard| {
                 data_dir::create(&data_dir::shard_directory(&config.data_dir, ShardId(shard)))

@@ -1,7 +1,7 @@
 //! The order of the steps that move a partition to another shard. The catalog's swap commits the move:
 //! up to there it can be called off, and a crash calls it off.
 
-use futures_util::future::join;
+use futures_util::future::{join, try_join};
 
 use crate::broker::{EventKind, MoveStep};
 use crate::model::{Offset, Refusal};
@@ -21,24 +21,30 @@ pub enum Side {
 pub trait Shards {
     fn step(&self, side: Side, step: MoveStep) -> impl Future<Output = Result<EventKind, Refusal>>;
 
-    /// Has the catalog name the target. After an error it still names the source.
-    fn swap(&self) -> impl Future<Output = Result<(), Refusal>>;
+    /// Has the catalog name the target, and returns its count of moves. After an error it still names the source.
+    fn swap(&self) -> impl Future<Output = Result<u64, Refusal>>;
 
     /// So many more bytes have been copied.
     fn report(&self, size_bytes: u64);
 }
 
 pub async fn move_partition(shards: &impl Shards) -> Result<(), Refusal> {
-    if let Err(refusal) = hand_over(shards).await {
-        // These fail only if the partition has been deleted or the broker is stopping.
-        _ = shards.step(Side::Source, MoveStep::Thaw).await;
-        _ = shards.step(Side::Target, MoveStep::Drop).await;
-        return Err(refusal);
-    }
+    let moves = match hand_over(shards).await {
+        Ok(moves) => moves,
+        Err(refusal) => {
+            // These fail only if the partition has been deleted or the broker is stopping.
+            _ = shards.step(Side::Source, MoveStep::Thaw).await;
+            _ = shards.step(Side::Target, MoveStep::Drop).await;
+            return Err(refusal);
+        }
+    };
+    // Both refuse an older catalog before the old copy goes.
+    let commit = |side| shards.step(side, MoveStep::Commit(moves));
+    try_join(commit(Side::Target), commit(Side::Source)).await?;
     shards.step(Side::Source, MoveStep::Drop).await.map(drop)
 }
 
-async fn hand_over(shards: &impl Shards) -> Result<(), Refusal> {
+async fn hand_over(shards: &impl Shards) -> Result<u64, Refusal> {
     shards.step(Side::Source, MoveStep::Pin).await?;
     copy(shards, true, &mut 0).await?;
     let mut offset = 0;

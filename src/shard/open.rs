@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::local::LocalShard;
 use super::{Shared, data_dir};
-use crate::broker::Restore;
+use crate::broker::{Restore, Stamp};
 use crate::log::{Log, LogError};
 use crate::model::ShardId;
 use crate::runtime::LocalDisk;
@@ -32,7 +32,8 @@ pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<Loc
     });
     let (mut shard, known) =
         LocalShard::open(id, Rc::new(disk), options, restore).await.map_err(failed)?;
-    data_dir::check_known(&directory, &catalog, known)?;
+    data_dir::check_known(&config.data_dir, id, &catalog, shard.broker.stamp(), known)?;
+    shard.broker.handle_stamp(Stamp { shard: id, moves: catalog.broker.moves });
     shard
         .broker
         .partitions()

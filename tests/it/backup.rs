@@ -66,7 +66,9 @@ fn a_backup_that_is_damaged_or_unfinished_is_not_taken_for_whole() {
             Broker::stopped(1, &[]).offline(&format!("restore {}", backup.display()), b"");
         assert!(code == Some(1) && said.contains(expected), "{said}");
     };
-    flip(&backup.join("shards/0/0000000000.seg"), |_| 200);
+    flip(&backup.join("shards/0/0000000000.seg"), |bytes| {
+        crate::damage::find(bytes, "     9").unwrap()
+    });
     restore("has damage");
     fs::remove_file(backup.join("catalog")).unwrap();
     restore("not finished");

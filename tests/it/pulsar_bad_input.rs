@@ -60,7 +60,7 @@ fn a_bad_request_is_refused_and_its_connection_goes_on() {
     for (subscribe, code) in [
         (wire::Subscribe { topic: None, ..good() }, Code::NotAllowed),
         (wire::Subscribe { kind: Some(7), ..good() }, Code::NotAllowed),
-        (wire::Subscribe { topic: Some("a/b".into()), ..good() }, Code::InvalidTopicName),
+        (wire::Subscribe { topic: Some("a/b".into()), ..good() }, Code::NotAllowed),
         (
             wire::Subscribe { topic: Some("no/such/namespace".into()), ..good() },
             Code::TopicNotFound,

@@ -1,12 +1,15 @@
 //! Moving partitions between shards, under load.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::process::Stdio;
 
 use geminga::client::{Outgoing, SubscriptionType};
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::harness::pulsar::wire::Subscribe;
+use crate::harness::pulsar::{Pulsar, subscription};
 use crate::harness::*;
 
 fn shards_of(broker: &Broker, topic: &str) -> Vec<u64> {
@@ -120,4 +123,66 @@ fn a_kill_during_a_move_leaves_the_partition_whole_on_one_shard() {
         broker.crash_and_restart();
         assert!(broker.backlog("t") == 500 && broker.read_all("t") == lines(0..800, 10_000));
     }
+}
+
+#[test]
+fn a_reader_that_began_at_the_latest_gets_what_was_sent_while_a_move_kept_it_away() {
+    let broker = Broker::start(2);
+    broker.pipe("produce t", b"before\n");
+    let latest = || Subscribe { durable: Some(false), from_earliest: None, ..subscription("t", 0) };
+    let mut first = Pulsar::connect(&broker);
+    first.subscribe(latest(), 10);
+    broker.ok(&format!("rebalance t --to {}", 1 - broker.stat("t", "shard")));
+    broker.pipe("produce t", b"meanwhile\n");
+    let mut again = Pulsar::connect(&broker);
+    again.subscribe(latest(), 10);
+    assert_eq!(again.receive().2, b"meanwhile");
+}
+
+#[test]
+fn a_catalog_from_before_a_move_and_swapped_shards_are_refused_and_cost_nothing() {
+    let mut broker = Broker::start(2);
+    broker.pipe("produce t", &lines(0..500, 10_000));
+    let (catalog, shards) = (broker.data_dir().join("catalog"), broker.data_dir().join("shards"));
+    let old = fs::read(&catalog).unwrap();
+    broker.ok(&format!("rebalance t --to {}", 1 - broker.stat("t", "shard")));
+    broker.kill();
+    let new = fs::read(&catalog).unwrap();
+    let is_refused = |why: &str| {
+        let (code, said) = broker.offline("verify", b"");
+        assert!(code == Some(1) && said.contains(why), "{said}");
+        assert!(broker.refusal().contains(why));
+    };
+    fs::write(&catalog, old).unwrap();
+    is_refused("the catalog from before it");
+    fs::write(&catalog, new).unwrap();
+
+    let swap = || {
+        for (from, to) in [("0", "aside"), ("1", "0"), ("aside", "1")] {
+            fs::rename(shards.join(from), shards.join(to)).unwrap();
+        }
+    };
+    swap();
+    is_refused("give each directory its own number back");
+    swap();
+    broker.launch();
+    assert!(broker.read_all("t") == lines(0..500, 10_000));
+}
+
+#[test]
+fn a_catalog_from_before_a_shard_was_added_is_refused() {
+    let mut broker = Broker::start(1);
+    broker.ok("topics create first");
+    broker.kill();
+    let catalog = broker.data_dir().join("catalog");
+    let old = fs::read(&catalog).unwrap();
+    broker.cores = 2;
+    broker.launch();
+    broker.ok("topics create second --partitions 2");
+    broker.ok("subscriptions create second s");
+    broker.kill();
+    fs::write(&catalog, old).unwrap();
+    broker.cores = 1;
+    assert!(broker.offline("verify", b"").1.contains("never heard of"));
+    assert!(broker.refusal().contains("never heard of"));
 }

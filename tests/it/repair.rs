@@ -113,3 +113,11 @@ fn what_is_no_data_directory_is_left_alone() {
         );
     }
 }
+
+#[test]
+fn for_a_shard_that_is_wholly_lost_it_says_that_messages_are() {
+    let broker = with_history();
+    broker.files("").iter().for_each(|file| std::fs::remove_file(file).unwrap());
+    let (code, said) = broker.offline("repair --yes", b"");
+    assert!(code == Some(0) && said.contains("offsets may be given out again"), "{said}");
+}

@@ -107,7 +107,8 @@ fn the_nearest_policy_holds_and_describe_says_which() {
     broker.ok("topics update t --retention-time inherit");
     says("(set on the namespace); the latest");
 
-    broker.ok("topics update t --retention-time 90s");
+    let said = broker.ok("topics update t --retention-time 90s");
+    assert!(said.contains("retention 90 seconds or 1 GiB, message TTL off"), "{said}");
     let exact = json!({ "retentionTimeInMinutes": 2, "retentionTimeInMillis": 90_000, "retentionSizeInMB": 1024 });
     assert_eq!(broker.http("GET", "persistent/public/default/t/retention", ""), (200, exact));
     for bad in [
@@ -121,6 +122,8 @@ fn the_nearest_policy_holds_and_describe_says_which() {
         "topics update t",
         "topics create u --retention-time 0 --retention-size 1G",
         "topics update t --message-ttl 5",
+        "topics create u --message-ttl 100000d",
+        "topics update t-partition-1 --retention-time 1h",
     ] {
         assert_eq!(broker.run(bad, b"").status.code(), Some(2), "{bad}");
     }
@@ -158,4 +161,17 @@ fn one_stalled_subscription_keeps_only_its_own_messages_and_du_names_it() {
     broker.crash_and_restart();
     assert_eq!(broker.pipe("consume thin -s s --count 20", b""), lines(0..20, 1000));
     wait_until("the packs to go", || broker.files(".pack").is_empty());
+}
+
+#[test]
+fn reading_and_writing_go_on_while_a_pack_is_made_of_many_files() {
+    let broker = Broker::start_with(1, &["--segment-size", "4M"]);
+    for round in 0..10 {
+        broker.pipe("produce keep", &lines(round * 300..(round + 1) * 300, 1000));
+        broker.pipe("produce junk", &lines(0..3500, 1000));
+    }
+    broker.ok("topics delete junk");
+    wait_until("reclaim", || !broker.files(".pack").is_empty() && broker.files(".idx").len() <= 4);
+    broker.pipe("produce more", &lines(0..10_000, 1000));
+    assert_eq!(broker.read_all("keep"), lines(0..3000, 1000));
 }

@@ -128,7 +128,7 @@ async fn a_non_persistent_topic_delivers_and_stores_nothing(shards: usize) {
             .eq(10..5000)
     );
     assert_eq!(consumer.seek(Position::Earliest).await.unwrap_err().code(), ErrorCode::NotAllowed);
-    assert_eq!(broker.counter("writtenBytes"), 0);
+    assert_eq!(broker.counter("copiedToLogBytes"), 0);
     assert!(
         broker.refused("topics describe t").contains("does not exist"),
         "the persistent topic is another"

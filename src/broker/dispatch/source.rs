@@ -13,7 +13,7 @@ use crate::broker::terms::{Shape, WholeEntry};
 use crate::broker::{Cursor, Event, EventKind, Task};
 use crate::model::batch::MessageView;
 use crate::model::pulsar::Body;
-use crate::model::{Entry, Offset, batch, key_hash};
+use crate::model::{Entry, Offset, TrackId, batch, key_hash};
 
 /// The frame of a message that goes to a consumer of entries alone.
 const MESSAGE_FRAME_BYTES: usize = 96;
@@ -159,6 +159,8 @@ pub struct Keyed {
 /// does not walk it from the start each time.
 #[derive(Clone, Copy, Default)]
 pub struct Bookmark {
+    /// The entry's track and end. The same offset lies elsewhere in the entries of another track.
+    entry: (TrackId, Offset),
     offset: Offset,
     position: usize,
 }
@@ -174,8 +176,9 @@ impl Bookmark {
             return converted.locate(run);
         }
         let offsets = entry.header.offsets();
-        if self.offset <= offsets.start || self.offset > run.start {
-            *self = Self { offset: offsets.start, position: 0 };
+        let marked = (entry.header.track, offsets.end);
+        if self.entry != marked || self.offset <= offsets.start || self.offset > run.start {
+            *self = Self { entry: marked, offset: offsets.start, position: 0 };
         }
         let start = self.position
             + batch::prefix_len(&entry.body[self.position..], run.start - self.offset);
@@ -184,7 +187,7 @@ impl Bookmark {
         } else {
             start + batch::prefix_len(&entry.body[start..], run.end - run.start)
         };
-        *self = Self { offset: run.end, position: end };
+        *self = Self { entry: marked, offset: run.end, position: end };
         start..end
     }
 

@@ -4,6 +4,7 @@ use clap::Args;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
+use super::Report;
 use super::http::Api;
 use crate::cli::Failure;
 use crate::cli::config::values;
@@ -57,23 +58,29 @@ impl Lifetime {
 
     /// Refuses what [`Lifetime::apply`] could not do, so that nothing is created first.
     pub(super) fn check(&self) -> Result<(), Failure> {
-        let keeps = |limit: Option<u64>| limit != Some(0);
         match (self.retention_time, self.retention_size) {
             (Some(Setting::Inherit), Some(Setting::To(_)))
             | (Some(Setting::To(_)), Some(Setting::Inherit)) => Err(Failure::usage(
                 "retention is inherited whole; give both limits a value, or neither",
             )),
-            (Some(Setting::To(time)), Some(Setting::To(size))) if keeps(time) != keeps(size) => {
-                Err(Failure::usage(
-                    "a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited",
-                ))
+            (Some(Setting::To(time_ms)), Some(Setting::To(size_bytes))) => {
+                values::check_retention(Retention { time_ms, size_bytes }).map_err(Failure::usage)
             }
             _ => Ok(()),
         }
     }
 
-    /// `path` is that of a namespace or a topic.
-    pub(super) fn apply(&self, api: &Api, path: &str) -> Result<(), Failure> {
+    /// `path` is that of a namespace or a topic. What is in force afterwards is added to `report`, since one
+    /// flag can change two policies.
+    pub(super) fn apply(
+        &self,
+        api: &Api,
+        path: &str,
+        mut report: Report,
+    ) -> Result<Report, Failure> {
+        if self.is_empty() {
+            return Ok(report);
+        }
         let set = |policy: &str, value: Setting<Value>| match value {
             Setting::Inherit => {
                 api.call(Method::DELETE, &format!("{path}/{policy}"), &Value::Null).map(drop)
@@ -92,7 +99,12 @@ impl Lifetime {
         self.message_ttl.map_or(Ok(()), |ttl| {
             set("messageTTL", map(ttl, |millis| json!(millis as f64 / 1000.0)))
         })?;
-        self.retention(api, path)?.map_or(Ok(()), |retention| set("retention", retention))
+        self.retention(api, path)?.map_or(Ok(()), |retention| set("retention", retention))?;
+        let [retention, ttl, threshold] = describe(api, path)?;
+        report.text += &format!(
+            ": retention {retention}, message TTL {ttl}, compaction threshold {threshold}"
+        );
+        Ok(report)
     }
 
     fn retention(&self, api: &Api, path: &str) -> Result<Option<Setting<Value>>, Failure> {

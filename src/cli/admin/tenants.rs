@@ -110,16 +110,15 @@ pub(super) fn namespaces(action: NamespaceAction, api: &Api) -> Result<Report, F
             let path = format!("namespaces/{namespace}");
             lifetime.check()?;
             api.call(Method::PUT, &path, &json!({}))?;
-            lifetime.apply(api, &path)?;
-            Report::done("created", "namespace", namespace)
+            lifetime.apply(api, &path, Report::done("created", "namespace", namespace))?
         }
         NamespaceAction::Update { lifetime, .. } if lifetime.is_empty() => {
             return Err(Failure::usage("say what to change, such as --retention-time 24h"));
         }
         NamespaceAction::Update { namespace, lifetime } => {
             lifetime.check()?;
-            lifetime.apply(api, &format!("namespaces/{namespace}"))?;
-            Report::done("updated", "namespace", namespace)
+            let path = format!("namespaces/{namespace}");
+            lifetime.apply(api, &path, Report::done("updated", "namespace", namespace))?
         }
         NamespaceAction::List { tenant } => {
             let tenants = tenant.map_or_else(|| api.names("tenants"), |tenant| Ok(vec![tenant]))?;

@@ -57,8 +57,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
         Action::Create { topic, partitions, lifetime } => {
             check(&topic, &lifetime)?;
             create(api, &topic, partitions)?;
-            lifetime.apply(api, &topic_path(&topic))?;
-            Report::done("created", "topic", topic)
+            lifetime.apply(api, &topic_path(&topic), Report::done("created", "topic", &topic))?
         }
         Action::List { namespace } => Report::list(list(api, &namespace)?),
         Action::Describe { topic } => {
@@ -79,8 +78,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
                     &json!(partitions),
                 )?;
             }
-            lifetime.apply(api, &topic_path(&topic))?;
-            Report::done("updated", "topic", topic)
+            lifetime.apply(api, &topic_path(&topic), Report::done("updated", "topic", &topic))?
         }
         Action::Compact { topic } => {
             compact(api, &topic)?;
@@ -98,6 +96,9 @@ fn check(topic: &TopicName, lifetime: &Lifetime) -> Result<(), Failure> {
         return Err(Failure::usage(format!(
             "{topic} stores no messages to keep, expire or compact"
         )));
+    }
+    if let Some((whole, _)) = topic.as_partition().filter(|_| !lifetime.is_empty()) {
+        return Err(Failure::usage(format!("a partition follows its topic; set this on {whole}")));
     }
     lifetime.check()
 }

@@ -21,7 +21,7 @@ pub const DEFAULT_PORT: u16 = 6640;
 pub const DEFAULT_DATA_DIR: &str = "geminga-data";
 /// Descriptors kept from clients for the broker's own files and the admin port.
 const RESERVED_FILES: usize = 64 + crate::control::MAX_CONNECTIONS;
-const RESERVED_FILES_PER_CORE: usize = 32;
+const RESERVED_FILES_PER_CORE: usize = 48;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Scope {
@@ -225,10 +225,14 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
 }
 
 fn load_policies(sources: &Sources<'_>) -> Result<Policies, String> {
+    let (time_ms, size_bytes) =
+        (setting!(sources, retention_time, None), setting!(sources, retention_size, None));
+    if let Some((time_ms, size_bytes)) = time_ms.zip(size_bytes) {
+        values::check_retention(Retention { time_ms, size_bytes })?;
+    }
     let retention = Retention {
-        time_ms: setting!(sources, retention_time, None)
-            .unwrap_or(Some(Retention::DEFAULT_TIME_MS)),
-        size_bytes: setting!(sources, retention_size, None).flatten(),
+        time_ms: time_ms.unwrap_or(Some(Retention::DEFAULT_TIME_MS)),
+        size_bytes: size_bytes.flatten(),
     };
     Ok(Policies {
         retention: Some(retention.normal()),

@@ -10,6 +10,7 @@ use std::time::Duration;
 use crate::log::format::BLOCK_BYTES;
 use crate::model::error::quoted;
 use crate::model::name::check_identifier;
+use crate::model::policy::Retention;
 use crate::model::units::{
     GIB, KIB, MIB, format_size, parse_duration, parse_limit, parse_millis, parse_or_off, parse_size,
 };
@@ -119,12 +120,25 @@ pub fn retention_size(text: &str) -> Parsed<Option<u64>> {
     parse_limit(text, parse_size)
 }
 
+/// For when both limits are given. One zero is likelier to mean "no limit" than "delete everything".
+pub fn check_retention(given: Retention) -> Parsed<()> {
+    if (given.time_ms == Some(0)) == (given.size_bytes == Some(0)) {
+        return Ok(());
+    }
+    Err("a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited"
+        .into())
+}
+
 pub fn retention_grace(text: &str) -> Parsed<Duration> {
     parse_duration(text)
 }
 
 pub fn message_ttl(text: &str) -> Parsed<u64> {
-    parse_or_off(text, parse_millis)
+    // Pulsar's API has it in seconds, as a 32-bit number.
+    match parse_or_off(text, parse_millis)? {
+        ttl_ms if ttl_ms <= i32::MAX as u64 * 1000 => Ok(ttl_ms),
+        _ => Err(format!("{} is over 68 years; for no limit say off", quoted(text))),
+    }
 }
 
 pub fn compaction_threshold(text: &str) -> Parsed<u64> {

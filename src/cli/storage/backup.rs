@@ -73,6 +73,17 @@ fn take_empty(path: &Path) -> Result<File, Failure> {
             path.display()
         )));
     }
+    let absolute = std::path::absolute(path).map_err(Failure::failed)?;
+    let is_data = |above: &&Path| {
+        above.join(FileStore::NAME).is_file() && above.join(data_dir::SHARDS).is_dir()
+    };
+    if let Some(above) = absolute.ancestors().find(is_data) {
+        return Err(Failure::failed(format!(
+            "{} is inside the data directory {}; choose a place outside it",
+            path.display(),
+            above.display()
+        )));
+    }
     data_dir::take(path).map_err(Failure::failed)
 }
 

@@ -7,12 +7,12 @@ use std::{fs, io};
 use futures_lite::future::block_on;
 use serde_json::{Value, json};
 
-use crate::broker::{Loss, Salvage};
+use crate::broker::{Loss, Salvage, Salvaged};
 use crate::catalog::{FileStore, Snapshot};
 use crate::cli::Failure;
 use crate::cli::output::{bytes_bar, counted};
 use crate::log::{self, Survey};
-use crate::model::{Offset, ShardId, TrackId};
+use crate::model::{Offset, ShardId};
 use crate::runtime::{LocalDisk, files};
 use crate::shard::data_dir;
 
@@ -23,7 +23,7 @@ pub struct Shard {
     losses: Vec<Loss>,
     lost_changes: u64,
     /// What a repair would go on from.
-    state: (Vec<u8>, Vec<(TrackId, Offset)>),
+    state: Salvaged,
 }
 
 impl Shard {
@@ -71,7 +71,7 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
     files::each_size(path, &mut |_, size_bytes| total_bytes += size_bytes)
         .map_err(Failure::failed)?;
     let (bar, mut shards) = (bytes_bar(total_bytes), Vec::new());
-    for id in (0..catalog.broker.shards).map(ShardId) {
+    for id in (0..data_dir::count_shards(path, &catalog)).map(ShardId) {
         let directory = data_dir::shard_directory(path, id);
         let unreadable = |error| {
             Failure::failed(format!(
@@ -87,8 +87,12 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
         let survey =
             block_on(log::survey(&disk, &names, &mut salvage, &|size_bytes| bar.inc(size_bytes)))
                 .map_err(Failure::failed)?;
-        data_dir::check_known(&directory, &catalog, salvage.partitions())
+        data_dir::check_known(path, id, &catalog, salvage.stamp(), salvage.partitions())
             .map_err(Failure::failed)?;
+        // A start was cut short while it made this one, and the next will finish it.
+        if id.0 >= catalog.broker.shards && salvage.stamp().is_none() {
+            continue;
+        }
         let losses = salvage.give_up();
         let state = salvage.state().map_err(|what| {
             Failure::failed(format!("{} is beyond repair: {what}", directory.display()))
@@ -137,6 +141,9 @@ impl Inspection {
         for Shard { id, survey, lost_changes, .. } in &self.shards {
             if survey.has_no_checkpoint {
                 doubts.push(format!("shard {id}: its subscriptions, compactions and producer sequences, but for those that the log still has"));
+            }
+            if survey.has_no_checkpoint && (survey.has_no_manifest || survey.has_unknown_loss) {
+                doubts.push(format!("shard {id}: the messages of any log file that is lost, of which nothing is left to tell; their offsets may be given out again"));
             }
             if survey.has_unknown_loss && !survey.has_no_checkpoint {
                 doubts.push(format!(

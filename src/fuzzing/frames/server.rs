@@ -54,7 +54,7 @@ impl Store for MemoryStore {
 static START: LazyLock<(Items, Arc<Snapshot>)> = LazyLock::new(|| {
     let first = FIRST_PARTITION;
     let broker = serde_json::value::to_raw_value(
-        &serde_json::json!({ "shards": 1, "first_partition": first, "next_partition": first }),
+        &serde_json::json!({ "shards": 1, "first_partition": first, "next_partition": first, "moves": 0 }),
     )
     .unwrap();
     let items = Arc::new(Mutex::new(Items::from([("broker".into(), broker)])));

@@ -224,7 +224,8 @@ pub fn put_error(out: &mut BytesMut, refusal: &Refusal) {
 fn code_of(refusal: &Refusal) -> Code {
     match refusal.code {
         ErrorCode::UnsupportedVersion => Code::UnsupportedVersion,
-        ErrorCode::InvalidName => Code::InvalidTopicName,
+        // Not `InvalidTopicName`, after which the C++ client tries again until its timeout.
+        ErrorCode::InvalidName => Code::NotAllowed,
         ErrorCode::NotFound => Code::TopicNotFound,
         ErrorCode::NoSubscription => Code::SubscriptionNotFound,
         ErrorCode::InUse => Code::ConsumerBusy,

@@ -128,6 +128,8 @@ impl World {
     pub fn calm_down(&mut self) {
         self.planned_crash = None;
         self.disks.iter().for_each(|disk| disk.capacity_bytes.set(None));
+        // The last fault may yet end the process, once the chore that met it has cleaned up.
+        self.flush();
         self.run_until("the end of a move", |world| !world.is_moving());
         for id in self.ids() {
             self.send(id, 1, 100);

@@ -247,6 +247,9 @@ impl World {
         if event.cost_bytes > 0 {
             self.give(shard, client, Input::Written { cost_bytes: event.cost_bytes });
         }
+        if let EventKind::Deliver(delivery) = &event.kind {
+            self.delivered.push(delivery.body.clone());
+        }
         self.note(self.steps << 32 | u64::from(client) << 16 | event.cost_bytes as u64);
         let Some(mut found) = self.clients.remove(&client) else { return };
         match (found.role, event.kind) {

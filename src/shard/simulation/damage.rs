@@ -4,16 +4,16 @@
 use std::collections::BTreeSet;
 
 use super::world::World;
-use crate::broker::{Loss, Salvage};
+use crate::broker::{Loss, Salvage, Salvaged};
 use crate::log::memory_disk::MemoryDisk;
 use crate::log::{self, RESERVE, Survey};
-use crate::model::{ErrorCode, Offset, PartitionId, TrackId};
+use crate::model::{ErrorCode, PartitionId};
 
 struct Findings {
     survey: Survey,
     losses: Vec<Loss>,
     lost_changes: u64,
-    state: (Vec<u8>, Vec<(TrackId, Offset)>),
+    state: Salvaged,
 }
 
 impl World {

@@ -52,7 +52,7 @@ fn a_seed_reproduces_its_run() {
 
 #[test]
 fn it_fails_when_any_kind_of_sync_is_left_out() {
-    for sync in [Sync::OfWrite, Sync::OfFile, Sync::OfDirectory] {
+    for sync in [Sync::Write, Sync::File, Sync::Directory] {
         let is_caught = (0..50).any(|seed| catch_unwind(|| history(seed, Some(sync))).is_err());
         assert!(is_caught, "nothing noticed that {sync:?} was left out");
     }
@@ -100,4 +100,9 @@ fn a_power_cut_at_any_step_of_a_compaction_and_a_move_loses_nothing() {
 #[test]
 fn a_full_disk_refuses_producers_lets_consumers_go_on_and_recovers_unaided() {
     (0..12).for_each(|seed| script::fill_and_drain(&mut World::new(seed)));
+}
+
+#[test]
+fn a_full_disk_recovers_when_retention_waits_for_a_compaction() {
+    (0..12).for_each(|seed| script::fill_compacted(&mut World::new(seed)));
 }

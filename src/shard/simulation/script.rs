@@ -191,7 +191,7 @@ impl World {
     }
 
     /// Until the disks have nothing to do.
-    fn flush(&mut self) {
+    pub fn flush(&mut self) {
         self.poll();
         while self.step(None) {}
     }
@@ -229,6 +229,30 @@ pub fn compact_and_move(world: &mut World) {
         }
         world.run_for(1500);
     }
+}
+
+/// Fills a small disk with a topic that is to be compacted, so that only another compaction frees space.
+pub fn fill_compacted(world: &mut World) {
+    let rules = Rules {
+        retention: NOTHING,
+        compaction_threshold_bytes: Some(u64::MAX),
+        ..Rules::default()
+    };
+    let id = world.create_topic(0, rules);
+    world.keep_up(id, 0);
+    world.disks[0].capacity_bytes.set(Some(14 * world.log_options.segment_bytes));
+    while !world.shards[0].stats().is_disk_full {
+        (0..8).for_each(|_| world.send(id, 2, 1000));
+        world.flush();
+    }
+    world.run_until("room", |world| {
+        if !world.disks[0].is_busy() {
+            world.keep_up(id, 50);
+            world.poll();
+        }
+        !world.shards[0].stats().is_disk_full
+    });
+    world.calm_down();
 }
 
 /// Fills a small disk with a backlog, three times, and each time works it off with one sync for each ack.

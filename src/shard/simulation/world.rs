@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
+use bytes::Bytes;
 use fastrand::Rng;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -31,9 +32,12 @@ pub struct Crash {
 
 pub type Reply = oneshot::Sender<Result<EventKind, Refusal>>;
 
-/// What the mover has asked for: a step, or with `None` the catalog's swap.
+/// A step of a move, or with `None` the catalog's swap.
+type Ask = (Option<(Side, MoveStep)>, Reply);
+
+/// What the mover has asked for.
 #[derive(Clone, Default)]
-struct Asks(Rc<RefCell<VecDeque<(Option<(Side, MoveStep)>, Reply)>>>);
+struct Asks(Rc<RefCell<VecDeque<Ask>>>);
 
 impl Asks {
     async fn ask(&self, step: Option<(Side, MoveStep)>) -> Result<EventKind, Refusal> {
@@ -48,8 +52,8 @@ impl Shards for Asks {
         self.ask(Some((side, step))).await
     }
 
-    async fn swap(&self) -> Result<(), Refusal> {
-        self.ask(None).await.map(drop)
+    async fn swap(&self) -> Result<u64, Refusal> {
+        self.ask(None).await.map(|_| 1)
     }
 
     fn report(&self, _: u64) {}
@@ -82,6 +86,8 @@ pub struct World {
     /// Since the last start an operation has been failed, so reads may be refused and the process may exit.
     pub has_fault: bool,
     pub trace: u64,
+    /// Kept, since a broker tells buffers apart by address, and the allocator's reuse follows no seed.
+    pub delivered: Vec<Bytes>,
 }
 
 impl World {
@@ -133,6 +139,7 @@ impl World {
             has_crashed_in_recovery: false,
             has_fault: false,
             trace: 0,
+            delivered: Vec::new(),
         }
     }
 

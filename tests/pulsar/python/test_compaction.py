@@ -93,6 +93,15 @@ def test_a_compacted_consumer_resumes_after_its_acks(client, topic):
     assert read(subscribe(client, topic, is_read_compacted=True), 1) == [b"new"]
 
 
+def test_acking_the_survivors_of_a_batch_empties_the_backlog(client, topic):
+    write(client, topic, PAIRS, batching_enabled=True)
+    compact(topic)
+    consumer = subscribe(client, topic, is_read_compacted=True)
+    for message in receive(consumer, differs(geminga=2, pulsar=5)):
+        consumer.acknowledge(message)
+    eventually(lambda: backlog(topic), 0)
+
+
 def test_a_shared_consumer_cannot_read_compacted(client, topic):
     with pytest.raises(pulsar.InvalidConfiguration):
         subscribe(client, topic, pulsar.ConsumerType.Shared, is_read_compacted=True)
