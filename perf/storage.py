@@ -68,7 +68,9 @@ def topics(setup: Setup, count: int) -> Round:
     begun = time.monotonic()
     with serving(setup, [setup.broker_cpu]) as broker:
         figures["restart"] = first_ack_s(setup, broker, begun)
-        last = json.loads(admin(setup, broker, f"subscriptions describe topic-{count - 1} s --json"))
+        last = json.loads(
+            admin(setup, broker, f"subscriptions describe topic-{count - 1} s --json")
+        )
         if last["msgBacklog"] != 1:
             raise RuntimeError("a topic has lost its message")
     return figures
@@ -194,7 +196,9 @@ def report(rounds: list[Round]) -> bool:
     row("Peak resident in those", lambda r: max(r["backlog_mib"], r["lone_mib"]), " MiB", 0, 512)
     row("Written for each byte produced", lambda r: r["churn_amplification"], "", 3, 1.15)
     allowed_mib = 2 * rounds[0]["churn_live_mib"] + 1024
-    row("On disk after 20 GiB, with 20 MiB pinned", lambda r: r["churn_mib"], " MiB", 0, allowed_mib)
+    row(
+        "On disk after 20 GiB, with 20 MiB pinned", lambda r: r["churn_mib"], " MiB", 0, allowed_mib
+    )
     row("`geminga du` less the system's `du`", lambda r: r["churn_du_error"], " B", 0, 0)
     for name in ["topics", "backlog", "connections"]:
         row(f"Ten times the {name}, time", ratio(f"{name}_s"), " times", 1, 10)

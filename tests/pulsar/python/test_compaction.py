@@ -74,7 +74,11 @@ def test_nothing_is_available_once_every_key_is_deleted(client, topic):
 def test_a_batch_keeps_its_survivors_in_their_places(client, topic, codec):
     pairs = [(key, value * 200) for key, value in [*PAIRS, ("d", b"last")]]
     write(
-        client, topic, pairs, batching_enabled=True, compression_type=getattr(CompressionType, codec)
+        client,
+        topic,
+        pairs,
+        batching_enabled=True,
+        compression_type=getattr(CompressionType, codec),
     )
     compact(topic)
     latest = available(client, topic, is_read_compacted=True)
