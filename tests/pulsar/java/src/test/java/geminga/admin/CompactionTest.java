@@ -58,7 +58,7 @@ class CompactionTest extends AdminSuite {
     write(open(producer(topic)), "a", "old", "b", "doomed", "a", "new", "b", "");
     compact(topic);
     var client = closeLater(clientBuilder().build());
-    var table = closeLater(client.newTableViewBuilder(Schema.BYTES).topic(topic).create());
+    var table = closeLater(client.newTableView(Schema.BYTES).topic(topic).create());
     assertEquals(
         Map.of("a", "new"),
         table.entrySet().stream()
