@@ -299,8 +299,8 @@ impl Broker {
         self.paused = reason;
     }
 
-    /// Delivers what can be delivered, for a bounded time.
-    pub fn dispatch(&mut self, now: Now) {
+    /// Delivers what can be delivered, for a bounded time. Returns whether it has asked the log anything.
+    pub fn dispatch(&mut self, now: Now) -> bool {
         while let Some(&(at_ms, task)) = self.timers.first()
             && at_ms <= now.steady_ms
         {
@@ -321,14 +321,17 @@ impl Broker {
                 break;
             }
         }
+        let asked_before = self.queries_asked;
         self.ask_queries();
         self.cache.shrink();
+        self.queries_asked > asked_before
     }
 
     pub fn has_work(&self) -> bool {
         !self.runnable.is_empty()
             || !self.commands.is_empty()
             || self.outlet.has_events()
+            || (!self.queries.is_empty() && self.queries_asked < tasks::MAX_QUERIES)
             || self.has_due_delays
             || self.reviews.has_work()
             || self.compactions.has_work(self.committed)

@@ -13,7 +13,7 @@ use crate::log::{Answer, LogError, Query};
 use crate::model::{Entry, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// Queries at the disk at once.
-const MAX_QUERIES: usize = 4;
+pub const MAX_QUERIES: usize = 4;
 
 /// A query for the cache.
 pub struct Read {

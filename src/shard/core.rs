@@ -17,7 +17,7 @@ use super::Shared;
 use super::budget::Budget;
 use super::connection::{Connection, Next, Wiring};
 use super::inlet::Inlet;
-use super::local::LocalShard;
+use super::local::{LocalShard, Started};
 use super::message::{CoreStats, Message};
 use super::peer::{Peer, Protocol};
 use super::router::Router;
@@ -112,7 +112,10 @@ impl Core {
         let index = self.wiring.router.core;
         shared.inboxes[index].register(cx.waker());
         self.woken.register(cx.waker());
-        let started = Instant::now();
+        let began = Instant::now();
+        if !self.to_flush.is_empty() {
+            self.flush_connections(clock::now());
+        }
         loop {
             let now = clock::now();
             let mut more = self.drain_inbox(shared, now);
@@ -123,7 +126,12 @@ impl Core {
                     more |= self.accept(port, shared, now);
                 }
             }
-            let wrote = self.run_shards(cx, now).unwrap_or_else(|error| self.fail(&error));
+            let started = self.run_shards(cx, now).unwrap_or_else(|error| self.fail(&error));
+            if started.read && !self.to_flush.is_empty() {
+                // The disk reads on while the last read's messages are sent, at the next poll.
+                self.context.yield_to_reactor();
+                break;
+            }
             self.flush_connections(now);
 
             let shards = &self.wiring.router.shards;
@@ -139,7 +147,10 @@ impl Core {
             if !more {
                 break;
             }
-            if wrote || started.elapsed() >= shared.config.cores[index].preempt_timer {
+            if started.write
+                || started.read
+                || began.elapsed() >= shared.config.cores[index].preempt_timer
+            {
                 self.context.yield_to_reactor();
                 break;
             }
@@ -234,17 +245,17 @@ impl Core {
         }
     }
 
-    /// Returns whether a write was started.
-    fn run_shards(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
-        let mut wrote = false;
+    fn run_shards(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
+        let mut started = Started::default();
         for index in 0..self.wiring.router.shards.len() {
             let router = &mut self.wiring.router;
-            wrote |= router.shards[index].poll(cx, now)?;
+            let Started { write, read } = router.shards[index].poll(cx, now)?;
+            started = Started { write: started.write || write, read: started.read || read };
             while let Some((shard, session, event)) = self.wiring.router.poll_event(index) {
                 self.deliver(shard, session, event, now);
             }
         }
-        Ok(wrote)
+        Ok(started)
     }
 
     fn deliver(&mut self, shard: ShardId, session: SessionId, event: Event, now: Now) {

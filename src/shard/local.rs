@@ -16,6 +16,13 @@ use crate::runtime::Disk;
 
 type BackupReply = Box<dyn FnOnce(backup::Files) + Send>;
 
+/// I/O that waits to be submitted.
+#[derive(Clone, Copy, Default)]
+pub struct Started {
+    pub write: bool,
+    pub read: bool,
+}
+
 pub struct LocalShard {
     pub id: ShardId,
     pub broker: Broker,
@@ -112,8 +119,8 @@ impl LocalShard {
         }
     }
 
-    /// Moves the log and the broker along. Returns whether a write was started.
-    pub fn poll(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
+    /// Moves the log and the broker along.
+    pub fn poll(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
         let mut started = self.poll_log(cx, now)?;
         if self.log.is_full() != self.is_full {
             self.is_full = !self.is_full;
@@ -128,21 +135,30 @@ impl LocalShard {
         let committed = self.log.committed();
         self.broker.handle_committed(committed, now);
         while self.credits.pop_front_if(|(until, _)| *until <= committed).is_some() {}
-        while let Some(answer) = self.log.poll_answer(cx) {
-            self.broker.handle_answer(answer);
-        }
+        self.take_answers(cx);
         self.broker.maintain(now, &self.log);
         if self.use_room(now) {
             started |= self.poll_log(cx, now)?;
         }
-        self.broker.dispatch(now);
+        let read = self.broker.dispatch(now);
+        if read {
+            self.pass_commands(now);
+            self.take_answers(cx);
+        }
         for (pending, reply) in std::mem::take(&mut self.backups) {
             match self.log.backup_files(&pending) {
                 Some(files) => reply(files),
                 None => self.backups.push((pending, reply)),
             }
         }
-        Ok(started)
+        Ok(Started { write: started, read })
+    }
+
+    /// This also starts the queries that are new.
+    fn take_answers(&mut self, cx: &mut Context<'_>) {
+        while let Some(answer) = self.log.poll_answer(cx) {
+            self.broker.handle_answer(answer);
+        }
     }
 
     fn poll_log(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
