@@ -291,7 +291,7 @@ impl GroupHeader {
             && header.size_bytes as usize >= GROUP_HEADER_BYTES
             // Sums of these must not overflow, whatever a file holds.
             && position + u64::from(header.size_bytes) <= u32::MAX.into()
-            && header.epoch.max(header.sequence).max(header.first_record) < MAX_COUNT;
+            && [header.epoch, header.sequence, header.first_record, header.durable].iter().all(|count| *count < MAX_COUNT);
         (fits && crc32c(&bytes[..GROUP_HEADER_BYTES - 4]) == header.checksum).then_some(header)
     }
 

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 use super::checkpoint::{self, Mark};
 use super::durable;
 use super::error::{LogError, OnFile};
-use super::format::{BLOCK_BYTES, GroupHeader, RecordView};
+use super::format::{BLOCK_BYTES, GroupHeader, MAX_COUNT, RecordView};
 use super::index_file::{self, IndexFile};
 use super::manifest::{Manifest, Segment, SegmentId, data_name, is_pack};
 use super::pack::PackWriter;
@@ -86,6 +86,22 @@ async fn begin_segment(
     (manifest.epoch, manifest.durable_groups, manifest.is_closed) =
         (header.epoch, header.sequence + 1, true);
     let name = data_name(segment.file);
+    // Counting on from these must not pass what a start accepts.
+    let counts = [
+        header.epoch,
+        header.sequence,
+        header.first_record,
+        id,
+        manifest.next_file,
+        manifest.packs_made,
+    ];
+    if counts.iter().any(|count| *count >= MAX_COUNT / 4) {
+        return Err(LogError::damaged(
+            disk,
+            "",
+            "its files have counters that no broker has reached",
+        ));
+    }
     let file = durable::create(disk, &name, segment.allocated_bytes).await?;
     let write = file.write(0, BLOCK_BYTES, &mut |buffer| header.encode_group([].iter(), buffer));
     write
