@@ -1,6 +1,6 @@
 //! The manifest: which segments and packs a shard has. It, never a directory listing, says what exists.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, BufMut, TryGetError};
 
@@ -133,11 +133,19 @@ impl Manifest {
         let fits = |one: &Segment| {
             one.allocated_bytes.max(one.sealed_bytes.unwrap_or(0)) <= u32::MAX.into()
         };
+        let listed = self.segments.values().chain(self.packs.values()).map(|one| one.file);
+        let mut seen = BTreeSet::new();
+        // One that is named twice would be recycled while it holds data.
+        let is_new_and_made = |file| {
+            seen.insert(file)
+                && file < if is_pack(file) { self.next_pack() } else { self.next_file }
+        };
         counts.iter().all(|count| *count < MAX_COUNT / 2)
+            && listed.chain(self.spare_files.iter().copied()).all(is_new_and_made)
             && self
                 .segments
                 .iter()
-                .all(|(id, one)| *id < self.next_segment && one.file < self.next_file && fits(one))
+                .all(|(id, one)| *id < self.next_segment && !is_pack(one.file) && fits(one))
             && self.packs.iter().all(|(id, one)| {
                 (FIRST_PACK..self.next_pack()).contains(id)
                     && one.file == *id

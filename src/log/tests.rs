@@ -472,3 +472,13 @@ fn state_is_still_written_when_others_take_the_room_of_the_reserve() {
     }
     assert!(!rig.disk.names().iter().any(|name| name == RESERVE));
 }
+
+#[test]
+fn an_entry_that_waits_for_room_gets_it_although_the_log_is_closing() {
+    let mut rig = Rig::new(5);
+    rig.settle();
+    rig.log.close();
+    assert!(!rig.log.has_room(2 * OPTIONS.segment_bytes as usize));
+    rig.settle();
+    assert!(rig.log.has_new_room());
+}

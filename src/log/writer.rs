@@ -189,9 +189,9 @@ impl Writer {
         self.closing = true;
     }
 
-    /// Once it is closed and everything is written, how many groups that is.
+    /// Once it is closed, everything is written and no entry waits for room, how many groups that is.
     pub fn final_groups(&self) -> Option<u64> {
-        (self.closing && self.is_settled()).then_some(self.durable_groups)
+        (self.closing && self.is_settled() && self.asked_bytes == 0).then_some(self.durable_groups)
     }
 
     pub fn is_settled(&self) -> bool {
