@@ -1,29 +1,14 @@
-"""Measurements of Geminga. Each starts a broker of its own on a new data directory."""
+"""Geminga alone, for the measurements that start and kill it themselves."""
 
-import json
 import re
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
-from processes import pinned, remove, started
-
-
-@dataclass(frozen=True)
-class Setup:
-    binary: str
-    directory: Path
-    broker_cpu: int
-    load_cpu: int
-    seconds: float
-
-    @property
-    def data(self) -> Path:
-        return self.directory / "data"
+from processes import cpu_list, cpu_seconds, pinned, remove, resident_mib, started
+from rounds import Round, Setup
 
 
 @dataclass(frozen=True)
@@ -32,25 +17,22 @@ class Broker:
     urls: list[str]
     pulsar_url: str
 
-    def cpu_seconds(self) -> float:
-        """Over all its threads, the kernel's io_uring workers included."""
-        clock = (~self.pid << 3) | 2  # What clock_getcpuclockid(3) gives on Linux.
-        return time.clock_gettime(clock)
+    def idle_percent(self, seconds: float) -> float:
+        before = cpu_seconds(self.pid)
+        time.sleep(seconds)
+        return (cpu_seconds(self.pid) - before) / seconds * 100
 
     def resident_mib(self, field: str = "VmRSS") -> float:
-        """Now, or with VmHWM at its highest."""
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) / 1024
+        return resident_mib(self.pid, field)
 
 
 @contextmanager
-def running(setup: Setup, cpus: list[int], *flags: str) -> Iterator[Broker]:
-    """Every thread of the broker is kept on `cpus`. Its data stays when it ends."""
-    cores = ",".join(map(str, cpus))
-    command = ["taskset", "--cpu-list", cores, setup.binary, "serve", "--data-dir", str(setup.data)]
-    command += ["--cores", cores, "--log-level", "warn", *flags]
+def running(setup: Setup, *flags: str) -> Iterator[Broker]:
+    """It is killed at the end, and its data stays."""
+    command = [setup.binary, "serve", "--data-dir", str(setup.data), "--log-level", "warn", *flags]
+    command += ["--cores", cpu_list(setup.broker_cpus)]
     command += ["--port", "0", "--pulsar-port", "0", "--http-port", "0"]
-    with started(command) as process:
+    with started(pinned(setup.broker_cpus, command)) as process:
         assert process.stdout is not None
         banner = "".join(process.stdout.readline() for _ in range(4))
         urls = re.findall(r"\w+://\S+", banner)
@@ -60,38 +42,28 @@ def running(setup: Setup, cpus: list[int], *flags: str) -> Iterator[Broker]:
 
 
 @contextmanager
-def serving(setup: Setup, cpus: list[int], *flags: str) -> Iterator[Broker]:
+def serving(setup: Setup, *flags: str) -> Iterator[Broker]:
     """The same, and its data goes with it."""
     try:
-        with running(setup, cpus, *flags) as broker:
+        with running(setup, *flags) as broker:
             yield broker
     finally:
         remove(setup.data)
 
 
-def bench(setup: Setup, options: str) -> dict[str, Any]:
-    """What `geminga bench` reports, and the share of its CPU that the broker used."""
-    with serving(setup, [setup.broker_cpu]) as broker:
-        command = [setup.binary, "bench", "--json", "--duration", f"{setup.seconds}s"]
-        command = pinned(setup.load_cpu, [*command, *options.split(), *broker.urls])
-        before = broker.cpu_seconds()
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-        report: dict[str, Any] = json.loads(output)
-        report["broker_cpu"] = (broker.cpu_seconds() - before) / report["duration_s"]
-        return report
+def first_ack_s(setup: Setup, broker: Broker, begun: float) -> float:
+    subprocess.run([setup.binary, "produce", "first", *broker.urls], input=b"x\n", check=True)
+    return time.monotonic() - begun
 
 
-def idle(setup: Setup) -> dict[str, float]:
-    """On two cores: the time from starting to the first ack, and then what being idle costs."""
+def idle(setup: Setup) -> Round:
+    """The time from starting to the first ack, and then what being idle costs."""
     begun = time.monotonic()
-    with serving(setup, [setup.broker_cpu, setup.load_cpu]) as broker:
-        subprocess.run([setup.binary, "produce", "first", *broker.urls], input=b"x\n", check=True)
-        first_ack_ms = (time.monotonic() - begun) * 1000
-    with serving(setup, [setup.broker_cpu, setup.load_cpu]) as broker:
-        before = broker.cpu_seconds()
-        time.sleep(setup.seconds)
+    with serving(setup) as broker:
+        first_ack_ms = first_ack_s(setup, broker, begun) * 1000
+        time.sleep(1)
         return {
             "first_ack_ms": first_ack_ms,
-            "idle_cpu_percent": (broker.cpu_seconds() - before) / setup.seconds * 100,
-            "idle_mib": broker.resident_mib(),
+            "cpu_percent": broker.idle_percent(setup.seconds),
+            "mib": broker.resident_mib(),
         }

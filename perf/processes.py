@@ -1,25 +1,78 @@
 """Starting processes on chosen CPUs, and leaving neither them nor their data behind."""
 
+import contextlib
 import os
+import random
 import shutil
+import signal
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+HOST = "127.0.0.1"
 
 
-def pinned(cpu: int, command: list[str]) -> list[str]:
-    return ["taskset", "--cpu-list", str(cpu), *command]
+def cpu_list(cpus: list[int]) -> str:
+    return ",".join(map(str, cpus))
 
 
-@contextmanager
-def started(command: list[str]) -> Iterator["subprocess.Popen[str]"]:
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+def pinned(cpus: list[int], command: list[str]) -> list[str]:
+    return ["taskset", "--cpu-list", cpu_list(cpus), *command]
+
+
+@contextlib.contextmanager
+def started(command: list[str], **options: Any) -> Iterator["subprocess.Popen[str]"]:
+    """It has a session of its own, so Ctrl-C reaches only us, and all that it starts ends with it."""
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE} | options
+    with subprocess.Popen(command, text=True, start_new_session=True, **options) as process:
         try:
             yield process
         finally:
-            process.terminate()
+            for pid in family(process.pid) if process.poll() is None else []:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            process.wait()
+
+
+def family(pid: int) -> list[int]:
+    """A process and all below it."""
+    children: list[int] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            children += map(int, listing.read_text().split())
+    return [pid, *(one for child in children for one in family(child))]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Over all its threads, the kernel's io_uring workers included."""
+    clock = (~pid << 3) | 2  # What clock_getcpuclockid(3) gives on Linux.
+    return time.clock_gettime(clock)
+
+
+def resident_mib(pid: int, field: str = "VmRSS") -> float:
+    """Now, or with VmHWM at its highest."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
+
+
+def free_ports(count: int) -> list[int]:
+    """Below the ephemeral range, so that no client takes one first."""
+    ports = []
+    for port in random.sample(range(12_000, 32_000), 200):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((HOST, port))
+            ports.append(port)
+    return ports[:count]
+
+
+def forget_cache(directory: Path) -> None:
+    os.sync()
+    for path in directory.rglob("*"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def remove(path: Path) -> None:

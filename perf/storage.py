@@ -1,14 +1,7 @@
-#!/usr/bin/env python3
-"""Measures storage at scale, and prints the storage table of docs/performance.md.
-
-It needs fio and taskset, two CPUs, 25 GiB of free disk, and 11,000 open files.
---quick runs one round and not three, at the same sizes. It exits with 1 if a target is missed.
-"""
+"""Measures storage at scale. It needs 25 GiB of free disk, and 11,000 open files."""
 
 import json
 import os
-import resource
-import signal
 import statistics
 import subprocess
 import sys
@@ -17,9 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import limits
-from broker import Broker, Setup, running, serving
-from processes import pinned
-from rounds import ROOT, Round, measure, spread
+from broker import Broker, first_ack_s, running, serving
+from install import ROOT, call
+from meter import disk_counts
+from processes import forget_cache, pinned
+from rounds import Round, Setup, spread, table
 
 LOAD = ROOT / "target/release/examples/storage_load"
 MIB = 1 << 20
@@ -28,7 +23,7 @@ BUDGET = ["--memory", "512M"]
 
 def load(setup: Setup, broker: Broker, name: str, count: int) -> float:
     """Returns the seconds that it took."""
-    command = pinned(setup.load_cpu, [str(LOAD), broker.urls[1], name, str(count)])
+    command = pinned(setup.load_cpus, [str(LOAD), broker.urls[1], name, str(count)])
     return float(subprocess.check_output(command))
 
 
@@ -36,37 +31,18 @@ def admin(setup: Setup, broker: Broker, words: str) -> str:
     return subprocess.check_output([setup.binary, *words.split(), *broker.urls], text=True)
 
 
-def kill(broker: Broker) -> None:
-    os.kill(broker.pid, signal.SIGKILL)
-
-
-def forget_cache(setup: Setup) -> None:
-    """Indexes, checkpoints and the catalog would otherwise be read from memory."""
-    for path in filter(Path.is_file, setup.data.rglob("*")):
-        with path.open("rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def first_ack_s(setup: Setup, broker: Broker, begun: float) -> float:
-    subprocess.run([setup.binary, "produce", "first", *broker.urls], input=b"x\n", check=True)
-    return time.monotonic() - begun
-
-
 def topics(setup: Setup, count: int) -> Round:
-    with running(setup, [setup.broker_cpu]) as broker:
+    with running(setup) as broker:
         empty_mib = broker.resident_mib()
         figures = {"s": load(setup, broker, "topics", count)}
         time.sleep(3)
-        before = broker.cpu_seconds()
-        time.sleep(setup.seconds)
-        figures["idle"] = (broker.cpu_seconds() - before) / setup.seconds * 100
+        figures["idle"] = broker.idle_percent(setup.seconds)
         figures["mib"] = broker.resident_mib() - empty_mib
         figures["descriptors"] = len(os.listdir(f"/proc/{broker.pid}/fd"))
         figures["files"] = sum(map(Path.is_file, setup.data.rglob("*")))
-        kill(broker)
-    forget_cache(setup)
+    forget_cache(setup.data)
     begun = time.monotonic()
-    with serving(setup, [setup.broker_cpu]) as broker:
+    with serving(setup) as broker:
         figures["restart"] = first_ack_s(setup, broker, begun)
         last = json.loads(
             admin(setup, broker, f"subscriptions describe topic-{count - 1} s --json")
@@ -77,14 +53,13 @@ def topics(setup: Setup, count: int) -> Round:
 
 
 def backlog(setup: Setup, mebibytes: int, partitions: int) -> Round:
-    with running(setup, [setup.broker_cpu], *BUDGET) as broker:
+    with running(setup, *BUDGET) as broker:
         admin(setup, broker, f"topics create backlog --partitions {partitions}")
         admin(setup, broker, "subscriptions create backlog s")
         load(setup, broker, "fill", mebibytes)
-        kill(broker)
-    forget_cache(setup)
+    forget_cache(setup.data)
     begun = time.monotonic()
-    with serving(setup, [setup.broker_cpu], *BUDGET) as broker:
+    with serving(setup, *BUDGET) as broker:
         figures = {"restart": first_ack_s(setup, broker, begun)}
         figures["s"] = load(setup, broker, "drain", mebibytes)
         return figures | {"mib": broker.resident_mib("VmHWM")}
@@ -92,40 +67,32 @@ def backlog(setup: Setup, mebibytes: int, partitions: int) -> Round:
 
 def holes(setup: Setup) -> Round:
     """The load fails if a confirmed ack is undone."""
-    with running(setup, [setup.broker_cpu]) as broker:
+    with running(setup) as broker:
         load(setup, broker, "make-holes", 1_000_000)
-        kill(broker)
     begun = time.monotonic()
-    with serving(setup, [setup.broker_cpu]) as broker:
+    with serving(setup) as broker:
         figures = {"restart": first_ack_s(setup, broker, begun)}
         load(setup, broker, "check-holes", 1_000_000)
         return figures
 
 
 def connections(setup: Setup, count: int) -> Round:
-    with serving(setup, [setup.broker_cpu]) as broker:
+    with serving(setup) as broker:
         empty_mib = broker.resident_mib()
         seconds = load(setup, broker, "connections", count)
         return {"s": seconds, "mib": broker.resident_mib("VmHWM") - empty_mib}
 
 
-def device_written_bytes(directory: Path) -> int:
-    """By everything, the file system's own writes included."""
-    device = directory.stat().st_dev
-    counts = Path(f"/sys/dev/block/{os.major(device)}:{os.minor(device)}/stat").read_text()
-    return int(counts.split()[6]) * 512
-
-
 def churn(setup: Setup, mebibytes: int) -> Round:
-    with serving(setup, [setup.broker_cpu], "--retention-time", "0") as broker:
+    with serving(setup, "--retention-time", "0") as broker:
         admin(setup, broker, "topics create busy --partitions 16")
         admin(setup, broker, "subscriptions create busy s")
         admin(setup, broker, "subscriptions create thin s")
-        before = device_written_bytes(setup.directory)
+        before = disk_counts(setup.directory)["disk_written"]
         load(setup, broker, "churn", mebibytes)
         # Twice the grace, and time for the last pack.
         time.sleep(45)
-        written_bytes = device_written_bytes(setup.directory) - before
+        written_bytes = disk_counts(setup.directory)["disk_written"] - before
         taken_bytes = int(subprocess.check_output(["du", "-sB1", setup.data]).split()[0])
         counted_bytes = json.loads(admin(setup, broker, "du --json"))["totalBytes"]
         load(setup, broker, "drain-thin", mebibytes)
@@ -138,8 +105,11 @@ def churn(setup: Setup, mebibytes: int) -> Round:
 
 
 def measure_round(setup: Setup) -> Round:
+    build = ["cargo", "build", "--release", "--locked", "--example", "storage_load"]
+    call(*build, "--manifest-path", ROOT / "Cargo.toml")
+
     def fio() -> Round:
-        return {"rate": limits.read_rate(setup.directory, setup.broker_cpu)}
+        return {"rate": limits.read_rate(setup)}
 
     steps: dict[str, Callable[[], Round]] = {
         "few_topics": lambda: topics(setup, 10_000),
@@ -161,21 +131,18 @@ def measure_round(setup: Setup) -> Round:
     return figures
 
 
-def report(rounds: list[Round]) -> bool:
-    """Prints medians, each with its range. True if all is met."""
-    lines, is_all_met = ["| Work | Measured | Target | Met |", "|---|---|---|---|"], True
+def report(rounds: list[Round]) -> tuple[str, bool]:
+    """A table, and whether all is met."""
+    rows: list[list[str]] = []
 
     def row(
         work: str, figure: Callable[[Round], float], unit: str, digits: int, bound: float
     ) -> None:
-        nonlocal is_all_met
         values, is_floor = list(map(figure, rounds)), unit.startswith("% of")
         median = statistics.median(values)
         is_met = median >= bound if is_floor else median <= bound
-        is_all_met &= is_met
         target = f"at {'least' if is_floor else 'most'} {bound:g}"
-        cells = [work, spread(values, unit, digits), target, "yes" if is_met else "NO"]
-        lines.append(f"| {' | '.join(cells)} |")
+        rows.append([work, spread(values, unit, digits), target, "yes" if is_met else "**no**"])
 
     def ratio(name: str) -> Callable[[Round], float]:
         return lambda r: r[name] / r[f"few_{name}"]
@@ -203,17 +170,6 @@ def report(rounds: list[Round]) -> bool:
     for name in ["topics", "backlog", "connections"]:
         row(f"Ten times the {name}, time", ratio(f"{name}_s"), " times", 1, 10)
         row(f"Ten times the {name}, memory", ratio(f"{name}_mib"), " times", 1, 10)
-    print("\n".join(lines))
-    print(f"\nfio's direct reads: {spread([r['fio_rate'] / 1e6 for r in rounds], ' MB/s')}")
-    return is_all_met
-
-
-def prepare() -> None:
-    build = ["cargo", "build", "--release", "--locked", "--example", "storage_load"]
-    subprocess.run(build, cwd=ROOT, check=True)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
-if __name__ == "__main__":
-    sys.exit(measure(__doc__, ["fio"], measure_round, report, prepare))
+    limit = f"fio's direct reads: {spread([r['fio_rate'] / 1e6 for r in rounds], ' MB/s')}."
+    text = f"{table(['Work', 'Measured', 'Target', 'Met'], rows)}\n\n{limit}"
+    return text, all(one[-1] == "yes" for one in rows)

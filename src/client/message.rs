@@ -26,6 +26,7 @@ pub struct Outgoing<'a> {
     properties: Vec<u8>,
     event_time_ms: Option<u64>,
     pub(super) deliver_at_ms: Option<u64>,
+    pub(super) partition: Option<u32>,
     payload: Option<&'a [u8]>,
 }
 
@@ -42,6 +43,7 @@ impl<'a> Outgoing<'a> {
             properties: Vec::new(),
             event_time_ms: None,
             deliver_at_ms: None,
+            partition: None,
             payload: None,
         }
     }
@@ -49,6 +51,11 @@ impl<'a> Outgoing<'a> {
     /// Messages with the same key go to the same partition, and stay in order.
     pub fn key(self, key: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
         Self { key: Some(key.as_ref()), ..self }
+    }
+
+    /// Sends it to this partition, whatever its key. A topic without partitions has only 0.
+    pub fn partition(self, partition: u32) -> Self {
+        Self { partition: Some(partition), ..self }
     }
 
     /// Adds a property. Properties keep their order.

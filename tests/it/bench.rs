@@ -57,3 +57,21 @@ fn an_interrupted_run_removes_its_topic() {
     bench.signal(Signal::INT);
     assert_eq!((bench.wait().code(), broker.ok("topics list")), (Some(1), String::new()));
 }
+
+#[test]
+fn a_warm_up_and_a_backlog_are_sent_and_not_counted() {
+    let broker = Broker::start(1);
+    let report =
+        broker.json("bench --rate 100 --warm-up 200ms --duration 300ms --consumers 0 --histograms");
+    let count = |name: &str| report[name].as_u64().unwrap();
+    let timed =
+        report["ack_histogram_ns"].as_array().unwrap().iter().map(|pair| pair[1].as_u64().unwrap());
+    assert_eq!(timed.sum::<u64>(), count("produced"));
+    assert!(count("produced") + count("unsent") >= 30);
+    assert!(broker.counter("messagesIn") + count("unsent") > 30, "nothing was sent first");
+
+    let before = broker.counter("messagesIn");
+    let report = broker.json("bench --backlog 1M --partitions 2 --rate 10 --duration 1h");
+    assert_eq!(broker.counter("messagesIn") - before, 1024 + report["produced"].as_u64().unwrap());
+    assert!(report["consumed"].as_u64() >= Some(1024));
+}

@@ -141,3 +141,16 @@ fn clients_can_be_used_from_spawned_tasks() {
         assert_send(consumer.close());
     };
 }
+
+#[tokio::test]
+async fn a_message_goes_to_the_partition_that_it_names() {
+    let broker = Broker::start(1);
+    broker.ok("topics create t --partitions 3");
+    let producer = broker.producer("t").await;
+    for partition in [2, 2, 0] {
+        let receipt = producer.send(Outgoing::new("x").key("k").partition(partition)).await;
+        assert_eq!(receipt.unwrap().partition, partition);
+    }
+    let refused = producer.send(Outgoing::new("x").partition(3)).await.unwrap_err();
+    assert!(refused.to_string().contains("choose 0 to 2"), "{refused}");
+}

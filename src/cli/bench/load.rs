@@ -4,7 +4,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -12,19 +12,16 @@ use hdrhistogram::Histogram;
 use indicatif::ProgressBar;
 use tokio::sync::Notify;
 
-use super::Arguments;
 use super::audit::{Order, Seen};
 use super::report::Measured;
+use super::{Arguments, open};
 use crate::cli::Failure;
-use crate::client::{
-    Client, Consumer, ConsumerOptions, ErrorCode, Message, Outgoing, PendingSend, Producer,
-    ProducerOptions, SubscriptionType,
-};
+use crate::client::{Client, Consumer, Message, Outgoing, PendingSend, Producer};
 use crate::model::units::{MIB, format_size};
 
 /// A payload starts with its number, and the time from which its latency counts.
 pub const STAMP_BYTES: usize = 16;
-const DEFAULT_IN_FLIGHT_BYTES: usize = 16 * MIB;
+
 /// Payloads are cut from this much random data, in turn.
 const RANDOM_BYTES: usize = 4 * MIB;
 /// The clock is read once for so many messages, or it would be most of the work for small ones.
@@ -33,6 +30,18 @@ const MESSAGES_PER_READING: usize = 32;
 const TIMER_SLACK: Duration = Duration::from_millis(2);
 
 const OVERTIME: Duration = Duration::from_secs(1);
+
+/// A stretch of sending.
+#[derive(Clone, Copy)]
+struct Phase {
+    rate: Option<u64>,
+    duration: Duration,
+    /// It also ends once so many have been sent, or consumed.
+    until_sent: u64,
+    until_consumed: u64,
+    /// Whether a message is in flight until it has been consumed.
+    awaits_consumers: bool,
+}
 
 #[derive(Default)]
 struct Lane {
@@ -59,18 +68,7 @@ pub(super) async fn run(
     arguments: &Arguments,
     progress: &ProgressBar,
 ) -> Result<Measured, Failure> {
-    // Unlike the others, a fetcher does not create the topic.
-    client.fetcher(topic, 0).await.map_err(|error| match error.code() {
-        ErrorCode::NotFound => {
-            Failure::usage("--url and --admin-url name different brokers; give both")
-        }
-        _ => error.into(),
-    })?;
-    let options = ProducerOptions::default()
-        .pending_bytes(usize::MAX)
-        .batch_messages(arguments.batch.unwrap_or(u32::MAX));
-    let producer = client.producer(topic, options).await?;
-    let consumers = open_consumers(client, topic, arguments).await?;
+    let producer = open::producer(client, topic, arguments).await?;
     let seen: Vec<_> =
         (0..arguments.subscriptions).map(|_| RefCell::new(Seen::default())).collect();
     let mut random = vec![0; RANDOM_BYTES + arguments.size];
@@ -92,58 +90,37 @@ pub(super) async fn run(
     };
     let mut collecting: FuturesUnordered<_> =
         run.lanes.iter().map(|lane| run.collect(lane)).collect();
-    let mut consuming: FuturesUnordered<_> =
-        consumers.iter().map(|(index, one)| run.consume(one, &seen[*index])).collect();
-    let (produce_time, consume_time) = tokio::select! {
+    let measuring = async {
+        if let Some(size_bytes) = arguments.backlog {
+            close_all(open::consumers(client, topic, arguments).await?).await?;
+            run.fill(&producer, &mut random, size_bytes).await?;
+        }
+        let consumers = open::consumers(client, topic, arguments).await?;
+        let mut consuming: FuturesUnordered<_> =
+            consumers.iter().map(|(index, one)| run.consume(one, &seen[*index])).collect();
+        let measured = tokio::select! {
+            biased;
+            Some(Err(failure)) = consuming.next() => return Err(failure),
+            measured = run.drive(&producer, &mut random) => measured?,
+        };
+        drop(consuming);
+        close_all(consumers).await.map(|()| measured)
+    };
+    let measured = tokio::select! {
         biased;
         Some(Err(failure)) = collecting.next() => return Err(failure),
-        Some(Err(failure)) = consuming.next() => return Err(failure),
-        times = run.drive(&producer, &mut random) => times?,
+        measured = measuring => measured?,
         never = run.show(progress) => match never {},
     };
-    drop((collecting, consuming));
     producer.close().await?;
+    Ok(measured)
+}
+
+async fn close_all(consumers: Vec<(usize, Consumer)>) -> Result<(), Failure> {
     for (_, consumer) in consumers {
         consumer.close().await?;
     }
-    let Run { acked, consumed, ack_ns, e2e_ns, .. } = run;
-    let (ack_ns, e2e_ns) = (ack_ns.into_inner(), e2e_ns.into_inner());
-    Ok(Measured {
-        produced: acked.get(),
-        produce_time,
-        consumed: consumed.get(),
-        consume_time,
-        ack_ns,
-        e2e_ns,
-    })
-}
-
-/// Each with the index of its subscription.
-async fn open_consumers(
-    client: &Client,
-    topic: &str,
-    arguments: &Arguments,
-) -> Result<Vec<(usize, Consumer)>, Failure> {
-    let kind = if arguments.consumers > 1 {
-        SubscriptionType::Shared
-    } else {
-        SubscriptionType::Exclusive
-    };
-    let prefetch_bytes = (32 * MIB as u32 / arguments.partitions).max(256 << 10);
-    let options = ConsumerOptions::default()
-        .subscription_type(kind)
-        .prefetch_messages(1 << 20)
-        .prefetch_bytes(prefetch_bytes);
-    let mut consumers = Vec::new();
-    for index in 0..usize::from(arguments.subscriptions) {
-        for _ in 0..arguments.consumers {
-            consumers.push((
-                index,
-                client.consumer(topic, &format!("bench-{index}"), options.clone()).await?,
-            ));
-        }
-    }
-    Ok(consumers)
+    Ok(())
 }
 
 impl Run<'_> {
@@ -151,84 +128,176 @@ impl Run<'_> {
         self.started.elapsed().as_nanos() as u64
     }
 
-    /// Sends, and waits for the rest to come back. Returns how long producing and consuming took.
-    async fn drive(
+    /// How many times each message is consumed.
+    fn copies(&self) -> u64 {
+        u64::from(self.arguments.subscriptions * self.arguments.consumers.min(1))
+    }
+
+    async fn fill(
         &self,
         producer: &Producer,
         random: &mut [u8],
-    ) -> Result<(Duration, Duration), Failure> {
-        self.send(producer, random).await?;
+        size_bytes: u64,
+    ) -> Result<(), Failure> {
+        let phase = Phase {
+            rate: None,
+            duration: Duration::MAX,
+            until_sent: size_bytes.div_ceil(self.arguments.size as u64),
+            until_consumed: u64::MAX,
+            awaits_consumers: false,
+        };
+        self.send(producer, random, phase).await?;
+        self.await_receipts().await;
+        Ok(())
+    }
+
+    /// Warms up, sends, and waits for the rest to come back.
+    async fn drive(&self, producer: &Producer, random: &mut [u8]) -> Result<Measured, Failure> {
+        let &Arguments { rate, duration, warm_up, backlog, .. } = self.arguments;
+        let phase = Phase {
+            rate,
+            duration,
+            until_sent: u64::MAX,
+            until_consumed: backlog.map_or(u64::MAX, |_| self.sent.get() * self.copies()),
+            awaits_consumers: rate.is_none() && backlog.is_none() && self.copies() > 0,
+        };
+        if !warm_up.is_zero() {
+            self.send(producer, random, Phase { duration: warm_up, ..phase }).await?;
+        }
+        [&self.ack_ns, &self.e2e_ns].iter().for_each(|histogram| histogram.borrow_mut().reset());
+        let (began, clock, acked, consumed) =
+            (SystemTime::now(), Instant::now(), self.acked.get(), self.consumed.get());
+        let unsent = self.send(producer, random, phase).await?;
+        self.await_receipts().await;
+        // A schedule's last message is due just before its end.
+        let least = if backlog.is_some() { Duration::ZERO } else { duration };
+        let produce_time = clock.elapsed().max(least);
+        if backlog.is_none() {
+            self.await_consumers().await?;
+        }
+        Ok(Measured {
+            began,
+            produced: self.acked.get() - acked,
+            unsent,
+            produce_time,
+            consumed: self.consumed.get() - consumed,
+            consume_time: clock.elapsed().max(least),
+            ack_ns: self.ack_ns.borrow().clone(),
+            e2e_ns: self.e2e_ns.borrow().clone(),
+        })
+    }
+
+    async fn await_receipts(&self) {
         while self.acked.get() < self.sent.get() {
             self.advanced.notified().await;
         }
-        // A schedule's last message is due just before its end.
-        let elapsed = || self.started.elapsed().max(self.arguments.duration);
-        let produce_time = elapsed();
-        let owed = self.sent.get()
-            * u64::from(self.arguments.subscriptions)
-            * u64::from(self.arguments.consumers.min(1));
-        while self.consumed.get() < owed {
-            let waited =
-                tokio::time::timeout(self.arguments.endpoints.timeout, self.advanced.notified())
-                    .await;
-            waited.map_err(|_| {
-                Failure::failed(format!(
-                    "{} of {owed} messages never arrived",
-                    owed - self.consumed.get()
-                ))
-            })?;
-        }
-        Ok((produce_time, elapsed()))
     }
 
-    async fn send(&self, producer: &Producer, random: &mut [u8]) -> Result<(), Failure> {
-        let &Arguments { size, rate, duration, in_flight, .. } = self.arguments;
-        let in_flight = in_flight.unwrap_or((DEFAULT_IN_FLIGHT_BYTES / size).max(2) as u64);
-        let (mut now_ns, mut readings_left, mut at) = (0, 0, 0);
-        for number in 0u64.. {
-            let due_ns =
-                rate.map(|rate| (u128::from(number) * 1_000_000_000 / u128::from(rate)) as u64);
-            while number - self.acked.get() >= in_flight {
-                self.advanced.notified().await;
+    async fn await_consumers(&self) -> Result<(), Failure> {
+        let owed = self.sent.get() * self.copies();
+        while self.consumed.get() < owed {
+            self.await_progress().await?;
+        }
+        Ok(())
+    }
+
+    /// A send has a deadline of its own, and a delivery has none.
+    async fn await_progress(&self) -> Result<(), Failure> {
+        if self.acked.get() < self.sent.get() {
+            self.advanced.notified().await;
+            return Ok(());
+        }
+        let waited =
+            tokio::time::timeout(self.arguments.endpoints.timeout, self.advanced.notified()).await;
+        waited.map_err(|_| {
+            let owed = self.sent.get() * self.copies();
+            Failure::failed(format!(
+                "{} of {owed} messages never arrived",
+                owed - self.consumed.get()
+            ))
+        })
+    }
+
+    /// Returns how many of a schedule's messages it has not got to.
+    async fn send(
+        &self,
+        producer: &Producer,
+        random: &mut [u8],
+        phase: Phase,
+    ) -> Result<u64, Failure> {
+        let (size, in_flight, first) =
+            (self.arguments.size, self.arguments.in_flight(), self.sent.get());
+        let in_a_row = if phase.rate.is_some() { 1 } else { self.arguments.batch() };
+        let (began_ns, mut now_ns, mut readings_left, mut at) = (self.now_ns(), 0, 0, 0);
+        let done = || match phase.awaits_consumers {
+            true => self.acked.get().min(self.consumed.get() / self.copies()),
+            false => self.acked.get(),
+        };
+        for partition in (0..self.arguments.partitions).cycle() {
+            let count = self.sent.get() - first;
+            let due_ns = phase.rate.map(|rate| {
+                began_ns + (u128::from(count) * 1_000_000_000 / u128::from(rate)) as u64
+            });
+            while self.sent.get() + in_a_row - done() > in_flight {
+                self.await_progress().await?;
                 readings_left = 0;
             }
-            if readings_left == 0 || due_ns > Some(now_ns) {
+            if readings_left < in_a_row || due_ns > Some(now_ns) {
                 (now_ns, readings_left) = (
                     self.now_ns(),
-                    (MESSAGES_PER_READING * 128 / size).clamp(1, MESSAGES_PER_READING),
+                    (MESSAGES_PER_READING * 128 / size).clamp(1, MESSAGES_PER_READING) as u64,
                 );
             }
-            readings_left -= 1;
+            readings_left = readings_left.saturating_sub(in_a_row);
             let stamp_ns = due_ns.unwrap_or(now_ns);
-            // A schedule that has fallen behind gets a little longer, and is then cut short.
-            let is_over = Duration::from_nanos(stamp_ns) >= duration
-                || Duration::from_nanos(now_ns) >= duration + OVERTIME;
-            if number > 0 && is_over {
+            let is_late = |at_ns: u64, grace| {
+                count > 0
+                    && Duration::from_nanos(at_ns - began_ns)
+                        >= phase.duration.saturating_add(grace)
+            };
+            if is_late(stamp_ns, Duration::ZERO)
+                || self.sent.get() >= phase.until_sent
+                || self.consumed.get() >= phase.until_consumed
+            {
                 break;
+            }
+            // A schedule that has fallen behind gets a little longer, and is then cut short.
+            if is_late(now_ns, OVERTIME) {
+                let due =
+                    u128::from(phase.rate.unwrap_or(0)) * phase.duration.as_nanos() / 1_000_000_000;
+                return Ok((due as u64).saturating_sub(count));
             }
             if stamp_ns > now_ns {
                 self.wait_until(stamp_ns).await;
             }
-
-            let payload = &mut random[at..at + size];
-            let covered: [u8; STAMP_BYTES] = *payload.first_chunk().expect("the size was checked");
-            payload[..STAMP_BYTES]
-                .copy_from_slice(&(u128::from(stamp_ns) << 64 | u128::from(number)).to_le_bytes());
-            self.sent.set(number + 1);
-            let pending = producer.enqueue(Outgoing::new(payload)).await?;
-            payload[..STAMP_BYTES].copy_from_slice(&covered);
-            at = (at + size) % RANDOM_BYTES;
-
-            let lane = self
-                .lanes
-                .get(pending.partition() as usize)
-                .ok_or_else(|| Failure::failed("the topic gained a partition"))?;
-            let mut queue = lane.pending.borrow_mut();
-            if queue.is_empty() {
-                lane.filled.notify_one();
+            for _ in 0..in_a_row {
+                self.send_one(producer, partition, &mut random[at..at + size], stamp_ns).await?;
+                at = (at + size) % RANDOM_BYTES;
             }
-            queue.push_back((pending, stamp_ns));
         }
+        Ok(0)
+    }
+
+    async fn send_one(
+        &self,
+        producer: &Producer,
+        partition: u32,
+        payload: &mut [u8],
+        stamp_ns: u64,
+    ) -> Result<(), Failure> {
+        let number = self.sent.replace(self.sent.get() + 1);
+        let covered: [u8; STAMP_BYTES] = *payload.first_chunk().expect("the size was checked");
+        payload[..STAMP_BYTES]
+            .copy_from_slice(&(u128::from(stamp_ns) << 64 | u128::from(number)).to_le_bytes());
+        let pending = producer.enqueue(Outgoing::new(payload).partition(partition)).await?;
+        payload[..STAMP_BYTES].copy_from_slice(&covered);
+
+        let lane = &self.lanes[partition as usize];
+        let mut queue = lane.pending.borrow_mut();
+        if queue.is_empty() {
+            lane.filled.notify_one();
+        }
+        queue.push_back((pending, stamp_ns));
         Ok(())
     }
 

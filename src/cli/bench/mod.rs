@@ -2,6 +2,7 @@
 
 mod audit;
 mod load;
+mod open;
 mod report;
 
 use std::time::Duration;
@@ -15,8 +16,11 @@ use super::admin::topics;
 use super::output::print;
 use super::{Endpoints, Failure, PATIENCE, finish, stop_signal};
 use crate::model::TopicName;
-use crate::model::units::{parse_duration, parse_size};
+use crate::model::units::{KIB, MIB, parse_duration, parse_size};
 use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
+
+const IN_FLIGHT_BYTES: usize = 16 * MIB;
+const BATCH_BYTES: usize = 128 * KIB;
 
 /// Measure a running broker's throughput and latency
 ///
@@ -42,23 +46,46 @@ pub struct Arguments {
     /// How long to send
     #[arg(long, default_value = "10s", value_parser = parse_run_time)]
     duration: Duration,
+    /// Send for this long first, without counting it
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+    warm_up: Duration,
+    /// Store this much before the consumers start, and measure until they have caught up
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with = "warm_up")]
+    backlog: Option<u64>,
     /// Consumers that share each subscription and ack everything; 0 only produces
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(..=1000))]
     consumers: u16,
     /// Subscriptions, each of which gets every message
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     subscriptions: u16,
-    /// Messages that may await their receipts [default: 16 MiB of them]
+    /// Messages that may await their receipts, and at a peak rate their consumers too [default: 16 MiB of them]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     in_flight: Option<u64>,
-    /// The most messages in one batch; 1 turns batching off [default: 128 KiB of them]
+    /// The most messages in one batch; 1 turns batching off [default: 128 KiB of them, or a
+    /// partition's share of those in flight]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16_384))]
     batch: Option<u32>,
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
+    /// Add every latency to the JSON, as pairs of nanoseconds and a count
+    #[arg(long, requires = "json")]
+    histograms: bool,
     #[command(flatten)]
     endpoints: Endpoints,
+}
+
+impl Arguments {
+    fn in_flight(&self) -> u64 {
+        self.in_flight.unwrap_or((IN_FLIGHT_BYTES / self.size).max(2) as u64)
+    }
+
+    /// At a peak rate, so many in a row go to one partition.
+    fn batch(&self) -> u64 {
+        let share = self.in_flight() / u64::from(self.partitions.max(1));
+        let default = share.min((BATCH_BYTES / self.size) as u64);
+        self.batch.map_or(default, u64::from).clamp(1, self.in_flight())
+    }
 }
 
 fn parse_payload_size(text: &str) -> Result<usize, String> {
@@ -89,8 +116,10 @@ async fn on_thread(
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    if arguments.consumers == 0 && arguments.subscriptions > 1 {
-        return Err(Failure::usage("--subscriptions needs consumers; leave out --consumers 0"));
+    if arguments.consumers == 0 && (arguments.subscriptions > 1 || arguments.backlog.is_some()) {
+        return Err(Failure::usage(
+            "--subscriptions and --backlog need consumers; leave out --consumers 0",
+        ));
     }
     let client = arguments.endpoints.connect().await?;
     let api = Api::new(&arguments.endpoints)?;
@@ -107,7 +136,9 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
 
     let style =
         ProgressStyle::with_template("{bar:30} {elapsed:>3} {msg}").expect("the template is valid");
-    let progress = ProgressBar::new(arguments.duration.as_millis() as u64).with_style(style);
+    let progress =
+        ProgressBar::new(arguments.warm_up.saturating_add(arguments.duration).as_millis() as u64)
+            .with_style(style);
     let name = topic.to_string();
     let outcome = tokio::select! {
         outcome = load::run(&client, &name, &arguments, &progress) => outcome,

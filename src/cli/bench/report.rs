@@ -1,6 +1,6 @@
 //! What a run measured, as text and as JSON.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
@@ -9,10 +9,15 @@ use super::Arguments;
 use crate::cli::output::{counted, table};
 use crate::model::units::format_size;
 
-const QUANTILES: [(&str, f64); 4] = [("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("max", 1.0)];
+const QUANTILES: [(&str, f64); 5] =
+    [("p50", 0.5), ("p99", 0.99), ("p999", 0.999), ("p9999", 0.9999), ("max", 1.0)];
 
 pub struct Measured {
+    /// When the warm-up ended.
+    pub began: SystemTime,
     pub produced: u64,
+    /// Messages of a fixed schedule that were never sent, because the rate could not be kept.
+    pub unsent: u64,
     /// From the first send to the last receipt.
     pub produce_time: Duration,
     pub consumed: u64,
@@ -23,7 +28,7 @@ pub struct Measured {
 }
 
 /// All zero if nothing was recorded.
-fn quantiles_us(histogram: &Histogram<u64>) -> [(&'static str, f64); 4] {
+fn quantiles_us(histogram: &Histogram<u64>) -> [(&'static str, f64); 5] {
     QUANTILES
         .map(|(name, quantile)| (name, (histogram.value_at_quantile(quantile) / 100) as f64 / 10.0))
 }
@@ -36,25 +41,19 @@ impl Measured {
         )
     }
 
-    /// Messages of a fixed schedule that were never sent, because the rate could not be kept.
-    fn unsent(&self, arguments: &Arguments) -> u64 {
-        let due =
-            u128::from(arguments.rate.unwrap_or(0)) * arguments.duration.as_nanos() / 1_000_000_000;
-        (due as u64).saturating_sub(self.produced)
-    }
-
     pub fn to_json(&self, arguments: &Arguments) -> Value {
         let (produce, consume) = self.rates();
         let latency = |histogram| quantiles_us(histogram).into_iter().collect::<Value>();
-        json!({
+        let mut report = json!({
             "size": arguments.size,
             "partitions": arguments.partitions,
             "consumers": arguments.consumers,
             "subscriptions": arguments.subscriptions,
             "rate": arguments.rate,
-            "duration_s": self.produce_time.as_secs_f64(),
+            "began_unix_s": self.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        "duration_s": self.produce_time.as_secs_f64(),
             "produced": self.produced,
-            "unsent": self.unsent(arguments),
+            "unsent": self.unsent,
             "consumed": self.consumed,
             "produce_msgs_per_s": produce,
             "produce_bytes_per_s": produce * arguments.size as f64,
@@ -62,7 +61,16 @@ impl Measured {
             "consume_bytes_per_s": consume * arguments.size as f64,
             "ack_latency_us": latency(&self.ack_ns),
             "e2e_latency_us": latency(&self.e2e_ns),
-        })
+        });
+        for (name, histogram) in
+            [("ack", &self.ack_ns), ("e2e", &self.e2e_ns)].iter().filter(|_| arguments.histograms)
+        {
+            let pairs = histogram
+                .iter_recorded()
+                .map(|one| json!([one.value_iterated_to(), one.count_at_value()]));
+            report[format!("{name}_histogram_ns")] = pairs.collect();
+        }
+        report
     }
 
     pub fn to_text(&self, arguments: &Arguments) -> String {
@@ -78,7 +86,8 @@ impl Measured {
                 .collect()
         };
         let (produce, consume) = self.rates();
-        let heading = ["", "MESSAGES/S", "PAYLOAD/S", "P50 US", "P99 US", "P99.9 US", "MAX US"];
+        let heading =
+            ["", "MESSAGES/S", "PAYLOAD/S", "P50 US", "P99 US", "P99.9 US", "P99.99 US", "MAX US"];
         let mut rows = vec![
             heading.map(String::from).to_vec(),
             row("produce (to receipt)", produce, &self.ack_ns),
@@ -88,7 +97,7 @@ impl Measured {
             rows.push(row("consume (end to end)", consume, &self.e2e_ns));
             verdict = "each arrived once and in order";
         }
-        let missed = match self.unsent(arguments) {
+        let missed = match self.unsent {
             0 => String::new(),
             unsent => format!("\nthe rate was not kept: {} never sent", counted(unsent, "message")),
         };

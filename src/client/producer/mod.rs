@@ -250,7 +250,7 @@ impl Shared {
 
     /// `None` means that the caller must wait for room, or let other tasks run.
     fn try_enqueue(&self, message: &Outgoing<'_>) -> Option<Result<PendingSend, Error>> {
-        let deliver_at_ms = message.deliver_at_ms;
+        let (deliver_at_ms, partition) = (message.deliver_at_ms, message.partition);
         if deliver_at_ms.is_some() && !self.is_persistent {
             return Some(Err(Refusal::cannot_delay(&self.topic).into()));
         }
@@ -262,9 +262,18 @@ impl Shared {
             state.bytes_since_yield = 0;
             return None;
         }
-        let index = match message.key {
-            Some(key) => key_hash(key) as usize % state.lanes.len(),
-            None => {
+        let index = match (partition, message.key) {
+            (Some(index), _) if index as usize >= state.lanes.len() => {
+                let message = format!(
+                    "{} has no partition {index}; choose 0 to {}",
+                    self.topic,
+                    state.lanes.len() - 1
+                );
+                return Some(Err(Error::new(ErrorCode::NotFound, message)));
+            }
+            (Some(index), _) => index as usize,
+            (None, Some(key)) => key_hash(key) as usize % state.lanes.len(),
+            (None, None) => {
                 state.next_lane =
                     if state.next_lane + 1 < state.lanes.len() { state.next_lane + 1 } else { 0 };
                 state.next_lane

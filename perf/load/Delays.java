@@ -2,7 +2,6 @@ import java.util.Arrays;
 import java.util.Random;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicLong;
 import org.apache.pulsar.client.api.Consumer;
 import org.apache.pulsar.client.api.Message;
 import org.apache.pulsar.client.api.Producer;
@@ -10,86 +9,21 @@ import org.apache.pulsar.client.api.PulsarClient;
 import org.apache.pulsar.client.api.SizeUnit;
 import org.apache.pulsar.client.api.SubscriptionType;
 
-/** Load from Pulsar's Java client. It prints numbers, one a line, for perf/pulsar_load.py. */
-public final class Load {
-  private static final int SIZE_BYTES = 1024;
-  private static final int BATCH_BYTES = 128 << 10;
-  private static final int IN_FLIGHT = 16 << 10;
+/** Times a message through Pulsar's client, before many delayed ones are stored and behind them. */
+public final class Delays {
+  private Delays() {}
 
-  private Load() {}
-
-  /** URL TOPIC rate WARM_UP_S SECONDS CONSUMERS, or URL TOPIC delays COUNT. */
+  /** URL COUNT. */
   public static void main(String[] arguments) throws Exception {
     try (PulsarClient client =
         PulsarClient.builder().serviceUrl(arguments[0]).memoryLimit(0, SizeUnit.BYTES).build()) {
-      double[] numbers = Arrays.stream(arguments).skip(3).mapToDouble(Double::valueOf).toArray();
-      if (arguments[2].equals("rate")) {
-        rate(client, arguments[1], numbers[0], numbers[1], numbers[2] > 0);
-      } else {
-        delays(client, arguments[1], (int) numbers[0]);
-      }
+      delays(client, "delays", Integer.parseInt(arguments[1]));
     }
   }
 
   private static void fail(Throwable error) {
     error.printStackTrace();
     System.exit(1);
-  }
-
-  /** Prints the payload bytes that are done, after the warm-up and again at the end. */
-  private static void rate(
-      PulsarClient client, String topic, double warmUpS, double seconds, boolean consumes)
-      throws Exception {
-    Semaphore room = new Semaphore(IN_FLIGHT);
-    AtomicLong done = new AtomicLong();
-    Runnable finish =
-        () -> {
-          done.addAndGet(SIZE_BYTES);
-          room.release();
-        };
-    if (consumes) {
-      client
-          .newConsumer()
-          .topic(topic)
-          .subscriptionName("load")
-          .receiverQueueSize(4096)
-          .messageListener(
-              (consumer, message) -> {
-                consumer.acknowledgeAsync(message);
-                finish.run();
-              })
-          .subscribe();
-    }
-    Producer<byte[]> producer =
-        client
-            .newProducer()
-            .topic(topic)
-            .batchingMaxBytes(BATCH_BYTES)
-            .batchingMaxPublishDelay(10, TimeUnit.MILLISECONDS)
-            .roundRobinRouterBatchingPartitionSwitchFrequency(1)
-            .create();
-    byte[] payload = new byte[SIZE_BYTES];
-    new Random().nextBytes(payload);
-    for (double phaseS : new double[] {warmUpS, seconds}) {
-      long end = System.nanoTime() + (long) (phaseS * 1e9);
-      while (System.nanoTime() < end) {
-        room.acquire(128);
-        for (int i = 0; i < 128; i++) {
-          producer
-              .sendAsync(payload)
-              .whenComplete(
-                  (id, error) -> {
-                    if (error != null) {
-                      fail(error);
-                    } else if (!consumes) {
-                      finish.run();
-                    }
-                  });
-        }
-      }
-      System.out.println(done.get());
-    }
-    room.acquire(IN_FLIGHT);
   }
 
   /** Prints the median microseconds from send to receive, before the delays and behind them. */

@@ -1,0 +1,90 @@
+"""Everything that a run has measured, as it is kept in report.json."""
+
+import json
+import statistics
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from histograms import Histogram, quantile_us
+from workload import Workload
+
+
+@dataclass
+class Run:
+    """One workload on one system, once. With a backlog or at a peak with consumers, rates are theirs."""
+
+    system: str
+    workload: str
+    round: int
+    error: str = ""
+    messages_per_s: float = 0
+    bytes_per_s: float = 0
+    cpu_us: float = 0
+    # The share of the time that the broker's CPUs, the load's and the disk were busy.
+    busy: dict[str, float] = field(default_factory=dict)
+    is_rate_kept: bool = True
+    limits: dict[str, float] = field(default_factory=dict)
+    ack: Histogram = field(default_factory=list)
+    e2e: Histogram = field(default_factory=list)
+
+
+Figure = Callable[[Run], float]
+
+
+def latency(kind: str, quantile: float) -> Figure:
+    return lambda run: quantile_us(getattr(run, kind), quantile)
+
+
+def median(runs: list[Run], figure: Figure) -> float:
+    return statistics.median(map(figure, runs))
+
+
+@dataclass
+class Results:
+    machine: dict[str, str]
+    # By label: `is_peer`, `is_synced`, and its `config` or why it is `absent`.
+    systems: dict[str, dict[str, Any]] = field(default_factory=dict)
+    workloads: dict[str, Workload] = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+    limits: dict[str, list[float]] = field(default_factory=dict)
+    # What the other parts have found, by part and then by step.
+    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def attempts(self, system: str, workload: str) -> list[Run]:
+        return [run for run in self.runs if (run.system, run.workload) == (system, workload)]
+
+    def of(self, system: str, workload: str) -> list[Run]:
+        return [run for run in self.attempts(system, workload) if not run.error]
+
+    def best_peer(
+        self, workload: str, figure: Figure, *, is_synced: bool, is_highest: bool
+    ) -> list[Run]:
+        """The runs of the peer with the best median, or none."""
+        peers = [
+            self.of(label, workload)
+            for label, system in self.systems.items()
+            if system["is_peer"] and system["is_synced"] == is_synced
+        ]
+        ranked = sorted(
+            filter(None, peers), key=lambda runs: median(runs, figure), reverse=is_highest
+        )
+        return ranked[0] if ranked else []
+
+    def save(self, directory: Path) -> None:
+        (directory / "report.tmp").write_text(json.dumps(asdict(self), separators=(",", ":")))
+        (directory / "report.tmp").replace(directory / "report.json")
+
+    @staticmethod
+    def load(path: Path) -> "Results":
+        """From a report's directory, or its JSON. Raises ValueError if that is no report."""
+        try:
+            saved = json.loads((path / "report.json" if path.is_dir() else path).read_text())
+            saved["workloads"] = {
+                label: Workload(**one) for label, one in saved["workloads"].items()
+            }
+            saved["runs"] = [Run(**one) for one in saved["runs"]]
+            return Results(**saved)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"{path} is not a report: {error}") from error

@@ -1,0 +1,170 @@
+"""Runs workloads on systems. A round gives each system a turn, with a new broker on a new directory."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import loads
+from install import Absent
+from limits import Limits
+from meter import Meter
+from processes import remove
+from results import Results, Run, median
+from rounds import Setup
+from systems import GEMINGA, Server, System
+from workload import KIB, Workload
+
+# The Java virtual machines of broker and load compile their hot paths in these, which do not count.
+JIT_WARM_UP = [
+    Workload("warm-up", KIB, 16, 128, 16 * KIB, subscriptions=1),
+    Workload("warm-up", KIB, 1, 1, 16, subscriptions=1),
+]
+JIT_WARM_UP_S = 12
+STANDARD = "peak: 1 KiB, 16 partitions"
+HALF_PEAK = "half the best peer's peak"
+
+Load = Callable[[Workload, float, float], loads.Answer]
+
+
+def say(text: str, end: str = "\n") -> None:
+    print(text, end=end, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def prepared(system: System, setup: Setup) -> Iterator[Server]:
+    """A server that has yet to start. Its processes and its data go at the end."""
+    try:
+        server = Server(system, setup)
+        with server.stack:
+            yield server
+    finally:
+        remove(setup.data)
+
+
+@contextmanager
+def driven(system: System, setup: Setup) -> Iterator[tuple[Server, Load]]:
+    with prepared(system, setup) as server, ExitStack() as stack:
+        server.start()
+        if system.client == "native":
+            yield server, partial(loads.bench, server)
+            return
+        load = stack.enter_context(loads.java_load(setup))
+        load.connect(server)
+        for work in JIT_WARM_UP:
+            load.work(work, 0, setup.seconds if setup.is_quick else JIT_WARM_UP_S)
+        yield server, load.work
+
+
+def limits_for(work: Workload) -> tuple[str, ...]:
+    if work.is_latency:
+        return ("write_us", "trip_us")
+    return () if work.backlog else ("sender_ns",) if work.subscriptions else ("fio",)
+
+
+def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
+    with meter.sampling():
+        answer = load(work, meter.setup.warm_up_s, meter.setup.seconds)
+    rates = meter.rates(answer["began_unix_s"], answer["duration_s"])
+    counts_consumers = work.subscriptions > 0 and not work.is_latency
+    rate = answer["consumed" if counts_consumers else "produced"] / answer["duration_s"]
+    if rate == 0 or not answer["e2e_histogram_ns" if work.subscriptions else "ack_histogram_ns"]:
+        raise loads.LoadError("no message got through in the time")
+    busy = {
+        "broker": 1 - rates["broker_idle"],
+        "load": 1 - rates["load_idle"],
+        "disk": rates["disk_busy"],
+    }
+    return replace(
+        run,
+        messages_per_s=rate,
+        bytes_per_s=rate * work.size,
+        cpu_us=rates["broker_cpu"] / rate * 1e6,
+        busy=busy,
+        is_rate_kept=answer["unsent"] == 0
+        and answer["produced"] >= 0.95 * work.rate * answer["duration_s"],
+        ack=answer["ack_histogram_ns"],
+        e2e=answer["e2e_histogram_ns"] if work.is_latency else [],
+    )
+
+
+class Schedule:
+    """What `results` has already is not measured again, so a run that was cut short can go on."""
+
+    def __init__(self, setup: Setup, results: Results, out: Path, rounds: int) -> None:
+        self.setup, self.results, self.out, self.rounds = setup, results, out, rounds
+        self.limits = Limits(setup, results.limits)
+
+    def run(self, systems: list[System], workloads: list[Workload]) -> None:
+        self.results.workloads |= {work.label: work for work in workloads}
+        for number in range(self.rounds):
+            if len(self.results.limits.get("ceiling", [])) <= number:
+                self.limits.fresh("ceiling")
+            for place, system in enumerate(systems):
+                due = [
+                    work
+                    for work in workloads
+                    if (work.is_latency or not system.is_for_latency)
+                    and all(
+                        run.round != number
+                        for run in self.results.attempts(system.label, work.label)
+                    )
+                ]
+                if due:
+                    turn = f"round {number + 1} of {self.rounds}, {place + 1} of {len(systems)}"
+                    say(f"{time.strftime('%H:%M')} {turn}: {system.label}")
+                    self.take_turn(system, due, number)
+
+    def take_turn(self, system: System, due: list[Workload], number: int) -> None:
+        known = {"is_peer": system.is_peer, "is_synced": system.is_synced}
+        self.results.systems[system.label] = known | {"absent": "it was cut short"}
+        while due:
+            try:
+                with driven(system, self.setup) as (server, load):
+                    self.results.systems[system.label] = known | {"config": server.describe()}
+                    meter = Meter(self.setup, server.pids())
+                    # What a failure leaves behind would count against the next, so that gets a new broker.
+                    while due and self.try_one(
+                        Run(system.label, due[0].label, number), due.pop(0), load, meter
+                    ):
+                        pass
+            except (Absent, RuntimeError, loads.LoadError) as error:
+                say(f"  not run: {error}")
+                self.results.systems[system.label] = known | {
+                    "absent": str(error).partition("\n")[0]
+                }
+                return
+
+    def try_one(self, run: Run, work: Workload, load: Load, meter: Meter) -> bool:
+        say(f"  {work.label:<48}", end="")
+        meter.await_quiet()
+        run.limits = self.limits.fresh(*limits_for(work))
+        try:
+            run = measure(run, work, load, meter)
+            say(
+                f"{run.messages_per_s:>12,.0f}/s {run.bytes_per_s / 1e6:>7.1f} MB/s {run.cpu_us:>8.2f} us CPU"
+            )
+        except loads.LoadError as error:
+            run.error = str(error)
+            say(f"failed: {error}")
+        self.results.runs.append(run)
+        self.results.save(self.out)
+        return not run.error
+
+    def run_at_half_peak(self, systems: list[System]) -> None:
+        """Latency on Geminga and on the best synced peer, at half of what that peer can take."""
+
+        def rate(run: Run) -> float:
+            return run.messages_per_s
+
+        if best := self.results.best_peer(STANDARD, rate, is_synced=True, is_highest=True):
+            half = int(float(f"{median(best, rate) / 2:.2g}"))
+            work = replace(
+                self.results.workloads[STANDARD], name=HALF_PEAK, rate=half, subscriptions=1
+            )
+            self.run(
+                [one for one in systems if one.label in (GEMINGA.label, best[0].system)], [work]
+            )

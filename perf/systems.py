@@ -1,0 +1,242 @@
+"""The brokers that are measured: how each is configured, started and reached."""
+
+import os
+import signal
+import socket
+import string
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import install
+from install import PERF, ROOT
+from processes import HOST, cpu_list, family, free_ports, pinned, resident_mib, started
+from rounds import Setup
+
+START_TIMEOUT_S = 240
+JAVA = ["java", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true"]
+PULSAR_OPENS = [
+    *(f"java.base/{name}" for name in ("java.io", "java.nio", "java.util.zip", "sun.net")),
+    *(f"java.base/jdk.internal.{name}" for name in ("misc", "platform")),
+    "java.management/sun.management",
+    "jdk.management/com.sun.management.internal",
+]
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    product: str
+    # The library that drives it: "native" for `geminga bench`, or one of the Java load's.
+    client: str
+    is_synced: bool = True
+    # If set, it runs only the workloads that measure latency.
+    is_for_latency: bool = False
+    flags: tuple[str, ...] = ()
+    shards_per_cpu: int = 1
+
+    @property
+    def is_peer(self) -> bool:
+        return self.product != "geminga"
+
+
+GEMINGA = System("Geminga", "geminga", "native")
+GEMINGA_PULSAR = System("Geminga, Pulsar's client", "geminga", "pulsar")
+TWO_SHARDS = System("Geminga, two shards a CPU", "geminga", "native", shards_per_cpu=2)
+KAFKA = System("Kafka, sync on", "kafka", "kafka")
+PULSAR = System("Pulsar, sync on", "pulsar", "pulsar")
+# Quorum queues always sync before they confirm.
+RABBITMQ = System("RabbitMQ, sync on", "rabbitmq", "rabbitmq")
+ALL = [
+    GEMINGA,
+    TWO_SHARDS,
+    GEMINGA_PULSAR,
+    KAFKA,
+    System("Kafka, sync off", "kafka", "kafka", is_synced=False),
+    PULSAR,
+    System("Pulsar, sync on, eager journal", "pulsar", "pulsar", is_for_latency=True),
+    System("Pulsar, sync off", "pulsar", "pulsar", is_synced=False),
+    RABBITMQ,
+    System("NATS, sync on", "nats", "nats"),
+    System("NATS, sync off", "nats", "nats", is_synced=False),
+]
+
+
+@dataclass
+class Recipe:
+    command: list[str]
+    url: str
+    config: str = ""
+    admin_url: str = ""
+    variables: dict[str, str] = field(default_factory=dict)
+    # Run once on a new directory.
+    prepare: list[str] | None = None
+    # Runs beside it.
+    helper: list[str] | None = None
+
+
+def configure(name: str, directory: Path, **values: object) -> tuple[str, str]:
+    """Fills in one of the files in peers/. Returns its path and its text."""
+    text = string.Template((PERF / "peers" / name).read_text()).substitute(values)
+    (directory / name).write_text(text)
+    return str(directory / name), text
+
+
+def geminga(system: System, setup: Setup, ports: list[int]) -> Recipe:
+    cores = cpu_list(setup.broker_cpus * system.shards_per_cpu)
+    command = [setup.binary, "serve", "--data-dir", str(setup.data), "--cores", cores]
+    for flag, port in zip(("--port", "--http-port", "--pulsar-port"), ports, strict=True):
+        command += [flag, str(port)]
+    native, admin, pulsar = (f"{HOST}:{port}" for port in ports)
+    url = f"geminga://{native}" if system.client == "native" else f"pulsar://{pulsar}"
+    return Recipe([*command, *system.flags], url, admin_url=f"http://{admin}")
+
+
+def kafka(system: System, setup: Setup, ports: list[int]) -> Recipe:
+    path, text = configure(
+        "kafka.properties",
+        setup.data,
+        port=ports[0],
+        second_port=ports[1],
+        data=setup.data / "logs",
+        flush_messages=1 if system.is_synced else 2**63 - 1,
+    )
+    java = [*JAVA, "-Xms1g", "-Xmx1g", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+    java += ["-cp", f"{install.peer('kafka')}/*"]
+    prepare = [*java, "kafka.tools.StorageTool", "format", "-t", "perf" + "A" * 18, "-c", path]
+    return Recipe([*java, "kafka.Kafka", path], f"{HOST}:{ports[0]}", text, prepare=prepare)
+
+
+def pulsar(system: System, setup: Setup, ports: list[int]) -> Recipe:
+    path, text = configure(
+        "pulsar.conf",
+        setup.data,
+        port=ports[0],
+        second_port=ports[1],
+        sync=str(system.is_synced).lower(),
+        is_eager=str(system.is_for_latency).lower(),
+    )
+    command = [*JAVA, "-Xms2g", "-Xmx2g", "-XX:MaxDirectMemorySize=4g"]
+    command += [f"--add-opens={package}=ALL-UNNAMED" for package in PULSAR_OPENS]
+    # These two are from Pulsar's own start script.
+    command += [
+        "-Dio.netty.tryReflectionSetAccessible=true",
+        "-Dio.netty.leakDetection.level=disabled",
+    ]
+    command += [f"-Dlog4j2.configurationFile={ROOT}/tests/pulsar/peer/log4j2.properties"]
+    command += [f"-Djava.io.tmpdir={setup.data}", "-cp", f"{install.peer('pulsar')}/*"]
+    command += ["org.apache.pulsar.PulsarStandaloneStarter", "--config", path]
+    command += ["--bookkeeper-port", str(ports[2]), "--no-functions-worker", "--no-stream-storage"]
+    return Recipe(command, f"pulsar://{HOST}:{ports[0]}", text, f"http://{HOST}:{ports[1]}")
+
+
+def rabbitmq(_: System, setup: Setup, ports: list[int]) -> Recipe:
+    path, text = configure("rabbitmq.conf", setup.data, port=ports[0], second_port=ports[1])
+    programs = install.peer("rabbitmq") / "bin"
+    variables = {
+        "PATH": f"{programs}:{os.environ['PATH']}",
+        "HOME": str(setup.data),
+        "RABBITMQ_CONFIG_FILE": path,
+        "RABBITMQ_MNESIA_BASE": str(setup.data / "store"),
+        "RABBITMQ_LOG_BASE": str(setup.data),
+        "RABBITMQ_ENABLED_PLUGINS_FILE": str(setup.data / "plugins"),
+        "RABBITMQ_NODENAME": "perf@localhost",
+        "RABBITMQ_DIST_PORT": str(ports[1]),
+        "ERL_EPMD_ADDRESS": HOST,
+        "ERL_EPMD_PORT": str(ports[2]),
+        # Spinning would count as its CPU time, and take some from its other threads.
+        "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+    }
+    # Left to itself it starts this as a daemon, which would outlive it.
+    helper = [str(programs / "epmd")]
+    url = f"amqp://{HOST}:{ports[0]}"
+    return Recipe([str(programs / "rabbitmq-server")], url, text, "", variables, helper=helper)
+
+
+def nats(system: System, setup: Setup, ports: list[int]) -> Recipe:
+    interval = "always" if system.is_synced else "2m"
+    path, text = configure(
+        "nats.conf", setup.data, port=ports[0], data=setup.data, sync_interval=interval
+    )
+    command = [str(install.peer("nats") / "nats-server"), "-c", path]
+    return Recipe(command, f"nats://{HOST}:{ports[0]}", text)
+
+
+RECIPES = {one.__name__: one for one in (geminga, kafka, pulsar, rabbitmq, nats)}
+
+
+class Server:
+    """A system on its ports and its data directory."""
+
+    def __init__(self, system: System, setup: Setup) -> None:
+        setup.data.mkdir()
+        self.system, self.setup, self.ports = system, setup, free_ports(3)
+        self.recipe = RECIPES[system.product](system, setup, self.ports)
+        self.log = setup.directory / "broker.log"
+        self.log.write_text("")
+        self.processes: list[subprocess.Popen[str]] = []
+        self.stack = ExitStack()
+        if self.recipe.prepare:
+            with self.spawn(self.recipe.prepare) as process:
+                if process.wait() != 0:
+                    raise self.failure("could not be set up")
+
+    @contextmanager
+    def spawn(self, command: list[str]) -> Iterator["subprocess.Popen[str]"]:
+        command, variables = pinned(self.setup.broker_cpus, command), self.recipe.variables
+        with (
+            self.log.open("a") as log,
+            started(
+                command, cwd=self.setup.data, env=os.environ | variables, stdout=log, stderr=log
+            ) as process,
+        ):
+            yield process
+
+    def failure(self, what: str) -> RuntimeError:
+        tail = "\n".join(self.log.read_text(errors="replace").splitlines()[-20:])
+        return RuntimeError(f"{self.system.label} {what}\n{tail}")
+
+    def start(self) -> None:
+        commands = filter(None, [self.recipe.helper, self.recipe.command])
+        self.processes = [self.stack.enter_context(self.spawn(command)) for command in commands]
+        deadline = time.monotonic() + START_TIMEOUT_S
+        while not self.serves():
+            if self.processes[-1].poll() is not None or time.monotonic() > deadline:
+                raise self.failure("did not start")
+            time.sleep(0.005)
+
+    def serves(self) -> bool:
+        try:
+            if self.recipe.admin_url:
+                opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+                with opener.open(f"{self.recipe.admin_url}/admin/v2/namespaces/public") as answer:
+                    return b"public/default" in answer.read()
+            socket.create_connection((HOST, self.ports[0])).close()
+        except OSError:
+            return False
+        return True
+
+    def restart(self) -> None:
+        self.processes[-1].send_signal(signal.SIGTERM)
+        self.processes[-1].wait(START_TIMEOUT_S)
+        self.stack.close()
+        self.start()
+
+    def pids(self) -> list[int]:
+        return [pid for process in self.processes for pid in family(process.pid)]
+
+    def resident_mib(self, field: str = "VmRSS") -> float:
+        return sum(resident_mib(pid, field) for pid in self.pids())
+
+    def describe(self) -> str:
+        """Its command and its settings, without this machine's paths."""
+        recipe = self.recipe
+        erlang = [f"{key}={value}" for key, value in recipe.variables.items() if "ARGS" in key]
+        text = "\n".join([" ".join([*erlang, *recipe.command]), recipe.config]).strip()
+        for path, name in [(self.setup.binary, "geminga"), (self.setup.data, "DATA"), (ROOT, ".")]:
+            text = text.replace(str(path), name)
+        return text
