@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::*;
-use crate::log::{Answer, RecordView, Replay, Sizes};
+use crate::log::{Answer, Cut, RecordView, Replay, Sizes};
 use crate::model::batch::MessageView;
 use crate::model::policy::Rules;
 use crate::model::{Footprint, SubscriptionType};
@@ -172,7 +172,10 @@ impl Rig {
                     .collect());
                 Answer::Entries { track, offset, ticket, entries }
             }
-            Query::Cut { .. } => unreachable!("the rig keeps everything"),
+            // Only a retention of 0 is tested here, and that goes by offsets alone.
+            Query::Cut { limits, ticket, .. } => {
+                Answer::Cut { ticket, cut: Ok(Cut { end: limits.old_below, next_ms: None }) }
+            }
             Query::Time { time_ms, ticket, .. } => {
                 let found = entries.find(|entry| entry.header.append_time_ms >= time_ms);
                 Answer::Time { ticket, offset: Ok(found.map(|entry| entry.header.first_offset)) }

@@ -167,7 +167,7 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
             {
                 has_warned = true;
                 note(format_args!(
-                    "the message at offset {} is {}, and only a Pulsar client can read it; --json marks each such one",
+                    "the message at offset {} is {}, and cannot be decoded here; --json marks each such one",
                     message.offset(),
                     quoted(why)
                 ));

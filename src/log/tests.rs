@@ -423,8 +423,7 @@ fn a_failed_write_is_final_and_commits_nothing() {
     assert_eq!(rig.log.committed(), 0);
 }
 
-#[test]
-fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
+fn filled() -> Rig {
     let mut rig = Rig::new(5);
     rig.settle();
     rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
@@ -434,6 +433,12 @@ fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
         }
         rig.settle();
     }
+    rig
+}
+
+#[test]
+fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
+    let mut rig = filled();
     let stored = rig.known[&0].len();
     let unused_bytes = OPTIONS.segment_bytes.saturating_sub(rig.log.counters().written_bytes);
     assert!(unused_bytes <= 12 << 10, "it gave up with {unused_bytes} bytes of its segment unused");
@@ -454,15 +459,7 @@ fn a_disk_is_full_once_an_entry_has_no_room_and_state_is_still_written() {
 
 #[test]
 fn state_is_still_written_when_others_take_the_room_of_the_reserve() {
-    let mut rig = Rig::new(5);
-    rig.settle();
-    rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
-    while !rig.log.is_full() {
-        if rig.log.has_room(4000) {
-            rig.append(0, 4000);
-        }
-        rig.settle();
-    }
+    let mut rig = filled();
     rig.log.stop_asking();
     rig.disk.capacity_bytes.set(Some(rig.disk.used_bytes()));
     for _ in 0..4 {

@@ -61,6 +61,8 @@ fn a_backup_that_is_damaged_or_unfinished_is_not_taken_for_whole() {
     broker.pipe("produce t", &lines(0..10, 100));
     let backup = broker.scratch.path().join("backup");
     broker.ok(&format!("backup {}", backup.display()));
+    let inside = format!("backup {}/copy", broker.data_dir().display());
+    assert!(broker.refused(&inside).contains("inside the data directory"));
     let restore = |expected: &str| {
         let (code, said) =
             Broker::stopped(1, &[]).offline(&format!("restore {}", backup.display()), b"");

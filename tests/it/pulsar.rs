@@ -243,3 +243,16 @@ fn an_http_lookup_names_the_host_that_was_asked_or_the_advertised_one() {
             .contains("--pulsar-advertise")
     );
 }
+
+#[test]
+fn consume_says_when_it_cannot_read_a_message() {
+    let broker = Broker::start(1);
+    let mut producer = Pulsar::connect(&broker);
+    producer.open_producer("t");
+    let corrupt =
+        EntryMetadata { compression: Some(1), uncompressed_size: Some(100), ..metadata(0) };
+    producer.send(&corrupt, b"not LZ4").unwrap();
+    let output = broker.run("consume t --from earliest --count 1", b"");
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success() && said.contains("offset 0 is \"corrupt\""), "{said}");
+}

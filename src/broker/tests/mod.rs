@@ -8,6 +8,7 @@ mod mixed;
 mod model;
 mod producers;
 mod reading;
+mod retention;
 mod subscriptions;
 
 use super::rig::{OPTIONS, PARTITION, PRODUCER, Rig, session};

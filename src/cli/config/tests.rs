@@ -111,3 +111,12 @@ fn the_manual_lists_every_key() {
     KEYS.iter()
         .for_each(|key| assert!(manual.contains(&format!("| `{}` |", key.name)), "{}", key.name));
 }
+
+#[test]
+fn a_retention_with_one_zero_and_a_ttl_past_pulsars_range_are_refused() {
+    let refusal = |file: &str, flags: &[&str]| load_with(file.as_bytes(), flags).err().unwrap();
+    assert!(
+        refusal("retention_size = \"1G\"", &["--retention-time", "0"]).contains("keeps nothing")
+    );
+    assert!(refusal("message_ttl = \"30000d\"", &[]).contains("68 years"));
+}
