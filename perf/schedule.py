@@ -74,7 +74,8 @@ def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
     if rate == 0 or not answer["e2e_histogram_ns" if work.subscriptions else "ack_histogram_ns"]:
         raise loads.LoadError("no message got through in the time")
     busy = {
-        "broker": 1 - rates["broker_idle"],
+        # The kernel's count of idle time is too high when a CPU keeps waiting for the disk.
+        "broker": max(1 - rates["broker_idle"], rates["broker_cpu"] / len(meter.setup.broker_cpus)),
         "load": 1 - rates["load_idle"],
         "disk": rates["disk_busy"],
     }
