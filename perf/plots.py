@@ -11,8 +11,7 @@ from matplotlib.ticker import FuncFormatter
 
 import histograms
 from report import slug
-from results import Results, latency, median
-from targets import cpu, rate
+from results import Results, cpu, latency, median, rate
 
 COLOURS = {
     "Geminga": "#d55e00",
@@ -51,13 +50,11 @@ def micros(axes: Axes, title: str) -> None:
 
 
 def percentiles(results: Results, label: str, out: Path) -> None:
-    kinds = {"Ack": "ack"} | (
-        {"End to end": "e2e"} if results.workloads[label].subscriptions else {}
-    )
+    kinds = results.workloads[label].latencies
     figure, all_axes = panels(len(kinds), sharey=True)
     for axes, (title, kind) in zip(all_axes, kinds.items(), strict=True):
         for system in results.systems:
-            if merged := histograms.merge(getattr(run, kind) for run in results.of(system, label)):
+            if merged := results.merged(system, label, kind):
                 points = [(1 / (1 - quantile), us) for quantile, us, _ in histograms.curve(merged)]
                 axes.plot(*zip(*points, strict=True), **style(results, system))
         axes.set(xscale="log", xlim=(1, 10_000), xlabel="percentile")

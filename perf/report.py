@@ -11,7 +11,7 @@ import limits
 import protocols
 import storage
 import targets
-from results import Figure, Results, Run, latency
+from results import Figure, Results, Run, cpu, latency, rate
 from rounds import spread, table
 from workload import Workload
 
@@ -36,20 +36,19 @@ def saturated(runs: list[Run], work: Workload) -> str:
 
 def columns(work: Workload) -> dict[str, Figure]:
     if work.is_latency:
-        kinds = {"Ack": "ack"} | ({"End to end": "e2e"} if work.subscriptions else {})
         found = {
             f"{name} {point}, us": latency(kind, quantile)
-            for name, kind in kinds.items()
+            for name, kind in work.latencies.items()
             for point, quantile in QUANTILES.items()
         }
     else:
         verb = "Delivered" if work.subscriptions else "Acked"
-        found = {f"{verb} a second": targets.rate, "MB/s": lambda run: run.bytes_per_s / 1e6}
+        found = {f"{verb} a second": rate, "MB/s": lambda run: run.bytes_per_s / 1e6}
         if work.backlog:
             found["Ack p99 meanwhile, us"] = latency("ack", 0.99)
         elif not work.subscriptions:
             found["% of fio"] = targets.of_fio
-    return found | {"Broker CPU a message, us": targets.cpu}
+    return found | {"Broker CPU a message, us": cpu}
 
 
 def section(results: Results, label: str, work: Workload) -> str:
@@ -108,9 +107,7 @@ def write(results: Results, out: Path) -> None:
     for label in (label for label, work in results.workloads.items() if work.is_latency):
         for system in results.systems:
             for kind in ("ack", "e2e"):
-                if merged := histograms.merge(
-                    getattr(run, kind) for run in results.of(system, label)
-                ):
+                if merged := results.merged(system, label, kind):
                     name = f"{slug(label)}.{slug(system)}.{kind}.hgrm"
                     (out / "hgrm" / name).write_text(histograms.hgrm(merged))
     text = markdown(results)

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from histograms import Histogram, quantile_us
+from histograms import Histogram, merge, quantile_us
 from workload import Workload
 
 
@@ -31,6 +31,14 @@ class Run:
 
 
 Figure = Callable[[Run], float]
+
+
+def rate(run: Run) -> float:
+    return run.messages_per_s
+
+
+def cpu(run: Run) -> float:
+    return run.cpu_us
 
 
 def latency(kind: str, quantile: float) -> Figure:
@@ -57,6 +65,9 @@ class Results:
 
     def of(self, system: str, workload: str) -> list[Run]:
         return [run for run in self.attempts(system, workload) if not run.error]
+
+    def merged(self, system: str, workload: str, kind: str) -> Histogram:
+        return merge(getattr(run, kind) for run in self.of(system, workload))
 
     def best_peer(
         self, workload: str, figure: Figure, *, is_synced: bool, is_highest: bool

@@ -13,7 +13,7 @@ from install import Absent
 from limits import Limits
 from meter import Meter
 from processes import remove
-from results import Results, Run, median
+from results import Results, Run, median, rate
 from rounds import Setup
 from systems import GEMINGA, Server, System
 from workload import KIB, Workload
@@ -70,8 +70,8 @@ def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
         answer = load(work, meter.setup.warm_up_s, meter.setup.seconds)
     rates = meter.rates(answer["began_unix_s"], answer["duration_s"])
     counts_consumers = work.subscriptions > 0 and not work.is_latency
-    rate = answer["consumed" if counts_consumers else "produced"] / answer["duration_s"]
-    if rate == 0 or not answer["e2e_histogram_ns" if work.subscriptions else "ack_histogram_ns"]:
+    per_s = answer["consumed" if counts_consumers else "produced"] / answer["duration_s"]
+    if per_s == 0 or not answer["e2e_histogram_ns" if work.subscriptions else "ack_histogram_ns"]:
         raise loads.LoadError("no message got through in the time")
     busy = {
         # The kernel's count of idle time is too high when a CPU keeps waiting for the disk.
@@ -81,9 +81,9 @@ def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
     }
     return replace(
         run,
-        messages_per_s=rate,
-        bytes_per_s=rate * work.size,
-        cpu_us=rates["broker_cpu"] / rate * 1e6,
+        messages_per_s=per_s,
+        bytes_per_s=per_s * work.size,
+        cpu_us=rates["broker_cpu"] / per_s * 1e6,
         busy=busy,
         is_rate_kept=answer["unsent"] == 0
         and answer["produced"] >= 0.95 * work.rate * answer["duration_s"],
@@ -157,10 +157,6 @@ class Schedule:
 
     def run_at_half_peak(self, systems: list[System]) -> None:
         """Latency on Geminga and on the best synced peer, at half of what that peer can take."""
-
-        def rate(run: Run) -> float:
-            return run.messages_per_s
-
         if best := self.results.best_peer(STANDARD, rate, is_synced=True, is_highest=True):
             half = int(float(f"{median(best, rate) / 2:.2g}"))
             work = replace(

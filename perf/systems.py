@@ -79,8 +79,9 @@ class Recipe:
     helper: list[str] | None = None
 
 
-def configure(name: str, directory: Path, **values: object) -> tuple[str, str]:
+def configure(name: str, directory: Path, ports: list[int], **values: object) -> tuple[str, str]:
     """Fills in one of the files in peers/. Returns its path and its text."""
+    values |= {"port": ports[0], "second_port": ports[1]}
     text = string.Template((PERF / "peers" / name).read_text()).substitute(values)
     (directory / name).write_text(text)
     return str(directory / name), text
@@ -100,8 +101,7 @@ def kafka(system: System, setup: Setup, ports: list[int]) -> Recipe:
     path, text = configure(
         "kafka.properties",
         setup.data,
-        port=ports[0],
-        second_port=ports[1],
+        ports,
         data=setup.data / "logs",
         flush_messages=1 if system.is_synced else 2**63 - 1,
     )
@@ -115,8 +115,7 @@ def pulsar(system: System, setup: Setup, ports: list[int]) -> Recipe:
     path, text = configure(
         "pulsar.conf",
         setup.data,
-        port=ports[0],
-        second_port=ports[1],
+        ports,
         sync=str(system.is_synced).lower(),
         is_eager=str(system.is_for_latency).lower(),
     )
@@ -135,7 +134,7 @@ def pulsar(system: System, setup: Setup, ports: list[int]) -> Recipe:
 
 
 def rabbitmq(_: System, setup: Setup, ports: list[int]) -> Recipe:
-    path, text = configure("rabbitmq.conf", setup.data, port=ports[0], second_port=ports[1])
+    path, text = configure("rabbitmq.conf", setup.data, ports)
     programs = install.peer("rabbitmq") / "bin"
     variables = {
         "PATH": f"{programs}:{os.environ['PATH']}",
@@ -159,9 +158,7 @@ def rabbitmq(_: System, setup: Setup, ports: list[int]) -> Recipe:
 
 def nats(system: System, setup: Setup, ports: list[int]) -> Recipe:
     interval = "always" if system.is_synced else "2m"
-    path, text = configure(
-        "nats.conf", setup.data, port=ports[0], data=setup.data, sync_interval=interval
-    )
+    path, text = configure("nats.conf", setup.data, ports, data=setup.data, sync_interval=interval)
     command = [str(install.peer("nats") / "nats-server"), "-c", path]
     return Recipe(command, f"nats://{HOST}:{ports[0]}", text)
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from results import Figure, Results, Run, latency
+from results import Figure, Results, Run, cpu, latency, rate
 from rounds import spread, table
 from schedule import HALF_PEAK, STANDARD
 from systems import GEMINGA, TWO_SHARDS
@@ -20,14 +20,6 @@ class Verdict:
 
 def of_fio(run: Run) -> float:
     return 100 * run.bytes_per_s / run.limits["fio"]
-
-
-def rate(run: Run) -> float:
-    return run.messages_per_s
-
-
-def cpu(run: Run) -> float:
-    return run.cpu_us
 
 
 def ratios(ours: list[Run], theirs: list[Run], figure: Figure) -> list[float]:

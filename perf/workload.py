@@ -42,6 +42,11 @@ class Workload:
         return f"{self.name}: {size_text(self.size)}, {partitions}{pace}"
 
     @property
+    def latencies(self) -> dict[str, str]:
+        """The kinds that it has, by their titles."""
+        return {"Ack": "ack"} | ({"End to end": "e2e"} if self.subscriptions else {})
+
+    @property
     def is_latency(self) -> bool:
         return self.backlog == 0 and (self.rate > 0 or self.in_flight_messages == 1)
 

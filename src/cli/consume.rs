@@ -162,8 +162,8 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
         };
         let (mut text, mut ends, mut messages) = (Vec::new(), Vec::new(), Vec::new());
         while let Some(message) = next {
-            if let Some((_, why)) =
-                message.properties().find(|(name, _)| *name == UNREADABLE).filter(|_| !has_warned)
+            if !has_warned
+                && let Some((_, why)) = message.properties().find(|(name, _)| *name == UNREADABLE)
             {
                 has_warned = true;
                 note(format_args!(

@@ -28,8 +28,7 @@ pub fn retention(value: &Value) -> Option<Retention> {
         }
     };
     let retention = Retention { time_ms: limit(TIME)?, size_bytes: limit(SIZE)? };
-    // As in Pulsar, since one zero is likelier to mean "no limit" than "delete everything".
-    ((retention.time_ms == Some(0)) == (retention.size_bytes == Some(0))).then_some(retention)
+    (!retention.has_one_zero()).then_some(retention)
 }
 
 pub fn retention_json(retention: Retention) -> Value {

@@ -101,7 +101,6 @@ struct Surveyor<'a> {
     witness: &'a mut dyn Witness,
     /// Told the size of each stretch that has been read.
     progress: &'a dyn Fn(u64),
-
     found: Survey,
 }
 

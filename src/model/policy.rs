@@ -46,6 +46,11 @@ impl Retention {
         if self.keeps_nothing() { Self { time_ms: Some(0), size_bytes: Some(0) } } else { self }
     }
 
+    /// Refused when both limits are given, as in Pulsar: it is likelier to mean "no limit" than "delete everything".
+    pub fn has_one_zero(self) -> bool {
+        (self.time_ms == Some(0)) != (self.size_bytes == Some(0))
+    }
+
     pub fn keeps_nothing(self) -> bool {
         self.time_ms == Some(0) || self.size_bytes == Some(0)
     }

@@ -51,7 +51,7 @@ impl Measured {
             "subscriptions": arguments.subscriptions,
             "rate": arguments.rate,
             "began_unix_s": self.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
-        "duration_s": self.produce_time.as_secs_f64(),
+            "duration_s": self.produce_time.as_secs_f64(),
             "produced": self.produced,
             "unsent": self.unsent,
             "consumed": self.consumed,

@@ -120,9 +120,9 @@ pub fn retention_size(text: &str) -> Parsed<Option<u64>> {
     parse_limit(text, parse_size)
 }
 
-/// For when both limits are given. One zero is likelier to mean "no limit" than "delete everything".
+/// For when both limits are given.
 pub fn check_retention(given: Retention) -> Parsed<()> {
-    if (given.time_ms == Some(0)) == (given.size_bytes == Some(0)) {
+    if !given.has_one_zero() {
         return Ok(());
     }
     Err("a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited"
