@@ -61,7 +61,7 @@ def scale(server: Server, load: loads.JavaLoad, mode: str) -> list[Seen]:
                 "scale", mode=mode, partitions=partitions(server.system), consumers=count
             )
         rates = meter.rates(answer["began_unix_s"], answer["duration_s"])
-        busy = {side: 1 - rates[f"{side}_idle"] for side in ("broker", "load")}
+        busy = {side: rates[f"{side}_busy"] for side in ("broker", "load")}
         points.append({"rates": [taken / answer["duration_s"] for taken in answer["taken"]]} | busy)
     return points
 

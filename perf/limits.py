@@ -15,6 +15,7 @@ from rounds import Setup
 # A disk's speed drifts, so a limit that is older than this is measured again.
 FRESH_S = 45
 PIECE_BYTES = 128 << 10
+PACED_WRITES_PER_S = 500
 
 
 def fio(setup: Setup, *options: str, direction: str = "write") -> dict[str, Any]:
@@ -43,11 +44,11 @@ def read_rate(setup: Setup) -> float:
     return float(figures["bw_bytes"])
 
 
-def synced_write_us(setup: Setup) -> float:
+def synced_write_us(setup: Setup, *options: str) -> float:
     """The median time of one 4 KiB O_DSYNC write, over blocks that are already written."""
     fio(setup, "--bs=1M", "--size=64M", "--end_fsync=1")
     timed = ["--time_based", "--runtime=1500ms", "--lat_percentiles=1"]
-    figures = fio(setup, "--bs=4k", "--size=64M", "--sync=dsync", "--overwrite=1", *timed)
+    figures = fio(setup, "--bs=4k", "--size=64M", "--sync=dsync", "--overwrite=1", *timed, *options)
     remove(setup.directory / "fio")
     return float(figures["lat_ns"]["percentile"]["50.000000"]) / 1000
 
@@ -101,6 +102,12 @@ KINDS: dict[str, tuple[str, Callable[[Setup], float], str, float]] = {
         1e-6,
     ),
     "write_us": ("4 KiB synced write, p50", synced_write_us, " us", 1),
+    "paced_write_us": (
+        f"The same, at {PACED_WRITES_PER_S} a second",
+        lambda s: synced_write_us(s, f"--rate_iops={PACED_WRITES_PER_S}"),
+        " us",
+        1,
+    ),
     "trip_us": ("Loopback round trip, p50", round_trip_us, " us", 1),
     "sender_ns": ("A bare sender's CPU for 1 KiB", sender_ns, " ns", 1024),
 }

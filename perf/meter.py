@@ -81,7 +81,11 @@ class Meter:
         last = max(1, bisect.bisect_right(times, began + seconds) - 1)
         first = min(last - 1, bisect.bisect_left(times, began))
         (start, before), (end, after) = self.samples[first], self.samples[last]
-        return {name: (after[name] - before[name]) / (end - start) for name in before}
+        rates = {name: (after[name] - before[name]) / (end - start) for name in before}
+        # The kernel's count of idle time is too high when a CPU keeps waiting for the disk.
+        own_share = rates["broker_cpu"] / len(self.setup.broker_cpus)
+        rates["broker_busy"] = max(1 - rates["broker_idle"], own_share)
+        return rates | {"load_busy": 1 - rates["load_idle"]}
 
     def await_quiet(self) -> None:
         """Lets a broker finish what the last workload has left it, for up to half a minute."""

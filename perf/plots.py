@@ -19,6 +19,7 @@ COLOURS = {
     "Pulsar": "#0072b2",
     "RabbitMQ": "#009e73",
     "NATS": "#cc79a7",
+    "Iggy": "#b8860b",
 }
 PLAIN = FuncFormatter(lambda value, _: f"{value:,.10g}")
 

@@ -60,7 +60,7 @@ def section(results: Results, label: str, work: Workload) -> str:
         if runs:
             cells = [spread(list(map(figure, runs))) for figure in figures.values()]
             rows.append([name, *cells, saturated(runs, work) + note])
-        elif failures or "absent" in system:
+        elif failures or "absent" in system or system["is_peer"]:
             rows.append(
                 [name, "failed" if failures else "not run", *[""] * (len(figures) - 1), note[2:]]
             )

@@ -16,6 +16,8 @@ class Setup:
     seconds: float
     warm_up_s: float
     is_quick: bool
+    # The paths of its server and its bench.
+    iggy: tuple[Path, Path] | None = None
 
     @property
     def data(self) -> Path:

@@ -38,7 +38,7 @@ from install import HOME, ROOT, Absent
 from loads import LoadError
 from results import Results
 from rounds import Setup
-from schedule import STANDARD, Schedule, say
+from schedule import Schedule, say
 
 PARTS = ["workloads", "experiments", "protocols", "storage"]
 
@@ -86,6 +86,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, metavar="DIR", help="for the report; one that is there is continued")
     add("--binary", type=Path, help="the Geminga to measure; by default it is built")
+    add("--iggy", nargs=2, type=Path, metavar=("SERVER", "BENCH"), help="also Apache Iggy 0.8")
     add("--compare", nargs=2, type=Path, metavar=("OLD", "NEW"))
     return parser
 
@@ -103,7 +104,8 @@ def choose_systems(options: argparse.Namespace) -> list[systems.System]:
                 raise ValueError(
                     f"{text} starts none of: {'; '.join(one.label for one in systems.ALL)}"
                 )
-            chosen += [one for one in found if one not in chosen]
+            named = (replace(one, only="") for one in found)
+            chosen += [one for one in named if one not in chosen]
     return chosen + [
         replace(systems.GEMINGA, label=f"Geminga, {flags}", flags=tuple(shlex.split(flags)))
         for flags in options.variant or []
@@ -132,7 +134,7 @@ def measure(
 
     if "workloads" in parts:
         schedule.run(chosen, workloads)
-        if STANDARD in results.workloads and not options.only:
+        if workload.STANDARD in results.workloads and not options.only:
             schedule.run_at_half_peak(chosen)
     for number in range(1, schedule.rounds + 1):
         if "workloads" in parts and not (options.workload or options.only):
@@ -179,9 +181,9 @@ def main() -> int:
             "the broker and the load need CPUs of their own",
         ),
         (not options.dir.is_dir(), f"{options.dir} is not a directory"),
-        (
-            options.binary and not shutil.which(options.binary.resolve()),
-            f"{options.binary} is not a program",
+        *(
+            (not shutil.which(path.resolve()), f"{path} is not a program")
+            for path in filter(None, [options.binary, *(options.iggy or [])])
         ),
         *(
             (not shutil.which(tool), f"install {tool} first")
@@ -211,6 +213,7 @@ def main() -> int:
             seconds,
             warm_up_s,
             options.quick,
+            options.iggy and (options.iggy[0].resolve(), options.iggy[1].resolve()),
         )
         results = earlier or Results(machine.describe(setup))
         if changed := [

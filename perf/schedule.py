@@ -8,15 +8,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import iggy
 import loads
 from install import Absent
-from limits import Limits
+from limits import PACED_WRITES_PER_S, Limits
 from meter import Meter
 from processes import remove
 from results import Results, Run, median, rate
 from rounds import Setup
 from systems import GEMINGA, Server, System
-from workload import KIB, Workload
+from workload import KIB, STANDARD, Workload
 
 # The Java virtual machines of broker and load compile their hot paths in these, which do not count.
 JIT_WARM_UP = [
@@ -24,7 +25,6 @@ JIT_WARM_UP = [
     Workload("warm-up", KIB, 1, 1, 16, subscriptions=1),
 ]
 JIT_WARM_UP_S = 12
-STANDARD = "peak: 1 KiB, 16 partitions"
 HALF_PEAK = "half the best peer's peak"
 
 Load = Callable[[Workload, float, float], loads.Answer]
@@ -49,8 +49,8 @@ def prepared(system: System, setup: Setup) -> Iterator[Server]:
 def driven(system: System, setup: Setup) -> Iterator[tuple[Server, Load]]:
     with prepared(system, setup) as server, ExitStack() as stack:
         server.start()
-        if system.client == "native":
-            yield server, partial(loads.bench, server)
+        if bench := {"native": loads.bench, "iggy": iggy.bench}.get(system.client):
+            yield server, partial(bench, server)
             return
         load = stack.enter_context(loads.java_load(setup))
         load.connect(server)
@@ -61,7 +61,7 @@ def driven(system: System, setup: Setup) -> Iterator[tuple[Server, Load]]:
 
 def limits_for(work: Workload) -> tuple[str, ...]:
     if work.is_latency:
-        return ("write_us", "trip_us")
+        return ("write_us", "trip_us", *["paced_write_us"] * (work.rate == PACED_WRITES_PER_S))
     return () if work.backlog else ("sender_ns",) if work.subscriptions else ("fio",)
 
 
@@ -73,18 +73,12 @@ def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
     per_s = answer["consumed" if counts_consumers else "produced"] / answer["duration_s"]
     if per_s == 0 or not answer["e2e_histogram_ns" if work.subscriptions else "ack_histogram_ns"]:
         raise loads.LoadError("no message got through in the time")
-    busy = {
-        # The kernel's count of idle time is too high when a CPU keeps waiting for the disk.
-        "broker": max(1 - rates["broker_idle"], rates["broker_cpu"] / len(meter.setup.broker_cpus)),
-        "load": 1 - rates["load_idle"],
-        "disk": rates["disk_busy"],
-    }
     return replace(
         run,
         messages_per_s=per_s,
         bytes_per_s=per_s * work.size,
         cpu_us=rates["broker_cpu"] / per_s * 1e6,
-        busy=busy,
+        busy={side: rates[f"{side}_busy"] for side in ("broker", "load", "disk")},
         is_rate_kept=answer["unsent"] == 0
         and answer["produced"] >= 0.95 * work.rate * answer["duration_s"],
         ack=answer["ack_histogram_ns"],
@@ -108,7 +102,7 @@ class Schedule:
                 due = [
                     work
                     for work in workloads
-                    if (work.is_latency or not system.is_for_latency)
+                    if system.takes(work)
                     and all(
                         run.round != number
                         for run in self.results.attempts(system.label, work.label)
@@ -121,7 +115,7 @@ class Schedule:
 
     def take_turn(self, system: System, due: list[Workload], number: int) -> None:
         known = {"is_peer": system.is_peer, "is_synced": system.is_synced}
-        self.results.systems[system.label] = known | {"absent": "it was cut short"}
+        self.results.systems.setdefault(system.label, known | {"absent": "it was cut short"})
         while due:
             try:
                 with driven(system, self.setup) as (server, load):
@@ -134,9 +128,7 @@ class Schedule:
                         pass
             except (Absent, RuntimeError, loads.LoadError) as error:
                 say(f"  not run: {error}")
-                self.results.systems[system.label] = known | {
-                    "absent": str(error).partition("\n")[0]
-                }
+                self.results.systems[system.label]["absent"] = str(error).partition("\n")[0]
                 return
 
     def try_one(self, run: Run, work: Workload, load: Load, meter: Meter) -> bool:

@@ -16,6 +16,7 @@ import install
 from install import PERF, ROOT
 from processes import HOST, cpu_list, family, free_ports, pinned, resident_mib, started
 from rounds import Setup
+from workload import STANDARD, Workload
 
 START_TIMEOUT_S = 240
 JAVA = ["java", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true"]
@@ -31,11 +32,13 @@ PULSAR_OPENS = [
 class System:
     label: str
     product: str
-    # The library that drives it: "native" for `geminga bench`, or one of the Java load's.
+    # The library that drives it: "native" for `geminga bench`, "iggy" for its bench, or one of the Java load's.
     client: str
     is_synced: bool = True
     # If set, it runs only the workloads that measure latency.
     is_for_latency: bool = False
+    # If set, it runs only the row with this name.
+    only: str = ""
     flags: tuple[str, ...] = ()
     shards_per_cpu: int = 1
 
@@ -43,10 +46,17 @@ class System:
     def is_peer(self) -> bool:
         return self.product != "geminga"
 
+    def takes(self, work: Workload) -> bool:
+        if self.client == "iggy":
+            return not (work.rate or work.subscriptions)
+        return (work.is_latency or not self.is_for_latency) and self.only in ("", work.label)
+
 
 GEMINGA = System("Geminga", "geminga", "native")
 GEMINGA_PULSAR = System("Geminga, Pulsar's client", "geminga", "pulsar")
-TWO_SHARDS = System("Geminga, two shards a CPU", "geminga", "native", shards_per_cpu=2)
+TWO_SHARDS = System(
+    "Geminga, two shards a CPU", "geminga", "native", shards_per_cpu=2, only=STANDARD
+)
 KAFKA = System("Kafka, sync on", "kafka", "kafka")
 PULSAR = System("Pulsar, sync on", "pulsar", "pulsar")
 # Quorum queues always sync before they confirm.
@@ -63,6 +73,8 @@ ALL = [
     RABBITMQ,
     System("NATS, sync on", "nats", "nats"),
     System("NATS, sync off", "nats", "nats", is_synced=False),
+    System("Iggy, sync on", "iggy", "iggy"),
+    System("Iggy, sync off", "iggy", "iggy", is_synced=False),
 ]
 
 
@@ -163,7 +175,30 @@ def nats(system: System, setup: Setup, ports: list[int]) -> Recipe:
     return Recipe(command, f"nats://{HOST}:{ports[0]}", text)
 
 
-RECIPES = {one.__name__: one for one in (geminga, kafka, pulsar, rabbitmq, nats)}
+def iggy(system: System, setup: Setup, ports: list[int]) -> Recipe:
+    if setup.iggy is None:
+        raise install.Absent("give its server and its bench with --iggy")
+    address, cpus = f"{HOST}:{ports[0]}", setup.broker_cpus
+    settings = {
+        "ROOT_USERNAME": "iggy",
+        "ROOT_PASSWORD": "iggy",
+        "TCP_ADDRESS": address,
+        "TCP_SOCKET_NODELAY": "true",
+        **{f"{listener}_ENABLED": "false" for listener in ("HTTP", "QUIC", "WEBSOCKET")},
+        "SYSTEM_PATH": str(setup.data / "store"),
+        "SYSTEM_LOGGING_LEVEL": "warn",
+        "SYSTEM_SHARDING_CPU_ALLOCATION": f"{cpus[0]}..{cpus[0] + len(cpus)}",
+    }
+    if system.is_synced:
+        # With either alone, it acknowledges what is only in memory.
+        settings["SYSTEM_PARTITION_ENFORCE_FSYNC"] = "true"
+        settings["SYSTEM_PARTITION_MESSAGES_REQUIRED_TO_SAVE"] = "1"
+    variables = {f"IGGY_{key}": value for key, value in settings.items()}
+    text = "\n".join(f"{key}={value}" for key, value in variables.items())
+    return Recipe([str(setup.iggy[0])], address, text, variables=variables)
+
+
+RECIPES = {one.__name__: one for one in (geminga, kafka, pulsar, rabbitmq, nats, iggy)}
 
 
 class Server:
@@ -185,10 +220,12 @@ class Server:
     @contextmanager
     def spawn(self, command: list[str]) -> Iterator["subprocess.Popen[str]"]:
         command, variables = pinned(self.setup.broker_cpus, command), self.recipe.variables
+        # A path in a variant's flags starts where the user is.
+        home = self.setup.data if self.system.is_peer else None
         with (
             self.log.open("a") as log,
             started(
-                command, cwd=self.setup.data, env=os.environ | variables, stdout=log, stderr=log
+                command, cwd=home, env=os.environ | variables, stdout=log, stderr=log
             ) as process,
         ):
             yield process
@@ -234,6 +271,9 @@ class Server:
         recipe = self.recipe
         erlang = [f"{key}={value}" for key, value in recipe.variables.items() if "ARGS" in key]
         text = "\n".join([" ".join([*erlang, *recipe.command]), recipe.config]).strip()
-        for path, name in [(self.setup.binary, "geminga"), (self.setup.data, "DATA"), (ROOT, ".")]:
+        programs = [
+            (path, path.name) for path in (Path(self.setup.binary), *(self.setup.iggy or ()))
+        ]
+        for path, name in [*programs, (self.setup.data, "DATA"), (ROOT, ".")]:
             text = text.replace(str(path), name)
         return text

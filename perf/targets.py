@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from results import Figure, Results, Run, cpu, latency, rate
 from rounds import spread, table
-from schedule import HALF_PEAK, STANDARD
+from schedule import HALF_PEAK
 from systems import GEMINGA, TWO_SHARDS
+from workload import STANDARD
 
 
 @dataclass

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 KIB = 1 << 10
+STANDARD = "peak: 1 KiB, 16 partitions"
 BUILT_IN = sorted((Path(__file__).parent / "workloads").glob("*.toml"))
 # For each key: its default, and the least and the most that it may be.
 KEYS = {

@@ -71,9 +71,8 @@ final class KafkaLoad implements Client {
     config.put("acks", "all");
     config.put("buffer.memory", 256L << 20);
     // It cannot send messages one by one: a `batch.size` of 0 stalls it. So it only does not wait.
-    boolean isBatched = how.batch() > 1 && !how.isPaced();
-    config.put("linger.ms", isBatched ? 5 : 0);
-    if (isBatched) {
+    config.put("linger.ms", how.batch() > 1 && !how.isPaced() ? 5 : 0);
+    if (how.batch() > 1) {
       config.put("batch.size", how.batch() * (how.size() + RECORD_OVERHEAD_BYTES) + 64);
     }
     List<KafkaProducer<byte[], byte[]>> producers = new ArrayList<>();

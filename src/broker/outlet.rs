@@ -3,7 +3,7 @@
 //! A session whose socket is not keeping up gets nothing more, so its subscriptions stay where they
 //! are and later read from disk.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
@@ -20,10 +20,22 @@ struct Session {
     queued_bytes: usize,
     /// The buffer of the last delivery. Further slices of it cost nothing more.
     last_buffer: usize,
-    blocked: BTreeSet<Task>,
+    /// Each with its place in the queue for the socket.
+    blocked: BTreeMap<Task, usize>,
+    /// The last that was given room.
+    served: Option<Task>,
     /// Whether it is on the list of those that wait for other sessions' memory.
     starved: bool,
     fetches: BTreeSet<u64>,
+}
+
+impl Session {
+    /// In the order that they came, but the one that has just filled the window goes last.
+    fn unblock_into(&mut self, unblocked: &mut Vec<Task>) {
+        let mut blocked = Vec::from_iter(std::mem::take(&mut self.blocked));
+        blocked.sort_unstable_by_key(|(task, place)| (self.served == Some(*task), *place));
+        unblocked.extend(blocked.into_iter().map(|(task, _)| task));
+    }
 }
 
 pub struct Outlet {
@@ -78,9 +90,11 @@ impl Outlet {
         let window_bytes = SESSION_WINDOW_BYTES.min(free_bytes.div_ceil(8));
         let session = self.sessions.entry(id).or_default();
         if session.queued_bytes < window_bytes {
+            session.served = Some(task);
             return true;
         }
-        session.blocked.insert(task);
+        let place = session.blocked.len();
+        session.blocked.entry(task).or_insert(place);
         if session.queued_bytes == 0 && !std::mem::replace(&mut session.starved, true) {
             self.starved.push_back(id);
         }
@@ -121,10 +135,9 @@ impl Outlet {
         if session.queued_bytes == 0 {
             session.last_buffer = 0;
         }
-        let blocked = std::mem::take(&mut session.blocked);
         // Those who have had nothing go first.
         self.feed_starved();
-        self.unblocked.extend(blocked);
+        self.sessions.entry(id).or_default().unblock_into(&mut self.unblocked);
     }
 
     /// The session's fetches and searches by time that are in progress.
@@ -156,12 +169,34 @@ impl Outlet {
         {
             if let Some(session) = self.sessions.get_mut(&id) {
                 session.starved = false;
-                self.unblocked.extend(std::mem::take(&mut session.blocked));
+                session.unblock_into(&mut self.unblocked);
             }
         }
     }
 
     pub fn take_unblocked(&mut self) -> Vec<Task> {
         std::mem::take(&mut self.unblocked)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_that_share_a_slow_socket_take_turns() {
+        let (mut outlet, session) = (Outlet::new(1 << 30), SessionId { core: 0, serial: 1 });
+        let (mut woken, mut served) = ([7, 2, 5].map(Task::Fetch).to_vec(), Vec::new());
+        for _ in 0..6 {
+            for task in woken {
+                while outlet.has_room(session, task) {
+                    outlet.charge_copy(session, SESSION_WINDOW_BYTES);
+                    served.push(task);
+                }
+            }
+            outlet.refund(session, SESSION_WINDOW_BYTES);
+            woken = outlet.take_unblocked();
+        }
+        assert_eq!(served, [7, 2, 5, 7, 2, 5].map(Task::Fetch));
     }
 }

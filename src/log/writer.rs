@@ -24,6 +24,7 @@ use crate::runtime::{File, IoFuture};
 const LAZY_MS: u64 = 10;
 /// How long after the last group an empty one is written to vouch for it.
 const SEAL_AFTER_MS: u64 = 100;
+const LARGE_GROUP_BYTES: usize = 1 << 20;
 /// Bounds the open segment's index in memory when entries are tiny.
 const MAX_SEGMENT_ROWS: usize = 256 << 10;
 
@@ -353,8 +354,9 @@ impl Writer {
             return self.flights.is_empty() && self.seal_at_ms.is_some_and(|at| at <= now_ms);
         }
         // Each group pays for a sync. Two in flight keep the disk busy, so the rest of the depth
-        // is only for full ones.
-        let full = self.queued_bytes + GROUP_HEADER_BYTES >= self.options.commit_bytes;
+        // is only for large ones.
+        let full = self.queued_bytes + GROUP_HEADER_BYTES
+            >= self.options.commit_bytes.min(LARGE_GROUP_BYTES);
         let depth = if full { self.options.commit_depth } else { self.options.commit_depth.min(2) };
         self.flights.len() < depth && (full || self.due_ms <= now_ms)
     }

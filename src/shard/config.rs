@@ -50,8 +50,7 @@ pub struct CoreConfig {
     pub cache_bytes: usize,
     pub commit_bytes: usize,
     pub commit_depth: usize,
-    /// The longest that the core works before it looks at its sockets and its disk again.
-    pub preempt_timer: Duration,
+
     pub spin: Duration,
 }
 
@@ -60,6 +59,11 @@ impl CoreConfig {
 
     pub fn default_cache_bytes(memory_bytes: usize) -> usize {
         memory_bytes / 4
+    }
+
+    /// Larger writes share a sync among more bytes. Past 4 MiB that gains nothing.
+    pub fn default_commit_bytes(memory_bytes: usize) -> usize {
+        (memory_bytes / 64 / MIB).clamp(1, 4) * MIB
     }
 
     /// What is left for the cache and the write buffers, after the shares below.

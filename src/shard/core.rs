@@ -2,14 +2,14 @@
 //!
 //! Each round drains the inbox, gives ready connections a turn, moves the shards along and writes
 //! out what they said. Every step is bounded, and rounds go on until there is nothing to do, a
-//! write is waiting to be submitted, or the preempt timer runs out.
+//! write is waiting to be submitted, or its time slice is over.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use slab::Slab;
 
@@ -28,6 +28,9 @@ use crate::model::{ErrorCode, Now, Refusal, ShardId};
 use crate::protocol::native::Encoder;
 use crate::runtime::{CoreContext, Listener, ReadyList, Socket, Token, clock, host};
 
+/// The longest that a core goes on with work in hand before it looks at its sockets and disk again.
+/// Shorter gains no latency, and longer gains no throughput.
+const TIME_SLICE: Duration = Duration::from_micros(250);
 const MESSAGES_PER_ROUND: usize = 1024;
 const CONNECTIONS_PER_ROUND: usize = 32;
 const ACCEPT_RETRY_MS: u64 = 100;
@@ -147,10 +150,7 @@ impl Core {
             if !more {
                 break;
             }
-            if started.write
-                || started.read
-                || began.elapsed() >= shared.config.cores[index].preempt_timer
-            {
+            if started.write || started.read || began.elapsed() >= TIME_SLICE {
                 self.context.yield_to_reactor();
                 break;
             }

@@ -10,6 +10,7 @@ mod bench;
 mod client;
 mod compaction;
 mod cores;
+mod counts;
 mod crash;
 mod damage;
 mod delays;

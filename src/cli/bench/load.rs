@@ -26,8 +26,10 @@ pub const STAMP_BYTES: usize = 16;
 const RANDOM_BYTES: usize = 4 * MIB;
 /// The clock is read once for so many messages, or it would be most of the work for small ones.
 const MESSAGES_PER_READING: usize = 32;
-/// tokio's timers fire up to this late. The rest of a wait is spun, or it would count as latency.
-const TIMER_SLACK: Duration = Duration::from_millis(2);
+/// A thread's sleep ends up to this late. The rest of a wait is spun, or it would count as latency.
+const SLEEP_SLACK: Duration = Duration::from_micros(150);
+/// tokio's timers fire up to this late, so they are only for the bulk of a long wait.
+const TIMER_SLACK: Duration = Duration::from_millis(3);
 
 const OVERTIME: Duration = Duration::from_secs(1);
 
@@ -305,6 +307,10 @@ impl Run<'_> {
         let due = self.started + Duration::from_nanos(due_ns);
         if due > Instant::now() + TIMER_SLACK {
             tokio::time::sleep_until((due - TIMER_SLACK).into()).await;
+        }
+        if due > Instant::now() + 2 * SLEEP_SLACK {
+            let rest = move || due.saturating_duration_since(Instant::now() + SLEEP_SLACK);
+            _ = tokio::task::spawn_blocking(move || std::thread::sleep(rest())).await;
         }
         while Instant::now() < due {
             // The second is for a broker that shares this CPU.

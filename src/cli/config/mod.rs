@@ -68,9 +68,8 @@ const KEYS: &[Key] = keys! {
     OneCore cpu "" "";
     OneCore memory_share "" "";
     Core cache_size "SIZE" "Memory for messages that consumers have yet to take [default: a quarter of the core's]";
-    Core commit_size "SIZE" "The most that one write to the log carries [default: 1M]";
+    Core commit_size "SIZE" "The most that one write to the log carries [default: 4M, or less on a core with under 256M]";
     Core commit_depth "N" "Writes to the log in flight at once [default: 4]";
-    Core preempt_timer "DURATION" "The longest that a core works before it looks at sockets and disk again [default: 250us]";
     Core spin "DURATION" "How long an idle core polls before it sleeps [default: 0]";
 };
 
@@ -280,10 +279,10 @@ fn load_cores(sources: &Sources<'_>, allowed_cpus: &[usize]) -> Result<Vec<CoreC
             memory_bytes,
             cache_bytes: setting!(sources, cache_size, core)
                 .unwrap_or(CoreConfig::default_cache_bytes(memory_bytes)),
-            commit_bytes: setting!(sources, commit_size, core).unwrap_or(MIB),
+            commit_bytes: setting!(sources, commit_size, core)
+                .unwrap_or(CoreConfig::default_commit_bytes(memory_bytes)),
             commit_depth: setting!(sources, commit_depth, core).unwrap_or(4),
-            preempt_timer: setting!(sources, preempt_timer, core)
-                .unwrap_or(Duration::from_micros(250)),
+
             spin: setting!(sources, spin, core).unwrap_or(Duration::ZERO),
         };
         check_memory(sources, index, &config).map(|()| config)

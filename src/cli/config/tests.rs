@@ -24,7 +24,6 @@ memory_share = 3
 cache_size = "1G"
 commit_size = 65536
 commit_depth = 2
-preempt_timer = "1ms"
 "#;
 
 #[test]
@@ -36,7 +35,6 @@ fn a_core_overrides_the_defaults() {
         cache_bytes: 256 * MIB,
         commit_bytes: 256 << 10,
         commit_depth: 4,
-        preempt_timer: Duration::from_micros(250),
         spin: Duration::from_micros(50),
     };
     let second = CoreConfig {
@@ -45,7 +43,6 @@ fn a_core_overrides_the_defaults() {
         cache_bytes: GIB,
         commit_bytes: 64 << 10,
         commit_depth: 2,
-        preempt_timer: Duration::from_millis(1),
         ..first
     };
     assert_eq!(cores, [first, second]);
@@ -119,4 +116,11 @@ fn a_retention_with_one_zero_and_a_ttl_past_pulsars_range_are_refused() {
         refusal("retention_size = \"1G\"", &["--retention-time", "0"]).contains("keeps nothing")
     );
     assert!(refusal("message_ttl = \"30000d\"", &[]).contains("68 years"));
+}
+
+#[test]
+fn the_example_files_load() {
+    let cores = |file: &str| load_with(file.as_bytes(), &[]).unwrap().broker.cores;
+    assert!(cores(include_str!("../../../config/throughput.toml"))[0].commit_depth > 4);
+    assert!(!cores(include_str!("../../../config/latency.toml"))[0].spin.is_zero());
 }

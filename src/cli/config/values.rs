@@ -166,10 +166,6 @@ pub fn commit_depth(text: &str) -> Parsed<usize> {
     number(text, 1..=64)
 }
 
-pub fn preempt_timer(text: &str) -> Parsed<Duration> {
-    duration(text, Duration::from_micros(10)..=Duration::from_millis(100))
-}
-
 pub fn spin(text: &str) -> Parsed<Duration> {
     duration(text, Duration::ZERO..=Duration::from_secs(1))
 }

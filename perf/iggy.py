@@ -1,0 +1,77 @@
+"""Drives Apache Iggy with its own bench, for the workloads that only produce."""
+
+import json
+import re
+import shutil
+import subprocess
+from datetime import datetime
+
+from histograms import Histogram
+from loads import ANSWER_TIMEOUT_S, Answer, LoadError
+from processes import pinned, started
+from systems import Server
+from workload import Workload
+
+# Each has one batch in flight, and costs a password hash to connect.
+MAX_PRODUCERS = 128
+QUANTILES = {"p50": 5000, "p90": 9000, "p95": 9500, "p99": 9900, "p999": 9990, "p9999": 9999}
+
+
+def stairs(summary: dict[str, float]) -> Histogram:
+    """It reports only a few percentiles, so each stands for all that lie below it."""
+    steps = [(summary[f"average_{name}_latency_ms"], top) for name, top in QUANTILES.items()]
+    steps.append((summary["max_latency_ms"], 10_000))
+    bottoms = [0, *QUANTILES.values()]
+    return [[round(ms * 1e6), top - low] for (ms, top), low in zip(steps, bottoms, strict=True)]
+
+
+def times_of(event: str, log: str) -> list[float]:
+    stamps = re.findall(rf"^(\S+) .*{event}", log, re.MULTILINE)
+    return [datetime.fromisoformat(stamp).timestamp() for stamp in stamps]
+
+
+def send(server: Server, work: Workload, producers: int, warm_up_s: float, count: int) -> Answer:
+    setup, out = server.setup, server.setup.directory / "iggy"
+    assert setup.iggy
+    command = [str(setup.iggy[1]), f"--message-size={work.size}"]
+    command += [f"--messages-per-batch={work.batch_messages}", f"--total-data={count * work.size}"]
+    command += [f"--warmup-time={round(warm_up_s * 1000)}ms"]
+    command += (
+        ["balanced-producer", f"--partitions={work.partitions}"]
+        if work.partitions > 1
+        else ["pinned-producer"]
+    )
+    command += ["--streams=1", f"--producers={producers}"]
+    command += ["tcp", f"--server-address={server.recipe.url}", "--nodelay"]
+    command += ["output", f"--output-dir={out}"]
+    shutil.rmtree(out, ignore_errors=True)
+    with started(pinned(setup.load_cpus, command), stderr=subprocess.STDOUT) as process:
+        try:
+            output, _ = process.communicate(timeout=ANSWER_TIMEOUT_S)
+        except subprocess.TimeoutExpired as error:
+            raise LoadError(f"its bench gave no answer in {ANSWER_TIMEOUT_S} s") from error
+    report = next(out.glob("*/report.json"), None)
+    if report is None:
+        raise LoadError(" ".join(output.strip().splitlines()[-3:]))
+    summary = json.loads(report.read_text())["group_metrics"][0]["summary"]
+    log = report.with_name("bench.log").read_text()
+    # From here on every producer is past its login and its warm-up.
+    began = max(times_of("messages per batch \\(each", log))
+    seconds = min(times_of("finished sending", log)) - began
+    if seconds <= 0:
+        raise LoadError("one of its producers ended before another had begun")
+    return {
+        "began_unix_s": began,
+        "duration_s": seconds,
+        "produced": summary["total_throughput_messages_per_second"] * seconds,
+        "unsent": 0,
+        "ack_histogram_ns": stairs(summary),
+    }
+
+
+def bench(server: Server, work: Workload, warm_up_s: float, seconds: float) -> Answer:
+    """It sends an amount and not for a time, so a short run comes first to find the amount."""
+    producers = max(1, min(MAX_PRODUCERS, work.in_flight_messages // work.batch_messages))
+    trial = send(server, work, min(8, producers), 0.5, 400 * work.batch_messages)
+    count = trial["produced"] / trial["duration_s"] * seconds
+    return send(server, work, producers, warm_up_s, round(count))
