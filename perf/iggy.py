@@ -58,20 +58,26 @@ def send(server: Server, work: Workload, producers: int, warm_up_s: float, count
     # From here on every producer is past its login and its warm-up.
     began = max(times_of("messages per batch \\(each", log))
     seconds = min(times_of("finished sending", log)) - began
-    if seconds <= 0:
-        raise LoadError("one of its producers ended before another had begun")
     return {
         "began_unix_s": began,
         "duration_s": seconds,
         "produced": summary["total_throughput_messages_per_second"] * seconds,
         "unsent": 0,
         "ack_histogram_ns": stairs(summary),
+        "e2e_histogram_ns": [],
     }
 
 
 def bench(server: Server, work: Workload, warm_up_s: float, seconds: float) -> Answer:
-    """It sends an amount and not for a time, so a short run comes first to find the amount."""
-    producers = max(1, min(MAX_PRODUCERS, work.in_flight_messages // work.batch_messages))
-    trial = send(server, work, min(8, producers), 0.5, 400 * work.batch_messages)
-    count = trial["produced"] / trial["duration_s"] * seconds
-    return send(server, work, producers, warm_up_s, round(count))
+    """It sends an amount and not for a time, so the amount grows until a run is long enough."""
+    wanted = work.in_flight_messages // work.batch_messages
+    # It allows a lone partition only one.
+    producers = max(1, min(MAX_PRODUCERS if work.partitions > 1 else 1, wanted))
+    answer = send(server, work, min(8, producers), 0.5, 1000 * work.batch_messages)
+    count = answer["produced"] / answer["duration_s"] * seconds
+    for _ in range(4):
+        answer = send(server, work, producers, warm_up_s, round(count))
+        if answer["duration_s"] >= seconds / 2:
+            return answer
+        count *= seconds / max(answer["duration_s"], seconds / 8)
+    raise LoadError("its producers did not run together for long enough")

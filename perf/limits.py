@@ -1,6 +1,7 @@
 """What the machine can do with no broker in the way, measured with fio, sockperf and a bare socket."""
 
 import json
+import math
 import re
 import socket
 import subprocess
@@ -14,6 +15,8 @@ from rounds import Setup
 
 # A disk's speed drifts, so a limit that is older than this is measured again.
 FRESH_S = 45
+# No target sets a peer against a limit.
+FRESH_FOR_PEERS_S = 180
 PIECE_BYTES = 128 << 10
 PACED_WRITES_PER_S = 500
 
@@ -118,13 +121,14 @@ class Limits:
 
     def __init__(self, setup: Setup, taken: dict[str, list[float]]) -> None:
         self.setup, self.taken = setup, taken
-        self.stale_at: dict[str, float] = {}
+        self.taken_at: dict[str, float] = {}
 
-    def fresh(self, *names: str) -> dict[str, float]:
+    def fresh(self, *names: str, is_for_peer: bool = False) -> dict[str, float]:
         for name in names:
-            if time.monotonic() >= self.stale_at.get(name, 0):
+            age_s = time.monotonic() - self.taken_at.get(name, -math.inf)
+            if age_s >= (FRESH_FOR_PEERS_S if is_for_peer else FRESH_S):
                 self.taken.setdefault(name, []).append(KINDS[name][1](self.setup))
-                self.stale_at[name] = time.monotonic() + FRESH_S
+                self.taken_at[name] = time.monotonic()
         return {name: self.taken[name][-1] for name in names}
 
 

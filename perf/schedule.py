@@ -134,7 +134,8 @@ class Schedule:
     def try_one(self, run: Run, work: Workload, load: Load, meter: Meter) -> bool:
         say(f"  {work.label:<48}", end="")
         meter.await_quiet()
-        run.limits = self.limits.fresh(*limits_for(work))
+        is_peer = self.results.systems[run.system]["is_peer"]
+        run.limits = self.limits.fresh(*limits_for(work), is_for_peer=is_peer)
         try:
             run = measure(run, work, load, meter)
             say(

@@ -30,7 +30,7 @@ final class Run {
   private static final long SLEEP_SLACK_NS = 150_000;
 
   /** A broker that is slow gets a smaller backlog. */
-  private static final long FILL_NS = 20 * SECOND_NS;
+  private static final long FILL_NS = 10 * SECOND_NS;
 
   private static final long STUCK_NS = 60 * SECOND_NS;
   private static final int PREFETCH_BYTES = 2 << 20;
