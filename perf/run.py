@@ -75,7 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="also Geminga with these flags, as in --variant='--spin 50us'",
     )
     add("--rounds", type=positive, help="3, or 1 with --quick")
-    add("--seconds", type=positive, help="of each run: 4, or 2 with --quick")
+    add("--seconds", type=positive, help="of each run: 3, or 2 with --quick")
     add("--broker-cpus", type=cpus, default=allowed[:1], metavar="LIST", help="such as 0-3,8")
     add("--load-cpus", type=cpus, default=allowed[-1:], metavar="LIST")
     add(
@@ -201,7 +201,7 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, interrupt)
     out.mkdir(parents=True, exist_ok=True)
-    seconds, warm_up_s = (options.seconds or 2, 0.5) if options.quick else (options.seconds or 4, 2)
+    seconds, warm_up_s = (options.seconds or 2, 0.5) if options.quick else (options.seconds or 3, 2)
     with tempfile.TemporaryDirectory(
         prefix="geminga-perf-", dir=options.dir.resolve()
     ) as directory:

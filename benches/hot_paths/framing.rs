@@ -8,7 +8,7 @@ use criterion::{BenchmarkId, Criterion, Throughput};
 
 use crate::broker::Op;
 use crate::broker::rig::batch;
-use crate::model::Footprint;
+use crate::model::{Footprint, crc32c};
 use crate::protocol::native::client::Outbound;
 use crate::protocol::native::{Address, Encoder, server};
 
@@ -28,7 +28,7 @@ pub fn run(criterion: &mut Criterion) {
 
         group.throughput(Throughput::Bytes(body.len() as u64));
         group.bench_function(BenchmarkId::new("limit", &shape), |b| {
-            b.iter(|| crc32c::crc32c(black_box(&body)))
+            b.iter(|| crc32c(black_box(&body)))
         });
         group.bench_function(BenchmarkId::new("decode", &shape), |b| {
             b.iter(|| {

@@ -8,7 +8,7 @@ use super::*;
 use crate::log::{Answer, Cut, RecordView, Replay, Sizes};
 use crate::model::batch::MessageView;
 use crate::model::policy::Rules;
-use crate::model::{Footprint, SubscriptionType};
+use crate::model::{Footprint, SubscriptionType, crc32c};
 
 pub const PARTITION: PartitionId = PartitionId(7);
 pub const PRODUCER: u32 = 1_000_000;
@@ -58,7 +58,7 @@ pub fn batch<'a>(sequence: u64, keys: impl IntoIterator<Item = &'a [u8]>, payloa
     Batch {
         sequence,
         count,
-        checksum: crc32c::crc32c(&body),
+        checksum: crc32c(&body),
         deliver_at_ms: None,
         envelope: None,
         footprint: Footprint::of(&body),

@@ -13,7 +13,7 @@ use super::journal::{Decoder, Encoder};
 use crate::model::batch::MessageView;
 use crate::model::compression::Compression;
 use crate::model::pulsar::{Body, OpenBatch};
-use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, TrackId};
+use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, TrackId, crc32c};
 
 /// What one key costs while it is remembered, with the table half empty.
 pub const KEY_BYTES: usize = 64;
@@ -60,7 +60,7 @@ pub fn unwrap(mut entry: Entry) -> Option<(Entry, Remains)> {
     let mut body = &entry.body[..];
     let remains = Remains::take(&entry.header, &mut body)?;
     entry.body = entry.body.slice_ref(body);
-    entry.header.checksum = crc32c::crc32c(&entry.body);
+    entry.header.checksum = crc32c(&entry.body);
     Some((entry, remains))
 }
 
@@ -69,7 +69,7 @@ fn wrap(header: EntryHeader, track: TrackId, remains: Remains, body: &[u8]) -> (
     out.ranges(remains.kept.len(), remains.kept.iter().cloned());
     out.numbers([remains.is_unfinished.into()]);
     let body = Bytes::from([&out.bytes, body].concat());
-    let header = EntryHeader { track, producer: None, checksum: crc32c::crc32c(&body), ..header };
+    let header = EntryHeader { track, producer: None, checksum: crc32c(&body), ..header };
     (Entry { header, footprint: Footprint::of(&body), body }, remains.kept)
 }
 

@@ -10,10 +10,10 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use bytes::{Buf, BufMut};
-use crc32c::crc32c;
 
 use super::store::{Items, Store, StoreError, Writes};
 use crate::log::format::FORMAT_VERSION;
+use crate::model::crc32c;
 use crate::runtime::{files, replace_file, sync_directory};
 
 const MAGIC: &[u8; 4] = b"GMCT";

@@ -28,6 +28,9 @@ const MAX_SILENT_PINGS: u32 = 3;
 const INLINE_BYTES: usize = 2 * KIB;
 const MAX_SLICES: usize = 64;
 
+/// Takes a receipt's sequence number and first offset, on the connection's own task.
+pub type OnReceipt = Arc<dyn Fn(u64, Option<u64>) + Send + Sync>;
+
 #[derive(Default)]
 struct State {
     encoder: Encoder,
@@ -38,6 +41,7 @@ struct State {
     last_handle: u32,
     calls: HashMap<u64, oneshot::Sender<Reply>>,
     handles: HashMap<u32, mpsc::UnboundedSender<(u64, Reply)>>,
+    on_receipts: HashMap<u32, OnReceipt>,
     silent_pings: u32,
     /// Nobody has it any more: write what is left, and end.
     abandoned: bool,
@@ -56,6 +60,7 @@ impl Shared {
         state.last_request += 1;
         let request = if answered { state.last_request } else { 0 };
         if state.broken.is_none() {
+            let was_empty = state.tail.is_empty() && state.pieces.is_empty();
             match state.encoder.outbound(&mut state.tail, Address { request, handle }, outbound) {
                 Some(body) if body.len() > INLINE_BYTES => {
                     state.pieces.extend([state.tail.split().freeze(), body])
@@ -63,7 +68,9 @@ impl Shared {
                 Some(body) => state.tail.extend_from_slice(&body),
                 None => {}
             }
-            self.has_output.notify_one();
+            if was_empty {
+                self.has_output.notify_one();
+            }
         }
         request
     }
@@ -147,7 +154,11 @@ impl Connection {
             let handle = state.last_handle;
             state.handles.insert(handle, sender);
             self.shared.send(&mut state, handle, true, Outbound::Op(op));
-            Channel { was_closed: false, connection: self.clone(), handle, events }
+            Channel {
+                was_closed: false,
+                sender: Sender { connection: self.clone(), handle },
+                events,
+            }
         };
         match channel.next().await?.1 {
             Reply::Opened { generation, offset } => Ok((channel, generation, offset)),
@@ -164,21 +175,41 @@ impl Drop for Connection {
     }
 }
 
+/// The sending side of a handle.
+#[derive(Clone)]
+pub struct Sender {
+    pub connection: Arc<Connection>,
+    handle: u32,
+}
+
+impl Sender {
+    /// Returns the request number of the answer, if one is asked for.
+    pub fn send(&self, op: Op, answered: bool) -> u64 {
+        let shared = &self.connection.shared;
+        shared.send(&mut lock(&shared.state), self.handle, answered, Outbound::Op(op))
+    }
+}
+
 /// One handle. Every frame for it, answers included, comes through here in order. What can queue
 /// is bounded by the permits and the sends that its owner has outstanding.
 pub struct Channel {
-    pub connection: Arc<Connection>,
-    handle: u32,
+    pub sender: Sender,
     events: mpsc::UnboundedReceiver<(u64, Reply)>,
     /// The broker closed the handle, after every answer that it owed.
     pub was_closed: bool,
 }
 
 impl Channel {
-    /// Returns the request number of the answer, if one is asked for.
     pub fn send(&self, op: Op, answered: bool) -> u64 {
-        let shared = &self.connection.shared;
-        shared.send(&mut lock(&shared.state), self.handle, answered, Outbound::Op(op))
+        self.sender.send(op, answered)
+    }
+
+    /// Has receipts go straight there, which saves waking a task for each.
+    pub fn on_receipt(&self, take: OnReceipt) {
+        let mut state = lock(&self.sender.connection.shared.state);
+        if state.broken.is_none() {
+            state.on_receipts.insert(self.sender.handle, take);
+        }
     }
 
     /// The next frame and its request number. An error means that the handle is gone.
@@ -189,19 +220,17 @@ impl Channel {
                 Err(Error::from_wire(error))
             }
             Some(event) => Ok(event),
-            None => Err(self.connection.shared.why_broken()),
+            None => Err(self.sender.connection.shared.why_broken()),
         }
-    }
-
-    pub fn has_more(&self) -> bool {
-        !self.events.is_empty()
     }
 }
 
 impl Drop for Channel {
     fn drop(&mut self) {
         self.send(Op::Close, true);
-        lock(&self.connection.shared.state).handles.remove(&self.handle);
+        let mut state = lock(&self.sender.connection.shared.state);
+        state.handles.remove(&self.sender.handle);
+        state.on_receipts.remove(&self.sender.handle);
     }
 }
 
@@ -262,6 +291,12 @@ async fn read_loop(shared: &Shared, frames: &mut Frames) -> io::Result<String> {
             (_, _, None) => {}
             (0, 0, Some(Reply::Error(error))) => return Ok(error.refusal.message),
             (_, 0, Some(reply)) => _ = state.calls.remove(&request).map(|call| call.send(reply)),
+            (_, _, Some(Reply::Receipt { sequence, first_offset })) => {
+                let take = state.on_receipts.get(&handle).cloned();
+                // A producer's lock is taken before this one.
+                drop(state);
+                take.inspect(|take| take(sequence, first_offset));
+            }
             (_, _, Some(reply)) => {
                 _ = state.handles.get(&handle).map(|events| events.send((request, reply)))
             }

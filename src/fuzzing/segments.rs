@@ -8,7 +8,6 @@ use std::rc::Rc;
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
-use crc32c::{crc32c, crc32c_append};
 
 use super::{SEPARATOR, pieces};
 use crate::broker::rig::{OPTIONS, PARTITION, Rig, session};
@@ -19,7 +18,9 @@ use crate::log::format::{BLOCK_BYTES, GROUP_HEADER_BYTES};
 use crate::log::memory_disk::{Files, MemoryDisk};
 use crate::log::{self, Log, LogError, LogOptions, RESERVE, Record};
 use crate::model::policy::{Retention, Rules};
-use crate::model::{Entry, EntryHeader, Footprint, Layout, Now, SubscriptionType, TrackId};
+use crate::model::{
+    Entry, EntryHeader, Footprint, Layout, Now, SubscriptionType, TrackId, crc32c, crc32c_append,
+};
 
 const LOG: LogOptions = LogOptions {
     segment_bytes: 4 * BLOCK_BYTES as u64,

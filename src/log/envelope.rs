@@ -1,10 +1,10 @@
 //! The wrapping of files that are replaced whole: magic, version, length, checksum, contents.
 
 use bytes::{Buf, BufMut};
-use crc32c::{crc32c, crc32c_append};
 
 use super::error::{LogError, OnFile};
 use super::format::FORMAT_VERSION;
+use crate::model::{crc32c, crc32c_append};
 use crate::runtime::Disk;
 
 pub const HEADER_BYTES: usize = 20;

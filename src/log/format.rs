@@ -1,12 +1,11 @@
 //! The bytes of a segment: groups, and the records inside them. All integers are little-endian.
 
 use bytes::{Buf, BufMut};
-use crc32c::{crc32c, crc32c_append};
 
 use crate::model::compression::Compression;
 use crate::model::{
     Entry, EntryHeader, Layout, PartitionId, ProducerId, ProducerMark, PulsarLayout, RecordNumber,
-    TrackId,
+    TrackId, crc32c, crc32c_append,
 };
 
 pub const FORMAT_VERSION: u16 = 1;

@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 
 use bytes::{Buf, BufMut};
-use crc32c::crc32c;
 
 use super::error::LogError;
 use super::format::RecordView;
@@ -12,7 +11,7 @@ use super::index::{Reach, Row, Span};
 use super::manifest::{Segment, SegmentId, data_name, index_name, is_pack};
 use super::scan::Scanner;
 use super::{durable, envelope};
-use crate::model::TrackId;
+use crate::model::{TrackId, crc32c};
 use crate::runtime::Disk;
 
 const MAGIC: &[u8; 4] = b"GMIX";

@@ -13,6 +13,7 @@ use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
 
+use crate::model::crc32c;
 use crate::runtime::{Disk, File, IoFuture, ReadBytes};
 
 const SECTOR_BYTES: usize = 512;
@@ -198,7 +199,7 @@ impl MemoryDisk {
     pub fn with_files(files: Files) -> Self {
         let disk = Self::default();
         // Another disk's salts must not come again.
-        disk.randoms.set(files.values().map(|bytes| u64::from(crc32c::crc32c(bytes))).sum());
+        disk.randoms.set(files.values().map(|bytes| u64::from(crc32c(bytes))).sum());
         let inodes = files
             .into_iter()
             .map(|(name, bytes)| (name, Rc::new(Contents { bytes, synced: None }.into())));

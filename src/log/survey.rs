@@ -5,8 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crc32c::crc32c_append;
-
 use super::checkpoint::{self, Mark};
 use super::error::{LogError, OnFile};
 use super::format::{GROUP_HEADER_BYTES, GroupHeader, RecordView, Taken};
@@ -15,7 +13,7 @@ use super::manifest::{
     self, FIRST_PACK, Manifest, Segment, SegmentId, data_name, file_named, index_name, is_pack,
 };
 use super::scan::Scanner;
-use crate::model::{EntryHeader, RecordNumber};
+use crate::model::{EntryHeader, RecordNumber, crc32c_append};
 use crate::runtime::Disk;
 
 /// Told what a survey finds.

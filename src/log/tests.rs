@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::memory_disk::MemoryDisk;
 use super::*;
-use crate::model::{Clock, EntryHeader, Footprint, PartitionId};
+use crate::model::{Clock, EntryHeader, Footprint, PartitionId, crc32c};
 
 const OPTIONS: LogOptions = LogOptions {
     segment_bytes: 96 << 10,
@@ -150,7 +150,7 @@ impl Rig {
             append_time_ms: *next * 10,
             producer: None,
             deliver_at_ms: None,
-            checksum: crc32c::crc32c(&body),
+            checksum: crc32c(&body),
         };
         self.unacked.push_back((self.log.appended(), partition, body.clone()));
         self.log.append(

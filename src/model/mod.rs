@@ -2,6 +2,7 @@
 //! Nothing here does I/O or reads a clock.
 
 pub mod batch;
+mod checksum;
 pub mod compression;
 pub mod entry;
 pub mod error;
@@ -13,6 +14,7 @@ pub mod units;
 
 use std::fmt;
 
+pub use checksum::{crc32c, crc32c_append};
 pub use entry::{Entry, EntryHeader, Footprint, Layout, ProducerId, ProducerMark, PulsarLayout};
 pub use error::{ErrorCode, Refusal};
 pub use name::{NamespaceName, TopicName};

@@ -47,7 +47,8 @@ struct Phase {
 
 #[derive(Default)]
 struct Lane {
-    pending: RefCell<VecDeque<(PendingSend, u64)>>,
+    /// The last of each run of messages, with the run's time and its length.
+    pending: RefCell<VecDeque<(PendingSend, u64, u64)>>,
     filled: Notify,
 }
 
@@ -272,9 +273,18 @@ impl Run<'_> {
             if stamp_ns > now_ns {
                 self.wait_until(stamp_ns).await;
             }
-            for _ in 0..in_a_row {
-                self.send_one(producer, partition, &mut random[at..at + size], stamp_ns).await?;
+            for left in (0..in_a_row).rev() {
+                let payload = &mut random[at..at + size];
+                let pending = self.send_one(producer, partition, payload, stamp_ns).await?;
                 at = (at + size) % RANDOM_BYTES;
+                if left == 0 {
+                    let lane = &self.lanes[partition as usize];
+                    let mut queue = lane.pending.borrow_mut();
+                    if queue.is_empty() {
+                        lane.filled.notify_one();
+                    }
+                    queue.push_back((pending, stamp_ns, in_a_row));
+                }
             }
         }
         Ok(0)
@@ -286,21 +296,14 @@ impl Run<'_> {
         partition: u32,
         payload: &mut [u8],
         stamp_ns: u64,
-    ) -> Result<(), Failure> {
+    ) -> Result<PendingSend, Failure> {
         let number = self.sent.replace(self.sent.get() + 1);
         let covered: [u8; STAMP_BYTES] = *payload.first_chunk().expect("the size was checked");
         payload[..STAMP_BYTES]
             .copy_from_slice(&(u128::from(stamp_ns) << 64 | u128::from(number)).to_le_bytes());
         let pending = producer.enqueue(Outgoing::new(payload).partition(partition)).await?;
         payload[..STAMP_BYTES].copy_from_slice(&covered);
-
-        let lane = &self.lanes[partition as usize];
-        let mut queue = lane.pending.borrow_mut();
-        if queue.is_empty() {
-            lane.filled.notify_one();
-        }
-        queue.push_back((pending, stamp_ns));
-        Ok(())
+        Ok(pending)
     }
 
     async fn wait_until(&self, due_ns: u64) {
@@ -321,7 +324,7 @@ impl Run<'_> {
 
     async fn collect(&self, lane: &Lane) -> Result<Infallible, Failure> {
         loop {
-            let oldest = lane.pending.borrow().front().map(|(pending, _)| pending.clone());
+            let oldest = lane.pending.borrow().front().map(|(pending, ..)| pending.clone());
             let Some(oldest) = oldest else {
                 lane.filled.notified().await;
                 continue;
@@ -329,13 +332,13 @@ impl Run<'_> {
             oldest.receipt().await?;
             let (now_ns, mut queue, mut ack_ns) =
                 (self.now_ns(), lane.pending.borrow_mut(), self.ack_ns.borrow_mut());
-            while let Some((outcome, stamp_ns)) =
-                queue.front().and_then(|(pending, stamp_ns)| Some((pending.outcome()?, *stamp_ns)))
+            while let Some((pending, stamp_ns, count)) = queue.front()
+                && let Some(outcome) = pending.outcome()
             {
                 outcome?;
+                ack_ns.saturating_record_n(now_ns.saturating_sub(*stamp_ns), *count);
+                self.acked.set(self.acked.get() + count);
                 queue.pop_front();
-                ack_ns.saturating_record(now_ns.saturating_sub(stamp_ns));
-                self.acked.set(self.acked.get() + 1);
             }
             self.advanced.notify_one();
         }

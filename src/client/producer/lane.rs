@@ -12,12 +12,11 @@ use tokio::time::{Instant, sleep_until};
 use super::{Outcome, PendingSend, Shared, State};
 use crate::broker::{Batch, Op};
 use crate::catalog::Placement;
-use crate::client::connection::{Channel, Connection};
+use crate::client::connection::{Channel, Connection, Sender};
 use crate::client::pool::Backoff;
 use crate::client::{Error, ProducerOptions, lock};
 use crate::model::batch::{self, MessageView};
-use crate::model::{ErrorCode, Footprint};
-use crate::protocol::native::client::Reply;
+use crate::model::{ErrorCode, Footprint, crc32c};
 
 /// With this many batches on their way, the next leaves only when it is full. This is what batches
 /// under load with no linger timer.
@@ -45,12 +44,16 @@ pub struct Lane {
     filling: Option<(Header, Vec<u8>)>,
     /// Oldest first, until each has its outcome.
     sealed: VecDeque<Sealed>,
+    /// The present handle.
+    sender: Option<Sender>,
     /// How many of them have been sent on the present handle.
     sent: usize,
     next_sequence: u64,
     /// The size of the last batch, as a guess at the next.
     last_bytes: usize,
     wake: Arc<Notify>,
+    /// A receipt has come since the handle was opened.
+    has_worked: bool,
     /// Why it is not connected.
     trouble: Option<Error>,
     /// Why it never will be again.
@@ -63,6 +66,8 @@ impl Lane {
             partition,
             filling: None,
             sealed: VecDeque::new(),
+            sender: None,
+            has_worked: false,
             sent: 0,
             next_sequence: 0,
             last_bytes: 0,
@@ -86,10 +91,10 @@ impl Lane {
         if self.filling.as_ref().is_some_and(|(header, body)| {
             header.deliver_at_ms != deliver_at_ms || body.len() + size_bytes > options.batch_bytes
         }) {
-            self.seal();
+            self.send_full();
         }
+        let is_new = self.filling.is_none();
         let (header, body) = self.filling.get_or_insert_with(|| {
-            self.wake.notify_one();
             let outcome = Arc::new(Outcome {
                 partition: self.partition.index,
                 first_offset: Default::default(),
@@ -111,7 +116,10 @@ impl Lane {
         header.largest_bytes = header.largest_bytes.max(message.size_bytes());
         self.next_sequence += 1;
         if header.count >= options.batch_messages {
-            self.seal();
+            self.send_full();
+        } else if is_new && self.sealed.len() < EAGER_BATCHES {
+            // The task sends it, with whatever the caller adds before that gets to run.
+            self.wake.notify_one();
         }
         Ok(pending)
     }
@@ -121,11 +129,40 @@ impl Lane {
             self.last_bytes = body.len();
             self.sealed.push_back(Sealed {
                 header,
-                checksum: crc32c::crc32c(&body),
+                checksum: crc32c(&body),
                 body: body.into(),
                 exposed: 0,
             });
+        }
+    }
+
+    fn send_full(&mut self) {
+        self.seal();
+        self.send_sealed();
+        if self.sent < self.sealed.len() {
             self.wake.notify_one();
+        }
+    }
+
+    /// Sends the sealed batches if it is connected. It stops at one that the broker would refuse.
+    fn send_sealed(&mut self) {
+        let Some(sender) = &self.sender else { return };
+        for Sealed { header, body, checksum, exposed } in self.sealed.range_mut(self.sent..) {
+            if header.largest_bytes > sender.connection.max_message_bytes {
+                return;
+            }
+            let batch = Batch {
+                envelope: None,
+                sequence: header.sequence,
+                count: header.count,
+                checksum: *checksum,
+                deliver_at_ms: header.deliver_at_ms,
+                body: body.clone(),
+                footprint: Footprint::default(),
+            };
+            sender.send(Op::Send(batch), false);
+            *exposed += 1;
+            self.sent += 1;
         }
     }
 
@@ -205,7 +242,7 @@ async fn enforce_deadlines(shared: &Shared, index: usize) -> Infallible {
 }
 
 /// Returns only when the broker refuses for good.
-async fn stay_connected(shared: &Shared, index: usize) -> Error {
+async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
     let partition = lock(&shared.state).lanes[index].partition;
     let open = |connection: Arc<Connection>| async move {
         connection
@@ -216,11 +253,15 @@ async fn stay_connected(shared: &Shared, index: usize) -> Error {
     loop {
         let Err(error) = match shared.pool.on_shard(Some(shard), open).await {
             Ok((mut channel, ..)) => {
-                let lost = exchange(shared, index, &mut channel, &mut backoff).await;
+                let lost = exchange(shared, index, &mut channel).await;
                 // Nothing behind the last receipt of a handle that the broker closed was stored.
                 let lane = &mut lock(&shared.state).lanes[index];
                 let unstored = if channel.was_closed { lane.sent } else { 0 };
                 lane.sealed.iter_mut().take(unstored).for_each(|batch| batch.exposed -= 1);
+                lane.sender = None;
+                if lane.has_worked {
+                    backoff = Backoff::default();
+                }
                 lost
             }
             Err(error) => Err(error),
@@ -234,81 +275,60 @@ async fn stay_connected(shared: &Shared, index: usize) -> Error {
     }
 }
 
-/// Sends batches and takes receipts, until the handle is lost.
+/// Sends the batches that are not full, until the handle is lost. Full ones are sent by whoever fills them.
 async fn exchange(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     index: usize,
     channel: &mut Channel,
-    backoff: &mut Backoff,
 ) -> Result<Infallible, Error> {
+    // Weak, since the connection would otherwise keep alive the producer that keeps it alive.
+    let producer = Arc::downgrade(shared);
+    channel.on_receipt(Arc::new(move |sequence, first_offset| {
+        producer.upgrade().inspect(|shared| take_receipt(shared, index, sequence, first_offset));
+    }));
     let wake = {
         let mut state = lock(&shared.state);
-        state.max_message_bytes = channel.connection.max_message_bytes;
-        state.lanes[index].sent = 0;
-        state.lanes[index].wake.clone()
+        state.max_message_bytes = channel.sender.connection.max_message_bytes;
+        let lane = &mut state.lanes[index];
+        (lane.sender, lane.sent, lane.has_worked) = (Some(channel.sender.clone()), 0, false);
+        lane.wake.clone()
     };
     loop {
-        if !channel.has_more() {
-            send_due(shared, index, channel);
-        }
-        let (sequence, first_offset) = tokio::select! {
+        send_due(shared, index, channel.sender.connection.max_message_bytes);
+        tokio::select! {
             biased;
-            event = channel.next() => match event?.1 {
-                Reply::Receipt { sequence, first_offset } => (sequence, first_offset),
-                _ => continue,
-            },
-            () = wake.notified() => continue,
-        };
-        *backoff = Backoff::default();
-        let mut state = lock(&shared.state);
-        state.lanes[index].trouble = None;
-        // Any other receipt is for a batch that has reached its deadline.
-        if state.lanes[index]
-            .sealed
-            .front()
-            .is_some_and(|oldest| oldest.header.sequence == sequence)
-        {
-            state.settle(index, Ok(first_offset));
-            shared.settled.notify_waiters();
+            event = channel.next() => drop(event?),
+            () = wake.notified() => {}
         }
     }
 }
 
-fn send_due(shared: &Shared, index: usize, channel: &Channel) {
+fn take_receipt(shared: &Shared, index: usize, sequence: u64, first_offset: Option<u64>) {
     let mut state = lock(&shared.state);
-    let limit_bytes = channel.connection.max_message_bytes;
-    if state.lanes[index].sealed.len() < EAGER_BATCHES {
-        state.lanes[index].seal();
+    let lane = &mut state.lanes[index];
+    (lane.trouble, lane.has_worked) = (None, true);
+    // Any other receipt is for a batch that has reached its deadline.
+    if lane.sealed.front().is_some_and(|oldest| oldest.header.sequence == sequence) {
+        state.settle(index, Ok(first_offset));
+        shared.settled.notify_waiters();
     }
-    loop {
-        let lane = &mut state.lanes[index];
-        let Some(Sealed { header, body, checksum, exposed }) = lane.sealed.get_mut(lane.sent)
-        else {
-            return;
-        };
-        if header.largest_bytes > limit_bytes {
-            // The broker has restarted with a lower limit. Outcomes come in order, so wait for its turn.
-            if lane.sent == 0 {
-                let error = batch::too_large(header.largest_bytes, limit_bytes).into();
-                state.fail_lane(index, &error);
-                shared.settled.notify_waiters();
-            }
-            return;
-        }
-        let (sequence, count, footprint) = (header.sequence, header.count, Footprint::default());
-        channel.send(
-            Op::Send(Batch {
-                envelope: None,
-                sequence,
-                count,
-                checksum: *checksum,
-                deliver_at_ms: header.deliver_at_ms,
-                body: body.clone(),
-                footprint,
-            }),
-            false,
-        );
-        *exposed += 1;
-        lane.sent += 1;
+    let lane = &state.lanes[index];
+    if lane.sent < lane.sealed.len() || (lane.filling.is_some() && lane.sent < EAGER_BATCHES) {
+        lane.wake.notify_one();
+    }
+}
+
+fn send_due(shared: &Shared, index: usize, limit_bytes: usize) {
+    let mut state = lock(&shared.state);
+    let lane = &mut state.lanes[index];
+    if lane.sealed.len() < EAGER_BATCHES {
+        lane.seal();
+    }
+    lane.send_sealed();
+    // The broker has restarted with a lower limit. Outcomes come in order, so this waits for its turn.
+    if let Some(oldest) = lane.sealed.front().filter(|_| lane.sent == 0) {
+        let error = batch::too_large(oldest.header.largest_bytes, limit_bytes).into();
+        state.fail_lane(index, &error);
+        shared.settled.notify_waiters();
     }
 }

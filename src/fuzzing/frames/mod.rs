@@ -13,6 +13,7 @@ pub use seeds::seeds;
 
 use super::{find, pieces};
 use crate::model::batch::{MAX_BATCH_MESSAGES, MessageView};
+use crate::model::crc32c;
 use crate::protocol::native::client::{self, Reply};
 use crate::protocol::native::{FrameLimits, PREFIX_BYTES};
 use server::Server;
@@ -67,7 +68,7 @@ fn repair_native(frame: &mut [u8]) {
     prefix[..4].copy_from_slice(&(header.len() as u32).to_le_bytes());
     prefix[4..].copy_from_slice(&(body.len() as u32).to_le_bytes());
     if let Some(at) = find(header, &CHECKSUM_HERE) {
-        header[at..at + 4].copy_from_slice(&crc32c::crc32c(body).to_le_bytes());
+        header[at..at + 4].copy_from_slice(&crc32c(body).to_le_bytes());
     }
 }
 
@@ -78,7 +79,7 @@ fn repair_pulsar(frame: &mut [u8]) {
     prefix[..4].copy_from_slice(&(4 + rest.len() as u32).to_be_bytes());
     prefix[4..].copy_from_slice(&(command_bytes as u32).to_be_bytes());
     if let Some((head, entry)) = rest[command_bytes..].split_at_mut_checked(6) {
-        head[2..].copy_from_slice(&crc32c::crc32c(entry).to_be_bytes());
+        head[2..].copy_from_slice(&crc32c(entry).to_be_bytes());
     }
 }
 

@@ -13,7 +13,9 @@ use crate::broker::rig::{OPTIONS, Rig, session};
 use crate::broker::{Event, EventKind, PartitionSpec, Request, unknown_handle, unknown_partition};
 use crate::catalog::{Catalog, Change, Snapshot, Store, StoreError};
 use crate::model::policy::{Policies, TopicCreation};
-use crate::model::{Footprint, NamespaceName, Now, PartitionId, Refusal, TopicName, batch, pulsar};
+use crate::model::{
+    Footprint, NamespaceName, Now, PartitionId, Refusal, TopicName, batch, crc32c, pulsar,
+};
 use crate::protocol::native::client::{self, Reply};
 use crate::protocol::native::server::{self, Inbound};
 use crate::protocol::native::{Encoder, FrameLimits};
@@ -359,7 +361,7 @@ fn read_pulsar(mut bytes: &[u8]) -> usize {
         let mut frame = take_sized(&mut bytes);
         if let Body::Deliver(_) = Command::decode(take_sized(&mut frame)).unwrap().body.unwrap() {
             let (head, entry) = frame.split_at(6);
-            assert_eq!(head, [&PULSAR_MAGIC[..], &crc32c::crc32c(entry).to_be_bytes()].concat());
+            assert_eq!(head, [&PULSAR_MAGIC[..], &crc32c(entry).to_be_bytes()].concat());
             pulsar::Body::parse(entry).expect("a client can read every entry that it is sent");
             deliveries += 1;
         } else {

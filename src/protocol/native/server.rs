@@ -10,7 +10,7 @@ use crate::broker::terms::Place;
 use crate::broker::{Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, Subscribe};
 use crate::catalog::Resolved;
 use crate::model::{
-    Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch,
+    Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch, crc32c,
 };
 
 #[derive(Debug)]
@@ -44,7 +44,7 @@ pub fn decode(
     let (header, body) = open(frame)?;
     let (request, handle) = (header.request(), header.handle());
     let op = if let Some(send) = header.command_as_send() {
-        if crc32c::crc32c(&body) != send.checksum() {
+        if crc32c(&body) != send.checksum() {
             return Err(Refusal::malformed("a batch does not match its checksum"));
         }
         batch::check(&body, send.count(), max_message_bytes)?;

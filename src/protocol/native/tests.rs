@@ -6,7 +6,7 @@ use super::*;
 use crate::broker::rig::batch;
 use crate::broker::terms::Place;
 use crate::broker::{Delivery, Event, EventKind, FetchRequest, Op, Subscribe};
-use crate::model::{Clock, Footprint, PartitionId, ProducerId};
+use crate::model::{Clock, Footprint, PartitionId, ProducerId, crc32c};
 
 fn encode(request: u64, op: Op) -> Bytes {
     let mut out = BytesMut::new();
@@ -133,7 +133,7 @@ proptest! {
         edits.iter().for_each(|(at, byte)| frame[8 + at % (size - 8)] = *byte);
         let frame = Bytes::from(frame);
         if let Ok(Inbound::Request(crate::broker::Request { op: Op::Send(batch), .. })) = decode(&frame) {
-            prop_assert_eq!(crc32c::crc32c(&batch.body), batch.checksum);
+            prop_assert_eq!(crc32c(&batch.body), batch.checksum);
         }
         if let Err(refusal) = client::decode(&frame) {
             prop_assert!(!refusal.message.contains('\n'));

@@ -8,7 +8,7 @@ use super::{CHECKSUM_MAGIC, FRAME_SLACK_BYTES, put_command, wire};
 use crate::broker::Delivery;
 use crate::broker::terms::WholeEntry;
 use crate::model::batch::{MessageView, put_property};
-use crate::model::{Offset, pulsar};
+use crate::model::{Offset, crc32c, pulsar};
 
 /// The most that a MESSAGE frame adds to an entry that has no mask.
 pub(super) const DELIVERY_BYTES: usize = 100;
@@ -71,7 +71,7 @@ pub(super) fn one_by_one(
             put(&mut entry, &MessageView { key: None, properties: &properties, ..message });
         }
         let command = command(to, offset, delivery.redelivery_count, Vec::new())?;
-        put_head(&mut frames, command, crc32c::crc32c(&entry), entry.len());
+        put_head(&mut frames, command, crc32c(&entry), entry.len());
         frames.extend_from_slice(&entry);
     }
     Some(frames.into())

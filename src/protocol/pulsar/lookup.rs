@@ -13,7 +13,7 @@ use super::{Context, FRAME_SLACK_BYTES, code_of, need};
 use crate::catalog::{Change, Snapshot};
 use crate::model::error::quoted;
 use crate::model::units::MIB;
-use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName};
+use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName, crc32c};
 
 /// Nothing dials it. No resolver has the name, in case something tries.
 const SHARD_DOMAIN: &str = ".geminga.invalid:6650";
@@ -186,7 +186,7 @@ pub fn list_topics(list: wire::ListTopics, cx: &mut Context<'_>) -> Result<(), R
     let request = need(list.request, "GET_TOPICS_OF_NAMESPACE", "request_id")?;
     match names(&list, cx) {
         Ok(topics) => {
-            let hash = format!("{:08x}", crc32c::crc32c(topics.join(",").as_bytes()).swap_bytes());
+            let hash = format!("{:08x}", crc32c(topics.join(",").as_bytes()).swap_bytes());
             let changed = list.known_hash() != hash;
             let topics = if changed { topics } else { Vec::new() };
             cx.send(Body::TopicList(wire::TopicList {

@@ -18,7 +18,7 @@ use crate::broker::{Batch, EventKind, Op, Request};
 use crate::catalog::SchemaUse;
 use crate::model::batch::too_large;
 use crate::model::schema::Schema;
-use crate::model::{ErrorCode, Footprint, Refusal, TopicName, pulsar};
+use crate::model::{ErrorCode, Footprint, Refusal, TopicName, crc32c, pulsar};
 
 /// The most that each 64 messages of a batch add to a MESSAGE frame.
 const MASK_WORD_BYTES: usize = 11;
@@ -275,7 +275,7 @@ pub fn check(
 ) -> Result<Batch, Refusal> {
     let has_checksum = entry.len() >= 6 && entry.starts_with(&CHECKSUM_MAGIC);
     let claimed = has_checksum.then(|| (entry.get_u16(), entry.get_u32()).1);
-    let checksum = crc32c::crc32c(&entry);
+    let checksum = crc32c(&entry);
     if claimed.is_some_and(|claimed| claimed != checksum) {
         return Err(Refusal::new(ErrorCode::Damaged, "a message does not match its checksum"));
     }

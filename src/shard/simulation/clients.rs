@@ -10,7 +10,7 @@ use crate::broker::terms::Place;
 use crate::broker::{Batch, Event, EventKind, Op, Subscribe};
 use crate::model::batch::MessageView;
 use crate::model::{
-    ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, SubscriptionType,
+    ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, SubscriptionType, crc32c,
 };
 use crate::shard::message::Input;
 
@@ -108,8 +108,7 @@ impl World {
             }
             .encode(&mut body);
         }
-        let (checksum, body, count) =
-            (crc32c::crc32c(&body), Bytes::from(body), (end - sequence) as u32);
+        let (checksum, body, count) = (crc32c(&body), Bytes::from(body), (end - sequence) as u32);
         let footprint = Footprint::of(&body);
         self.tell(
             client,
