@@ -2,6 +2,8 @@
 //! above today's count. `cores.rs` has the copied bytes and the messages between cores.
 
 use std::fs;
+use std::process::Command;
+use std::sync::LazyLock;
 
 use geminga::client::{Outgoing, ProducerOptions, SubscriptionType};
 use rustix::process::Signal;
@@ -57,20 +59,27 @@ fn start_after(setup: impl FnOnce(&Broker) -> String) -> Broker {
     broker
 }
 
-/// From the table that glibc's libmemusage prints when a process exits.
+/// The path of the library that counts allocations.
+static COUNTER: LazyLock<String> = LazyLock::new(|| {
+    let library = format!("{}/allocations.so", env!("CARGO_TARGET_TMPDIR"));
+    let mut rustc = Command::new("rustc");
+    rustc.args(["--edition=2024", "--crate-type=cdylib", "-O", "-Dwarnings", "-o", &library]);
+    rustc.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/preload/allocations.rs"));
+    assert!(rustc.status().unwrap().success());
+    library
+});
+
 fn allocations_in(output: &str) -> u64 {
-    let calls = |name: &str| {
-        let (_, row) = output.rsplit_once(name).expect("libmemusage printed no table");
-        row.split_whitespace().find_map(|word| word.parse::<u64>().ok()).unwrap()
-    };
-    [" malloc|", "realloc|", " calloc|"].map(calls).iter().sum()
+    output.rsplit_once("allocations: ").expect("no count was printed").1.trim().parse().unwrap()
 }
 
 async fn allocations(traffic: Traffic, batches: u64) -> u64 {
-    let mut broker = start_after(|_| "export LD_PRELOAD=libmemusage.so".into());
+    let mut broker = start_after(|_| format!("export LD_PRELOAD='{}'", *COUNTER));
     drive(&broker, traffic, batches).await;
     broker.stop(Signal::TERM);
-    allocations_in(&broker.log())
+    let count = allocations_in(&broker.log());
+    assert!(count > 0, "the library counted nothing");
+    count
 }
 
 /// Of the core's own thread.
@@ -93,7 +102,7 @@ async fn system_calls(traffic: Traffic, batches: u64) -> u64 {
 }
 
 #[tokio::test]
-#[ignore = "needs glibc's libmemusage"]
+#[ignore = "needs glibc"]
 async fn a_batch_takes_few_allocations_however_many_messages_it_has() {
     for (traffic, most) in [
         (Traffic::Stored(1), 28.0),
@@ -118,7 +127,7 @@ async fn a_batch_takes_few_system_calls_and_pipelined_ones_share_them() {
 }
 
 #[test]
-#[ignore = "needs glibc's libmemusage"]
+#[ignore = "needs glibc"]
 fn the_client_allocates_for_batches_and_not_for_messages() {
     const MESSAGES: u64 = 200_000;
     let broker = Broker::start(1);
@@ -126,7 +135,7 @@ fn the_client_allocates_for_batches_and_not_for_messages() {
         "bench --size 100 --partitions 1 --rate 1 --duration 60s --backlog {}",
         100 * MESSAGES
     );
-    let output = broker.command(&words).env("LD_PRELOAD", "libmemusage.so").output().unwrap();
+    let output = broker.command(&words).env("LD_PRELOAD", &*COUNTER).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     let count = allocations_in(&String::from_utf8_lossy(&output.stderr));
     assert!(count < MESSAGES / 40, "{count} allocations");

@@ -214,7 +214,8 @@ impl Broker {
 
     pub fn stop(&mut self, signal: Signal) {
         self.process().signal(signal);
-        assert!(self.process.take().unwrap().wait().success());
+        let status = self.process.take().unwrap().wait();
+        assert!(status.success(), "it stopped with {status}");
     }
 
     pub fn url(&self) -> String {
