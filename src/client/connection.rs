@@ -190,8 +190,8 @@ impl Sender {
     }
 }
 
-/// One handle. Every frame for it, answers included, comes through here in order. What can queue
-/// is bounded by the permits and the sends that its owner has outstanding.
+/// One handle. Every frame for it but receipts, answers included, comes through here in order. What
+/// can queue is bounded by the permits and the sends that its owner has outstanding.
 pub struct Channel {
     pub sender: Sender,
     events: mpsc::UnboundedReceiver<(u64, Reply)>,

@@ -355,10 +355,11 @@ impl Writer {
         }
         // Each group pays for a sync. Two in flight keep the disk busy, so the rest of the depth
         // is only for large ones.
-        let full = self.queued_bytes + GROUP_HEADER_BYTES
+        let large = self.queued_bytes + GROUP_HEADER_BYTES
             >= self.options.commit_bytes.min(LARGE_GROUP_BYTES);
-        let depth = if full { self.options.commit_depth } else { self.options.commit_depth.min(2) };
-        self.flights.len() < depth && (full || self.due_ms <= now_ms)
+        let depth =
+            if large { self.options.commit_depth } else { self.options.commit_depth.min(2) };
+        self.flights.len() < depth && (large || self.due_ms <= now_ms)
     }
 
     /// How many records the next group takes, and its size.

@@ -50,7 +50,6 @@ pub struct CoreConfig {
     pub cache_bytes: usize,
     pub commit_bytes: usize,
     pub commit_depth: usize,
-
     pub spin: Duration,
 }
 

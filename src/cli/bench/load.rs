@@ -52,6 +52,16 @@ struct Lane {
     filled: Notify,
 }
 
+impl Lane {
+    fn push(&self, last: PendingSend, stamp_ns: u64, count: u64) {
+        let mut queue = self.pending.borrow_mut();
+        if queue.is_empty() {
+            self.filled.notify_one();
+        }
+        queue.push_back((last, stamp_ns, count));
+    }
+}
+
 struct Run<'a> {
     arguments: &'a Arguments,
     started: Instant,
@@ -278,12 +288,7 @@ impl Run<'_> {
                 let pending = self.send_one(producer, partition, payload, stamp_ns).await?;
                 at = (at + size) % RANDOM_BYTES;
                 if left == 0 {
-                    let lane = &self.lanes[partition as usize];
-                    let mut queue = lane.pending.borrow_mut();
-                    if queue.is_empty() {
-                        lane.filled.notify_one();
-                    }
-                    queue.push_back((pending, stamp_ns, in_a_row));
+                    self.lanes[partition as usize].push(pending, stamp_ns, in_a_row);
                 }
             }
         }

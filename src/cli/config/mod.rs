@@ -282,7 +282,6 @@ fn load_cores(sources: &Sources<'_>, allowed_cpus: &[usize]) -> Result<Vec<CoreC
             commit_bytes: setting!(sources, commit_size, core)
                 .unwrap_or(CoreConfig::default_commit_bytes(memory_bytes)),
             commit_depth: setting!(sources, commit_depth, core).unwrap_or(4),
-
             spin: setting!(sources, spin, core).unwrap_or(Duration::ZERO),
         };
         check_memory(sources, index, &config).map(|()| config)
