@@ -58,10 +58,12 @@ def send(server: Server, work: Workload, producers: int, warm_up_s: float, count
     # From here on every producer is past its login and its warm-up.
     began = max(times_of("messages per batch \\(each", log))
     seconds = min(times_of("finished sending", log)) - began
+    per_s = summary["total_throughput_messages_per_second"]
     return {
         "began_unix_s": began,
         "duration_s": seconds,
-        "produced": summary["total_throughput_messages_per_second"] * seconds,
+        "produced_per_s": per_s,
+        "produced": per_s * seconds,
         "unsent": 0,
         "ack_histogram_ns": stairs(summary),
         "e2e_histogram_ns": [],
@@ -73,8 +75,8 @@ def bench(server: Server, work: Workload, warm_up_s: float, seconds: float) -> A
     wanted = work.in_flight_messages // work.batch_messages
     # It allows a lone partition only one.
     producers = max(1, min(MAX_PRODUCERS if work.partitions > 1 else 1, wanted))
-    answer = send(server, work, min(8, producers), 0.5, 1000 * work.batch_messages)
-    count = answer["produced"] / answer["duration_s"] * seconds
+    trial = send(server, work, min(8, producers), 0.5, 1000 * work.batch_messages)
+    count = trial["produced_per_s"] * seconds
     for _ in range(4):
         answer = send(server, work, producers, warm_up_s, round(count))
         if answer["duration_s"] >= seconds / 2:

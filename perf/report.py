@@ -13,6 +13,7 @@ import storage
 import targets
 from results import Figure, Results, Run, cpu, latency, rate
 from rounds import spread, table
+from systems import GEMINGA
 from workload import Workload
 
 QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999, "p99.99": 0.9999}
@@ -64,6 +65,9 @@ def section(results: Results, label: str, work: Workload) -> str:
             rows.append(
                 [name, "failed" if failures else "not run", *[""] * (len(figures) - 1), note[2:]]
             )
+        if beside := results.of(GEMINGA.label, label, name):
+            cells = [spread(list(map(figure, beside))) for figure in figures.values()]
+            rows.append([f"{GEMINGA.label}, straight after it", *cells, saturated(beside, work)])
     terms = f"Subscriptions: {work.subscriptions}. In flight: up to {work.in_flight_messages:,}."
     terms += "" if work.rate else f" In a batch: {work.batch_messages:,}."
     plot = [f"![Percentiles]({slug(label)}.svg)"] * work.is_latency

@@ -18,6 +18,8 @@ class Run:
     system: str
     workload: str
     round: int
+    # For a run of Geminga's that came straight after a peer's, that peer.
+    beside: str = ""
     error: str = ""
     messages_per_s: float = 0
     bytes_per_s: float = 0
@@ -60,11 +62,12 @@ class Results:
     # What the other parts have found, by part and then by step.
     parts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def attempts(self, system: str, workload: str) -> list[Run]:
-        return [run for run in self.runs if (run.system, run.workload) == (system, workload)]
+    def attempts(self, system: str, workload: str, beside: str = "") -> list[Run]:
+        wanted = (system, workload, beside)
+        return [run for run in self.runs if (run.system, run.workload, run.beside) == wanted]
 
-    def of(self, system: str, workload: str) -> list[Run]:
-        return [run for run in self.attempts(system, workload) if not run.error]
+    def of(self, system: str, workload: str, beside: str = "") -> list[Run]:
+        return [run for run in self.attempts(system, workload, beside) if not run.error]
 
     def merged(self, system: str, workload: str, kind: str) -> Histogram:
         return merge(getattr(run, kind) for run in self.of(system, workload))

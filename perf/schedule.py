@@ -65,6 +65,16 @@ def limits_for(work: Workload) -> tuple[str, ...]:
     return () if work.backlog else ("sender_ns",) if work.subscriptions else ("fio",)
 
 
+def is_paired(system: System, work: Workload) -> bool:
+    """Whether a target rests on this row of this peer's alone, with no limit to go by.
+
+    A shared host can change its speed within minutes, so Geminga runs such a row again straight after it.
+    """
+    if not system.is_peer:
+        return False
+    return work.in_flight_messages == 1 if system.is_synced else work.is_peak
+
+
 def measure(run: Run, work: Workload, load: Load, meter: Meter) -> Run:
     with meter.sampling():
         answer = load(work, meter.setup.warm_up_s, meter.setup.seconds)
@@ -111,9 +121,9 @@ class Schedule:
                 if due:
                     turn = f"round {number + 1} of {self.rounds}, {place + 1} of {len(systems)}"
                     say(f"{time.strftime('%H:%M')} {turn}: {system.label}")
-                    self.take_turn(system, due, number)
+                    self.take_turn(system, due, number, pairs=GEMINGA in systems)
 
-    def take_turn(self, system: System, due: list[Workload], number: int) -> None:
+    def take_turn(self, system: System, due: list[Workload], number: int, *, pairs: bool) -> None:
         known = {"is_peer": system.is_peer, "is_synced": system.is_synced}
         self.results.systems.setdefault(system.label, known | {"absent": "it was cut short"})
         while due:
@@ -121,21 +131,34 @@ class Schedule:
                 with driven(system, self.setup) as (server, load):
                     self.results.systems[system.label] = known | {"config": server.describe()}
                     meter = Meter(self.setup, server.pids())
-                    # What a failure leaves behind would count against the next, so that gets a new broker.
-                    while due and self.try_one(
-                        Run(system.label, due[0].label, number), due.pop(0), load, meter
-                    ):
-                        pass
+                    while due:
+                        work = due.pop(0)
+                        if not self.try_one(
+                            Run(system.label, work.label, number), work, load, meter
+                        ):
+                            # What it has left behind would count against the next, so that gets a new broker.
+                            break
+                        if pairs and is_paired(system, work):
+                            meter.await_quiet()
+                            self.run_beside(system, work, number)
             except (Absent, RuntimeError, loads.LoadError) as error:
                 say(f"  not run: {error}")
                 self.results.systems[system.label]["absent"] = str(error).partition("\n")[0]
                 return
 
+    def run_beside(self, peer: System, work: Workload, number: int) -> None:
+        """The peer stays up and idle. This broker is gone before the peer's next row."""
+        setup = replace(self.setup, directory=self.setup.directory / "beside")
+        setup.directory.mkdir(exist_ok=True)
+        with driven(GEMINGA, setup) as (server, load):
+            run = Run(GEMINGA.label, work.label, number, beside=peer.label)
+            self.try_one(run, work, load, Meter(setup, server.pids()))
+
     def try_one(self, run: Run, work: Workload, load: Load, meter: Meter) -> bool:
-        say(f"  {work.label:<48}", end="")
+        say(f"  {'  Geminga beside it' if run.beside else work.label:<48}", end="")
         meter.await_quiet()
-        is_peer = self.results.systems[run.system]["is_peer"]
-        run.limits = self.limits.fresh(*limits_for(work), is_for_peer=is_peer)
+        is_for_peer = bool(run.beside) or self.results.systems[run.system]["is_peer"]
+        run.limits = self.limits.fresh(*limits_for(work), is_for_peer=is_for_peer)
         try:
             run = measure(run, work, load, meter)
             say(
@@ -154,6 +177,10 @@ class Schedule:
             half = int(float(f"{median(best, rate) / 2:.2g}"))
             work = replace(
                 self.results.workloads[STANDARD], name=HALF_PEAK, rate=half, subscriptions=1
+            )
+            # A report that is continued keeps the rate that it has.
+            work = next(
+                (one for one in self.results.workloads.values() if one.name == HALF_PEAK), work
             )
             self.run(
                 [one for one in systems if one.label in (GEMINGA.label, best[0].system)], [work]

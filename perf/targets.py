@@ -79,14 +79,9 @@ class Targets:
     ) -> Verdict:
         is_floor = figure is rate
         best = self.results.best_peer(label, figure, is_synced=is_synced, is_highest=is_floor)
-        verdict = judge(
-            label,
-            target,
-            ratios(self.ours(label), best, figure),
-            " times",
-            bound,
-            is_floor=is_floor,
-        )
+        beside = best and self.results.of(GEMINGA.label, label, best[0].system)
+        values = ratios(beside or self.ours(label), best, figure)
+        verdict = judge(label, target, values, " times", bound, is_floor=is_floor)
         verdict.measured += f" that of {best[0].system}" if verdict.is_met is not None else ""
         return verdict
 
@@ -99,11 +94,7 @@ class Targets:
             self.own(unbatched, "200,000/s", rate, "/s", 200_000, is_floor=True),
             self.fio(unbatched, 60),
         )
-        labels = [
-            label
-            for label, work in self.results.workloads.items()
-            if work.name in ("peak", "unbatched")
-        ]
+        labels = [label for label, work in self.results.workloads.items() if work.is_peak]
         for label in labels:
             yield either(
                 self.peer(label, "twice the best synced peer", rate, 2), self.fio(label, 85)

@@ -48,6 +48,10 @@ class Workload:
         return {"Ack": "ack"} | ({"End to end": "e2e"} if self.subscriptions else {})
 
     @property
+    def is_peak(self) -> bool:
+        return not (self.is_latency or self.subscriptions)
+
+    @property
     def is_latency(self) -> bool:
         return self.backlog == 0 and (self.rate > 0 or self.in_flight_messages == 1)
 

@@ -80,6 +80,17 @@ def test_a_target_goes_by_the_best_peer_and_is_not_known_without_one():
     assert twice_the_best().is_met is False
 
 
+def test_a_ratio_to_a_peer_uses_the_run_that_came_straight_after_it():
+    results, label = Results({}), "peak: 1 KiB, 16 partitions"
+    results.workloads[label] = workload.Workload("peak", 1024, 16, 128, 16_384)
+    for system, beside, cpu_us in [("Geminga", "", 9), ("peer", "", 4), ("Geminga", "peer", 1)]:
+        results.systems[system] = {"is_peer": system == "peer", "is_synced": system != "peer"}
+        results.runs.append(Run(system, label, 0, beside, cpu_us=cpu_us, limits={"fio": 1e9}))
+    verdict = next(one for one in targets.verdicts(results) if "half the CPU" in one.target)
+    assert verdict.measured == "0.25 times that of peer"
+    assert [run.cpu_us for run in results.of("Geminga", label)] == [9]
+
+
 def command(directory, *flags):
     (directory / "disk").mkdir(exist_ok=True)
     places = ["--dir", directory / "disk", "--out", directory / "out"]
