@@ -18,7 +18,7 @@ class Run:
     system: str
     workload: str
     round: int
-    # For a run of Geminga's that came straight after a peer's, that peer.
+    # For a run of Geminga's that came straight after another system's, that system.
     beside: str = ""
     error: str = ""
     messages_per_s: float = 0

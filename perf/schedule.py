@@ -66,12 +66,12 @@ def limits_for(work: Workload) -> tuple[str, ...]:
 
 
 def is_paired(system: System, work: Workload) -> bool:
-    """Whether a target rests on this row of this peer's alone, with no limit to go by.
+    """Whether a target rests on this row of this system's alone, with no limit to go by.
 
     A shared host can change its speed within minutes, so Geminga runs such a row again straight after it.
     """
     if not system.is_peer:
-        return False
+        return system.shards_per_cpu > 1 and work.is_peak
     return work.in_flight_messages == 1 if system.is_synced else work.is_peak
 
 

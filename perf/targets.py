@@ -57,6 +57,10 @@ class Targets:
     def ours(self, label: str) -> list[Run]:
         return self.results.of(GEMINGA.label, label)
 
+    def beside(self, system: str, label: str) -> list[Run]:
+        """Those that came straight after that system's, if there are any."""
+        return self.results.of(GEMINGA.label, label, system) or self.ours(label)
+
     def own(
         self,
         label: str,
@@ -79,8 +83,7 @@ class Targets:
     ) -> Verdict:
         is_floor = figure is rate
         best = self.results.best_peer(label, figure, is_synced=is_synced, is_highest=is_floor)
-        beside = best and self.results.of(GEMINGA.label, label, best[0].system)
-        values = ratios(beside or self.ours(label), best, figure)
+        values = ratios(self.beside(best[0].system, label), best, figure) if best else []
         verdict = judge(label, target, values, " times", bound, is_floor=is_floor)
         verdict.measured += f" that of {best[0].system}" if verdict.is_met is not None else ""
         return verdict
@@ -138,7 +141,8 @@ class Targets:
         yield self.own(
             fan_out, "CPU for a delivered byte 1.5 times a bare sender's", of_sender, " times", 1.5
         )
-        two = ratios(self.results.of(TWO_SHARDS.label, STANDARD), self.ours(STANDARD), cpu)
+        one_shard = self.beside(TWO_SHARDS.label, STANDARD)
+        two = ratios(self.results.of(TWO_SHARDS.label, STANDARD), one_shard, cpu)
         yield judge(STANDARD, "CPU on two shards 1.15 times that on one", two, " times", 1.15)
         idle = list(self.results.parts.get("idle", {}).values())
         for work, key, unit, most in [
