@@ -17,6 +17,9 @@ def merge(histograms: Iterable[Histogram]) -> Histogram:
 
 
 def quantile_us(histogram: Histogram, quantile: float) -> float:
+    """Infinite if nothing came in the time, as when a broker acks nothing while it drains a backlog."""
+    if not histogram:
+        return math.inf
     totals = list(itertools.accumulate(count for _, count in histogram))
     return histogram[bisect.bisect_left(totals, quantile * totals[-1])][0] / 1000
 

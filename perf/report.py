@@ -1,5 +1,6 @@
 """Writes a report from results: Markdown, a .hgrm file for each latency, and plots."""
 
+import math
 import re
 import statistics
 from pathlib import Path
@@ -132,7 +133,8 @@ def compare(old: Results, new: Results) -> str:
         for system in new.systems if old.workloads.get(label) == work else []:
             for name, figure in columns(work).items():
                 before, after = (list(map(figure, one.of(system, label))) for one in (old, new))
-                if before and after and not re.search(r"MB/s|p99\.", name):
+                is_known = before and after and all(map(math.isfinite, before + after))
+                if is_known and not re.search(r"MB/s|p99\.", name):
                     change = f"{statistics.median(after) / statistics.median(before) - 1:+.0%}"
                     is_apart = min(after) > max(before) or max(after) < min(before)
                     is_sure = is_apart and min(len(before), len(after)) > 1

@@ -1,5 +1,6 @@
 """What the measuring scripts share: where and how long to measure, and medians with a range."""
 
+import math
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,7 +30,10 @@ def spread(values: list[float], unit: str = "", digits: int | None = None) -> st
     median = statistics.median(values)
     if digits is None:
         digits = 0 if median >= 100 else 1 if median >= 10 else 2 if median >= 0.1 else 3
-    low, middle, high = (f"{value:,.{digits}f}" for value in (min(values), median, max(values)))
+    low, middle, high = (
+        "never" if math.isinf(value) else f"{value:,.{digits}f}"
+        for value in (min(values), median, max(values))
+    )
     return f"{middle}{unit} ({low} to {high})" if len(values) > 1 else f"{middle}{unit}"
 
 

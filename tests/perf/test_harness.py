@@ -15,6 +15,7 @@ sys.path.insert(0, str(PERF))
 
 import histograms
 import processes
+import report
 import targets
 import workload
 from results import Results, Run
@@ -89,6 +90,16 @@ def test_a_ratio_to_a_peer_uses_the_run_that_came_straight_after_it():
     verdict = next(one for one in targets.verdicts(results) if "half the CPU" in one.target)
     assert verdict.measured == "0.25 times that of peer"
     assert [run.cpu_us for run in results.of("Geminga", label)] == [9]
+
+
+def test_a_drain_during_which_nothing_was_acked_keeps_its_row(tmp_path):
+    (work,) = workload.read_all([write(tmp_path, 'backlog = "1M"\nrate = 10\nsubscriptions = 1')])
+    results = Results({}, workloads={work.label: work})
+    results.systems["peer"] = {"is_peer": True, "is_synced": True, "config": ""}
+    busy = {"broker": 1, "load": 0, "disk": 0}
+    results.runs.append(Run("peer", work.label, 0, messages_per_s=500, cpu_us=2, busy=busy))
+    assert "| peer | 500 | 0.000 | never | 2.00 | broker (" in report.markdown(results)
+    assert "Ack p99" not in report.compare(results, results)
 
 
 def command(directory, *flags):
