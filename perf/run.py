@@ -2,7 +2,7 @@
 """Measures Geminga beside other brokers and this machine's limits, and writes a report.
 
   perf/run.py --quick                    Geminga alone, in two minutes
-  perf/run.py                            everything, in about two and a half hours
+  perf/run.py                            everything, in two and a half to four hours
   perf/run.py --system geminga --system kafka --workload mine.toml
   perf/run.py --compare OLD NEW          two reports, side by side
 
