@@ -58,7 +58,7 @@ impl Broker {
             let message = format!("{topic} has an exclusive producer; wait for it to go");
             return Err(Refusal::new(ErrorCode::InUse, message));
         }
-        Ok(())
+        self.check_quotas(id)
     }
 
     pub(super) fn open_named_producer(

@@ -91,9 +91,17 @@ impl Broker {
             }
             subscription.cursor.ack(range.clone());
         }
+        if let Some(partition) = self.partitions.get_mut(&subscription.partition) {
+            if let Some(dispatcher) = &mut subscription.dispatcher {
+                dispatcher.report_unacked(&mut partition.tally);
+                frees_messages |= dispatcher.retry.is_waiting();
+            }
+            if subscription.durable {
+                self.reviews.touch(subscription.partition, &mut partition.review);
+                self.quotas.cursor_moved(subscription.partition, partition, false);
+            }
+        }
         if subscription.durable {
-            let partition = subscription.partition;
-            self.touch(partition);
             self.append(Change::Ack { id, ranges }.into());
         }
         if frees_messages {

@@ -1,5 +1,6 @@
 //! Entries in memory for consumers: those just committed, as slices of the buffers that they
-//! arrived in, and those read back from disk. The oldest go first when it is full.
+//! arrived in, and those read back from disk. When it is full, the tenant with the most for its weight
+//! loses its oldest.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::{BTreeMap, VecDeque, btree_map};
@@ -9,6 +10,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::Delivery;
+use crate::model::fair::Share;
 use crate::model::pulsar::Converted;
 use crate::model::{Entry, Layout, Offset, TrackId};
 
@@ -17,8 +19,11 @@ const ENTRY_OVERHEAD_BYTES: usize = 256;
 
 /// Converted between two calls of [`Cache::shrink`], give or take an entry, so that a call is short.
 const CONVERSION_BYTES: usize = 1 << 20;
+/// With so many, the empty ones are not kept for their tenants.
+const MANY_SHELVES: usize = 64;
 
 pub struct Cached {
+    tenant: u32,
     entry: Entry,
     /// The track has nothing from here up to the entry.
     from: Offset,
@@ -82,15 +87,22 @@ impl Readable<'_> {
 /// Keyed by the offset after the entry's last, so that one forward search finds an offset's entry.
 type Key = (TrackId, Offset);
 
+/// One tenant's part.
+#[derive(Default)]
+struct Shelf {
+    weight: u32,
+    /// Oldest first. It may still name entries that were discarded, but not first.
+    order: VecDeque<Key>,
+    size_bytes: Cell<usize>,
+}
+
 pub struct Cache {
     entries: BTreeMap<Key, Cached>,
-    /// Oldest first. It may still name entries that were discarded.
-    order: VecDeque<Key>,
-    /// How many entries are slices of each buffer. A buffer counts once, and in full.
-    buffers: HashMap<usize, usize>,
-    held_bytes: usize,
-    max_bytes: usize,
-    converted_bytes: Cell<usize>,
+    shelves: HashMap<u32, Shelf>,
+    /// How many entries of a tenant are slices of each buffer. A buffer counts once for it, and in full.
+    buffers: HashMap<(usize, u32), usize>,
+    size_bytes: Cell<usize>,
+    pub max_bytes: usize,
     /// The work of converting since the last shrink.
     converted_lately_bytes: Cell<usize>,
     max_converted_bytes: usize,
@@ -100,45 +112,73 @@ impl Cache {
     pub fn new(max_bytes: usize, max_converted_bytes: usize) -> Self {
         Self {
             entries: BTreeMap::new(),
-            order: VecDeque::new(),
+            shelves: HashMap::default(),
             buffers: HashMap::default(),
-            held_bytes: 0,
+            size_bytes: Cell::new(0),
             max_bytes,
-            converted_bytes: Cell::new(0),
             converted_lately_bytes: Cell::new(0),
             max_converted_bytes,
         }
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.held_bytes + self.converted_bytes.get() + self.order.len() * size_of::<Key>()
+        self.size_bytes.get()
     }
 
-    pub fn is_half_empty(&self) -> bool {
+    fn count(&self, tenant: u32, change: isize) {
+        for size_bytes in [&self.size_bytes, &self.shelves[&tenant].size_bytes] {
+            size_bytes.update(|size_bytes| size_bytes.wrapping_add_signed(change));
+        }
+    }
+
+    /// Whether it is, or else the tenant has under half of its part.
+    pub fn is_half_empty(&self, share: Share) -> bool {
+        let others = self
+            .shelves
+            .iter()
+            .filter(|(tenant, shelf)| **tenant != share.tenant && shelf.size_bytes.get() > 0);
+        let weights = || {
+            others.map(|(_, shelf)| shelf.weight as usize).sum::<usize>() + share.weight as usize
+        };
+        let own_bytes = self.shelves.get(&share.tenant).map_or(0, |shelf| shelf.size_bytes.get());
         self.size_bytes() < self.max_bytes / 2
+            || own_bytes < self.max_bytes / 2 / weights() * share.weight as usize
     }
 
     /// Adds an entry, which stays at least until the next [`Cache::shrink`].
-    pub fn insert(&mut self, entry: Entry) {
-        self.insert_compacted(entry.header.first_offset, entry, Box::default());
+    pub fn insert(&mut self, share: Share, entry: Entry) {
+        self.insert_compacted(share, entry.header.first_offset, entry, Box::default());
     }
 
     /// The same, for an entry that has only the offsets `kept`, and is its track's first from `from` on.
-    pub fn insert_compacted(&mut self, from: Offset, entry: Entry, kept: Box<[Range<Offset>]>) {
-        let key = (entry.header.track, entry.header.offsets().end);
+    pub fn insert_compacted(
+        &mut self,
+        share: Share,
+        from: Offset,
+        entry: Entry,
+        kept: Box<[Range<Offset>]>,
+    ) {
+        let (key, tenant) = ((entry.header.track, entry.header.offsets().end), share.tenant);
         match self.entries.entry(key) {
             btree_map::Entry::Occupied(known) => {
                 let known = known.into_mut();
                 known.from = known.from.min(from);
             }
             btree_map::Entry::Vacant(slot) => {
-                let slices = self.buffers.entry(entry.footprint.buffer).or_default();
-                self.held_bytes += ENTRY_OVERHEAD_BYTES
+                let slices = self.buffers.entry((entry.footprint.buffer, tenant)).or_default();
+                let size_bytes = ENTRY_OVERHEAD_BYTES
+                    + size_of::<Key>()
                     + size_of_val(&*kept)
                     + if *slices == 0 { entry.footprint.size_bytes } else { 0 };
                 *slices += 1;
-                slot.insert(Cached { entry, from, kept, converted: OnceCell::new() });
-                self.order.push_back(key);
+                slot.insert(Cached { tenant, entry, from, kept, converted: OnceCell::new() });
+                if self.shelves.len() >= MANY_SHELVES && !self.shelves.contains_key(&tenant) {
+                    self.shelves.retain(|_, shelf| !shelf.order.is_empty());
+                }
+                let shelf = self.shelves.entry(tenant).or_default();
+                shelf.weight = share.weight;
+                shelf.order.push_back(key);
+                self.count(tenant, size_bytes as isize);
             }
         }
     }
@@ -160,7 +200,7 @@ impl Cache {
         };
         let converted = cached.converted.get_or_init(|| {
             let converted = Box::new(Converted::new(cached, self.max_converted_bytes));
-            self.converted_bytes.update(|held| held + converted.size_bytes());
+            self.count(cached.tenant, converted.size_bytes() as isize);
             // A failure may have decompressed a lot, and has little to show for it.
             let most =
                 layout.compression.most_from(cached.body.len()).min(self.max_converted_bytes);
@@ -169,6 +209,10 @@ impl Cache {
             converted
         });
         Readable { entry: &converted.entry, converted: Some(converted) }
+    }
+
+    pub fn converted_lately_bytes(&self) -> usize {
+        self.converted_lately_bytes.get()
     }
 
     pub fn has_converted_enough(&self) -> bool {
@@ -184,28 +228,38 @@ impl Cache {
 
     pub fn shrink(&mut self) {
         self.converted_lately_bytes.set(0);
-        while let Some(&oldest) = self.order.front()
-            && (self.size_bytes() > self.max_bytes || !self.entries.contains_key(&oldest))
-        {
-            self.order.pop_front();
+        while self.size_bytes() > self.max_bytes {
+            let used =
+                self.shelves.values().filter_map(|shelf| Some((shelf, *shelf.order.front()?)));
+            let fullest = used.max_by_key(|(shelf, oldest)| {
+                (shelf.size_bytes.get() / shelf.weight as usize, *oldest)
+            });
+            let Some((_, oldest)) = fullest else { return };
             self.remove(oldest);
         }
     }
 
     fn remove(&mut self, key: Key) {
-        let Some(Cached { entry: Entry { footprint, .. }, kept, converted, .. }) =
-            self.entries.remove(&key)
-        else {
-            return;
-        };
-        *self.converted_bytes.get_mut() -= converted.get().map_or(0, |one| one.size_bytes());
-        self.held_bytes -= ENTRY_OVERHEAD_BYTES + size_of_val(&*kept);
-        let slices =
-            self.buffers.get_mut(&footprint.buffer).expect("every entry's buffer is counted");
+        let Cached { tenant, entry: Entry { footprint, .. }, kept, converted, .. } =
+            self.entries.remove(&key).expect("only what is there is removed");
+        let mut size_bytes = ENTRY_OVERHEAD_BYTES
+            + size_of_val(&*kept)
+            + converted.get().map_or(0, |one| one.size_bytes());
+        let slices = self
+            .buffers
+            .get_mut(&(footprint.buffer, tenant))
+            .expect("every entry's buffer is counted");
         *slices -= 1;
         if *slices == 0 {
-            self.buffers.remove(&footprint.buffer);
-            self.held_bytes -= footprint.size_bytes;
+            self.buffers.remove(&(footprint.buffer, tenant));
+            size_bytes += footprint.size_bytes;
         }
+        let order = &mut self.shelves.get_mut(&tenant).expect("every entry has a shelf").order;
+        let is_gone =
+            |key: &mut Key| self.entries.get(key).is_none_or(|entry| entry.tenant != tenant);
+        while order.pop_front_if(is_gone).is_some() {
+            size_bytes += size_of::<Key>();
+        }
+        self.count(tenant, -(size_bytes as isize));
     }
 }

@@ -235,7 +235,7 @@ impl Broker {
             && let Some(Some(offsets)) =
                 self.change_delays(id, |delays| delays.take_due(now.unix_ms))
         {
-            let tasks = &self.partitions[&id].tasks;
+            let (tasks, share) = (&self.partitions[&id].tasks, self.share_of(id));
             work += 1 + tasks.len();
             for task in tasks {
                 if let Task::Subscription(id) = task
@@ -244,7 +244,7 @@ impl Broker {
                     && dispatcher.release(offsets.clone(), &subscription.cursor)
                     && self.busy.insert(*task)
                 {
-                    self.runnable.push_back(*task);
+                    self.runnable.push_back(share, *task);
                 }
             }
         }

@@ -1,5 +1,6 @@
 //! Reading without a subscription: fetch from an offset with a long poll, and find an offset by time.
 
+use super::allowance::{self, Allowance, Retry};
 use super::cache::Readable;
 use super::dispatch::Bookmark;
 use super::tasks::Errand;
@@ -12,6 +13,8 @@ use crate::model::{Clock, ErrorCode, Now, Offset, PartitionId, Refusal, TrackId,
 const MAX_FETCHES_PER_SESSION: usize = 10_000;
 
 const MAX_WAIT_MS: u32 = 60_000;
+/// How long past its own wait a fetch waits for a rate, before it is answered with nothing.
+const RATE_WAIT_MS: u64 = 1000;
 const MAX_RUNS: usize = 1024;
 /// How long after a fetch new entries are kept in memory for the next one.
 const KEEP_FOR_MS: u64 = 10_000;
@@ -20,6 +23,7 @@ pub struct Fetch {
     pub(super) call: Call,
     pub request: FetchRequest,
     deadline_ms: u64,
+    retry: Retry,
 }
 
 impl Broker {
@@ -63,7 +67,7 @@ impl Broker {
         partition.tasks.insert(Task::Fetch(id));
         partition.fetched_until_ms = partition.fetched_until_ms.max(deadline_ms + KEEP_FOR_MS);
         self.outlet.fetches(call.session).insert(id);
-        self.fetches.insert(id, Fetch { call, request, deadline_ms });
+        self.fetches.insert(id, Fetch { call, request, deadline_ms, retry: Retry::default() });
         self.timers.insert((deadline_ms, Task::Fetch(id)));
         self.wake(Task::Fetch(id));
         Ok(())
@@ -81,16 +85,23 @@ impl Broker {
 
     /// Returns the partition that it read.
     pub(super) fn run_fetch(&mut self, id: u64, now: Now) -> Option<PartitionId> {
-        let &Fetch { call, mut request, deadline_ms } = self.fetches.get(&id)?;
-        let Partition { holdings, committed: end_offset, .. } =
-            &**self.partitions.get(&request.partition)?;
-        let (task, track, end_offset) = (Task::Fetch(id), holdings.track, *end_offset);
+        let &Fetch { call, mut request, deadline_ms, .. } = self.fetches.get(&id)?;
+        let partition = self.partitions.get(&request.partition)?;
+        let (holdings, share) = (&partition.holdings, partition.share());
+        let (task, track, end_offset) = (Task::Fetch(id), holdings.track, partition.committed);
+        let given = Allowance::of(partition, None, self.is_contended, now);
         request.offset = holdings.next_kept(request.offset);
         if request.offset == end_offset {
             if now.steady_ms < deadline_ms {
                 return None;
             }
-        } else if !self.outlet.has_room(call.session, task) {
+        } else if given.is_spent() {
+            if now.steady_ms < deadline_ms + RATE_WAIT_MS {
+                let at_ms = self.fetches.get_mut(&id)?.retry.miss(given, id, now);
+                self.timers.extend(at_ms.map(|at_ms| (at_ms, task)));
+                return None;
+            }
+        } else if !self.outlet.has_room(call.session, share, task) {
             return None;
         } else if self.cache.get(track, request.offset).is_none() {
             self.read(task, request.partition, track, request.offset..Offset::MAX);
@@ -98,10 +109,15 @@ impl Broker {
         }
 
         let (mut runs, mut cost_bytes, mut left) = (Vec::new(), 0, request);
+        left.max_messages = given.messages.min(left.max_messages.into()) as u32;
+        left.max_bytes = given.size_bytes.min(left.max_bytes.into()) as u32;
+        let before = (self.outlet.messages_out, self.outlet.delivered_bytes);
         while runs.len() < MAX_RUNS
+            && !given.is_spent()
             && left.offset < end_offset
             && (runs.is_empty()
-                || self.outlet.has_room(call.session, task) && !self.cache.has_converted_enough())
+                || self.outlet.has_room(call.session, share, task)
+                    && !self.cache.has_converted_enough())
             && let Some(entry) =
                 self.cache.get(track, left.offset).map(|found| self.cache.readable(found))
             && let Some(run) = take_run(entry, &mut left, runs.is_empty())
@@ -114,6 +130,8 @@ impl Broker {
             );
             runs.push(run);
         }
+        let sent = (self.outlet.messages_out - before.0, self.outlet.delivered_bytes - before.1);
+        allowance::pay(&self.partitions[&request.partition], None, self.options.core, sent, now);
         self.remove_fetch(id);
         let fetched = EventKind::Fetched { runs, next_offset: left.offset, end_offset };
         self.outlet.send(call.session, Event { cost_bytes, ..call.event(fetched) });
@@ -178,7 +196,7 @@ impl Broker {
 #[derive(Clone, Copy)]
 pub struct Locate {
     call: Call,
-    partition: PartitionId,
+    pub partition: PartitionId,
     clock: Clock,
     time_ms: u64,
     /// An answer counts only if it is below this.

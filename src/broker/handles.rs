@@ -4,6 +4,7 @@ use super::{
     AdminOp, AfterCommit, Broker, Call, Event, EventKind, Handle, Op, Request, SessionId,
     unknown_handle,
 };
+use crate::model::fair::Share;
 use crate::model::{ErrorCode, Now, Refusal};
 
 impl Broker {
@@ -12,12 +13,21 @@ impl Broker {
         self.act_or_defer(Call { session, request: id, handle }, op, now);
     }
 
+    /// The tenant of a producer.
+    pub fn share_of_handle(&self, session: SessionId, handle: u32) -> Share {
+        match self.handles.get(&(session, handle)) {
+            Some(Handle::Producer(partition, _)) => self.share_of(*partition),
+            _ => Share::default(),
+        }
+    }
+
     pub(super) fn act(&mut self, call: Call, op: Op, now: Now) {
         let opens = op.opens_handle();
         let present = match &op {
             Op::Admin(_, AdminOp::Move(_)) => Ok(()),
             op => op.partition().map_or(Ok(()), |id| self.check_present(id)),
         };
+        self.quotas.set_time(now.unix_ms);
         let outcome = match op {
             _ if let Err(refusal) = present => Err(refusal),
             _ if opens && self.handles.len() >= self.options.max_handles => {

@@ -4,6 +4,7 @@
 mod access;
 mod acks;
 mod admin;
+mod allowance;
 mod cache;
 mod checkpoint;
 mod compaction;
@@ -20,6 +21,7 @@ mod moves;
 mod outlet;
 mod partition;
 mod produce;
+mod quota;
 mod request;
 mod restore;
 mod retention;
@@ -52,6 +54,7 @@ pub use stats::{ConsumerStats, PartitionStats, SubscriptionStats};
 
 use crate::log::{LogError, Query, Record};
 
+use crate::model::fair::{FairQueue, Rivalry, Share};
 use crate::model::{
     Entry, ErrorCode, Now, Offset, PartitionId, ProducerId, RecordNumber, Refusal, TrackId,
 };
@@ -61,6 +64,7 @@ use cursor::Cursor;
 use deferred::Deferred;
 use moves::{Arrival, Returning};
 use partition::Partition;
+use quota::Quotas;
 use retention::Reviews;
 use tasks::{Errand, Read};
 
@@ -72,9 +76,13 @@ use terms::Properties;
 
 /// Tasks run by one call of [`Broker::dispatch`], so that a call is short.
 const TASKS_PER_CALL: usize = 64;
+/// What running a task costs beyond what it delivers, as if in bytes.
+const TASK_COST: u64 = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub struct BrokerOptions {
+    /// The one that runs it.
+    pub core: usize,
     /// For entries kept in memory for consumers.
     pub cache_bytes: usize,
     /// For deliveries that wait to be written to their sockets.
@@ -105,6 +113,8 @@ pub struct BrokerCounters {
     pub messages_out: u64,
     /// Acked by a TTL, counted for each subscription.
     pub expired_messages: u64,
+    /// Acked by a backlog quota, likewise.
+    pub evicted_messages: u64,
     /// Message bytes that went out as slices of the buffers that they arrived or were read in.
     pub delivered_bytes: u64,
     /// Message bytes read back from disk, and copied once for it.
@@ -180,7 +190,9 @@ enum Handle {
 }
 
 enum AfterCommit {
-    Publish(Entry),
+    /// With its size in the log.
+    Publish(Entry, u64),
+    Review(PartitionId),
     Send(SessionId, Event),
     Wake(Task),
     Command(LogCommand),
@@ -204,6 +216,7 @@ pub struct Broker {
     delays_at_ms: Option<u64>,
     has_due_delays: bool,
     reviews: Reviews,
+    quotas: Quotas,
     compactions: Compactions,
     arrivals: HashMap<PartitionId, Arrival>,
     /// Partitions that have moved to another shard since the start.
@@ -223,12 +236,15 @@ pub struct Broker {
     waiting: VecDeque<(RecordNumber, AfterCommit)>,
     commands: VecDeque<LogCommand>,
 
-    runnable: VecDeque<Task>,
+    runnable: FairQueue<Task>,
+    rivalry: Rivalry,
+    /// Whether tenants compete for the core, on this shard or another.
+    is_contended: bool,
     /// The tasks that are runnable or are waiting for a read, and so need no waking.
     busy: foldhash::HashSet<Task>,
     reads: HashMap<(TrackId, Offset), Read>,
     /// Queries that wait for their turn at the disk, and how many have it.
-    queries: VecDeque<Query>,
+    queries: FairQueue<Query>,
     queries_asked: usize,
     options: BrokerOptions,
     cache: Cache,
@@ -250,6 +266,7 @@ impl Broker {
             delays_at_ms: None,
             has_due_delays: false,
             reviews: Reviews::default(),
+            quotas: Quotas::default(),
             compactions: Compactions::default(),
             arrivals: HashMap::default(),
             departed: Default::default(),
@@ -263,10 +280,12 @@ impl Broker {
             committed: 0,
             waiting: VecDeque::new(),
             commands: VecDeque::new(),
-            runnable: VecDeque::new(),
+            runnable: FairQueue::default(),
+            rivalry: Rivalry::default(),
+            is_contended: false,
             busy: Default::default(),
             reads: HashMap::default(),
-            queries: VecDeque::new(),
+            queries: FairQueue::default(),
             queries_asked: 0,
             options,
             cache: Cache::new(options.cache_bytes, options.max_converted_bytes),
@@ -286,7 +305,8 @@ impl Broker {
         self.committed = committed;
         while let Some((_, next)) = self.waiting.pop_front_if(|(record, _)| *record <= committed) {
             match next {
-                AfterCommit::Publish(entry) => self.publish(entry, now),
+                AfterCommit::Publish(entry, size_bytes) => self.publish(entry, size_bytes, now),
+                AfterCommit::Review(id) => self.touch(id),
                 AfterCommit::Send(session, event) => self.outlet.send(session, event),
                 AfterCommit::Wake(task) => self.wake(task),
                 AfterCommit::Command(command) => self.commands.push_back(command),
@@ -299,6 +319,22 @@ impl Broker {
         self.paused = reason;
     }
 
+    /// The core has another shard to divide its memory with.
+    pub fn handle_options(&mut self, options: BrokerOptions) {
+        (self.cache.max_bytes, self.outlet.max_bytes) = (options.cache_bytes, options.send_bytes);
+        self.options = options;
+    }
+
+    /// While tenants compete for the core, turns are short and few reads are at the disk.
+    pub fn handle_contention(&mut self, is_contended: bool) {
+        self.is_contended = is_contended;
+    }
+
+    /// Which tenants have had messages taken or delivered.
+    pub fn rivalry(&self) -> Rivalry {
+        self.rivalry
+    }
+
     /// Delivers what can be delivered, for a bounded time. Returns whether it has asked the log anything.
     pub fn dispatch(&mut self, now: Now) -> bool {
         while let Some(&(at_ms, task)) = self.timers.first()
@@ -308,16 +344,29 @@ impl Broker {
             self.wake(task);
         }
         self.release_delays(now);
+        let mut spent = 0;
         for _ in 0..self.runnable.len().min(TASKS_PER_CALL) {
-            let Some(task) = self.runnable.pop_front() else { break };
+            let Some((share, task)) = self.runnable.pop() else { break };
             self.busy.remove(&task);
+            let before = (self.outlet.delivered_bytes, self.cache.converted_lately_bytes());
             let read = match task {
                 Task::Subscription(id) => self.run_subscription(id, now),
                 Task::Deferred(id) => self.run_deferred(id, now),
                 Task::Fetch(id) => self.run_fetch(id, now),
             };
             read.into_iter().for_each(|partition| self.discard_passed(partition, now));
-            if self.cache.has_converted_enough() {
+            let delivered_bytes = self.outlet.delivered_bytes - before.0;
+            let cost = TASK_COST
+                + delivered_bytes
+                + (self.cache.converted_lately_bytes() - before.1) as u64;
+            self.runnable.charge(share, cost as usize);
+            spent += cost;
+            if delivered_bytes > 0 {
+                self.rivalry.note(share, now.steady_ms);
+            }
+            if self.cache.has_converted_enough()
+                || (self.is_contended && spent >= allowance::TURN_BYTES)
+            {
                 break;
             }
         }
@@ -331,7 +380,8 @@ impl Broker {
         !self.runnable.is_empty()
             || !self.commands.is_empty()
             || self.outlet.has_events()
-            || (!self.queries.is_empty() && self.queries_asked < tasks::MAX_QUERIES)
+            || (!self.queries.is_empty() && self.queries_asked < self.max_queries())
+            || self.quotas.has_work()
             || self.has_due_delays
             || self.reviews.has_work()
             || self.compactions.has_work(self.committed)
@@ -371,9 +421,12 @@ impl Broker {
         self.waiting.back().map_or(0, |(record, _)| *record)
     }
 
-    /// Whether deliveries are held up because queued ones have taken all their memory.
-    pub fn is_short_of_send_memory(&self) -> bool {
-        self.outlet.is_exhausted()
+    /// Tells the sessions whose queued deliveries hold the memory that others wait for.
+    pub fn warn_hoarders(&mut self) {
+        for session in self.outlet.hoarders() {
+            self.outlet
+                .send(session, Call { session, request: 0, handle: 0 }.event(EventKind::Hoarding));
+        }
     }
 
     pub fn counters(&self) -> BrokerCounters {
@@ -424,6 +477,10 @@ impl Broker {
 
     fn answer_after_commit(&mut self, call: Call, kind: EventKind) {
         self.after_commit(AfterCommit::Send(call.session, call.event(kind)));
+    }
+
+    fn share_of(&self, id: PartitionId) -> Share {
+        self.partitions.get(&id).map_or_else(Share::default, |found| found.share())
     }
 
     fn partition(&mut self, id: PartitionId) -> Result<&mut Partition, Refusal> {

@@ -3,12 +3,14 @@
 //! A session whose socket is not keeping up gets nothing more, so its subscriptions stay where they
 //! are and later read from disk.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
 use super::{Event, SessionId, Task};
 use crate::model::Footprint;
+use crate::model::fair::{Pool, Share};
 
 /// Enough to keep a fast socket full between two turns of the core.
 const SESSION_WINDOW_BYTES: usize = 2 << 20;
@@ -17,6 +19,8 @@ const DELIVERY_OVERHEAD_BYTES: usize = 256;
 
 #[derive(Default)]
 struct Session {
+    /// Whose memory it holds.
+    share: Share,
     queued_bytes: usize,
     /// The buffer of the last delivery. Further slices of it cost nothing more.
     last_buffer: usize,
@@ -38,13 +42,26 @@ impl Session {
     }
 }
 
+/// Present while a tenant holds memory or waits for some.
+#[derive(Default)]
+struct Tenant {
+    weight: u64,
+    queued_bytes: usize,
+    /// Its sessions that hold nothing, and have been refused.
+    starved: VecDeque<SessionId>,
+}
+
 pub struct Outlet {
     events: VecDeque<(SessionId, Event)>,
     sessions: HashMap<SessionId, Session>,
-    starved: VecDeque<SessionId>,
+    tenants: HashMap<u32, Tenant>,
+    /// Of those tenants.
+    total_weight: u64,
+    /// Those of them that have starved sessions.
+    short: Vec<Share>,
     unblocked: Vec<Task>,
     queued_bytes: usize,
-    max_bytes: usize,
+    pub max_bytes: usize,
     pub messages_out: u64,
     pub delivered_bytes: u64,
 }
@@ -54,7 +71,9 @@ impl Outlet {
         Self {
             events: VecDeque::new(),
             sessions: HashMap::default(),
-            starved: VecDeque::new(),
+            tenants: HashMap::default(),
+            total_weight: 0,
+            short: Vec::new(),
             unblocked: Vec::new(),
             queued_bytes: 0,
             max_bytes,
@@ -79,16 +98,48 @@ impl Outlet {
         self.queued_bytes
     }
 
-    pub fn is_exhausted(&self) -> bool {
-        self.queued_bytes >= self.max_bytes
+    fn room_bytes(&self, share: Share) -> usize {
+        let (own_bytes, weight) =
+            self.tenants.get(&share.tenant).map_or((0, 0), |own| (own.queued_bytes, own.weight));
+        let pool = Pool {
+            max_bytes: self.max_bytes,
+            used_bytes: self.queued_bytes,
+            others_weight: self.total_weight - weight,
+        };
+        pool.room(share, own_bytes)
     }
 
-    /// Whether the session may be sent a delivery. If not, `task` is woken once it may.
-    pub fn has_room(&mut self, id: SessionId, task: Task) -> bool {
+    fn tenant(&mut self, share: Share) -> &mut Tenant {
+        self.tenants.entry(share.tenant).or_insert_with(|| {
+            self.total_weight += u64::from(share.weight);
+            Tenant { weight: share.weight.into(), ..Tenant::default() }
+        })
+    }
+
+    /// The sessions that hold memory while another of their tenant has none. If a tenant can get none at all,
+    /// that is every session that holds any.
+    pub fn hoarders(&self) -> Vec<SessionId> {
+        let is_exhausted = self.queued_bytes >= self.max_bytes;
+        let is_to_blame = |session: &Session| {
+            is_exhausted || self.short.iter().any(|short| short.tenant == session.share.tenant)
+        };
+        let sessions = self.sessions.iter().take_while(|_| !self.short.is_empty());
+        sessions
+            .filter(|(_, one)| one.queued_bytes > 0 && is_to_blame(one))
+            .map(|(id, _)| *id)
+            .collect()
+    }
+
+    /// Whether the session may be sent a delivery of the tenant's. If not, `task` is woken once it may.
+    pub fn has_room(&mut self, id: SessionId, share: Share, task: Task) -> bool {
+        let share = match self.sessions.get(&id) {
+            Some(session) if session.queued_bytes > 0 || session.starved => session.share,
+            _ => share,
+        };
         // Windows narrow as memory runs short, so that stalled sessions leave some for the rest.
-        let free_bytes = self.max_bytes.saturating_sub(self.queued_bytes);
-        let window_bytes = SESSION_WINDOW_BYTES.min(free_bytes.div_ceil(8));
+        let window_bytes = SESSION_WINDOW_BYTES.min(self.room_bytes(share).div_ceil(8));
         let session = self.sessions.entry(id).or_default();
+        session.share = share;
         if session.queued_bytes < window_bytes {
             session.served = Some(task);
             return true;
@@ -96,7 +147,11 @@ impl Outlet {
         let place = session.blocked.len();
         session.blocked.entry(task).or_insert(place);
         if session.queued_bytes == 0 && !std::mem::replace(&mut session.starved, true) {
-            self.starved.push_back(id);
+            let starved = &mut self.tenant(share).starved;
+            starved.push_back(id);
+            if starved.len() == 1 {
+                self.short.push(share);
+            }
         }
         false
     }
@@ -114,16 +169,17 @@ impl Outlet {
             std::mem::replace(&mut session.last_buffer, footprint.buffer) == footprint.buffer;
         let cost_bytes =
             DELIVERY_OVERHEAD_BYTES + if same_buffer { 0 } else { footprint.size_bytes };
-        session.queued_bytes += cost_bytes;
-        self.queued_bytes += cost_bytes;
         self.messages_out += messages;
         self.delivered_bytes += size_bytes as u64;
-        cost_bytes
+        self.charge_copy(id, cost_bytes)
     }
 
     /// Charges the session for a copy that its protocol will make, and returns the cost.
     pub fn charge_copy(&mut self, id: SessionId, cost_bytes: usize) -> usize {
-        self.sessions.entry(id).or_default().queued_bytes += cost_bytes;
+        let session = self.sessions.entry(id).or_default();
+        session.queued_bytes += cost_bytes;
+        let share = session.share;
+        self.tenant(share).queued_bytes += cost_bytes;
         self.queued_bytes += cost_bytes;
         cost_bytes
     }
@@ -131,12 +187,11 @@ impl Outlet {
     pub fn refund(&mut self, id: SessionId, cost_bytes: usize) {
         let Some(session) = self.sessions.get_mut(&id) else { return };
         session.queued_bytes -= cost_bytes;
-        self.queued_bytes -= cost_bytes;
         if session.queued_bytes == 0 {
             session.last_buffer = 0;
         }
-        // Those who have had nothing go first.
-        self.feed_starved();
+        let share = session.share;
+        self.free(share, cost_bytes);
         self.sessions.entry(id).or_default().unblock_into(&mut self.unblocked);
     }
 
@@ -158,19 +213,36 @@ impl Outlet {
     /// Frees what the session held, and returns its fetches.
     pub fn remove_session(&mut self, id: SessionId) -> BTreeSet<u64> {
         let session = self.sessions.remove(&id).unwrap_or_default();
-        self.queued_bytes -= session.queued_bytes;
-        self.feed_starved();
+        self.free(session.share, session.queued_bytes);
         session.fetches
     }
 
-    fn feed_starved(&mut self) {
-        while !self.is_exhausted()
-            && let Some(id) = self.starved.pop_front()
-        {
-            if let Some(session) = self.sessions.get_mut(&id) {
-                session.starved = false;
-                session.unblock_into(&mut self.unblocked);
+    /// Those who have had nothing go first.
+    fn free(&mut self, share: Share, size_bytes: usize) {
+        self.queued_bytes -= size_bytes;
+        self.tenant(share).queued_bytes -= size_bytes;
+        for short in std::mem::take(&mut self.short) {
+            if self.room_bytes(short) == 0 {
+                self.short.push(short);
+                continue;
             }
+            for id in std::mem::take(&mut self.tenant(short).starved) {
+                if let Some(session) = self.sessions.get_mut(&id) {
+                    session.starved = false;
+                    session.unblock_into(&mut self.unblocked);
+                }
+            }
+            self.forget_if_idle(short);
+        }
+        self.forget_if_idle(share);
+    }
+
+    fn forget_if_idle(&mut self, share: Share) {
+        if let Entry::Occupied(own) = self.tenants.entry(share.tenant)
+            && own.get().queued_bytes == 0
+            && own.get().starved.is_empty()
+        {
+            self.total_weight -= own.remove().weight;
         }
     }
 
@@ -189,7 +261,7 @@ mod tests {
         let (mut woken, mut served) = ([7, 2, 5].map(Task::Fetch).to_vec(), Vec::new());
         for _ in 0..6 {
             for task in woken {
-                while outlet.has_room(session, task) {
+                while outlet.has_room(session, Share::default(), task) {
                     outlet.charge_copy(session, SESSION_WINDOW_BYTES);
                     served.push(task);
                 }

@@ -8,9 +8,12 @@ use super::delays::Delays;
 use super::holdings::Holdings;
 use super::moves::Movement;
 use super::produce::Producer;
+use super::quota::Watch;
 use super::retention::Review;
 use super::terms::Shape;
 use super::{AfterCommit, Broker, LogCommand, SubscriptionId, Task};
+use crate::model::fair::Share;
+use crate::model::limits::{Budgets, Chain, Gauge, Limit, Meter, Tally};
 use crate::model::policy::Rules;
 use crate::model::{EntryHeader, Offset, PartitionId, ProducerId, Refusal};
 
@@ -23,6 +26,7 @@ pub struct PartitionSpec<'a> {
     /// Its place in its topic, if that has partitions.
     pub index: Option<u32>,
     pub rules: Rules,
+    pub budgets: Chain<'a>,
     /// Subscriptions that its topic had when it was added. They start at its first message.
     pub inherited: &'a [String],
 }
@@ -34,6 +38,12 @@ pub(super) struct Partition {
     pub non_persistent: bool,
     pub index: Option<u32>,
     pub rules: Rules,
+    pub tally: Tally,
+    /// Its own, and then the totals'.
+    pub dispatch_meters: Box<[Meter]>,
+    pub watch: Option<Box<Watch>>,
+    /// The size of its entries from `committed` on.
+    pub uncommitted_bytes: u64,
     /// The offset that the next message will get.
     pub appended: Offset,
     /// Messages below this are durable. Only they are acknowledged or delivered.
@@ -61,6 +71,10 @@ impl Partition {
     /// Whether a named producer's resends are stored once.
     pub fn deduplicates(&self) -> bool {
         self.rules.deduplicates && !self.non_persistent
+    }
+
+    pub fn share(&self) -> Share {
+        self.tally.budgets().share
     }
 
     /// Counts an entry that has been appended.
@@ -99,7 +113,8 @@ impl Broker {
     }
 
     /// Must come before each request that names the partition, and when its policies have changed.
-    pub fn handle_partition(&mut self, spec: &PartitionSpec<'_>) {
+    /// Returns whether it needs [`Broker::measure_storage`].
+    pub fn handle_partition(&mut self, spec: &PartitionSpec<'_>) -> bool {
         let is_new = !self.has_partition(spec.id);
         let partition = self.partition_or_new(spec.id);
         (partition.name, partition.non_persistent) = (spec.name.clone(), !spec.persistent);
@@ -118,6 +133,35 @@ impl Broker {
         }
         if is_new && spec.persistent && !spec.inherited.is_empty() {
             self.create_subscriptions(spec.id, spec.inherited, 0);
+        }
+        let has_new_budgets = !self.partitions[&spec.id].tally.budgets().is(spec.budgets);
+        if has_new_budgets {
+            self.bind(spec.id, Budgets::of(spec.budgets));
+        }
+        has_new_budgets
+    }
+
+    /// Puts the partition under other limits. What is open already stays open.
+    fn bind(&mut self, id: PartitionId, budgets: Budgets) {
+        let partition = self.partitions.get_mut(&id).expect("it is being introduced");
+        let own = [Limit::PartitionDispatchRate, Limit::PartitionDispatchByteRate];
+        let totals = budgets.total_meters([Limit::DispatchRate, Limit::DispatchByteRate]);
+        partition.dispatch_meters =
+            budgets.own_meters(own, &partition.dispatch_meters).into_iter().chain(totals).collect();
+        partition.watch = Watch::after(partition.watch.take(), &budgets);
+        partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
+        partition.tally.rebind(budgets, self.options.core);
+        self.quotas.cursor_moved(id, partition, true);
+        for task in partition.tasks.clone() {
+            if let Task::Subscription(subscription) = task
+                && let Some(dispatcher) = self
+                    .subscriptions
+                    .get_mut(&subscription)
+                    .and_then(|one| one.dispatcher.as_mut())
+            {
+                dispatcher.obey(self.partitions[&id].tally.budgets());
+                self.wake(task);
+            }
         }
     }
 

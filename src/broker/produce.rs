@@ -7,6 +7,7 @@ use super::journal::Change;
 use super::terms::{NamedProducer, Shape};
 use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, SessionId};
 use crate::log::Record;
+use crate::model::limits::{Gauge, Limit};
 use crate::model::{
     Entry, EntryHeader, ErrorCode, Layout, Now, PartitionId, ProducerId, ProducerMark, Refusal,
 };
@@ -77,6 +78,11 @@ impl Broker {
             };
             partition.producers.remove(&oldest);
         }
+        let budgets = partition.tally.budgets();
+        budgets.check_count(Limit::PartitionProducers, partition.gate.attached, || {
+            partition.name.to_string()
+        })?;
+        partition.tally.try_add(Gauge::Producers)?;
         let known = partition.producers.entry(producer).or_default();
         (known.attached, known.named) = (Some((call.session, call.handle)), named);
         partition.gate.attached += 1;
@@ -97,6 +103,7 @@ impl Broker {
             partition.producers = Default::default();
         }
         (partition.gate.attached, partition.gate.exclusive) = (partition.gate.attached - 1, None);
+        partition.tally.add(Gauge::Producers, -1);
         self.promote(id);
     }
 
@@ -167,6 +174,8 @@ impl Broker {
             None
         } else {
             let first_offset = partition.appended;
+            // This closes the producer, and its client hears why when it opens it again.
+            self.check_quotas(id)?;
             if envelope.is_some() && stored.is_some() {
                 self.drop_unused_sequence(id, producer);
             }
@@ -248,29 +257,41 @@ impl Broker {
         partition.bytes_in += body.len() as u64;
         self.counters.messages_in += u64::from(count);
 
+        self.rivalry.note(partition.share(), now.steady_ms);
         let entry = Entry { header, body, footprint };
         if partition.non_persistent {
-            self.publish(entry, now);
+            self.publish(entry, 0, now);
         } else {
+            let record = Record::Entry(entry.clone());
+            let size_bytes = record.encoded_len() as u64;
+            partition.uncommitted_bytes += size_bytes;
+            partition.tally.add(Gauge::Storage, size_bytes as i64);
             Delay::of(&header).into_iter().for_each(|delay| self.add_delay(id, delay));
-            self.append(Record::Entry(entry.clone()));
-            self.after_commit(AfterCommit::Publish(entry));
+            self.append(record);
+            self.after_commit(AfterCommit::Publish(entry, size_bytes));
         }
         Ok(())
     }
 
     /// Makes a committed entry visible.
-    pub(super) fn publish(&mut self, entry: Entry, now: Now) {
+    pub(super) fn publish(&mut self, entry: Entry, size_bytes: u64, now: Now) {
         let Some(partition) = self.partitions.get_mut(&entry.header.partition) else { return };
         (partition.committed, partition.last) =
             (entry.header.offsets().end, Some(Shape::of(&entry.header)));
         self.reviews.touch(entry.header.partition, &mut partition.review);
+        self.quotas.grew(
+            entry.header.partition,
+            partition,
+            size_bytes,
+            entry.header.append_time_ms,
+        );
+        let share = partition.share();
         if !partition.tasks.is_empty() || now.steady_ms < partition.fetched_until_ms {
-            self.cache.insert(entry);
+            self.cache.insert(share, entry);
         }
         for task in &partition.tasks {
             if self.busy.insert(*task) {
-                self.runnable.push_back(*task);
+                self.runnable.push_back(share, *task);
             }
         }
     }

@@ -195,6 +195,8 @@ pub enum EventKind {
     /// Somebody wants what this session holds. The driver answers with [`super::Broker::handle_alive`],
     /// or disconnects it.
     Probe,
+    /// Deliveries that its socket has not taken hold memory that others wait for.
+    Hoarding,
     Positions(Positions),
     /// The entry that holds an offset, if there is one.
     Found(Option<(Offset, Box<Entry>)>),

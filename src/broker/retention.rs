@@ -96,12 +96,14 @@ impl Broker {
     pub(super) fn touch(&mut self, id: PartitionId) {
         if let Some(partition) = self.partitions.get_mut(&id) {
             self.reviews.touch(id, &mut partition.review);
+            self.quotas.cursor_moved(id, partition, true);
         }
     }
 
     /// Applies TTL and retention, and moves compaction along, for a bounded time.
     pub fn maintain(&mut self, now: Now, sizes: &dyn Sizes) {
         let time_ms = self.last_append_ms.max(now.unix_ms);
+        self.quotas.set_time(time_ms);
         let reviews = &mut self.reviews;
         reviews.steady_ms = now.steady_ms;
         if reviews.sweep_at_ms.take_if(|at_ms| *at_ms <= now.steady_ms).is_some() {
@@ -133,6 +135,7 @@ impl Broker {
         }
         self.returning.expire(now.steady_ms);
         self.run_compaction(time_ms);
+        self.look_at_backlogs(time_ms);
     }
 
     pub(super) fn review_at(&mut self, id: PartitionId, at_ms: u64) {
@@ -160,6 +163,9 @@ impl Broker {
         if partition.non_persistent || partition.movement.is_some() {
             return;
         }
+        self.measure_storage(id, sizes);
+        self.review_quota(id);
+        let partition = &self.partitions[&id];
         let holdings = &partition.holdings;
         if partition
             .rules
@@ -200,16 +206,23 @@ impl Broker {
 
     /// Acks what is known to have outlived the TTL.
     fn expire(&mut self, id: PartitionId) {
+        self.counters.expired_messages +=
+            self.ack_for_all(id, self.partitions[&id].review.expired.0);
+    }
+
+    /// Acks what is below an offset for every durable subscription, and returns how many acks that is.
+    pub(super) fn ack_for_all(&mut self, id: PartitionId, below: Offset) -> u64 {
         let partition = &self.partitions[&id];
-        let below = partition.review.expired.0.min(partition.committed);
+        let (below, mut count) = (below.min(partition.committed), 0);
         let is_behind = |id: &&_| {
             self.subscriptions.get(*id).is_some_and(|one| one.durable && one.cursor.floor() < below)
         };
         for id in partition.subscriptions.values().filter(is_behind).copied().collect::<Vec<_>>() {
             let cursor = &self.subscriptions[&id].cursor;
-            self.counters.expired_messages += cursor.unacked_below(below);
+            count += cursor.unacked_below(below);
             self.apply_acks(id, 0, Vec::from_iter(std::iter::once(cursor.floor()..below)));
         }
+        count
     }
 
     /// Below what the subscriptions have been for the whole grace period. They are now at `passed`.
@@ -354,6 +367,7 @@ impl Broker {
             self.move_start(id, start);
             self.append(Change::Trim { partition: id, start, oldest_ms }.into());
             self.after_commit(AfterCommit::Command(LogCommand::Trim(track, start)));
+            self.after_commit(AfterCommit::Review(id));
         }
     }
 

@@ -13,6 +13,7 @@ use crate::model::{Footprint, SubscriptionType, crc32c};
 pub const PARTITION: PartitionId = PartitionId(7);
 pub const PRODUCER: u32 = 1_000_000;
 pub const OPTIONS: BrokerOptions = BrokerOptions {
+    core: 0,
     cache_bytes: 1 << 20,
     send_bytes: 64 << 20,
     max_handles: 1000,
@@ -27,6 +28,8 @@ pub struct Rig {
     pub persistent: bool,
     pub index: Option<u32>,
     pub rules: Rules,
+    /// A topic's, a namespace's, a tenant's and the broker's.
+    pub budgets: [Option<std::sync::Arc<crate::model::limits::Budget>>; 4],
     pub records: Vec<Record>,
     pub now: Now,
     pub events: Vec<Event>,
@@ -83,6 +86,7 @@ impl Rig {
             persistent,
             index: None,
             rules: Rules::default(),
+            budgets: Default::default(),
             records: Vec::new(),
             now: Now::default(),
             events: Vec::new(),
@@ -119,6 +123,7 @@ impl Rig {
                 persistent: self.persistent,
                 index: self.index,
                 rules: self.rules,
+                budgets: self.budgets.each_ref().map(Option::as_ref),
                 inherited: &[],
             };
             self.broker.handle_partition(&spec);
@@ -173,9 +178,10 @@ impl Rig {
                 Answer::Entries { track, offset, ticket, entries }
             }
             // Only a retention of 0 is tested here, and that goes by offsets alone.
-            Query::Cut { limits, ticket, .. } => {
-                Answer::Cut { ticket, cut: Ok(Cut { end: limits.old_below, next_ms: None }) }
-            }
+            Query::Cut { limits, ticket, .. } => Answer::Cut {
+                ticket,
+                cut: Ok(Cut { end: limits.old_below, next_ms: None, kept_bytes: 0 }),
+            },
             Query::Time { time_ms, ticket, .. } => {
                 let found = entries.find(|entry| entry.header.append_time_ms >= time_ms);
                 Answer::Time { ticket, offset: Ok(found.map(|entry| entry.header.first_offset)) }

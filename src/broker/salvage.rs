@@ -13,6 +13,7 @@ use crate::model::{EntryHeader, Now, Offset, PartitionId, TrackId};
 
 /// Nothing is served, so nothing needs memory.
 const OPTIONS: BrokerOptions = BrokerOptions {
+    core: 0,
     cache_bytes: 0,
     send_bytes: 0,
     max_handles: 0,

@@ -4,10 +4,11 @@ use super::dispatch::{Consumer, Dispatcher};
 use super::journal::Change;
 use super::terms::{Place, Properties, Terms};
 use super::{
-    AfterCommit, Broker, Call, Cursor, Event, EventKind, Handle, SessionId, Subscribe,
+    AfterCommit, Broker, Call, Cursor, Event, EventKind, Handle, Partition, SessionId, Subscribe,
     Subscription, SubscriptionId, Task,
 };
 use crate::model::error::quoted;
+use crate::model::limits::{Gauge, Limit};
 use crate::model::name::check_label;
 use crate::model::{ErrorCode, Offset, PartitionId, Refusal, SubscriptionType};
 
@@ -16,6 +17,17 @@ const MAX_SHARD_SUBSCRIPTIONS: usize = 1_000_000;
 
 impl Broker {
     pub(super) fn subscribe(&mut self, call: Call, request: Subscribe) -> Result<(), Refusal> {
+        // It is counted first, so that a consumer which is refused for a limit leaves no subscription.
+        let id = request.partition;
+        let Partition { name, tally, .. } = self.partition(id)?;
+        let count = tally.get(Gauge::Consumers) as usize;
+        tally.budgets().check_count(Limit::PartitionConsumers, count, || name.to_string())?;
+        tally.try_add(Gauge::Consumers)?;
+        self.join(call, request)
+            .inspect_err(|_| self.partition_or_new(id).tally.add(Gauge::Consumers, -1))
+    }
+
+    fn join(&mut self, call: Call, request: Subscribe) -> Result<(), Refusal> {
         let Subscribe {
             partition,
             subscription: name,
@@ -54,6 +66,14 @@ impl Broker {
         {
             return Err(Refusal::new(code, format!("{} {why}", self.describe_subscription(id))));
         }
+        let count =
+            self.subscriptions[&id].dispatcher.as_ref().map_or(0, |one| one.consumer_count());
+        if count > 0 {
+            let budgets = self.partitions[&partition].tally.budgets();
+            budgets.check_count(Limit::SubscriptionConsumers, count, || {
+                self.describe_subscription(id)
+            })?;
+        }
         match terms {
             Some(terms) => self.adopt_properties(id, terms.properties),
             None => self.begin_splitting(id),
@@ -73,7 +93,9 @@ impl Broker {
         subscription
             .dispatcher
             .get_or_insert_with(|| {
-                Box::new(Dispatcher::new(kind, subscription.takes_acks, index, floor))
+                let mut dispatcher = Dispatcher::new(kind, subscription.takes_acks, index, floor);
+                dispatcher.obey(self.partitions[&partition].tally.budgets());
+                Box::new(dispatcher)
             })
             .join(consumer_id, consumer);
         let opened = EventKind::Opened { generation: subscription.generation, offset: floor };
@@ -217,6 +239,11 @@ impl Broker {
             );
             return Err(Refusal::new(ErrorCode::LimitExceeded, message));
         }
+        let Partition { name: topic, tally, subscriptions, .. } = partition;
+        tally.budgets().check_count(Limit::PartitionSubscriptions, subscriptions.len(), || {
+            topic.to_string()
+        })?;
+        tally.try_add(Gauge::Subscriptions)?;
         if !durable {
             return Ok(self.add_subscription(id, Some(name), start, false));
         }
@@ -256,6 +283,7 @@ impl Broker {
         let floor =
             if partition.non_persistent { partition.committed } else { partition.clamp(start) };
         partition.subscriptions.extend(name.map(|name| (name.to_owned(), id)));
+        partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
         let subscription = Subscription {
             durable,
             takes_acks: name.is_some() && !partition.non_persistent,
@@ -296,6 +324,10 @@ impl Broker {
         let Some(subscription) = self.subscriptions.get_mut(&id) else { return };
         let Some(dispatcher) = &mut subscription.dispatcher else { return };
         let left = dispatcher.leave(consumer);
+        if let Some(partition) = self.partitions.get_mut(&subscription.partition) {
+            partition.tally.add(Gauge::Consumers, -1);
+            dispatcher.report_unacked(&mut partition.tally);
+        }
         if dispatcher.consumers().next().is_some() {
             return self.wake(task);
         }
@@ -324,6 +356,7 @@ impl Broker {
             (&subscription.name, self.partitions.get_mut(&subscription.partition))
         {
             partition.subscriptions.remove(name);
+            partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
         }
         Some(subscription)
     }

@@ -2,18 +2,23 @@
 
 use std::ops::Range;
 
+use super::allowance::{self, Allowance};
 use super::dispatch::{Progress, Source};
 use super::fetch::Locate;
 use super::holdings::Look;
+use super::quota;
 use super::retention::Search;
 use super::{
     Broker, Call, EventKind, LogCommand, SubscriptionId, Task, missing_offset, read_failure, sieve,
 };
 use crate::log::{Answer, LogError, Query};
+use crate::model::fair::Share;
 use crate::model::{Entry, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// Queries at the disk at once.
-pub const MAX_QUERIES: usize = 4;
+const MAX_QUERIES: usize = 4;
+/// The same while tenants compete, since one's commits wait behind another's reads.
+const CONTENDED_QUERIES: usize = 2;
 
 /// A query for the cache.
 pub struct Read {
@@ -28,6 +33,7 @@ pub struct Read {
 pub enum Errand {
     Locate(Locate),
     Search(Search),
+    Backlog(quota::Look),
     Compaction,
     Export { call: Call, partition: PartitionId, end: Offset },
 }
@@ -35,8 +41,21 @@ pub enum Errand {
 impl Broker {
     pub(super) fn wake(&mut self, task: Task) {
         if self.busy.insert(task) {
-            self.runnable.push_back(task);
+            self.runnable.push_back(self.share_of_task(task), task);
         }
+    }
+
+    fn share_of_task(&self, task: Task) -> Share {
+        let partition = match task {
+            Task::Subscription(id) => self.subscriptions.get(&id).map(|one| one.partition),
+            Task::Fetch(id) => self.fetches.get(&id).map(|one| one.request.partition),
+            Task::Deferred(_) => None,
+        };
+        partition.map_or_else(Share::default, |id| self.share_of(id))
+    }
+
+    pub(super) fn max_queries(&self) -> usize {
+        if self.is_contended { CONTENDED_QUERIES } else { MAX_QUERIES }
     }
 
     pub(super) fn wake_unblocked(&mut self) {
@@ -48,10 +67,19 @@ impl Broker {
         self.end_lingering(id, now);
         let subscription =
             self.subscriptions.get_mut(&id).filter(|found| found.ready_at <= self.committed)?;
-        let partition = self.partitions.get(&subscription.partition)?;
-        let task = Task::Subscription(id);
+        let partition = self.partitions.get_mut(&subscription.partition)?;
+        let dispatcher = subscription.dispatcher.as_mut()?;
+        // Messages may have been given back since the last run.
+        dispatcher.report_unacked(&mut partition.tally);
+        let (task, given) = (
+            Task::Subscription(id),
+            Allowance::of(partition, Some(dispatcher), self.is_contended, now),
+        );
+        let before = (self.outlet.messages_out, self.outlet.delivered_bytes);
         let mut source = Source {
             task,
+            share: partition.share(),
+            allowance: given,
             holdings: &partition.holdings,
             compacted_since: None,
             end: partition.committed,
@@ -59,22 +87,28 @@ impl Broker {
             splits: subscription.splits,
             now_ms: now.steady_ms,
             cursor: &subscription.cursor,
-            delays: subscription
-                .dispatcher
-                .as_ref()?
-                .kind()
-                .honours_delays()
-                .then_some(&partition.delays),
+            delays: dispatcher.kind().honours_delays().then_some(&partition.delays),
             cache: &self.cache,
             outlet: &mut self.outlet,
         };
-        let partition = subscription.partition;
-        let dispatcher = subscription.dispatcher.as_mut()?;
         let (progress, skipped) = (dispatcher.run(&mut source), dispatcher.take_skipped());
+        let is_held_back =
+            source.allowance.is_spent() && dispatcher.lowest_needed() < partition.committed;
+        let sent = (self.outlet.messages_out - before.0, self.outlet.delivered_bytes - before.1);
+        allowance::pay(partition, Some(dispatcher), self.options.core, sent, now);
+        dispatcher.report_unacked(&mut partition.tally);
+        if is_held_back && given.is_spent() {
+            let at_ms = dispatcher.retry.miss(given, id.0 ^ (self.options.core as u64) << 24, now);
+            self.timers.extend(at_ms.map(|at_ms| (at_ms, task)));
+        } else {
+            dispatcher.retry.succeed();
+        }
+        let partition = subscription.partition;
         if subscription.takes_acks {
             self.apply_acks(id, 0, skipped);
         }
         match progress {
+            Progress::Idle if is_held_back && !given.is_spent() => self.wake(task),
             Progress::Idle => {}
             Progress::More => self.wake(task),
             Progress::Until(at_ms) => _ = self.timers.insert((at_ms, task)),
@@ -110,8 +144,9 @@ impl Broker {
         offsets: Range<Offset>,
     ) -> &mut Read {
         let Range { start: offset, end: until } = offsets;
+        let share = self.share_of(partition);
         self.reads.entry((track, offset)).or_insert_with(|| {
-            self.queries.push_back(Query::Entries { track, offset, until, ticket: None });
+            self.queries.push_back(share, Query::Entries { track, offset, until, ticket: None });
             Read { partition, waiting: Vec::new(), following: Vec::new() }
         })
     }
@@ -127,8 +162,8 @@ impl Broker {
             .filter(|last| next <= last.end)?
             .end;
         let found = self.partitions.get(&partition).filter(|found| offset < found.committed)?;
-        if self.reads.len() < MAX_QUERIES
-            && self.cache.is_half_empty()
+        if self.reads.len() < self.max_queries()
+            && self.cache.is_half_empty(found.share())
             && let Look::OnDisk(track) = found.holdings.look(&self.cache, offset, None)
         {
             self.begin_read(partition, track, offset..Offset::MAX).following.push(id);
@@ -140,10 +175,16 @@ impl Broker {
     pub(super) fn run_errand(&mut self, errand: Errand, query: impl FnOnce(u64) -> Query) -> u64 {
         let ticket = self.new_id();
         // There is one of each at a time. Behind every consumer's read, they could not keep up.
-        if matches!(errand, Errand::Search(_) | Errand::Compaction) {
-            self.queries.push_front(query(ticket));
-        } else {
-            self.queries.push_back(query(ticket));
+        match &errand {
+            Errand::Search(_) | Errand::Backlog(_) | Errand::Compaction => {
+                self.queries.push_front(Share::default(), query(ticket))
+            }
+            Errand::Locate(locate) => {
+                self.queries.push_back(self.share_of(locate.partition), query(ticket))
+            }
+            Errand::Export { partition, .. } => {
+                self.queries.push_back(self.share_of(*partition), query(ticket))
+            }
         }
         self.errands.insert(ticket, errand);
         ticket
@@ -151,8 +192,8 @@ impl Broker {
 
     /// Gives the disk its next queries, leaving out those that nobody needs any more.
     pub(super) fn ask_queries(&mut self) {
-        while self.queries_asked < MAX_QUERIES
-            && let Some(query) = self.queries.pop_front()
+        while self.queries_asked < self.max_queries()
+            && let Some((share, query)) = self.queries.pop()
         {
             match query {
                 Query::Time { ticket, .. } if !self.errands.contains_key(&ticket) => {}
@@ -163,6 +204,9 @@ impl Broker {
                 }
                 _ => {
                     self.queries_asked += 1;
+                    // A search costs far less than a read, and quotas must keep up.
+                    self.queries
+                        .charge(share, if matches!(query, Query::Cut { .. }) { 1 } else { 64 });
                     self.commands.push_back(LogCommand::Ask(query));
                 }
             }
@@ -181,7 +225,8 @@ impl Broker {
     /// They go ahead of the others, so that the entries are used before the cache next shrinks.
     fn resume_readers(&mut self, track: TrackId, offset: Offset) -> Read {
         let read = self.reads.remove(&(track, offset)).expect("it lasts until its query has ended");
-        read.waiting.iter().rev().for_each(|task| self.runnable.push_front(*task));
+        let share = self.share_of(read.partition);
+        read.waiting.iter().rev().for_each(|task| self.runnable.push_front(share, *task));
         read
     }
 
@@ -203,6 +248,7 @@ impl Broker {
             (Some(Errand::Search(search)), Answer::Cut { cut, .. }) => {
                 self.reviews.finish_search(search, cut)
             }
+            (Some(Errand::Backlog(look)), Answer::Cut { cut, .. }) => self.finish_look(look, cut),
             (Some(Errand::Compaction), Answer::Entries { entries, .. }) => {
                 self.finish_compaction_read(ticket, entries)
             }
@@ -236,9 +282,14 @@ impl Broker {
                     self.counters.cold_read_bytes += entry.body.len() as u64;
                     if track.is_compacted() {
                         let (entry, remains) = sieve::unwrap(entry)?;
-                        self.cache.insert_compacted(from.min(start), entry, remains.kept.into());
+                        self.cache.insert_compacted(
+                            partition.share(),
+                            from.min(start),
+                            entry,
+                            remains.kept.into(),
+                        );
                     } else {
-                        self.cache.insert(entry);
+                        self.cache.insert(partition.share(), entry);
                     }
                     Some(end)
                 })

@@ -2,10 +2,14 @@
 
 use serde::Serialize;
 
+use super::budgets::{LIMITS_KEY, LimitChanges, change_limits};
+use super::permissions::{Grant, set_grant};
+use super::pools::Pool;
 use super::schemas::SchemaUse;
-use super::snapshot::{BROKER_KEY, BrokerRecord, Cluster, Extent, Labels, Snapshot, Tenant, Topic};
+use super::snapshot::{BROKER_KEY, BrokerRecord, Extent, Labels, Snapshot, Topic};
 use super::store::{Json, Writes};
-use crate::model::name::{check_identifier, check_label};
+use super::tenancy::{Cluster, Namespace, Tenant};
+use crate::model::limits::Level;
 use crate::model::policy::Policies;
 use crate::model::schema::Schema;
 use crate::model::{ErrorCode, NamespaceName, PartitionId, Refusal, ShardId, TopicName};
@@ -17,7 +21,6 @@ const MAX_TOTAL_PARTITIONS: usize = 1_000_000;
 /// Subscriptions that growing one topic may make.
 const MAX_INHERITED: usize = 100_000;
 
-const MAX_CLUSTERS: usize = 1000;
 /// Of one topic's properties.
 const MAX_LABEL_BYTES: usize = 16 << 10;
 
@@ -28,22 +31,33 @@ pub enum Scope {
     Topic(TopicName),
 }
 
+impl From<Scope> for Level {
+    fn from(scope: Scope) -> Self {
+        match scope {
+            Scope::Namespace(name) => Self::Namespace(name),
+            Scope::Topic(name) => Self::Topic(name.whole()),
+        }
+    }
+}
+
 /// Changes a record as it stands when its turn comes, so that two changes at once both take effect.
 type Edit<T> = Box<dyn FnOnce(&mut T) + Send>;
 
 pub enum Change {
     /// Raises the number of shards. The first time, it also makes `public/default`.
-    AddShards {
-        shards: u32,
-        cluster: String,
-    },
+    AddShards(u32),
+    /// Its shards exist already.
+    PutPool(String, Pool),
     CreateCluster(String, Cluster),
     PutCluster(String, Cluster),
     DeleteCluster(String),
     CreateTenant(String, Tenant),
-    UpdateTenant(String, Tenant),
+    UpdateTenant(String, Edit<Tenant>),
     DeleteTenant(String),
-    CreateNamespace(NamespaceName, Policies),
+    CreateNamespace(NamespaceName, Box<Namespace>),
+    SetClusters(NamespaceName, Vec<String>),
+    SetGrant(Scope, String, Grant),
+    SetLimits(Level, LimitChanges),
     SetPolicies(Scope, Edit<Policies>),
     DeleteNamespace(NamespaceName),
     /// With `None`, a topic without partitions.
@@ -90,14 +104,14 @@ impl Change {
     /// The writes that carry the change out.
     pub(super) fn plan(self, now: &Snapshot) -> Result<Writes, Refusal> {
         Ok(match self {
-            Self::AddShards { shards, .. } if shards <= now.broker.shards => Writes::new(),
-            Self::AddShards { shards, .. } if now.broker.shards > 0 => {
+            Self::AddShards(shards) if shards <= now.broker.shards => Writes::new(),
+            Self::AddShards(shards) if now.broker.shards > 0 => {
                 vec![put(BROKER_KEY.into(), BrokerRecord { shards, ..now.broker })]
             }
-            Self::AddShards { shards, cluster } => {
+            Self::AddShards(shards) => {
                 let first_partition = fastrand::u64(..1 << 32) * u64::from(shards);
                 let namespace = NamespaceName::public_default();
-                let tenant = Tenant { admin_roles: Vec::new(), allowed_clusters: vec![cluster] };
+
                 vec![
                     put(
                         BROKER_KEY.into(),
@@ -108,22 +122,25 @@ impl Change {
                             moves: 0,
                         },
                     ),
-                    put(format!("tenants/{}", namespace.tenant()), tenant),
-                    put(format!("namespaces/{namespace}"), Policies::default()),
+                    put(format!("tenants/{}", namespace.tenant()), Tenant::default()),
+                    put(format!("namespaces/{namespace}"), Namespace::default()),
                 ]
             }
+            Self::PutPool(name, pool) => vec![put(format!("pools/{name}"), pool)],
             Self::CreateCluster(name, cluster) => {
                 must_be_new(now.cluster(&name), format_args!("cluster {name}"))?;
-                put_cluster(now, &name, &cluster)?
+                now.plan_cluster(&name, &cluster)?
             }
-            Self::PutCluster(name, cluster) => put_cluster(now, &name, &cluster)?,
-            Self::DeleteCluster(name) => delete_cluster(now, &name)?,
+            Self::PutCluster(name, cluster) => now.plan_cluster(&name, &cluster)?,
+            Self::DeleteCluster(name) => now.plan_delete_cluster(&name)?,
             Self::CreateTenant(name, tenant) => {
                 must_be_new(now.tenant(&name), format_args!("tenant {name}"))?;
-                put_tenant(&name, &tenant)?
+                now.plan_tenant(&name, &tenant)?
             }
-            Self::UpdateTenant(name, tenant) => {
-                now.tenant(&name).and_then(|_| put_tenant(&name, &tenant))?
+            Self::UpdateTenant(name, edit) => {
+                let mut tenant = now.tenant(&name)?.clone();
+                edit(&mut tenant);
+                now.plan_tenant(&name, &tenant)?
             }
             Self::DeleteTenant(name) => {
                 now.tenant(&name)?;
@@ -135,15 +152,29 @@ impl Change {
                 }
                 vec![(format!("tenants/{name}"), None)]
             }
-            Self::CreateNamespace(name, policies) => {
-                now.tenant(name.tenant())?;
+            Self::CreateNamespace(name, namespace) => {
                 must_be_new(now.namespace(&name), format_args!("namespace {name}"))?;
-                vec![put(format!("namespaces/{name}"), policies)]
+                now.check_namespace(&name, &namespace)?;
+                vec![put(format!("namespaces/{name}"), namespace)]
             }
+            Self::SetClusters(name, clusters) => edit_namespace(now, &name, |namespace| {
+                namespace.clusters = clusters;
+                now.check_namespace(&name, namespace)
+            })?,
+            Self::SetGrant(Scope::Namespace(name), role, grant) => {
+                edit_namespace(now, &name, |namespace| {
+                    set_grant(&mut namespace.grants, role, grant)
+                })?
+            }
+            Self::SetGrant(Scope::Topic(name), role, grant) => {
+                try_edit_topic(now, &name, |topic| set_grant(&mut topic.grants, role, grant))?
+            }
+            Self::SetLimits(level, changes) => set_limits(now, &level, changes)?,
             Self::SetPolicies(Scope::Namespace(name), edit) => {
-                let mut policies = *now.namespace(&name)?;
-                edit(&mut policies);
-                vec![put(format!("namespaces/{name}"), policies)]
+                edit_namespace(now, &name, |namespace| {
+                    edit(&mut namespace.policies);
+                    Ok(())
+                })?
             }
             Self::SetPolicies(Scope::Topic(name), edit) => {
                 edit_topic(now, &name, |topic| edit(&mut topic.policies))?
@@ -220,35 +251,32 @@ impl Change {
     }
 }
 
-fn put_cluster(now: &Snapshot, name: &str, cluster: &Cluster) -> Result<Writes, Refusal> {
-    check_identifier("cluster", name)?;
-    if now.cluster(name).is_err() && now.clusters().count() >= MAX_CLUSTERS {
-        return Err(Refusal::new(
-            ErrorCode::LimitExceeded,
-            format!("the broker knows its limit of {MAX_CLUSTERS} clusters; delete some"),
-        ));
-    }
-    Ok(vec![put(format!("clusters/{name}"), cluster)])
+fn edit_namespace(
+    now: &Snapshot,
+    name: &NamespaceName,
+    edit: impl FnOnce(&mut Namespace) -> Result<(), Refusal>,
+) -> Result<Writes, Refusal> {
+    let mut namespace = now.namespace(name)?.clone();
+    edit(&mut namespace)?;
+    Ok(vec![put(format!("namespaces/{name}"), namespace)])
 }
 
-fn delete_cluster(now: &Snapshot, name: &str) -> Result<Writes, Refusal> {
-    now.cluster(name)?;
-    let allows = |tenant: &&String| {
-        now.tenant(tenant).is_ok_and(|one| one.allowed_clusters.iter().any(|one| one == name))
-    };
-    if let Some(tenant) = now.tenants().find(allows) {
-        return Err(Refusal::new(
-            ErrorCode::InUse,
-            format!("tenant {tenant} lists cluster {name}; take it off first"),
-        ));
+fn set_limits(now: &Snapshot, level: &Level, changes: LimitChanges) -> Result<Writes, Refusal> {
+    let change = |limits: &mut _| change_limits(limits, level, changes);
+    match level {
+        Level::Broker => {
+            let mut limits = now.budget.limits.clone();
+            change(&mut limits).map(|()| vec![put(LIMITS_KEY.into(), limits)])
+        }
+        Level::Tenant(name) => {
+            let mut tenant = now.tenant(name)?.clone();
+            change(&mut tenant.limits).and_then(|()| now.plan_tenant(name, &tenant))
+        }
+        Level::Namespace(name) => {
+            edit_namespace(now, name, |namespace| change(&mut namespace.limits))
+        }
+        Level::Topic(name) => try_edit_topic(now, name, |topic| change(&mut topic.limits)),
     }
-    Ok(vec![(format!("clusters/{name}"), None)])
-}
-
-fn put_tenant(name: &str, tenant: &Tenant) -> Result<Writes, Refusal> {
-    check_identifier("tenant", name)?;
-    tenant.admin_roles.iter().try_for_each(|role| check_label("role", role))?;
-    Ok(vec![put(format!("tenants/{name}"), tenant)])
 }
 
 fn check_properties(name: &TopicName, properties: &Labels) -> Result<(), Refusal> {
@@ -263,16 +291,27 @@ fn check_properties(name: &TopicName, properties: &Labels) -> Result<(), Refusal
     Ok(())
 }
 
-/// A partition's name stands for its whole topic.
 fn edit_topic(
     now: &Snapshot,
     name: &TopicName,
     edit: impl FnOnce(&mut Topic),
 ) -> Result<Writes, Refusal> {
+    try_edit_topic(now, name, |topic| {
+        edit(topic);
+        Ok(())
+    })
+}
+
+/// A partition's name stands for its whole topic.
+fn try_edit_topic(
+    now: &Snapshot,
+    name: &TopicName,
+    edit: impl FnOnce(&mut Topic) -> Result<(), Refusal>,
+) -> Result<Writes, Refusal> {
     now.resolve(name)?;
     let name = name.whole();
     let mut topic = now.topic(&name)?.clone();
-    edit(&mut topic);
+    edit(&mut topic)?;
     check_properties(&name, &topic.properties)?;
     Ok(vec![put(format!("topics/{name}"), topic)])
 }
@@ -285,6 +324,7 @@ fn create_topic(
     shard: Option<ShardId>,
 ) -> Result<Writes, Refusal> {
     now.namespace(name.namespace())?;
+    now.check_served(name.namespace())?;
     must_be_new(now.resolve(name), format_args!("topic {name}"))?;
     if name.as_partition().is_some() {
         let message = format!("{name} has the form of a partition's name; choose another");
@@ -324,10 +364,15 @@ fn add_partitions(
             "the broker has its limit of {MAX_TOTAL_PARTITIONS} partitions; delete some topics"
         ));
     }
+    now.check_room_for_partitions(name, added)?;
     // Dealing by id spreads each topic's partitions, and successive topics, over the shards.
     let ids = now.broker.next_partition..now.broker.next_partition + u64::from(added);
-    let dealt = |id| (id % u64::from(now.broker.shards)) as u32;
-    let shards = ids.clone().map(|id| shard.map_or(dealt(id), |shard| shard.0)).collect();
+    let pool = now.pool_of(name.namespace());
+    let dealt = |id| pool.shard((id % u64::from(pool.shards)) as u32);
+    let shards = ids
+        .clone()
+        .map(|id| shard.filter(|shard| pool.has(*shard)).unwrap_or(dealt(id)).0)
+        .collect();
     topic.extents.push(Extent { first_id: ids.start, shards, subscriptions });
     if topic
         .extents

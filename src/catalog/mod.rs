@@ -1,20 +1,28 @@
-//! Tenants, namespaces, topics, and which shard holds each partition.
+//! Tenants, namespaces, topics, who may use them, and which shard holds each partition.
 //! One thread writes it, through a [`Store`]. Everybody else reads immutable snapshots.
 
+mod budgets;
 mod change;
 mod file_store;
+mod permissions;
+mod pools;
 mod schemas;
 mod snapshot;
 mod store;
+mod tenancy;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
+pub use budgets::{LimitChanges, change_limits};
 pub use change::{Change, MAX_PARTITIONS, Scope};
 pub use file_store::FileStore;
+pub use permissions::{Grant, Grants, Right, Use, set_grant};
+pub use pools::{MAX_POOLS, Pool, check_pool_name};
 pub use schemas::SchemaUse;
-pub use snapshot::{Cluster, Labels, Placement, Resolved, Snapshot, Tenant};
+pub use snapshot::{Labels, Placement, Resolved, Snapshot};
 pub use store::{Store, StoreError};
+pub use tenancy::{Cluster, Namespace, Tenant};
 
 use crate::model::policy::Policies;
 use crate::model::{ErrorCode, PartitionId, Refusal};
@@ -41,10 +49,14 @@ pub struct Catalog {
 
 impl Catalog {
     /// Loads the catalog and starts its writer, which ends with the last clone.
-    pub fn open(mut store: Box<dyn Store>, defaults: Policies) -> Result<Self, StoreError> {
+    pub fn open(
+        mut store: Box<dyn Store>,
+        cluster: &str,
+        defaults: Policies,
+    ) -> Result<Self, StoreError> {
         let (revision, items) = store.get()?;
         let mut snapshot = Snapshot::of(items)?;
-        snapshot.defaults = defaults;
+        (snapshot.here, snapshot.defaults) = (cluster.into(), defaults);
         let published = Arc::new(Published {
             snapshot: Mutex::new(snapshot.into()),
             revision: revision.into(),
@@ -105,7 +117,10 @@ impl Catalog {
 impl Snapshot {
     pub fn of(items: store::Items) -> Result<Self, StoreError> {
         let mut snapshot = Self::default();
-        for (key, value) in items {
+        // A topic is counted in its tenant's and its namespace's budgets, so it comes after them.
+        let (topics, others): (Vec<_>, Vec<_>) =
+            items.into_iter().partition(|(key, _)| key.starts_with("topics/"));
+        for (key, value) in others.into_iter().chain(topics) {
             snapshot.apply(&key, Some(&value), &mut Vec::new()).map_err(StoreError::Unreadable)?;
         }
         Ok(snapshot)

@@ -1,14 +1,19 @@
 //! The catalog at one moment. Cloning it is cheap, since its maps share what has not changed.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use super::budgets::LIMITS_KEY;
+use super::permissions::Grants;
+use super::pools::Pool;
 use super::schemas::Schemas;
+use super::tenancy::{Cluster, Namespace, Tenant};
 use crate::model::error::quoted;
+use crate::model::limits::{Budget, Level, Limits, Meter};
 use crate::model::policy::{Policies, Rules};
 use crate::model::{NamespaceName, PartitionId, Refusal, ShardId, TopicName, key_hash};
 
@@ -16,6 +21,7 @@ pub const BROKER_KEY: &str = "broker";
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct BrokerRecord {
+    /// Those outside the pools.
     pub shards: u32,
     /// Ids start at a random place, so that neither a client nor a shard of another catalog is taken
     /// for one of ours.
@@ -31,26 +37,6 @@ impl BrokerRecord {
     pub fn has_issued(&self, partition: PartitionId) -> bool {
         (self.first_partition..self.next_partition).contains(&partition.0)
     }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Tenant {
-    pub admin_roles: Vec<String>,
-    pub allowed_clusters: Vec<String>,
-}
-
-/// Where another cluster, or this one, can be reached. These are Pulsar's four kinds of URL.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Cluster {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub service_url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub service_url_tls: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub broker_service_url: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub broker_service_url_tls: Option<String>,
 }
 
 /// A topic's properties, which are its users' own notes.
@@ -72,6 +58,13 @@ pub struct Topic {
     pub extents: Vec<Extent>,
     pub policies: Policies,
     pub properties: Labels,
+    #[serde(default, skip_serializing_if = "Grants::is_empty")]
+    pub grants: Grants,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+    /// Present once it has had limits.
+    #[serde(skip)]
+    pub budget: Option<Arc<Budget>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +112,8 @@ pub struct PartitionRecord {
     /// Its place in the topic, if that has partitions.
     pub index: Option<u32>,
     pub inherited: Arc<[String]>,
+    /// For the rates that it has to itself. Its producers, on any core, take clones as they open.
+    pub(super) publish_meters: Mutex<Box<[Meter]>>,
 }
 
 /// What a name stands for: a topic's partitions, or one of them.
@@ -141,25 +136,21 @@ pub struct Snapshot {
     pub broker: BrokerRecord,
     /// The policies that the broker was started with. They are not stored.
     pub(super) defaults: Policies,
-    tenants: RedBlackTreeMapSync<String, Tenant>,
-    clusters: RedBlackTreeMapSync<String, Cluster>,
-    namespaces: RedBlackTreeMapSync<NamespaceName, Policies>,
+    /// Nor is the name of the cluster that it was started as.
+    pub(super) here: String,
+    pub(super) budget: Arc<Budget>,
+    pub(super) tenants: RedBlackTreeMapSync<String, Tenant>,
+    pub(super) clusters: RedBlackTreeMapSync<String, Cluster>,
+    pub(super) pools: RedBlackTreeMapSync<String, Pool>,
+    pub(super) namespaces: RedBlackTreeMapSync<NamespaceName, Namespace>,
     pub schemas: Schemas,
-    topics: RedBlackTreeMapSync<TopicName, Topic>,
+    pub(super) topics: RedBlackTreeMapSync<TopicName, Topic>,
+    /// By the account of a namespace, a tenant or the broker.
+    pub(super) partition_counts: HashTrieMapSync<u32, u64>,
     partitions: HashTrieMapSync<PartitionId, PartitionRecord>,
 }
 
 impl Snapshot {
-    pub fn clusters(&self) -> impl Iterator<Item = &String> {
-        self.clusters.keys()
-    }
-
-    pub fn cluster(&self, name: &str) -> Result<&Cluster, Refusal> {
-        self.clusters
-            .get(name)
-            .ok_or_else(|| Refusal::not_found(format!("cluster {} does not exist", quoted(name))))
-    }
-
     pub fn tenants(&self) -> impl Iterator<Item = &String> {
         self.tenants.keys()
     }
@@ -177,8 +168,7 @@ impl Snapshot {
         self.namespaces.keys().filter(move |namespace| namespace.tenant() == tenant)
     }
 
-    /// The policies that are set on it.
-    pub fn namespace(&self, name: &NamespaceName) -> Result<&Policies, Refusal> {
+    pub fn namespace(&self, name: &NamespaceName) -> Result<&Namespace, Refusal> {
         self.tenant(name.tenant())?;
         self.namespaces.get(name).ok_or_else(|| {
             Refusal::not_found(format!(
@@ -223,7 +213,7 @@ impl Snapshot {
     pub fn policies(&self, name: &TopicName) -> Policies {
         let whole = name.as_partition().map(|(whole, _)| whole);
         let own = self.topics.get(whole.as_ref().unwrap_or(name)).map(|topic| topic.policies);
-        let namespace = self.namespaces.get(name.namespace()).copied();
+        let namespace = self.namespaces.get(name.namespace()).map(|found| found.policies);
         own.unwrap_or_default().over(namespace.unwrap_or_default()).over(self.defaults())
     }
 
@@ -270,7 +260,8 @@ impl Snapshot {
 
     /// Where a client that must connect before it can create a topic is told that the topic will be.
     pub fn promised_shard(&self, name: &TopicName) -> ShardId {
-        ShardId(key_hash(name.to_string().as_bytes()) % self.broker.shards)
+        let pool = self.pool_of(name.namespace());
+        pool.shard(key_hash(name.to_string().as_bytes()) % pool.shards)
     }
 
     /// Each partition of the namespace's topics whose names start with `prefix`, in one domain or both.
@@ -323,11 +314,19 @@ impl Snapshot {
             ((BROKER_KEY, ""), Some(value)) => {
                 self.broker = serde_json::from_str(value.get()).map_err(|e| bad(&e))?
             }
+            ((LIMITS_KEY, ""), Some(value)) => {
+                let limits = serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                self.budget = Budget::after(Some(&self.budget), Level::Broker, &limits);
+            }
+            (("pools", name), Some(value)) => self
+                .pools
+                .insert_mut(name.into(), serde_json::from_str(value.get()).map_err(|e| bad(&e))?),
             (("tenants", name), Some(value)) => {
-                self.tenants.insert_mut(
-                    name.into(),
-                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
-                );
+                let mut tenant: Tenant = serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                let old = self.tenants.get(name).and_then(|old| old.budget.as_ref());
+                tenant.budget =
+                    Some(Budget::after(old, Level::Tenant(name.into()), &tenant.limits));
+                self.tenants.insert_mut(name.into(), tenant);
             }
             (("tenants", name), None) => _ = self.tenants.remove_mut(name),
             (("clusters", name), Some(value)) => {
@@ -338,10 +337,15 @@ impl Snapshot {
             }
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
             (("schemas", name), value) => self.schemas.apply(name, value).map_err(|e| bad(&e))?,
-            (("namespaces", name), Some(value)) => self.namespaces.insert_mut(
-                name.parse().map_err(|e| bad(&e))?,
-                serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
-            ),
+            (("namespaces", name), Some(value)) => {
+                let name: NamespaceName = name.parse().map_err(|e| bad(&e))?;
+                let mut namespace: Namespace =
+                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                let old = self.namespaces.get(&name).and_then(|old| old.budget.as_ref());
+                namespace.budget =
+                    Some(Budget::after(old, Level::Namespace(name.clone()), &namespace.limits));
+                self.namespaces.insert_mut(name, namespace);
+            }
             (("namespaces", name), None) => {
                 self.namespaces.remove_mut(&name.parse::<NamespaceName>().map_err(|e| bad(&e))?);
             }
@@ -359,7 +363,17 @@ impl Snapshot {
         Ok(())
     }
 
-    fn put_topic(&mut self, name: TopicName, topic: Topic) {
+    fn put_topic(&mut self, name: TopicName, mut topic: Topic) {
+        let old = self.topics.get(&name);
+        let (had, budget) =
+            (old.map_or(0, Topic::partition_count), old.and_then(|old| old.budget.as_ref()));
+        if budget.is_some() || !topic.limits.is_empty() {
+            topic.budget = Some(Budget::after(budget, Level::Topic(name.clone()), &topic.limits));
+        }
+        self.count_partitions(
+            name.namespace(),
+            i64::from(topic.partition_count()) - i64::from(had),
+        );
         let (mut placements, shared_name) = (topic.partitions(), Arc::new(name.clone()));
         for extent in &topic.extents {
             let inherited: Arc<[String]> = extent.subscriptions.as_slice().into();
@@ -378,6 +392,7 @@ impl Snapshot {
                     topic: shared_name.clone(),
                     index: topic.partitioned.then_some(index),
                     inherited: inherited.clone(),
+                    publish_meters: Mutex::default(),
                 };
                 self.partitions.insert_mut(id, record);
             }
@@ -391,6 +406,8 @@ impl Snapshot {
             self.partitions.remove_mut(&partition.id);
             deleted.push(partition.id);
         }
+        let had = self.topics.get(name).map_or(0, Topic::partition_count);
+        self.count_partitions(name.namespace(), -i64::from(had));
         self.topics.remove_mut(name);
     }
 }

@@ -4,6 +4,7 @@ mod admin;
 mod bench;
 mod config;
 mod consume;
+mod credentials;
 mod lines;
 mod output;
 mod position;
@@ -11,6 +12,7 @@ mod printer;
 mod produce;
 mod serve;
 mod storage;
+mod tokens;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -20,7 +22,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::client::{self, Client, ClientOptions, ErrorCode};
+use crate::client::{self, Client, ErrorCode};
 use crate::model::Refusal;
 use crate::model::error::quoted;
 use crate::model::units::parse_duration;
@@ -48,6 +50,7 @@ enum Command {
     Bench(bench::Arguments),
     #[command(flatten)]
     Admin(admin::Command),
+    Tokens(tokens::Arguments),
     #[command(flatten)]
     Storage(storage::Command),
 }
@@ -56,7 +59,7 @@ enum Command {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Broker")]
 struct Endpoints {
-    /// The broker's native port
+    /// The broker's native port, with geminga+tls:// for TLS
     #[arg(long, global = true, env = "GEMINGA_URL", default_value = DEFAULT_URL)]
     url: String,
     /// The broker's admin port
@@ -71,6 +74,8 @@ struct Endpoints {
     /// How long to keep trying while the broker is away
     #[arg(long, global = true, value_name = "DURATION", env = "GEMINGA_TIMEOUT", default_value = "30s", value_parser = parse_duration)]
     timeout: Duration,
+    #[command(flatten)]
+    credentials: credentials::Credentials,
 }
 
 const DEFAULT_URL: &str = "geminga://127.0.0.1:6640";
@@ -118,8 +123,10 @@ const PATIENCE: Duration = Duration::from_secs(1);
 impl Endpoints {
     async fn connect(&self) -> Result<Client, Failure> {
         check_same_host((&self.url, DEFAULT_URL, "--url"), &self.admin_url)?;
-        let connecting =
-            Client::connect_with(&self.url, ClientOptions::default().timeout(self.timeout));
+        let connecting = Client::connect_with(
+            &self.url,
+            self.credentials.client_options(&self.url)?.timeout(self.timeout),
+        );
         Ok(patiently(connecting, || self.say_waiting(&self.url)).await?)
     }
 
@@ -178,6 +185,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Consume(arguments) => block_on(consume::run(arguments)),
         Command::Bench(arguments) => block_on(bench::run(arguments)),
         Command::Admin(command) => admin::run(command),
+        Command::Tokens(arguments) => tokens::run(arguments),
         Command::Storage(command) => storage::run(command),
     };
     outcome.map_or_else(
@@ -214,4 +222,12 @@ fn stop_signal() -> Result<impl Future<Output = ()> + Unpin + use<>, Failure> {
             _ = interrupt.recv() => {}
         }
     }))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_command_is_well_formed() {
+        <super::Arguments as clap::CommandFactory>::command().debug_assert();
+    }
 }

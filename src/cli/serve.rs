@@ -2,18 +2,19 @@
 
 use std::fs::File;
 use std::io;
+use std::net::IpAddr;
 use std::net::{SocketAddr, TcpListener};
-use std::path::Path;
+use std::sync::Arc;
 
 use super::config::{self, Flags, Settings};
 use super::output::{counted, print};
 use super::{Failure, block_on, stop_signal};
 use crate::catalog::{Catalog, FileStore};
-use crate::control;
-use crate::model::policy::Policies;
+use crate::control::{self, Loaded, Ports, Site};
+
 use crate::model::units::{MIB, format_size};
-use crate::runtime::host;
-use crate::shard::{Config, Protocol, Running, data_dir};
+use crate::runtime::{Audit, host};
+use crate::shard::{Config, Gatekeeper, Protocol, Running, data_dir};
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let cpus = host::allowed_cpus()
@@ -37,53 +38,118 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
 
 async fn serve(mut settings: Settings) -> Result<(), Failure> {
     let stop = stop_signal()?;
-    let data_dir = &settings.broker.data_dir;
-    let _lock = data_dir::take(data_dir).map_err(Failure::failed)?;
-    let (native, native_address) = listen(SocketAddr::new(settings.bind, settings.port), "--port")?;
-    let (pulsar, pulsar_address) =
-        listen(SocketAddr::new(settings.bind, settings.pulsar_port), "--pulsar-port")?;
-    let (http, http_address) =
-        listen(SocketAddr::new(settings.bind, settings.http_port), "--http-port")?;
-    let http = http
-        .set_nonblocking(true)
-        .and_then(|()| tokio::net::TcpListener::from_std(http))
+    // Files of keys are read again unasked, and those who ask all the same must not end the broker.
+    let _hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())
         .map_err(Failure::failed)?;
-    if !settings.bind.is_loopback() {
-        tracing::warn!(
-            "there is no authentication: whoever can reach {} can read, write and delete every topic",
-            settings.bind
-        );
-    }
-    if host::is_in_memory(data_dir).unwrap_or(false) {
-        tracing::warn!("{} is on tmpfs, so nothing in it outlasts a reboot", data_dir.display());
-    }
-
-    let catalog = open_catalog(data_dir, settings.policies)?;
-    if settings.may_shrink_segments {
-        fit_segments(&mut settings.broker, catalog.snapshot().broker.shards);
-    }
-    let listeners = vec![(Protocol::Native, native), (Protocol::Pulsar, pulsar)];
-    let running = Running::start(settings.broker.clone(), catalog.clone(), listeners)
-        .map_err(Failure::failed)?;
-    print(banner(
-        &settings,
-        running.shard_count(),
-        [native_address, pulsar_address, http_address],
-    ))?;
-    let site = control::Site {
-        config: settings.broker,
-        http: http_address,
-        pulsar_port: pulsar_address.port(),
-        pulsar_advertise: settings.pulsar_advertise,
+    let security = &settings.site.security;
+    let loaded = Loaded {
+        fingerprints: security.fingerprints(),
+        tls: security.load_tls().map_err(Failure::usage)?,
     };
+    let authenticator = security
+        .authenticates()
+        .then(|| security.load_authenticator())
+        .transpose()
+        .map_err(Failure::usage)?;
+    let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
+    let (for_cores, for_control) = listen_on_all(settings.site.bind, &mut settings.site.ports)?;
+
+    let catalog = open_catalog(&settings)?;
+    let _pool_locks = take_pools(&settings, &catalog).map_err(Failure::failed)?;
+    if settings.may_shrink_segments {
+        fit_segments(&mut settings.site.config, catalog.snapshot().broker.shards);
+    }
+    let audit = settings.audit_log.take().map(|path| {
+        Audit::start(path.clone()).map_err(|error| {
+            Failure::failed(format!("cannot write the audit log {}: {error}", path.display()))
+        })
+    });
+    let gatekeeper = Gatekeeper::new(authenticator, audit.transpose()?)
+        .map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))?;
+    let site = settings.site;
+    warn_of_risks(&site);
+    let running =
+        Running::start(site.config.clone(), catalog.clone(), Arc::new(gatekeeper), for_cores)
+            .map_err(Failure::failed)?;
+    print(banner(&site, catalog.snapshot().shards().count()))?;
 
     tokio::select! {
-        never = control::serve(http, catalog, running.cores(), site) => match never {},
+        never = control::serve(for_control, catalog, running.cores(), site, loaded) => match never {},
         () = stop => {}
     }
     running.stop().map_err(Failure::failed)?;
     tracing::info!("stopped cleanly");
     Ok(())
+}
+
+fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site) {
+    if !bind.is_loopback() && !security.authenticates() {
+        tracing::warn!(
+            "there is no authentication: whoever can reach {bind} can read, write and delete every topic"
+        );
+    } else if !bind.is_loopback() && ports.native.or(ports.pulsar).or(ports.http).is_some() {
+        tracing::warn!(
+            "tokens and passwords cross the network in the clear on the ports without TLS; set those to off"
+        );
+    }
+    if security.authenticates() && security.super_users.is_empty() {
+        tracing::warn!("there are no --super-users, so nobody can create a tenant");
+    }
+    if host::is_in_memory(&config.data_dir).unwrap_or(false) {
+        tracing::warn!(
+            "{} is on tmpfs, so nothing in it outlasts a reboot",
+            config.data_dir.display()
+        );
+    }
+}
+
+fn take_pools(settings: &Settings, catalog: &Catalog) -> Result<Vec<File>, String> {
+    let root = &settings.site.config.data_dir;
+    settings
+        .pool_dirs
+        .iter()
+        .try_for_each(|(name, directory)| data_dir::link_pool(root, name, directory))?;
+    catalog
+        .snapshot()
+        .pools()
+        .filter_map(|(name, _)| Some(data_dir::take_pool(root, name?)))
+        .collect()
+}
+
+type Listeners = (Vec<(Protocol, TcpListener)>, Ports<tokio::net::TcpListener>);
+
+/// Each port of 0 is replaced by the one that it got.
+fn listen_on_all(bind: IpAddr, ports: &mut Ports) -> Result<Listeners, Failure> {
+    let on = |port: &mut Option<u16>, flag| {
+        let Some(port) = port else { return Ok(None) };
+        let (listener, address) = listen(SocketAddr::new(bind, *port), flag)?;
+        *port = address.port();
+        Ok::<_, Failure>(Some(listener))
+    };
+    let on_control = |port: &mut Option<u16>, flag| {
+        let adopt = |listener: TcpListener| {
+            listener
+                .set_nonblocking(true)
+                .and_then(|()| tokio::net::TcpListener::from_std(listener))
+        };
+        on(port, flag)?.map(adopt).transpose().map_err(Failure::failed)
+    };
+    let plain = [
+        (Protocol::Native, on(&mut ports.native, "--port")?),
+        (Protocol::Pulsar, on(&mut ports.pulsar, "--pulsar-port")?),
+    ];
+    let for_control = Ports {
+        native: None,
+        pulsar: None,
+        http: on_control(&mut ports.http, "--http-port")?,
+        native_tls: on_control(&mut ports.native_tls, "--tls-port")?,
+        pulsar_tls: on_control(&mut ports.pulsar_tls, "--pulsar-tls-port")?,
+        https: on_control(&mut ports.https, "--https-port")?,
+    };
+    Ok((
+        plain.into_iter().filter_map(|(protocol, listener)| Some((protocol, listener?))).collect(),
+        for_control,
+    ))
 }
 
 /// A shard needs a few segments beyond its data, so each gets at most a sixteenth of its share of the disk.
@@ -115,33 +181,44 @@ fn listen(address: SocketAddr, flag: &str) -> Result<(TcpListener, SocketAddr), 
     })
 }
 
-fn open_catalog(path: &Path, defaults: Policies) -> Result<Catalog, Failure> {
+fn open_catalog(settings: &Settings) -> Result<Catalog, Failure> {
+    let Config { data_dir: path, cluster_name, .. } = &settings.site.config;
     data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
     let catalog = FileStore::open(path)
-        .and_then(|store| Catalog::open(Box::new(store), defaults))
+        .and_then(|store| Catalog::open(Box::new(store), cluster_name, settings.policies))
         .map_err(Failure::failed)?;
     data_dir::mark_format(path).map(|()| catalog).map_err(Failure::failed)
 }
 
-fn banner(settings: &Settings, shards: u32, [native, pulsar, http]: [SocketAddr; 3]) -> String {
-    let cores = &settings.broker.cores;
+fn banner(site: &Site, shards: usize) -> String {
+    let (cores, ports) = (&site.config.cores, site.ports);
     let cpus: Vec<_> = cores.iter().map(|core| core.cpu.to_string()).collect();
     let memory = format_size(
         cores.iter().map(|core| core.memory_bytes as u64).sum::<u64>().next_multiple_of(1 << 10),
     );
-    let is_default = native == SocketAddr::from(([127, 0, 0, 1], config::DEFAULT_PORT));
-    let url = if is_default { String::new() } else { format!(" --url geminga://{native}") };
+    let urls = |both: [(&str, Option<u16>); 2]| {
+        let urls = both.into_iter().filter_map(|(scheme, port)| {
+            Some(format!("{scheme}://{}", SocketAddr::new(site.bind, port?)))
+        });
+        urls.reduce(|plain, secure| format!("{plain} {secure}")).unwrap_or_else(|| "off".into())
+    };
+    let native = urls([("geminga", ports.native), ("geminga+tls", ports.native_tls)]);
+    let pulsar = urls([("pulsar", ports.pulsar), ("pulsar+ssl", ports.pulsar_tls)]);
+    let admin = urls([("http", ports.http), ("https", ports.https)]);
+    let first = native.split(' ').next().filter(|url| *url != super::DEFAULT_URL);
+    let url = first.map(|url| format!(" --url {url}")).unwrap_or_default()
+        + if site.security.authenticates() { " --token TOKEN" } else { "" };
     format!(
         "Geminga {} is serving\n  \
-           native  geminga://{native}\n  \
-           pulsar  pulsar://{pulsar}\n  \
-           admin   http://{http}\n  \
+           native  {native}\n  \
+           pulsar  {pulsar}\n  \
+           admin   {admin}\n  \
            data    {}\n  \
            cores   {} on CPUs {}, within {memory}\n\
          Try: echo hello | geminga produce demo{url} && geminga consume demo --from earliest --count 1{url}",
         env!("CARGO_PKG_VERSION"),
-        settings.broker.data_dir.display(),
-        counted(shards.into(), "shard"),
+        site.config.data_dir.display(),
+        counted(shards as u64, "shard"),
         cpus.join(","),
     )
 }

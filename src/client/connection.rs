@@ -8,14 +8,16 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use foldhash::HashMap;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::time::Instant;
+use tokio_rustls::TlsConnector;
 
+use super::security::{secure, tls_fault};
 use super::{Error, lock};
 use crate::broker::Op;
-use crate::model::ShardId;
+use crate::model::ErrorCode;
 use crate::model::units::KIB;
 use crate::protocol::native::client::{Outbound, Reply, decode};
 use crate::protocol::native::{Address, Encoder, FrameLimits};
@@ -27,6 +29,12 @@ const MAX_SILENT_PINGS: u32 = 3;
 /// A body up to this size is copied in beside its header, which costs less than a slice of its own.
 const INLINE_BYTES: usize = 2 * KIB;
 const MAX_SLICES: usize = 64;
+
+/// For so long after the broker has said that it is not reading a connection, new handles get another.
+const THROTTLED_FOR: Duration = Duration::from_secs(1);
+
+type Reader = Box<dyn AsyncRead + Send + Unpin>;
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
 
 /// Takes a receipt's sequence number and first offset, on the connection's own task.
 pub type OnReceipt = Arc<dyn Fn(u64, Option<u64>) + Send + Sync>;
@@ -43,6 +51,7 @@ struct State {
     handles: HashMap<u32, mpsc::UnboundedSender<(u64, Reply)>>,
     on_receipts: HashMap<u32, OnReceipt>,
     silent_pings: u32,
+    throttled_at: Option<Instant>,
     /// Nobody has it any more: write what is left, and end.
     abandoned: bool,
     broken: Option<Error>,
@@ -89,11 +98,16 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn open(address: &str, shard: Option<ShardId>) -> Result<Self, Error> {
-        let greeting = tokio::time::timeout(CONNECT_TIMEOUT, greet(address, shard)).await;
+    pub async fn open(
+        address: &str,
+        tls: Option<&TlsConnector>,
+        hello: Outbound,
+    ) -> Result<Self, Error> {
+        let greeting = tokio::time::timeout(CONNECT_TIMEOUT, greet(address, tls, hello)).await;
         let (mut frames, writer, welcome) =
-            greeting.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| {
-                Error::unavailable(format!("cannot reach a broker at {address}: {error}"))
+            greeting.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| match tls_fault(&error) {
+                Some(fault) => Error::new(ErrorCode::Unauthenticated, format!("TLS with {address} failed: {fault}; check the port, the authority and the certificates")),
+                None => Error::unavailable(format!("cannot reach a broker at {address}: {error}")),
             })?;
         let (max_message_bytes, idle_timeout_ms) = match welcome {
             Some(Reply::Welcome { max_message_bytes, idle_timeout_ms }) => {
@@ -101,9 +115,10 @@ impl Connection {
             }
             Some(Reply::Error(error)) => return Err(Error::from_wire(error)),
             _ => {
-                let message =
-                    format!("{address} does not speak Geminga's native protocol; check the port");
-                return Err(Error::new(crate::model::ErrorCode::Malformed, message));
+                let message = format!(
+                    "{address} does not speak Geminga's native protocol; check the port, and whether it needs geminga+tls://"
+                );
+                return Err(Error::new(ErrorCode::Malformed, message));
             }
         };
         let shared = Arc::new(Shared::default());
@@ -123,9 +138,15 @@ impl Connection {
         Ok(Self { shared, max_message_bytes })
     }
 
-    pub fn is_broken(&self) -> bool {
+    pub fn takes_more(&self) -> bool {
         let state = lock(&self.shared.state);
-        state.broken.is_some() || state.last_handle > u32::MAX / 2
+        let is_throttled = state.throttled_at.is_some_and(|at| at.elapsed() < THROTTLED_FOR);
+        state.broken.is_none() && state.last_handle <= u32::MAX / 2 && !is_throttled
+    }
+
+    /// When the broker last said that a rate limit is holding its sends back.
+    pub fn throttled_at(&self) -> Option<Instant> {
+        lock(&self.shared.state).throttled_at
     }
 
     /// Sends a request that needs no handle.
@@ -235,7 +256,7 @@ impl Drop for Channel {
 }
 
 struct Frames {
-    socket: OwnedReadHalf,
+    socket: Reader,
     buffer: BytesMut,
     block_bytes: usize,
 }
@@ -263,17 +284,30 @@ impl Frames {
 /// The reply is `None` if what answers is no broker.
 async fn greet(
     address: &str,
-    shard: Option<ShardId>,
-) -> io::Result<(Frames, OwnedWriteHalf, Option<Reply>)> {
+    tls: Option<&TlsConnector>,
+    greeting: Outbound,
+) -> io::Result<(Frames, Writer, Option<Reply>)> {
     let socket = TcpStream::connect(address).await?;
     socket.set_nodelay(true)?;
-    let (socket, mut writer) = socket.into_split();
+    let (socket, mut writer): (Reader, Writer) = match tls {
+        None => {
+            let (reader, writer) = socket.into_split();
+            (Box::new(reader), Box::new(writer))
+        }
+        Some(connector) => {
+            let (reader, writer) = tokio::io::split(secure(connector, address, socket).await?);
+            (Box::new(reader), Box::new(writer))
+        }
+    };
     let mut hello = BytesMut::new();
-    Encoder::default().outbound(&mut hello, Address::default(), Outbound::Hello { shard });
+    Encoder::default().outbound(&mut hello, Address::default(), greeting);
     writer.write_all(&hello).await?;
+    writer.flush().await?;
     let mut frames = Frames { socket, buffer: BytesMut::new(), block_bytes: 4 * KIB };
     let reply = match frames.next().await {
-        Err(error) if error.kind() == io::ErrorKind::InvalidData => None,
+        Err(error) if error.kind() == io::ErrorKind::InvalidData && tls_fault(&error).is_none() => {
+            None
+        }
         other => other?.1,
     };
     Ok((frames, writer, reply))
@@ -289,6 +323,7 @@ async fn read_loop(shared: &Shared, frames: &mut Frames) -> io::Result<String> {
         // Whoever was waiting may have given up, and then the frame is for nobody.
         match (request, handle, reply) {
             (_, _, None) => {}
+            (_, _, Some(Reply::Throttled)) => state.throttled_at = Some(Instant::now()),
             (0, 0, Some(Reply::Error(error))) => return Ok(error.refusal.message),
             (_, 0, Some(reply)) => _ = state.calls.remove(&request).map(|call| call.send(reply)),
             (_, _, Some(Reply::Receipt { sequence, first_offset })) => {
@@ -304,7 +339,7 @@ async fn read_loop(shared: &Shared, frames: &mut Frames) -> io::Result<String> {
     }
 }
 
-async fn write_loop(shared: &Shared, mut socket: OwnedWriteHalf) -> io::Result<String> {
+async fn write_loop(shared: &Shared, mut socket: Writer) -> io::Result<String> {
     let mut pieces = VecDeque::new();
     loop {
         let abandoned = {
@@ -329,6 +364,7 @@ async fn write_loop(shared: &Shared, mut socket: OwnedWriteHalf) -> io::Result<S
             }
             pieces.front_mut().into_iter().for_each(|piece| piece.advance(written));
         }
+        socket.flush().await?;
     }
 }
 

@@ -38,6 +38,7 @@ mod options;
 mod pool;
 mod producer;
 mod reader;
+mod security;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -52,9 +53,11 @@ pub use producer::{PendingSend, Producer, Receipt};
 pub use reader::Reader;
 
 pub use crate::model::{ErrorCode, SubscriptionType};
-use pool::Pool;
+use pool::{Line, Pool};
+pub(crate) use security::{authorities, tls_fault};
 
-/// A way to one broker. It opens one connection for each shard that it uses, and clones share them.
+/// A way to one broker. For each shard that it uses, it opens one connection to read, and one for each tenant
+/// to produce. Clones share them.
 ///
 /// A topic is `persistent://tenant/namespace/topic` or `non-persistent://tenant/namespace/topic`.
 /// `tenant/namespace/topic`, and a bare `topic` in `public/default`, mean the persistent one.
@@ -70,10 +73,11 @@ impl Client {
         Self::connect_with(url, ClientOptions::default()).await
     }
 
-    /// Connects to `geminga://HOST:PORT`, and keeps trying until the timeout if nobody answers.
+    /// Connects to `geminga://HOST:PORT`, or with TLS to `geminga+tls://HOST:PORT`, and keeps trying until the
+    /// timeout if nobody answers.
     pub async fn connect_with(url: &str, options: ClientOptions) -> Result<Self, Error> {
         let pool = Arc::new(Pool::new(url, options)?);
-        pool.retry(|| pool.connection(None, None)).await?;
+        pool.retry(|| pool.connection(None, Line::default())).await?;
         Ok(Self { pool })
     }
 

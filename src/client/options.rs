@@ -1,8 +1,11 @@
 //! The settings of clients, producers, consumers, readers and fetches.
 
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use super::security::Security;
 use crate::model::SubscriptionType;
+use crate::model::auth::Credentials;
 use crate::model::batch::MAX_BATCH_MESSAGES;
 use crate::model::units::{KIB, MIB};
 use crate::protocol::native::MIN_BODY_LIMIT_BYTES;
@@ -31,18 +34,59 @@ pub enum Position {
 pub struct ClientOptions {
     pub(super) timeout: Duration,
     pub(super) partition_refresh: Duration,
+    pub(super) security: Security,
 }
 
 impl Default for ClientOptions {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(30), partition_refresh: Duration::from_secs(5) }
+        Self {
+            timeout: Duration::from_secs(30),
+            partition_refresh: Duration::from_secs(5),
+            security: Security::default(),
+        }
     }
 }
 
 impl ClientOptions {
     /// The deadline of every call, with its reconnects and resends. The default is 30 seconds.
+    /// A send's starts again whenever the broker says that a rate limit is holding it back.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: timeout.min(FOREVER), ..self }
+    }
+
+    /// Logs in with a JSON web token.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        let token = token.into();
+        self.token_from(move || Ok(token.clone()))
+    }
+
+    /// The same, with `supply` asked for each connection. The broker closes a connection when its token
+    /// expires, and the client then comes back with the next. `supply` must not block for long.
+    pub fn token_from(
+        mut self,
+        supply: impl Fn() -> std::io::Result<String> + Send + Sync + 'static,
+    ) -> Self {
+        self.security.credentials = Some(Arc::new(move || supply().map(Credentials::Token)));
+        self
+    }
+
+    /// Logs in as a user of the broker's password file.
+    pub fn password(mut self, user: impl Into<String>, password: impl Into<String>) -> Self {
+        let credentials = Credentials::Password { user: user.into(), password: password.into() };
+        self.security.credentials = Some(Arc::new(move || Ok(credentials.clone())));
+        self
+    }
+
+    /// For a `geminga+tls://` URL: trusts these authorities, given as PEM, in place of the system's.
+    pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.security.ca = Some(pem.into());
+        self
+    }
+
+    /// For a `geminga+tls://` URL: logs in with a certificate chain and its private key, both as PEM.
+    pub fn tls_identity(mut self, chain: impl Into<Vec<u8>>, key: impl Into<Vec<u8>>) -> Self {
+        self.security.identity = Some((chain.into(), key.into()));
+        self
     }
 
     /// How often to look for partitions that have been added. The default is 5 seconds.

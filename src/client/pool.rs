@@ -15,25 +15,41 @@ use crate::catalog::Placement;
 use crate::model::error::quoted;
 use crate::model::{Clock, ErrorCode, Offset, ShardId, TopicName};
 use crate::protocol::native::client::{Outbound, Reply};
+use tokio_rustls::TlsConnector;
 
 const DEFAULT_PORT: u16 = 6640;
+const DEFAULT_TLS_PORT: u16 = 6641;
 const MAX_REDIRECTS: usize = 4;
 /// For so long a failure to connect stands for everybody, so that many partitions try only once.
 const FAILURE_STANDS: Duration = Duration::from_millis(10);
 
-/// A broker's address, and a shard of it.
-type Destination = (String, Option<ShardId>);
+/// What shares a connection to a broker.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct Line {
+    pub shard: Option<ShardId>,
+    /// A rate limit stops a whole connection, so each tenant's producers have their own.
+    pub produces_for: Option<String>,
+}
+
+impl From<ShardId> for Line {
+    fn from(shard: ShardId) -> Self {
+        Self { shard: Some(shard), produces_for: None }
+    }
+}
+
+type Destination = (String, Line);
 type Slot = tokio::sync::Mutex<Option<Result<Arc<Connection>, (Error, Instant)>>>;
 
 pub struct Pool {
     address: String,
     pub options: ClientOptions,
+    tls: Option<TlsConnector>,
     slots: Mutex<HashMap<Destination, Arc<Slot>>>,
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "geminga://{}", self.address)
+        write!(f, "geminga{}://{}", if self.tls.is_some() { "+tls" } else { "" }, self.address)
     }
 }
 
@@ -66,16 +82,17 @@ impl Backoff {
     }
 }
 
-fn parse_url(url: &str) -> Option<String> {
-    let authority =
-        url.trim().strip_prefix("geminga://").unwrap_or(url.trim()).trim_end_matches('/');
+/// Returns the address, and whether it is for TLS.
+fn parse_url(url: &str) -> Option<(String, bool)> {
+    let (url, secure) = (url.trim(), url.trim().strip_prefix("geminga+tls://"));
+    let authority = secure.or(url.strip_prefix("geminga://")).unwrap_or(url).trim_end_matches('/');
     let (host, port) = match authority.rsplit_once(':') {
         Some((host, port)) if !authority.ends_with(']') => (host, port.parse().ok()?),
-        _ => (authority, DEFAULT_PORT),
+        _ => (authority, if secure.is_some() { DEFAULT_TLS_PORT } else { DEFAULT_PORT }),
     };
     let is_host =
         !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._[]:".contains(c));
-    is_host.then(|| format!("{host}:{port}"))
+    is_host.then(|| (format!("{host}:{port}"), secure.is_some()))
 }
 
 impl Pool {
@@ -83,44 +100,65 @@ impl Pool {
         let bad = || {
             Error::new(
                 ErrorCode::Malformed,
-                format!("{} is not of the form geminga://HOST:PORT", quoted(url)),
+                format!(
+                    "{} is not of the form geminga://HOST:PORT or geminga+tls://HOST:PORT",
+                    quoted(url)
+                ),
             )
         };
-        Ok(Self { address: parse_url(url).ok_or_else(bad)?, options, slots: Mutex::default() })
+        let ((address, is_secure), security) = (parse_url(url).ok_or_else(bad)?, &options.security);
+        if !is_secure && (security.ca.is_some() || security.identity.is_some()) {
+            return Err(Error::new(
+                ErrorCode::Malformed,
+                "TLS options need a URL of the form geminga+tls://HOST:PORT",
+            ));
+        }
+        let tls = is_secure
+            .then(|| security.connector())
+            .transpose()
+            .map_err(|problem| Error::new(ErrorCode::Malformed, problem))?;
+        Ok(Self { address, options, tls, slots: Mutex::default() })
     }
 
     /// A working connection to a shard of the broker at `address`, by default the one in the URL.
     pub async fn connection(
         &self,
         address: Option<&str>,
-        shard: Option<ShardId>,
+        line: Line,
     ) -> Result<Arc<Connection>, Error> {
+        let shard = line.shard;
         let address = address.unwrap_or(&self.address);
-        let slot = lock(&self.slots).entry((address.to_owned(), shard)).or_default().clone();
+        let slot = lock(&self.slots).entry((address.to_owned(), line)).or_default().clone();
         let mut slot = slot.lock().await;
         match &*slot {
-            Some(Ok(connection)) if !connection.is_broken() => return Ok(connection.clone()),
+            Some(Ok(connection)) if connection.takes_more() => return Ok(connection.clone()),
             Some(Err((error, at))) if at.elapsed() < FAILURE_STANDS => return Err(error.clone()),
             _ => {}
         }
-        let opened = Connection::open(address, shard).await.map(Arc::new);
+        let opened = Connection::open(
+            address,
+            self.tls.as_ref(),
+            Outbound::Hello { shard, credentials: self.options.security.credentials()? },
+        )
+        .await
+        .map(Arc::new);
         *slot = Some(opened.clone().map_err(|error| (error, Instant::now())));
         opened
     }
 
-    /// Makes one try on a connection to `shard`, following redirects.
+    /// Makes one try on a connection of the line, following redirects.
     pub async fn on_shard<T, F: Future<Output = Result<T, Error>>>(
         &self,
-        shard: Option<ShardId>,
+        line: Line,
         attempt: impl Fn(Arc<Connection>) -> F,
     ) -> Result<T, Error> {
-        let mut outcome = attempt(self.connection(None, shard).await?).await;
+        let mut outcome = attempt(self.connection(None, line.clone()).await?).await;
         for _ in 0..MAX_REDIRECTS {
             let Some(address) = outcome.as_ref().err().and_then(Error::redirect).map(str::to_owned)
             else {
                 break;
             };
-            outcome = attempt(self.connection(Some(&address), shard).await?).await;
+            outcome = attempt(self.connection(Some(&address), line.clone()).await?).await;
         }
         outcome
     }
@@ -185,7 +223,7 @@ impl Pool {
         let call = |connection: Arc<Connection>| async move {
             connection.call(Outbound::Lookup { topic: topic.to_owned(), create }).await
         };
-        match self.on_shard(None, call).await? {
+        match self.on_shard(Line::default(), call).await? {
             Reply::Topic { name, partitioned, partitions } if !partitions.is_empty() => {
                 Ok(Topic { name, partitioned, partitions })
             }
@@ -235,7 +273,7 @@ impl Pool {
             let op = op();
             async move { connection.call(Outbound::Op(op)).await }
         };
-        self.retry_for(self.options.timeout + wait, || self.on_shard(Some(partition.shard), &call))
+        self.retry_for(self.options.timeout + wait, || self.on_shard(partition.shard.into(), &call))
             .await
     }
 
@@ -265,7 +303,8 @@ impl Pool {
 mod tests {
     #[test]
     fn urls_read_as_typed() {
-        let parse = |url| super::parse_url(url);
+        let parse = |url| super::parse_url(url).map(|(address, _)| address);
+        assert_eq!(super::parse_url("geminga+tls://h"), Some(("h:6641".into(), true)));
         assert_eq!(parse("geminga://localhost:1/").as_deref(), Some("localhost:1"));
         assert_eq!(parse("127.0.0.1").as_deref(), Some("127.0.0.1:6640"));
         assert_eq!(parse("geminga://[::1]").as_deref(), Some("[::1]:6640"));

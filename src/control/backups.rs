@@ -9,20 +9,21 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{delete, get, post};
-use axum::{Json, Router};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::extract::Target;
 use super::messages::Held;
+use super::routes::Need::SuperUser;
+use super::routes::Routes;
 use super::{Admin, Api, DONE, answer};
 use crate::catalog::FileStore;
 use crate::log::backup::{Contents, Files};
-use crate::model::{ErrorCode, Refusal, ShardId};
+use crate::model::{ErrorCode, Refusal};
 use crate::runtime::files::read_uncached;
 use crate::shard::{Hold, data_dir};
 
@@ -30,11 +31,10 @@ const PIECE_BYTES: u64 = 4 << 20;
 const LEASE: Duration = Duration::from_secs(60);
 const MAX_BACKUPS: usize = 4;
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new()
-        .route("/backups", post(begin))
-        .route("/backups/{id}", delete(end))
-        .route("/backups/{id}/{file}/{from}", get(piece))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at("/backups").post(SuperUser, begin);
+    routes.at("/backups/{id}").delete(SuperUser, end);
+    routes.at("/backups/{id}/{file}/{from}").get(SuperUser, piece);
 }
 
 struct Part {
@@ -69,16 +69,19 @@ fn failed(error: impl std::fmt::Display) -> Refusal {
 }
 
 /// The catalog is last, since without it a directory does not open.
-fn list_parts(data_dir: &std::path::Path, shards: Vec<Files>) -> Result<Vec<Part>, Refusal> {
+fn list_parts(
+    data_dir: &std::path::Path,
+    shards: Vec<(PathBuf, Files)>,
+) -> Result<Vec<Part>, Refusal> {
     let whole = |path: PathBuf, bytes: Vec<u8>| Part {
         path,
         size_bytes: bytes.len() as u64,
         bytes: Some(bytes),
     };
     let mut parts = vec![whole(data_dir::FORMAT.into(), data_dir::format_line())];
-    for (shard, files) in (0..).map(ShardId).zip(shards) {
+    for (directory, files) in shards {
         for (name, contents) in files {
-            let path = data_dir::shard_directory("".as_ref(), shard).join(name);
+            let path = directory.join(name);
             let measure = || {
                 fs::metadata(data_dir.join(&path))
                     .map(|found| found.len())
@@ -108,9 +111,15 @@ async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
         .into());
     }
     let (cores, data_dir) = (&admin.cores, admin.site.config.data_dir.clone());
-    let shards = (0..admin.catalog.snapshot().broker.shards)
-        .map(|shard| answer(move |reply| cores.begin_backup(ShardId(shard), reply)));
-    let (files, holds) = try_join_all(shards).await?.into_iter().unzip();
+    let (directories, ids): (Vec<_>, Vec<_>) = admin
+        .catalog
+        .snapshot()
+        .shards()
+        .map(|(pool, id)| (data_dir::shard_directory("".as_ref(), pool, id), id))
+        .unzip();
+    let shards = ids.into_iter().map(|id| answer(move |reply| cores.begin_backup(id, reply)));
+    let (files, holds): (Vec<_>, _) = try_join_all(shards).await?.into_iter().unzip();
+    let files = directories.into_iter().zip(files).collect();
     let parts = tokio::task::spawn_blocking(move || list_parts(&data_dir, files))
         .await
         .map_err(failed)??;

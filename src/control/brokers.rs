@@ -1,62 +1,90 @@
 //! The broker itself: its health, counters and settings, and the lookups that lead to it.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{any, get, post};
-use axum::{Json, Router};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::extract::Target;
+use super::routes::Need::{Login, Nothing, See, SuperUser};
+use super::routes::Routes;
 use super::topics::TOPIC;
 use super::{Admin, Api, ApiError, answer};
+use crate::catalog::Cluster;
 use crate::model::Refusal;
 use crate::shard::CoreStats;
 
-pub(super) fn routes() -> Router<Admin> {
+pub(super) fn routes(routes: &mut Routes) {
     let fixed =
         async || ApiError::refused("no setting can be changed while the broker runs; restart it");
-    Router::new()
-        .route("/brokers", get(list))
-        .route("/brokers/{cluster}", get(list))
-        .route("/brokers/health", get(health))
-        .route("/brokers/ready", get(health))
-        .route("/brokers/version", get(async || env!("CARGO_PKG_VERSION")))
-        .route("/brokers/leaderBroker", get(leader))
-        .route("/brokers/configuration", get(async || Json(json!([]))))
-        .route("/brokers/configuration/values", get(async || Json(json!({}))))
-        .route("/brokers/configuration/runtime", get(settings))
-        .route("/brokers/configuration/{key}", axum::routing::delete(fixed))
-        .route("/brokers/configuration/{key}/{value}", post(fixed))
-        .route("/broker-stats/cores", get(cores))
-}
+    routes.at("/brokers").get(Login, list);
+    routes.at("/brokers/{cluster}").get(Login, list);
+    routes.at("/brokers/health").get(Nothing, health);
+    routes.at("/brokers/ready").get(Nothing, health);
+    routes.at("/brokers/version").get(Login, async || env!("CARGO_PKG_VERSION"));
+    routes.at("/brokers/leaderBroker").get(Login, leader);
+    routes.at("/brokers/configuration").get(SuperUser, async || Json(json!([])));
+    routes.at("/brokers/configuration/values").get(SuperUser, async || Json(json!({})));
+    routes.at("/brokers/configuration/runtime").get(SuperUser, settings);
+    routes.at("/brokers/configuration/{key}").delete(SuperUser, fixed);
+    routes.at("/brokers/configuration/{key}/{value}").post(SuperUser, fixed);
+    routes.at("/broker-stats/cores").get(SuperUser, cores);
 
-/// The paths that Pulsar has outside `/admin/v2`.
-pub(super) fn unprefixed_routes() -> Router<Admin> {
-    let no_transactions =
+    // Pulsar has these outside `/admin/v2`.
+    routes.prefix = "";
+    routes.at(format!("/lookup/v2/topic{TOPIC}")).get(See, look_up);
+    routes.at(format!("/lookup/v2/topic{TOPIC}/bundle")).get(See, bundle);
+    routes.at("/metrics").get(Login, metrics);
+    routes.at("/metrics/").get(Login, metrics);
+    let declined =
         async || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, Refusal::no_transactions().message);
-    Router::new()
-        .route(&format!("/lookup/v2/topic{TOPIC}"), get(look_up))
-        .route(&format!("/lookup/v2/topic{TOPIC}/bundle"), get(bundle))
-        .route("/metrics", get(metrics))
-        .route("/metrics/", get(metrics))
-        .route("/admin/v3/transactions/{*rest}", any(no_transactions))
+    routes
+        .at("/admin/v3/transactions/{*rest}")
+        .get(Login, declined)
+        .put(Login, declined)
+        .post(Login, declined)
+        .delete(Login, declined);
 }
 
 impl Admin {
     /// The address that the client reached, which also holds behind a port mapping.
-    pub(super) fn http_address(&self, target: &Target) -> String {
-        target.host.as_ref().map_or_else(|| self.site.http.to_string(), ToString::to_string)
+    fn http_address(&self, target: &Target) -> String {
+        let port =
+            if target.caller.is_secure { self.site.ports.https } else { self.site.ports.http };
+        target
+            .host
+            .as_ref()
+            .map_or_else(|| self.address(target, port.unwrap_or(0)), ToString::to_string)
     }
 
-    pub(super) fn pulsar_url(&self, target: &Target) -> String {
-        let port = self.site.pulsar_port;
-        let address = match (&self.site.pulsar_advertise, &target.host) {
-            (Some(address), _) => address.clone(),
-            (None, Some(reached)) => format!("{}:{port}", reached.host()),
-            (None, None) => std::net::SocketAddr::new(self.site.http.ip(), port).to_string(),
+    fn address(&self, target: &Target, port: u16) -> String {
+        match &target.host {
+            Some(reached) => format!("{}:{port}", reached.host()),
+            None => std::net::SocketAddr::new(self.site.bind, port).to_string(),
+        }
+    }
+
+    /// Where this broker can be reached, as far as it listens.
+    pub(super) fn urls(&self, target: &Target) -> Cluster {
+        let (site, ports) = (&self.site, self.site.ports);
+        let url = |scheme: &str, port: Option<u16>, known: Option<String>| {
+            port.map(|port| {
+                format!("{scheme}://{}", known.unwrap_or_else(|| self.address(target, port)))
+            })
         };
-        format!("pulsar://{address}")
+        let reached =
+            |is_secure| (target.caller.is_secure == is_secure).then(|| self.http_address(target));
+        Cluster {
+            service_url: url("http", ports.http, reached(false)),
+            service_url_tls: url("https", ports.https, reached(true)),
+            broker_service_url: url("pulsar", ports.pulsar, site.pulsar_advertise.clone()),
+            broker_service_url_tls: url(
+                "pulsar+ssl",
+                ports.pulsar_tls,
+                site.pulsar_tls_advertise.clone(),
+            ),
+        }
     }
 }
 
@@ -71,12 +99,12 @@ async fn health(admin: State<Admin>) -> Api<&'static str> {
     cores(admin).await.map(|_| "ok")
 }
 
-/// Scripts that start Pulsar wait for this path.
-async fn metrics(admin: State<Admin>) -> Api<String> {
+/// Scripts that start Pulsar wait for this path. What is counted over all tenants is for super-users.
+async fn metrics(admin: State<Admin>, target: Target) -> Api<String> {
     let mut text = String::from(
         "# HELP geminga_connections Open client connections.\n# TYPE geminga_connections gauge\n",
     );
-    for core in cores(admin).await?.0 {
+    for core in cores(admin).await?.0.iter().filter(|_| target.caller.principal.is_super) {
         text += &format!("geminga_connections{{core=\"{}\"}} {}\n", core.core, core.connections);
     }
     Ok(text)
@@ -89,31 +117,44 @@ async fn list(State(admin): State<Admin>, target: Target) -> Json<Vec<String>> {
 
 async fn leader(State(admin): State<Admin>, target: Target) -> Json<Value> {
     let address = admin.http_address(&target);
-    Json(json!({ "serviceUrl": format!("http://{address}"), "brokerId": address }))
+    let scheme = if target.caller.is_secure { "https" } else { "http" };
+    Json(json!({ "serviceUrl": format!("{scheme}://{address}"), "brokerId": address }))
 }
 
 /// Those that Pulsar has too, under its names.
 async fn settings(State(admin): State<Admin>) -> Json<Value> {
-    let site = &admin.site;
+    let (site, port) =
+        (&admin.site, |port: Option<u16>| port.map(|port| port.to_string()).unwrap_or_default());
     Json(json!({
         "clusterName": site.config.cluster_name,
-        "bindAddress": site.http.ip().to_string(),
-        "brokerServicePort": site.pulsar_port.to_string(),
-        "webServicePort": site.http.port().to_string(),
+        "bindAddress": site.bind.to_string(),
+        "brokerServicePort": port(site.ports.pulsar),
+        "brokerServicePortTls": port(site.ports.pulsar_tls),
+        "webServicePort": port(site.ports.http),
+        "webServicePortTls": port(site.ports.https),
+        "authenticationEnabled": site.security.authenticates().to_string(),
+        "authorizationEnabled": site.security.authenticates().to_string(),
         "maxMessageSize": site.config.max_message_bytes.to_string(),
     }))
 }
 
 async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    admin.catalog.snapshot().namespace(target.topic()?.namespace())?;
+    let (catalog, topic) = (admin.catalog.snapshot(), target.topic()?);
+    catalog.namespace(topic.namespace()).and_then(|_| catalog.check_served(topic.namespace()))?;
     if target.query("listenerName").is_some_and(|name| !name.is_empty()) {
         return Err(ApiError::refused("this broker has no named listeners; set none"));
     }
-    let (url, http) =
-        (admin.pulsar_url(&target), format!("http://{}", admin.http_address(&target)));
     // The C++ client needs the keys for TLS, even when they are empty.
+    let urls = admin.urls(&target);
+    let [url, tls, http, https] = [
+        urls.broker_service_url,
+        urls.broker_service_url_tls,
+        urls.service_url,
+        urls.service_url_tls,
+    ]
+    .map(Option::unwrap_or_default);
     Ok(Json(
-        json!({ "brokerUrl": url, "nativeUrl": url, "brokerUrlTls": "", "brokerUrlSsl": "", "httpUrl": http, "httpUrlTls": "" }),
+        json!({ "brokerUrl": url, "nativeUrl": url, "brokerUrlTls": tls, "brokerUrlSsl": tls, "httpUrl": http, "httpUrlTls": https }),
     ))
 }
 

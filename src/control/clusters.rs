@@ -2,24 +2,29 @@
 
 use std::collections::BTreeSet;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 
 use super::extract::{Body, Target, parse};
+use super::routes::Need::{Login, SuperUser};
+use super::routes::Routes;
 use super::{Admin, Api, ApiError, DONE};
 use crate::catalog::{Change, Cluster};
 use crate::model::{ErrorCode, Refusal};
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new()
-        .route("/clusters", get(list))
-        .route("/clusters/{cluster}", get(describe).put(create).post(update).delete(delete))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at("/clusters").get(Login, list);
+    routes
+        .at("/clusters/{cluster}")
+        .get(SuperUser, describe)
+        .put(SuperUser, create)
+        .post(SuperUser, update)
+        .delete(SuperUser, delete);
 }
 
 impl Admin {
-    pub(super) fn check_cluster(&self, name: &str) -> Result<(), Refusal> {
+    fn check_cluster(&self, name: &str) -> Result<(), Refusal> {
         if name == self.cluster_name() {
             Ok(())
         } else {
@@ -29,19 +34,13 @@ impl Admin {
 }
 
 async fn list(State(admin): State<Admin>) -> Json<BTreeSet<String>> {
-    Json(
-        admin.catalog.snapshot().clusters().cloned().chain([admin.cluster_name().into()]).collect(),
-    )
+    Json(admin.catalog.snapshot().clusters().into_iter().cloned().collect())
 }
 
 async fn describe(State(admin): State<Admin>, target: Target) -> Api<Json<Cluster>> {
     admin.check_cluster(target.part("cluster"))?;
     let stored = admin.catalog.snapshot().cluster(target.part("cluster")).cloned();
-    Ok(Json(stored.unwrap_or_else(|_| Cluster {
-        service_url: Some(format!("http://{}", admin.http_address(&target))),
-        broker_service_url: Some(admin.pulsar_url(&target)),
-        ..Cluster::default()
-    })))
+    Ok(Json(stored.unwrap_or_else(|_| admin.urls(&target))))
 }
 
 async fn create(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {

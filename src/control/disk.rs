@@ -3,24 +3,25 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use axum::Json;
 use axum::extract::State;
-use axum::routing::get;
-use axum::{Json, Router};
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
 use super::extract::Target;
+use super::routes::Need::SuperUser;
+use super::routes::Routes;
 use super::{Admin, Api, CALLS_AT_ONCE, answer};
 use crate::broker::{AdminOp, EventKind, PartitionStats};
 use crate::log::RESERVE;
 use crate::model::{ErrorCode, Refusal, ShardId, TopicName};
 use crate::runtime::{files, host};
-use crate::shard::data_dir::SHARDS;
+use crate::shard::data_dir::{POOLS, SHARDS};
 
 const DEFAULT_TOP: usize = 20;
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new().route("/broker-stats/disk", get(usage))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at("/broker-stats/disk").get(SuperUser, usage);
 }
 
 #[derive(Default)]
@@ -36,14 +37,14 @@ struct Files {
 
 fn measure(data_dir: &Path) -> std::io::Result<Files> {
     let free_bytes = host::space_of(&std::fs::File::open(data_dir)?)?.free_bytes;
-    let (mut found, shards) = (Files { free_bytes, ..Files::default() }, data_dir.join(SHARDS));
+    let (mut found, shards, pools) =
+        (Files { free_bytes, ..Files::default() }, data_dir.join(SHARDS), data_dir.join(POOLS));
     files::each_size(data_dir, &mut |path, size_bytes| {
         found.total_bytes += size_bytes;
-        let shard = path
-            .strip_prefix(&shards)
-            .ok()
-            .and_then(|rest| rest.iter().next()?.to_str()?.parse().ok());
-        let Some(shard) = shard else { return };
+        let in_pool = || path.strip_prefix(&pools).ok()?.iter().nth(1);
+        let directory =
+            path.strip_prefix(&shards).ok().and_then(|rest| rest.iter().next()).or_else(in_pool);
+        let Some(shard) = directory.and_then(|name| name.to_str()?.parse().ok()) else { return };
         *found.by_shard.entry(shard).or_default() += size_bytes;
         match path.extension().and_then(|ending| ending.to_str()) {
             Some("seg" | "pack") => found.log_bytes += size_bytes,
@@ -126,10 +127,11 @@ async fn usage(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
         Refusal::new(ErrorCode::Unavailable, format!("cannot measure the data directory: {error}"))
     })?;
     let (mut shards, mut live_bytes) = (Vec::new(), 0);
-    for shard in 0..admin.catalog.snapshot().broker.shards {
+    let catalog = admin.catalog.snapshot();
+    for (pool, ShardId(shard)) in catalog.shards().collect::<Vec<_>>() {
         let own_bytes = answer(|reply| admin.cores.live_bytes(ShardId(shard), reply)).await?;
         live_bytes += own_bytes;
-        shards.push(json!({ "shard": shard, "totalBytes": files.by_shard.get(&shard), "liveBytes": own_bytes }));
+        shards.push(json!({ "shard": shard, "pool": pool, "totalBytes": files.by_shard.get(&shard), "liveBytes": own_bytes }));
     }
     // Entries may have been added since the files were measured.
     let live_bytes = live_bytes.min(files.log_bytes);

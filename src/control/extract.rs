@@ -11,6 +11,7 @@ use axum::http::uri::Authority;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
+use super::guard::Caller;
 use super::{Api, ApiError};
 use crate::model::error::quoted;
 use crate::model::{NamespaceName, Refusal, TopicName};
@@ -21,6 +22,7 @@ pub struct Target {
     query: HashMap<String, String>,
     /// The address that the client used.
     pub host: Option<Authority>,
+    pub caller: Caller,
 }
 
 impl<S: Send + Sync> FromRequestParts<S> for Target {
@@ -38,7 +40,7 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
         }
         let host =
             parts.headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-        Ok(Self { path, query, host })
+        Ok(Self { path, query, host, caller: parts.extensions.get().cloned().unwrap_or_default() })
     }
 }
 

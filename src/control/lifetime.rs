@@ -68,7 +68,9 @@ pub(super) fn explain(admin: &Admin, name: &TopicName, partitions: &[PartitionSt
         (catalog.rules(name), catalog.topic(&name.whole()), catalog.namespace(name.namespace()));
     let level = |is_set: fn(&Policies) -> bool| match () {
         () if own.as_ref().is_ok_and(|topic| is_set(&topic.policies)) => "set on the topic",
-        () if namespace.as_ref().is_ok_and(|policies| is_set(policies)) => "set on the namespace",
+        () if namespace.as_ref().is_ok_and(|namespace| is_set(&namespace.policies)) => {
+            "set on the namespace"
+        }
         () => "the broker's setting",
     };
     let acked = "once every subscription has acked it";

@@ -1,9 +1,11 @@
 //! Serves HTTP with bounds, so that clients of this port cannot take the descriptors that the logs
 //! and the native port need.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::http::{Extensions, Request, Response, Uri};
@@ -11,13 +13,19 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
+
+use super::guard::Client;
+use super::handshake::{Handshakes, accept};
 
 pub const MAX_CONNECTIONS: usize = 256;
 /// For a request's head to arrive, which is also how long a connection may be idle.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same, while every place is taken.
+const STRANGER_GRACE: Duration = Duration::from_secs(1);
 /// A connection is closed after this long, which ends one that sends or reads a body too slowly.
 const LIFETIME: Duration = Duration::from_secs(60);
 
@@ -50,7 +58,14 @@ async fn spellings() -> Extensions {
     kept.into_inner().unwrap_or_default()
 }
 
-pub async fn serve(listener: TcpListener, routes: Router) -> Infallible {
+type Routes = TowerToHyperService<Router>;
+
+/// The second listener is the one with TLS.
+pub async fn serve(
+    listeners: [Option<TcpListener>; 2],
+    routes: Router,
+    handshakes: Handshakes,
+) -> Infallible {
     let spellings = spellings().await;
     let routes = TowerToHyperService::new(routes.layer(axum::middleware::map_response(
         move |mut response: axum::response::Response| {
@@ -58,37 +73,67 @@ pub async fn serve(listener: TcpListener, routes: Router) -> Infallible {
             std::future::ready(response)
         },
     )));
+    let accept_on = async |listener: &Option<TcpListener>| match listener {
+        Some(listener) => accept(listener).await,
+        None => std::future::pending().await,
+    };
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    // Oldest first.
+    let mut strangers = VecDeque::<(Arc<AtomicBool>, AbortHandle, Instant)>::new();
     loop {
-        let place = places.clone().acquire_owned().await.expect("it is never closed");
-        let socket = match listener
-            .accept()
-            .await
-            .and_then(|(socket, _)| socket.set_nodelay(true).map(|()| socket))
-        {
-            Ok(socket) => socket,
-            Err(error) => {
-                tracing::debug!("cannot accept an admin connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
+        let ((socket, address), is_secure) = tokio::select! {
+            accepted = accept_on(&listeners[0]) => (accepted, false),
+            accepted = accept_on(&listeners[1]) => (accepted, true),
+        };
+        let place = loop {
+            strangers.retain(|(is_known, task, _)| {
+                !is_known.load(Ordering::Relaxed) && !task.is_finished()
+            });
+            // Those that have shown no role do not keep out those that would.
+            if let Some((_, task, _)) = strangers.pop_front_if(|(.., since)| {
+                places.available_permits() == 0 && since.elapsed() > STRANGER_GRACE
+            }) {
+                task.abort();
+            }
+            if let Ok(place) =
+                tokio::time::timeout(STRANGER_GRACE / 10, places.clone().acquire_owned()).await
+            {
+                break place.expect("it is never closed");
             }
         };
-        let mut builder = http1::Builder::new();
-        builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(64 << 10);
-        let routes = routes.clone();
-        let service = service_fn(move |request| routes.call(with_spaces(request)));
-        let connection = builder.serve_connection(TokioIo::new(socket), service);
-        tokio::spawn(async move {
-            tokio::pin!(connection);
-            let mut outcome = tokio::time::timeout(LIFETIME, &mut connection).await;
-            if outcome.is_err() {
-                connection.as_mut().graceful_shutdown();
-                outcome = tokio::time::timeout(HEAD_TIMEOUT, connection).await;
-            }
-            if let Ok(Err(error)) = outcome {
-                tracing::debug!("an admin connection failed: {error}");
+        let client = Client { address, is_secure, certificate: None, is_known: Arc::default() };
+        let (is_known, routes, handshakes) =
+            (client.is_known.clone(), routes.clone(), handshakes.clone());
+        let task = tokio::spawn(async move {
+            if !is_secure {
+                converse(socket, client, routes).await;
+            } else if let Some((stream, certificate)) = handshakes.secure(socket, address).await {
+                converse(stream, Client { certificate, ..client }, routes).await;
             }
             drop(place);
         });
+        strangers.push_back((is_known, task.abort_handle(), Instant::now()));
+    }
+}
+
+async fn converse(
+    stream: impl AsyncRead + AsyncWrite + Unpin + 'static,
+    client: Client,
+    routes: Routes,
+) {
+    let (mut builder, client) = (http1::Builder::new(), Arc::new(client));
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIMEOUT).max_buf_size(64 << 10);
+    let service = service_fn(move |mut request: Request<_>| {
+        request.extensions_mut().insert(client.clone());
+        routes.call(with_spaces(request))
+    });
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    let mut outcome = tokio::time::timeout(LIFETIME, &mut connection).await;
+    if outcome.is_err() {
+        connection.as_mut().graceful_shutdown();
+        outcome = tokio::time::timeout(HEAD_TIMEOUT, connection).await;
+    }
+    if let Ok(Err(error)) = outcome {
+        tracing::debug!("an admin connection failed: {error}");
     }
 }

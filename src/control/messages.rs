@@ -3,16 +3,17 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::extract::Target;
+use super::routes::Need::{Consume, TenantAdmin};
+use super::routes::Routes;
 use super::topics::TOPIC;
 use super::{Admin, Api, ApiError};
 use crate::broker::terms::Positions;
@@ -44,14 +45,15 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new()
-        .route(&format!("{TOPIC}/lastMessageId"), get(last_id))
-        .route(&format!("{TOPIC}/messageid/{{time}}"), get(id_at_time))
-        .route(&format!("{TOPIC}/terminate"), post(terminate))
-        .route(&format!("{TOPIC}/terminate/partitions"), post(terminate_partitions))
-        .route(&format!("{TOPIC}/subscription/{{subscription}}/position/{{position}}"), get(peek))
-        .route(&format!("{TOPIC}/ledger/{{ledger}}/entry/{{entry}}"), get(read))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at(format!("{TOPIC}/lastMessageId")).get(Consume, last_id);
+    routes.at(format!("{TOPIC}/messageid/{{time}}")).get(Consume, id_at_time);
+    routes.at(format!("{TOPIC}/terminate")).post(TenantAdmin, terminate);
+    routes.at(format!("{TOPIC}/terminate/partitions")).post(TenantAdmin, terminate_partitions);
+    routes
+        .at(format!("{TOPIC}/subscription/{{subscription}}/position/{{position}}"))
+        .get(Consume, peek);
+    routes.at(format!("{TOPIC}/ledger/{{ledger}}/entry/{{entry}}")).get(Consume, read);
 }
 
 impl Admin {

@@ -6,11 +6,19 @@ mod brokers;
 mod clusters;
 mod disk;
 mod extract;
+mod grants;
+mod guard;
+mod handshake;
+mod keys;
 mod lifetime;
+mod limits;
 mod listener;
 mod messages;
 mod policies;
+mod pools;
+mod pulsar_limits;
 mod rebalance;
+mod routes;
 mod schemas;
 mod stats;
 mod subscriptions;
@@ -18,40 +26,65 @@ mod tenants;
 mod topics;
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use axum::extract::DefaultBodyLimit;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 
-use axum::{Json, Router};
+use axum::Json;
 use futures_util::future::try_join_all;
 use serde_json::json;
-use tokio::sync::oneshot;
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, oneshot, watch};
 
+pub use keys::{Security, read_file, read_identity, read_pem};
 pub use lifetime::{retention, retention_json};
 pub use listener::MAX_CONNECTIONS;
 
 use crate::broker::{AdminOp, EventKind, Op, PartitionStats};
 use crate::catalog::{Catalog, Change, Placement, Scope, Snapshot};
+use crate::model::limits::Level;
 use crate::model::policy::Policies;
 use crate::model::{Clock, ErrorCode, Offset, Refusal, ShardId};
-use crate::shard::{Config, Cores};
+use crate::shard::{Config, Cores, Protocol};
+use handshake::Handshakes;
+use routes::{Routes, Rules};
 
-const MAX_BODY_BYTES: usize = 64 << 10;
 /// Sent to the cores together, so that a call about very many partitions holds up no client.
 const CALLS_AT_ONCE: usize = 1024;
 /// How long a call waits for a partition that is being moved.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
+/// One for each listener that is on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Ports<T = u16> {
+    pub native: Option<T>,
+    pub native_tls: Option<T>,
+    pub pulsar: Option<T>,
+    pub pulsar_tls: Option<T>,
+    pub http: Option<T>,
+    pub https: Option<T>,
+}
+
 /// How the broker was started, and where it listens.
+#[derive(Debug)]
 pub struct Site {
     pub config: Config,
-    pub http: SocketAddr,
-    pub pulsar_port: u16,
+    pub security: Security,
+    pub bind: IpAddr,
+    pub ports: Ports,
     pub pulsar_advertise: Option<String>,
+    pub pulsar_tls_advertise: Option<String>,
+    /// In lower case.
+    pub http_hosts: Vec<String>,
+}
+
+/// What was read from the files of [`Security`] at the start.
+pub struct Loaded {
+    pub fingerprints: [u32; 2],
+    pub tls: Option<Arc<rustls::ServerConfig>>,
 }
 
 #[derive(Clone)]
@@ -59,57 +92,58 @@ struct Admin {
     catalog: Catalog,
     cores: Cores,
     site: Arc<Site>,
-    reads: Arc<tokio::sync::Semaphore>,
+    rules: Arc<Rules>,
+    reads: Arc<Semaphore>,
+    /// They outlive their connections, so they have a bound of their own.
+    changes: Arc<Semaphore>,
+    pools: Arc<tokio::sync::Mutex<pools::Begun>>,
     /// Held to write while a topic grows, and to read while a subscription is made or deleted.
     growth: Arc<tokio::sync::RwLock<()>>,
-    /// Held to read while the catalog commits a move, and to write while a backup takes its files.
+    /// Held to read while the catalog commits a move or a pool, and to write while a backup takes its files.
     placement: Arc<tokio::sync::RwLock<()>>,
     rebalance: Arc<rebalance::Job>,
     backups: Arc<backups::Backups>,
 }
 
+/// The listeners without TLS for the binary protocols are the cores' own.
 pub async fn serve(
-    listener: tokio::net::TcpListener,
+    listeners: Ports<TcpListener>,
     catalog: Catalog,
     cores: Cores,
     site: Site,
+    loaded: Loaded,
 ) -> std::convert::Infallible {
-    let reads = tokio::sync::Semaphore::new(messages::MAX_READS).into();
+    let (Routes { router, rules, .. }, (tls, config)) = (Routes::all(), watch::channel(loaded.tls));
+    let handshakes = Handshakes { config, cores: cores.clone() };
     let admin = Admin {
-        reads,
         catalog,
         cores,
         site: site.into(),
+        rules: rules.into(),
+        reads: Semaphore::new(messages::MAX_READS).into(),
+        changes: Semaphore::new(MAX_CONNECTIONS).into(),
+        pools: Arc::default(),
         growth: Arc::default(),
         placement: Arc::default(),
         rebalance: Arc::default(),
         backups: Arc::default(),
     };
-    listener::serve(listener, routes(admin)).await
-}
-
-fn routes(admin: Admin) -> Router {
-    let api = Router::new()
-        .merge(brokers::routes())
-        .merge(backups::routes())
-        .merge(disk::routes())
-        .merge(rebalance::routes())
-        .merge(clusters::routes())
-        .merge(policies::routes())
-        .merge(schemas::routes())
-        .merge(messages::routes())
-        .merge(tenants::routes())
-        .merge(topics::routes())
-        .merge(subscriptions::routes());
-    Router::new()
-        .nest("/admin/v2", api)
-        .merge(brokers::unprefixed_routes())
+    let guarding = admin.clone();
+    let router = router
+        .route_layer(axum::middleware::from_fn(move |request, next| {
+            guard::guard(guarding.clone(), request, next)
+        }))
         .fallback(async || ApiError::no_such_path())
-        .method_not_allowed_fallback(async || {
-            ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "this path does not take that method")
-        })
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .with_state(admin)
+        .with_state(admin.clone());
+    for (protocol, listener) in
+        [(Protocol::Native, listeners.native_tls), (Protocol::Pulsar, listeners.pulsar_tls)]
+    {
+        listener.map(|listener| tokio::spawn(handshakes.clone().serve(protocol, listener)));
+    }
+    tokio::select! {
+        never = listener::serve([listeners.http, listeners.https], router, handshakes) => never,
+        never = keys::keep_current(&admin, loaded.fingerprints, tls) => never,
+    }
 }
 
 /// Turns a call that takes a reply function into a future.
@@ -126,29 +160,27 @@ impl Admin {
         &self.site.config.cluster_name
     }
 
-    /// Changes policies, and has them hold on every shard before it returns. That is finished even if the
-    /// client has gone, or a shard could go on deleting by the old ones.
+    /// Changes policies, and has them hold on every shard before it returns.
     async fn set_policies(
         &self,
         scope: Scope,
         edit: impl FnOnce(&mut Policies) + Send + 'static,
     ) -> Result<(), Refusal> {
-        let admin = self.clone();
-        let work = async move {
-            let catalog = admin.change(Change::SetPolicies(scope.clone(), Box::new(edit))).await?;
-            let partitions: Vec<_> = match &scope {
-                Scope::Namespace(name) => {
-                    catalog.topics(name).flat_map(|(_, topic)| topic.partitions()).collect()
-                }
-                Scope::Topic(name) => catalog
-                    .topic(&name.whole())
-                    .into_iter()
-                    .flat_map(|topic| topic.partitions())
-                    .collect(),
-            };
-            admin.refresh(&partitions).await
+        let catalog = self.change(Change::SetPolicies(scope.clone(), Box::new(edit))).await?;
+        self.refresh(&catalog.partitions_under(&scope.into())).await
+    }
+
+    /// Has every core hold its connections against the catalog and the keys: all, or those that use one tenant.
+    async fn recheck(&self, tenant: Option<&str>) -> Result<(), Refusal> {
+        let catalog = self.catalog.snapshot();
+        let account = tenant.and_then(|name| {
+            Some(catalog.chain_at(&Level::Tenant(name.into()))[2]?.account.clone())
+        });
+        let on_core = |core| {
+            let account = account.clone();
+            answer(move |reply| self.cores.recheck(core, account, reply))
         };
-        tokio::spawn(work).await.map_err(|_| Refusal::shutting_down())?
+        try_join_all((0..self.cores.count()).map(on_core)).await.map(drop)
     }
 
     /// Has the partitions' shards look at the catalog again.
@@ -243,6 +275,16 @@ impl ApiError {
         Self { status, reason: reason.into() }
     }
 
+    /// If it is one of authentication or of permission.
+    fn as_denial(&self) -> Option<Refusal> {
+        let code = match self.status {
+            StatusCode::UNAUTHORIZED => ErrorCode::Unauthenticated,
+            StatusCode::FORBIDDEN => ErrorCode::Forbidden,
+            _ => return None,
+        };
+        Some(Refusal::new(code, &self.reason))
+    }
+
     fn no_such_path() -> Self {
         Self::new(StatusCode::NOT_FOUND, "there is no such path in the admin API")
     }
@@ -269,7 +311,11 @@ impl From<Refusal> for ApiError {
             ErrorCode::LimitExceeded => StatusCode::NOT_ACCEPTABLE,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ErrorCode::AlreadyExists | ErrorCode::IncompatibleSchema => StatusCode::CONFLICT,
-            ErrorCode::InvalidName | ErrorCode::InUse => StatusCode::PRECONDITION_FAILED,
+            ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
+            ErrorCode::Forbidden => StatusCode::FORBIDDEN,
+            ErrorCode::InvalidName | ErrorCode::InUse | ErrorCode::BadSetting => {
+                StatusCode::PRECONDITION_FAILED
+            }
             ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };

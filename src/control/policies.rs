@@ -1,15 +1,16 @@
 //! Policies of namespaces and topics. One that the broker does not enforce reads as unset and is
 //! refused when set, so that nobody counts on it.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get, post};
-use axum::{Json, Router};
 use serde_json::{Map, Value, json};
 
 use super::extract::{Body, Target, boolean, integer, is_unset};
 use super::lifetime::{self, retention, retention_json};
+use super::routes::Need::TenantAdmin;
+use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
 use super::{Admin, Api, ApiError, DONE};
 use crate::catalog::{MAX_PARTITIONS, Scope};
@@ -137,12 +138,8 @@ static ENFORCED: [Policy; 10] = [
 ];
 
 /// Pulsar's other policies, by the ends of their paths.
-const NOT_ENFORCED: &str = "backlogQuota delayedDelivery \
-    inactiveTopicPolicies persistence offloadPolicies subscriptionExpirationTime maxMessageSize \
-    maxProducers maxProducersPerTopic maxConsumers maxConsumersPerTopic maxConsumersPerSubscription \
-    maxSubscriptionsPerTopic maxTopicsPerNamespace maxUnackedMessagesOnConsumer \
-    maxUnackedMessagesPerConsumer maxUnackedMessagesOnSubscription maxUnackedMessagesPerSubscription \
-    publishRate dispatchRate subscribeRate subscriptionDispatchRate replicatorDispatchRate \
+const NOT_ENFORCED: &str = "delayedDelivery inactiveTopicPolicies persistence offloadPolicies \
+    subscriptionExpirationTime maxMessageSize subscribeRate replicatorDispatchRate \
     deduplicationSnapshotInterval subscriptionTypesEnabled offloadThreshold \
     offloadThresholdInSeconds offloadDeletionLagMs persistence/bookieAffinity";
 
@@ -171,41 +168,34 @@ fn topic_creation_json(creation: TopicCreation) -> Value {
     value
 }
 
-pub(super) fn routes() -> Router<Admin> {
-    let mut routes = Router::new();
+pub(super) fn routes(routes: &mut Routes) {
     for policy in &ENFORCED {
         let paths = [
             Some(format!("{NAMESPACE}/{}", policy.names.0)),
             policy.names.1.map(|name| format!("{TOPIC}/{name}")),
         ];
-        routes = paths
-            .iter()
-            .flatten()
-            .fold(routes, |routes, path| routes.route(path, policy.methods()));
+        paths.into_iter().flatten().for_each(|path| policy.add_route(routes, path));
     }
+    let nothing = async |State(admin): State<Admin>, target: Target| {
+        stored(&admin, &target).map(|_| StatusCode::OK)
+    };
     for base in [NAMESPACE, TOPIC] {
         for name in NOT_ENFORCED.split(' ') {
             let refuse = move |admin, target| refuse(admin, target, name);
-            let nothing = async |State(admin): State<Admin>, target: Target| {
-                stored(&admin, &target).map(|_| StatusCode::OK)
-            };
-            routes = routes.route(
-                &format!("{base}/{name}"),
-                get(nothing).post(refuse).put(refuse).delete(unset_already),
-            );
+            routes
+                .at(format!("{base}/{name}"))
+                .get(TenantAdmin, nothing)
+                .post(TenantAdmin, refuse)
+                .put(TenantAdmin, refuse)
+                .delete(TenantAdmin, unset_already);
         }
-        let grant =
-            post(|admin, target| refuse(admin, target, "permissions")).delete(unset_already);
-        routes = routes
-            .route(&format!("{base}/backlogQuotaMap"), get(empty))
-            .route(&format!("{base}/permissions"), get(empty))
-            .route(&format!("{base}/permissions/{{*role}}"), grant.get(empty));
     }
     let refuse_notes = |admin, target| refuse(admin, target, "namespace properties");
-    routes.route(
-        &format!("{NAMESPACE}/properties"),
-        get(empty).put(refuse_notes).delete(unset_already),
-    )
+    routes
+        .at(format!("{NAMESPACE}/properties"))
+        .get(TenantAdmin, empty)
+        .put(TenantAdmin, refuse_notes)
+        .delete(TenantAdmin, unset_already);
 }
 
 /// What the path names, and the policies that are set on it.
@@ -213,7 +203,7 @@ pub(super) fn stored(admin: &Admin, target: &Target) -> Api<(Scope, Policies)> {
     let catalog = admin.catalog.snapshot();
     if !target.has("topic") {
         let name = target.namespace()?;
-        let policies = *catalog.namespace(&name)?;
+        let policies = catalog.namespace(&name)?.policies;
         return Ok((Scope::Namespace(name), policies));
     }
     let name = catalog.resolve(&target.topic()?)?.name;
@@ -221,19 +211,23 @@ pub(super) fn stored(admin: &Admin, target: &Target) -> Api<(Scope, Policies)> {
     Ok((Scope::Topic(name), policies))
 }
 
-fn not_supported(name: &str) -> ApiError {
+pub(super) fn not_supported(name: &str) -> ApiError {
     ApiError::refused(format!(
         "this broker would not act on {}, so it does not store it; leave it unset",
         quoted(name)
     ))
 }
 
-async fn refuse(State(admin): State<Admin>, target: Target, name: &str) -> Api<StatusCode> {
+pub(super) async fn refuse(
+    State(admin): State<Admin>,
+    target: Target,
+    name: &str,
+) -> Api<StatusCode> {
     stored(&admin, &target)?;
     Err(not_supported(name))
 }
 
-async fn empty(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+pub(super) async fn empty(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     stored(&admin, &target).map(|_| Json(json!({})))
 }
 
@@ -243,7 +237,7 @@ async fn unset_already(State(admin): State<Admin>, target: Target) -> Api<Status
 }
 
 impl Policy {
-    fn methods(&'static self) -> MethodRouter<Admin> {
+    fn add_route(&'static self, routes: &mut Routes, path: String) {
         let set = move |admin, target: Target, Body(value)| {
             // Pulsar takes a topic's TTL in the query.
             let value = target
@@ -252,10 +246,12 @@ impl Policy {
                 .map_or(value, Value::from);
             self.write(admin, target, value)
         };
-        get(move |admin, target| self.read(admin, target))
-            .post(set)
-            .put(set)
-            .delete(move |admin, target| self.write(admin, target, Value::Null))
+        routes
+            .at(path)
+            .get(TenantAdmin, move |admin, target| self.read(admin, target))
+            .post(TenantAdmin, set)
+            .put(TenantAdmin, set)
+            .delete(TenantAdmin, move |admin, target| self.write(admin, target, Value::Null));
     }
 
     fn shown(&self, policies: &Policies, on_namespace: bool) -> Value {
@@ -296,6 +292,7 @@ impl Policy {
     ) -> Api<StatusCode> {
         let (scope, mut trial) = stored(&admin, &target)?;
         self.apply(&mut trial, &value)?;
+        target.caller.note((self.get)(&trial));
         admin.set_policies(scope, move |policies| _ = (self.set)(policies, &value)).await?;
         DONE
     }

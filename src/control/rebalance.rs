@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Target, integer};
+use super::routes::Need::SuperUser;
+use super::routes::Routes;
 use super::{Admin, Api, ApiError};
 use crate::broker::{AdminOp, EventKind, MoveStep, Op};
-use crate::catalog::{Change, Placement, Snapshot};
+use crate::catalog::{Change, Placement, Pool, Snapshot};
 use crate::model::{PartitionId, Refusal, ShardId, TopicName};
 use crate::shard::mover::{Shards, Side, move_partition};
 
@@ -22,8 +23,8 @@ use crate::shard::mover::{Shards, Side, move_partition};
 const MOVES_AT_ONCE: usize = 8;
 const MAX_ERRORS: usize = 10;
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new().route("/rebalance", get(status).post(start))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at("/rebalance").get(SuperUser, status).post(SuperUser, start);
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -63,13 +64,13 @@ struct Move {
 
 /// The fewest moves that leave the shards with as many partitions as each other, give or take one. It
 /// takes first those that share their shard with most others of their topic.
-fn even_out(topics: &[Vec<Placement>], shards: u32) -> Vec<Move> {
-    let (mut counts, mut crowded) = (vec![0usize; shards as usize], Vec::new());
+fn even_out(topics: &[Vec<Placement>], pool: Pool) -> Vec<Move> {
+    let (mut counts, mut crowded) = (vec![0usize; pool.shards as usize], Vec::new());
     let mut together = BTreeMap::<(usize, ShardId), usize>::new();
     for (topic, one) in
         topics.iter().enumerate().flat_map(|(topic, all)| all.iter().map(move |one| (topic, *one)))
     {
-        counts[one.shard.0 as usize] += 1;
+        counts[one.shard.place() as usize] += 1;
         let before = together.entry((topic, one.shard)).or_default();
         crowded.push((std::mem::replace(before, *before + 1), topic, one));
     }
@@ -82,15 +83,18 @@ fn even_out(topics: &[Vec<Placement>], shards: u32) -> Vec<Move> {
     crowded.sort_by_key(|(before, ..)| std::cmp::Reverse(*before));
     let mut moves = Vec::new();
     for (_, topic, partition) in crowded {
-        let from = partition.shard.0 as usize;
+        let from = partition.shard.place() as usize;
         if counts[from] > shares[from] {
             let short =
-                (0..shards).map(ShardId).filter(|to| counts[to.0 as usize] < shares[to.0 as usize]);
+                pool.all().filter(|to| counts[to.place() as usize] < shares[to.place() as usize]);
             let to = short
-                .min_by_key(|to| (together.get(&(topic, *to)).copied(), counts[to.0 as usize]))
+                .min_by_key(|to| {
+                    (together.get(&(topic, *to)).copied(), counts[to.place() as usize])
+                })
                 .expect("a surplus is another's lack");
             *together.entry((topic, to)).or_default() += 1;
-            (counts[from], counts[to.0 as usize]) = (counts[from] - 1, counts[to.0 as usize] + 1);
+            counts[from] -= 1;
+            counts[to.place() as usize] += 1;
             moves.push(Move { partition, to });
         }
     }
@@ -99,7 +103,6 @@ fn even_out(topics: &[Vec<Placement>], shards: u32) -> Vec<Move> {
 
 /// `asked` may name a `topic`, and with that the `shard` for all of it.
 fn plan(catalog: &Snapshot, asked: &Value) -> Result<Vec<Move>, Refusal> {
-    let shards = catalog.broker.shards;
     if !(asked.is_null()
         || asked
             .as_object()
@@ -108,31 +111,40 @@ fn plan(catalog: &Snapshot, asked: &Value) -> Result<Vec<Move>, Refusal> {
         return Err(Refusal::malformed("the body may have a topic, and with that a shard"));
     }
     if asked["topic"].is_null() && asked["shard"].is_null() {
-        let stored = catalog.all_topics().filter(|(name, _)| name.is_persistent());
-        return Ok(even_out(
-            &stored.map(|(_, topic)| topic.partitions().collect()).collect::<Vec<_>>(),
-            shards,
-        ));
+        // A partition stays in its namespace's pool.
+        let within = |(_, pool): (_, Pool)| {
+            let stored = catalog.all_topics().filter(|(name, _)| {
+                name.is_persistent() && catalog.pool_of(name.namespace()) == pool
+            });
+            even_out(
+                &stored.map(|(_, topic)| topic.partitions().collect()).collect::<Vec<_>>(),
+                pool,
+            )
+        };
+        return Ok(catalog.pools().flat_map(within).collect());
     }
     let name: TopicName = asked["topic"]
         .as_str()
         .ok_or_else(|| Refusal::malformed("name the topic to move"))?
         .parse()?;
-    let partitions = catalog.resolve(&name)?.partitions;
+    let (partitions, pool) =
+        (catalog.resolve(&name)?.partitions, catalog.pool_of(name.namespace()));
     if !name.is_persistent() {
         return Err(Refusal::not_allowed(format!(
             "{name} stores nothing to move; delete it and use it again"
         )));
     }
     if asked["shard"].is_null() {
-        return Ok(even_out(&[partitions], shards));
+        return Ok(even_out(&[partitions], pool));
     }
-    let to = integer(&asked["shard"])
-        .and_then(|shard| u32::try_from(shard).ok())
-        .filter(|shard| *shard < shards);
-    let to = ShardId(to.ok_or_else(|| {
-        Refusal::not_found(format!("there is no such shard; choose 0 to {}", shards - 1))
-    })?);
+    let to = integer(&asked["shard"]).and_then(|shard| u32::try_from(shard).ok()).map(ShardId);
+    let to = to.filter(|shard| pool.has(*shard)).ok_or_else(|| {
+        Refusal::not_found(format!(
+            "there is no such shard for this topic; choose {} to {}",
+            pool.shard(0),
+            pool.shard(pool.shards - 1)
+        ))
+    })?;
     Ok(partitions
         .into_iter()
         .filter(|one| one.shard != to)
@@ -237,7 +249,7 @@ mod tests {
             let topics: Vec<Vec<_>> = topics.iter().map(|topic| topic.iter().map(place).collect()).collect();
             let mut counts = vec![0; shards as usize];
             topics.iter().flatten().for_each(|one| counts[one.shard.0 as usize] += 1);
-            let moves = even_out(&topics, shards);
+            let moves = even_out(&topics, Pool { number: 0, shards });
             for one in &moves {
                 counts[one.partition.shard.0 as usize] -= 1;
                 counts[one.to.0 as usize] += 1;

@@ -1,28 +1,28 @@
 //! A topic's schemas. As in Pulsar, their paths name no domain, and the topic need not exist.
 
-use axum::extract::{DefaultBodyLimit, State};
+use axum::Json;
+use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post};
-use axum::{Json, Router};
 use serde_json::{Value, json};
 
 use super::extract::{Body, Target, parse};
+use super::routes::Need::{See, TenantAdmin};
+use super::routes::Routes;
 use super::{Admin, Api, ApiError};
 use crate::catalog::{Change, SchemaUse};
 use crate::model::schema::{MAX_SCHEMA_BYTES, Schema};
 use crate::model::{ErrorCode, Refusal, TopicName};
 use crate::runtime::clock;
 
-pub(super) fn routes() -> Router<Admin> {
+pub(super) fn routes(routes: &mut Routes) {
     let path = |end: &str| format!("/schemas/{{tenant}}/{{namespace}}/{{topic}}/{end}");
-    Router::new()
-        .route(&path("schema"), get(read).post(upload).delete(delete))
-        .route(&path("schema/{version}"), get(read))
-        .route(&path("schemas"), get(list))
-        .route(&path("compatibility"), post(check))
-        .route(&path("version"), post(find))
-        // It comes as JSON inside a JSON string.
-        .layer(DefaultBodyLimit::max(2 * MAX_SCHEMA_BYTES))
+    // It comes as JSON inside a JSON string.
+    routes.max_body_bytes = 2 * MAX_SCHEMA_BYTES;
+    routes.at(path("schema")).get(See, read).post(TenantAdmin, upload).delete(TenantAdmin, delete);
+    routes.at(path("schema/{version}")).get(See, read);
+    routes.at(path("schemas")).get(See, list);
+    routes.at(path("compatibility")).post(See, check);
+    routes.at(path("version")).post(See, find);
 }
 
 fn topic(target: &Target) -> Result<TopicName, Refusal> {

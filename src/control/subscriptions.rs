@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, post, put};
-use axum::{Json, Router};
 use futures_util::future::join_all;
 use serde_json::Value;
 
 use super::extract::{Body, Target, integer};
+use super::routes::Need::Consume;
+use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
 use super::{Admin, Api, DONE};
 use crate::broker::terms::{Part, Place};
@@ -21,20 +22,19 @@ use crate::model::{Clock, ErrorCode, Offset, Refusal, TopicName};
 use crate::protocol::pulsar::ids::Ledger;
 use crate::runtime::clock;
 
-pub(super) fn routes() -> Router<Admin> {
-    let subscription = format!("{TOPIC}/subscription/{{subscription}}");
-    Router::new()
-        .route(&format!("{TOPIC}/subscriptions"), get(list))
-        .route(&subscription, put(create).delete(delete))
-        .route(&format!("{subscription}/resetcursor"), post(reset_to_offset))
-        .route(&format!("{subscription}/resetcursor/{{time}}"), post(reset_to_time))
-        .route(&format!("{subscription}/skip_all"), post(skip_all))
-        .route(&format!("{subscription}/skip/{{count}}"), post(skip))
-        .route(&format!("{subscription}/expireMessages"), post(expire_to_id))
-        .route(&format!("{subscription}/expireMessages/{{seconds}}"), post(expire))
-        .route(&format!("{subscription}/properties"), get(properties))
-        .route(&format!("{TOPIC}/all_subscription/expireMessages/{{seconds}}"), post(expire))
-        .route(&format!("{NAMESPACE}/clearBacklog"), post(clear_namespace))
+pub(super) fn routes(routes: &mut Routes) {
+    let subscription = |end: &str| format!("{TOPIC}/subscription/{{subscription}}{end}");
+    routes.at(format!("{TOPIC}/subscriptions")).get(Consume, list);
+    routes.at(subscription("")).put(Consume, create).delete(Consume, delete);
+    routes.at(subscription("/resetcursor")).post(Consume, reset_to_offset);
+    routes.at(subscription("/resetcursor/{time}")).post(Consume, reset_to_time);
+    routes.at(subscription("/skip_all")).post(Consume, skip_all);
+    routes.at(subscription("/skip/{count}")).post(Consume, skip);
+    routes.at(subscription("/expireMessages")).post(Consume, expire_to_id);
+    routes.at(subscription("/expireMessages/{seconds}")).post(Consume, expire);
+    routes.at(subscription("/properties")).get(Consume, properties);
+    routes.at(format!("{TOPIC}/all_subscription/expireMessages/{{seconds}}")).post(Consume, expire);
+    routes.at(format!("{NAMESPACE}/clearBacklog")).post(Consume, clear_namespace);
 }
 
 impl Admin {

@@ -1,62 +1,85 @@
 //! Tenants and namespaces.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::get;
-use axum::{Json, Router};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::extract::{Body, Target, parse};
+use super::routes::Need::{Login, SuperUser, TenantAdmin};
+use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
-use super::{Admin, Api, ApiError, DONE, policies};
-use crate::catalog::{Change, Tenant};
+use super::{Admin, Api, ApiError, DONE, grants, limits, policies, pulsar_limits};
+use crate::catalog::{Change, Namespace, Right, Tenant, change_limits};
+use crate::model::limits::Level;
 use crate::model::{ErrorCode, Refusal};
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new()
-        .route("/tenants", get(list_tenants))
-        .route(
-            "/tenants/{tenant}",
-            get(get_tenant).put(create_tenant).post(update_tenant).delete(delete_tenant),
-        )
-        .route("/namespaces/{tenant}", get(list_namespaces))
-        .route(&format!("{NAMESPACE}/replication"), get(get_replication).post(set_replication))
-        .route(&format!("{TOPIC}/replication"), get(get_replication).post(set_replication))
-        .route(NAMESPACE, get(get_namespace).put(create_namespace).delete(delete_namespace))
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at("/tenants").get(Login, list_tenants);
+    routes
+        .at("/tenants/{tenant}")
+        .get(TenantAdmin, get_tenant)
+        .put(SuperUser, create_tenant)
+        .post(SuperUser, update_tenant)
+        .delete(SuperUser, delete_tenant);
+    routes.at("/namespaces/{tenant}").get(TenantAdmin, list_namespaces);
+    routes
+        .at(NAMESPACE)
+        .get(TenantAdmin, get_namespace)
+        .put(TenantAdmin, create_namespace)
+        .delete(TenantAdmin, delete_namespace);
+    for base in [NAMESPACE, TOPIC] {
+        routes
+            .at(format!("{base}/replication"))
+            .get(TenantAdmin, get_replication)
+            .post(TenantAdmin, set_replication);
+    }
 }
 
-#[derive(Default, Deserialize)]
+/// What an update leaves out stays as it is, so a Pulsar client, which knows of no domains, lifts none.
+#[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct TenantInfo {
     admin_roles: Option<Vec<String>>,
     allowed_clusters: Option<Vec<String>>,
+    allowed_domains: Option<Vec<String>>,
 }
 
-async fn list_tenants(State(admin): State<Admin>) -> Json<Vec<String>> {
-    Json(admin.catalog.snapshot().tenants().cloned().collect())
+impl TenantInfo {
+    fn apply(self, tenant: &mut Tenant) {
+        for (given, list) in [
+            (self.admin_roles, &mut tenant.admin_roles),
+            (self.allowed_clusters, &mut tenant.allowed_clusters),
+            (self.allowed_domains, &mut tenant.allowed_domains),
+        ] {
+            given.into_iter().for_each(|given| *list = given);
+        }
+    }
+}
+
+/// Those that the caller is an admin of.
+async fn list_tenants(State(admin): State<Admin>, target: Target) -> Json<Vec<String>> {
+    let catalog = admin.catalog.snapshot();
+    let is_own = |name: &&String| {
+        catalog.authorize(&target.caller.principal, Right::Administer(name)).is_ok()
+    };
+    Json(catalog.tenants().filter(is_own).cloned().collect())
 }
 
 async fn get_tenant(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let catalog = admin.catalog.snapshot();
     let tenant = catalog.tenant(target.part("tenant"))?;
-    Ok(Json(
-        json!({ "adminRoles": tenant.admin_roles, "allowedClusters": tenant.allowed_clusters }),
-    ))
-}
-
-/// One that lists no clusters gets this one.
-fn tenant_in(admin: &Admin, body: &Value) -> Api<Tenant> {
-    let TenantInfo { admin_roles, allowed_clusters } = parse(body, "the tenant")?;
-    let allowed_clusters = allowed_clusters
-        .filter(|clusters| !clusters.is_empty())
-        .unwrap_or_else(|| vec![admin.cluster_name().into()]);
-    for cluster in &allowed_clusters {
-        admin.check_cluster(cluster).map_err(|missing| {
-            ApiError::refused(format!("{missing}; this one is {}", admin.cluster_name()))
-        })?;
+    let clusters = if tenant.allowed_clusters.is_empty() {
+        json!(catalog.clusters())
+    } else {
+        json!(tenant.allowed_clusters)
+    };
+    let mut info = json!({ "adminRoles": tenant.admin_roles, "allowedClusters": clusters });
+    if !tenant.allowed_domains.is_empty() {
+        info["allowedDomains"] = json!(tenant.allowed_domains);
     }
-    Ok(Tenant { admin_roles: admin_roles.unwrap_or_default(), allowed_clusters })
+    Ok(Json(info))
 }
 
 async fn create_tenant(
@@ -64,9 +87,16 @@ async fn create_tenant(
     target: Target,
     Body(body): Body,
 ) -> Api<StatusCode> {
-    admin
-        .change(Change::CreateTenant(target.part("tenant").into(), tenant_in(&admin, &body)?))
-        .await?;
+    let (name, info, mut tenant) =
+        (target.part("tenant"), parse::<TenantInfo>(&body, "the tenant")?, Tenant::default());
+    change_limits(
+        &mut tenant.limits,
+        &Level::Tenant(name.into()),
+        limits::changes_in(&body["limits"])?,
+    )?;
+    info.apply(&mut tenant);
+    target.caller.note(json!(tenant));
+    admin.change(Change::CreateTenant(name.into(), tenant)).await?;
     DONE
 }
 
@@ -75,30 +105,25 @@ async fn update_tenant(
     target: Target,
     Body(body): Body,
 ) -> Api<StatusCode> {
-    let (name, tenant) = (target.part("tenant"), tenant_in(&admin, &body)?);
-    if let Some(namespace) = admin.catalog.snapshot().namespaces(name).next()
-        && !allows_here(&admin, &tenant)
-    {
-        let reason = format!(
-            "{namespace} is on cluster {}, so its tenant must allow that",
-            admin.cluster_name()
-        );
-        return Err(ApiError::new(StatusCode::CONFLICT, reason));
+    let (name, info) = (target.part("tenant"), parse::<TenantInfo>(&body, "the tenant")?);
+    if !body["limits"].is_null() {
+        return Err(ApiError::refused("a tenant's limits are changed at its path with /limits"));
     }
-    admin.change(Change::UpdateTenant(name.into(), tenant)).await?;
+    target.caller.note(json!(info));
+    let change = Change::UpdateTenant(name.into(), Box::new(|tenant| info.apply(tenant)));
+    admin
+        .change(change)
+        .await
+        .map_err(ApiError::with_status(ErrorCode::InUse, StatusCode::CONFLICT))?;
+    admin.recheck(Some(name)).await?;
     DONE
-}
-
-fn allows_here(admin: &Admin, tenant: &Tenant) -> bool {
-    tenant.allowed_clusters.iter().any(|cluster| cluster == admin.cluster_name())
 }
 
 async fn delete(admin: &Admin, target: &Target, change: Change) -> Api<StatusCode> {
     if target.flag("force") {
-        return Err(Refusal::not_allowed(
-            "a tenant or a namespace cannot be deleted by force; delete what it holds first",
-        )
-        .into());
+        let message =
+            "a tenant or a namespace cannot be deleted by force; delete what it holds first";
+        return Err(Refusal::not_allowed(message).into());
     }
     admin
         .change(change)
@@ -118,34 +143,48 @@ async fn list_namespaces(State(admin): State<Admin>, target: Target) -> Api<Json
 }
 
 async fn get_namespace(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    let mut all = policies::to_json(admin.catalog.snapshot().namespace(&target.namespace()?)?);
-    all["replication_clusters"] = json!([admin.cluster_name()]);
-    Ok(Json(all))
-}
-
-fn check_replication(admin: &Admin, clusters: &Value) -> Api<()> {
-    if parse::<Vec<String>>(clusters, "the clusters")?.iter().all(|one| one == admin.cluster_name())
-    {
-        return Ok(());
+    let catalog = admin.catalog.snapshot();
+    let namespace = catalog.namespace(&target.namespace()?)?;
+    let mut all = policies::to_json(&namespace.policies);
+    all["replication_clusters"] = json!(catalog.clusters_of(namespace));
+    all["auth_policies"] = json!({ "namespace_auth": grants::to_json(&namespace.grants) });
+    pulsar_limits::add_to(&mut all, &namespace.limits, admin.cluster_name());
+    if let Some(pool) = &namespace.pool {
+        all["pool"] = json!(pool);
     }
-    Err(ApiError::refused(format!(
-        "replication is not supported; name only {}",
-        admin.cluster_name()
-    )))
+    Ok(Json(all))
 }
 
 async fn get_replication(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     policies::stored(&admin, &target)?;
-    Ok(Json(json!([admin.cluster_name()])))
+    let catalog = admin.catalog.snapshot();
+    Ok(Json(json!(catalog.clusters_of(catalog.namespace(&target.namespace()?)?))))
+}
+
+fn clusters_in(list: &Value) -> Api<Vec<String>> {
+    let mut clusters: Vec<String> = parse(list, "the clusters")?;
+    clusters.dedup();
+    Ok(clusters)
 }
 
 async fn set_replication(
     State(admin): State<Admin>,
     target: Target,
-    Body(clusters): Body,
+    Body(list): Body,
 ) -> Api<StatusCode> {
     policies::stored(&admin, &target)?;
-    check_replication(&admin, &clusters).map(|()| StatusCode::OK)
+    let (name, clusters, catalog) =
+        (target.namespace()?, clusters_in(&list)?, admin.catalog.snapshot());
+    if !target.has("topic") {
+        target.caller.note(json!(clusters));
+        admin.change(Change::SetClusters(name.clone(), clusters)).await?;
+        admin.recheck(Some(name.tenant())).await?;
+    } else if !clusters.is_empty() && clusters != catalog.clusters_of(catalog.namespace(&name)?) {
+        return Err(ApiError::refused(
+            "replication is not supported yet, and a topic is on its namespace's cluster",
+        ));
+    }
+    Ok(StatusCode::OK)
 }
 
 async fn create_namespace(
@@ -155,17 +194,34 @@ async fn create_namespace(
 ) -> Api<StatusCode> {
     let (name, mut settings) =
         (target.namespace()?, parse::<serde_json::Map<_, _>>(&body, "the policies")?);
-    if !allows_here(&admin, admin.catalog.snapshot().tenant(name.tenant())?) {
-        return Err(ApiError::refused(format!(
-            "tenant {} is not allowed on cluster {}; add it to the tenant",
-            name.tenant(),
-            admin.cluster_name()
-        )));
+    let mut changes = pulsar_limits::take_from(&mut settings, admin.cluster_name())?;
+    let mut take = |field: &str| settings.remove(field).unwrap_or_default();
+    changes.extend(limits::changes_in(&take("limits"))?);
+    let mut clusters =
+        [clusters_in(&take("replication_clusters"))?, clusters_in(&take("allowed_clusters"))?]
+            .concat();
+    clusters.dedup();
+    let (pool, grants) =
+        (parse(&take("pool"), "the pool")?, grants::from_json(&take("auth_policies"))?);
+    let mut namespace = Namespace {
+        policies: policies::from_json(&settings)?,
+        clusters,
+        pool,
+        grants,
+        ..Namespace::default()
+    };
+    change_limits(&mut namespace.limits, &Level::Namespace(name.clone()), changes)?;
+    let catalog = admin.catalog.snapshot();
+    // No pool is made for a namespace that would then be refused.
+    if let Some(pool) = &namespace.pool {
+        catalog.authorize(&target.caller.principal, Right::Operate)?;
+        catalog.check_namespace(&name, &namespace)?;
+        if catalog.namespace(&name).is_err() {
+            admin.ensure_pool(pool).await?;
+        }
     }
-    for list in ["replication_clusters", "allowed_clusters"] {
-        check_replication(&admin, &settings.remove(list).unwrap_or_default())?;
-    }
-    admin.change(Change::CreateNamespace(name, policies::from_json(&settings)?)).await?;
+    target.caller.note(json!(namespace));
+    admin.change(Change::CreateNamespace(name, Box::new(namespace))).await?;
     DONE
 }
 

@@ -1,13 +1,14 @@
 //! Topics: listing, creating, growing, unloading and deleting them.
 
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::routing::{get, put};
-use axum::{Json, Router};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::extract::{Body, Target, integer, parse};
+use super::routes::Need::{List, See, TenantAdmin};
+use super::routes::Routes;
 use super::subscriptions::Id;
 use super::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, lifetime, stats};
 use crate::broker::AdminOp;
@@ -17,26 +18,36 @@ use crate::model::{ErrorCode, Refusal};
 pub const NAMESPACE: &str = "/namespaces/{tenant}/{namespace}";
 pub const TOPIC: &str = "/{domain}/{tenant}/{namespace}/{topic}";
 
-pub(super) fn routes() -> Router<Admin> {
-    Router::new()
-        .route(&format!("{NAMESPACE}/topics"), get(list_by_mode))
-        .route(&format!("{NAMESPACE}/unload"), put(unload))
-        .route(&format!("{TOPIC}/unload"), put(unload))
-        .route(
-            &format!("{TOPIC}/properties"),
-            get(properties).put(add_properties).delete(remove_property),
-        )
-        .route(&format!("{TOPIC}/internalStats"), get(stats::internal))
-        .route(&format!("{TOPIC}/partitioned-internalStats"), get(stats::partitioned_internal))
-        .route("/{domain}/{tenant}/{namespace}", get(list_domain))
-        .route(TOPIC, get(list_partitioned).put(create).delete(delete))
-        .route(
-            &format!("{TOPIC}/partitions"),
-            get(partitions).put(create_partitioned).post(grow).delete(delete_partitioned),
-        )
-        .route(&format!("{TOPIC}/compaction"), get(lifetime::compaction).put(lifetime::compact))
-        .route(&format!("{TOPIC}/stats"), get(stats::of_topic))
-        .route(&format!("{TOPIC}/partitioned-stats"), get(stats::of_partitioned_topic))
+pub(super) fn routes(routes: &mut Routes) {
+    let topic = |end: &str| format!("{TOPIC}/{end}");
+    routes.at(format!("{NAMESPACE}/topics")).get(List, list_by_mode);
+    routes.at("/{domain}/{tenant}/{namespace}").get(List, list_domain);
+    routes
+        .at(TOPIC)
+        .get(List, list_partitioned)
+        .put(TenantAdmin, create)
+        .delete(TenantAdmin, delete);
+    routes
+        .at(topic("partitions"))
+        .get(See, partitions)
+        .put(TenantAdmin, create_partitioned)
+        .post(TenantAdmin, grow)
+        .delete(TenantAdmin, delete_partitioned);
+    routes.at(format!("{NAMESPACE}/unload")).put(TenantAdmin, unload);
+    routes.at(topic("unload")).put(TenantAdmin, unload);
+    routes
+        .at(topic("properties"))
+        .get(See, properties)
+        .put(TenantAdmin, add_properties)
+        .delete(TenantAdmin, remove_property);
+    routes
+        .at(topic("compaction"))
+        .get(See, lifetime::compaction)
+        .put(TenantAdmin, lifetime::compact);
+    routes.at(topic("stats")).get(See, stats::of_topic);
+    routes.at(topic("partitioned-stats")).get(See, stats::of_partitioned_topic);
+    routes.at(topic("internalStats")).get(See, stats::internal);
+    routes.at(topic("partitioned-internalStats")).get(See, stats::partitioned_internal);
 }
 
 /// As in Pulsar, each partition is listed under its own name.
@@ -115,6 +126,7 @@ async fn create_partitioned(
 async fn partitions(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (mut catalog, name) = (admin.catalog.snapshot(), target.topic()?);
     if catalog.resolve(&name).is_err() && target.flag("checkAllowAutoCreation") {
+        catalog.check_served(name.namespace())?;
         // Clients ask about names that they never use, so only partitions are created this early.
         if catalog.creation(&name)?.is_none() {
             return Ok(Json(json!({ "partitions": 0 })));

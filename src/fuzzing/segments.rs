@@ -152,6 +152,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
         ..Rules::default()
     };
     broker.handle_partition(&PartitionSpec {
+        budgets: Default::default(),
         id: PARTITION,
         name: &"t".into(),
         persistent: true,

@@ -118,7 +118,7 @@ pub struct Index {
     blocks: HashMap<BlockKey, Vec<Row>>,
     block_order: VecDeque<BlockKey>,
     block_bytes: usize,
-    max_block_bytes: usize,
+    pub max_block_bytes: usize,
 }
 
 fn cost(rows: &[Row]) -> usize {

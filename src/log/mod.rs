@@ -78,6 +78,8 @@ pub struct Cut {
     pub end: Offset,
     /// When the entry there was appended, if there is one.
     pub next_ms: Option<u64>,
+    /// The size of the entries from there on.
+    pub kept_bytes: u64,
 }
 
 /// Something to look up on disk.
@@ -226,6 +228,10 @@ impl Log {
     pub fn trim(&mut self, track: TrackId, start: Offset) {
         self.store.index.borrow_mut().trim(track, start);
         self.upkeep.look_again();
+    }
+
+    pub fn resize_index_cache(&mut self, max_bytes: usize) {
+        self.store.index.borrow_mut().max_block_bytes = max_bytes;
     }
 
     /// Says that nothing waits for room any more.

@@ -186,11 +186,14 @@ async fn cut(store: &Store, track: TrackId, from: Offset, limits: Limits) -> Res
                 }
                 !goes
             });
-            stays.map(|row| row.reach.append_time_ms)
+            stays.map(|row| (row.reach.append_time_ms, left_bytes))
         };
         match with_rows(store, track, Target::Offset(from), walk).await? {
             Some(None) if end > from => {}
-            next_ms => return Ok(Cut { end, next_ms: next_ms.flatten() }),
+            next => {
+                let (next_ms, kept_bytes) = next.flatten().unzip();
+                return Ok(Cut { end, next_ms, kept_bytes: kept_bytes.unwrap_or(0) });
+            }
         }
     }
 }

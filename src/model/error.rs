@@ -46,6 +46,18 @@ pub enum ErrorCode {
     NeedsEncryption,
     /// A schema, or the lack of one, does not fit the topic's.
     IncompatibleSchema,
+    /// A setting has a value that the broker cannot act on.
+    BadSetting,
+    /// The broker needs credentials, and has had none that it accepts.
+    Unauthenticated,
+    /// The client's role may not do this. It says nothing of whether the thing named exists.
+    Forbidden,
+    /// A backlog or what is stored has reached its quota. Sends succeed again once it has shrunk.
+    QuotaExceeded,
+    /// A backlog has reached its quota, and producers are to wait.
+    Held,
+    /// A limit on producers, consumers or connections was reached.
+    TooManyClients,
     /// A newer broker gave a cause that this client does not know.
     Other,
 }
@@ -53,7 +65,7 @@ pub enum ErrorCode {
 impl ErrorCode {
     /// Whether sending the same request again can succeed.
     pub(crate) fn is_retryable(self) -> bool {
-        matches!(self, Self::Unavailable | Self::Redirect | Self::OutcomeUnknown)
+        matches!(self, Self::Unavailable | Self::Redirect | Self::OutcomeUnknown | Self::Held)
     }
 }
 
@@ -80,6 +92,10 @@ impl Refusal {
 
     pub fn not_allowed(message: impl Into<String>) -> Self {
         Self::new(ErrorCode::NotAllowed, message)
+    }
+
+    pub fn bad_setting(message: impl Into<String>) -> Self {
+        Self::new(ErrorCode::BadSetting, message)
     }
 
     pub fn incompatible(message: impl Into<String>) -> Self {

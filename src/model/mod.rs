@@ -1,11 +1,14 @@
 //! Names, offsets, entries and errors: the words that every other module shares.
 //! Nothing here does I/O or reads a clock.
 
+pub mod auth;
 pub mod batch;
 mod checksum;
 pub mod compression;
 pub mod entry;
 pub mod error;
+pub mod fair;
+pub mod limits;
 pub mod name;
 pub mod policy;
 pub mod pulsar;
@@ -70,6 +73,23 @@ impl From<PartitionId> for TrackId {
 /// Identifies a shard. Nothing on disk ties it to a CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId(pub u32);
+
+impl ShardId {
+    /// More than a broker has cores, so that an id reads as its pool's number and then its place.
+    const POOL_STRIDE: u32 = 10_000;
+
+    pub fn new(pool: u32, place: u32) -> Self {
+        Self(pool * Self::POOL_STRIDE + place)
+    }
+
+    pub fn pool(self) -> u32 {
+        self.0 / Self::POOL_STRIDE
+    }
+
+    pub fn place(self) -> u32 {
+        self.0 % Self::POOL_STRIDE
+    }
+}
 
 impl fmt::Display for PartitionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -221,3 +221,11 @@ fn poll(file: &File, events: libc::c_short, timeout_ms: libc::c_int) -> bool {
     // SAFETY: the call is given one valid `pollfd`.
     unsafe { libc::poll(&mut request, 1, timeout_ms) > 0 }
 }
+
+/// Lets the cores' threads go ahead of the calling one, where they share a CPU.
+pub fn lower_own_priority() {
+    // SAFETY: the call touches no memory. On Linux it is the thread's own priority that changes.
+    if unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, 10) } != 0 {
+        tracing::debug!("cannot lower a thread's priority: {}", io::Error::last_os_error());
+    }
+}

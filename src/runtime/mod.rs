@@ -2,6 +2,7 @@
 //! with hand-written `unsafe`. It knows nothing of topics or logs.
 #![allow(unsafe_code)]
 
+mod audit;
 pub mod clock;
 mod core;
 mod disk;
@@ -10,14 +11,16 @@ pub mod host;
 mod inbox;
 mod local_disk;
 mod socket;
+mod tls;
 mod wake;
 
 pub use self::core::{CoreContext, CoreOptions, Ticker};
+pub use audit::Audit;
 #[cfg(test)]
 pub use disk::ReadBytes;
 pub use disk::{Disk, File, IoFuture};
 pub use files::{replace_file, sync_directory};
 pub use inbox::Inbox;
 pub use local_disk::LocalDisk;
-pub use socket::{Listener, Socket};
+pub use socket::{Detached, Listener, Socket};
 pub use wake::{ReadyList, Token};

@@ -13,6 +13,7 @@ use futures_lite::{AsyncRead, AsyncWrite};
 use glommio::net::{TcpListener, TcpStream};
 
 use super::IoFuture;
+use super::tls::Tls;
 
 pub struct Listener {
     listener: Rc<TcpListener>,
@@ -33,7 +34,7 @@ impl Listener {
             Box::pin(async move {
                 let stream = listener.accept().await?;
                 stream.set_nodelay(true)?;
-                Ok(Socket { stream })
+                Ok(Socket { tcp: Tcp { stream }, tls: None })
             })
         });
         let socket = ready!(Pin::new(accepting).poll(cx));
@@ -42,29 +43,89 @@ impl Listener {
     }
 }
 
+/// A socket on its way to a core.
+pub struct Detached {
+    socket: OwnedFd,
+    tls: Option<Box<Tls>>,
+}
+
+impl Detached {
+    /// For one whose handshake has just ended.
+    pub fn secured(socket: std::net::TcpStream, session: rustls::ServerConnection) -> Self {
+        Self { socket: socket.into(), tls: Some(Tls::new(session)) }
+    }
+}
+
 pub struct Socket {
-    stream: TcpStream,
+    tcp: Tcp,
+    tls: Option<Box<Tls>>,
 }
 
 impl Socket {
     /// The kernel's limit on the slices of one write.
     pub const MAX_SLICES: usize = 1024;
 
-    /// Binds to this core a socket that [`Socket::detach`] freed from another.
-    pub fn adopt(socket: OwnedFd) -> Self {
+    pub fn adopt(Detached { socket, tls }: Detached) -> Self {
         // SAFETY: the descriptor is an open stream socket, and its ownership moves here.
-        Self { stream: unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) } }
+        Self { tcp: Tcp { stream: unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) } }, tls }
     }
 
-    pub fn detach(self) -> io::Result<OwnedFd> {
+    pub fn detach(self) -> io::Result<Detached> {
         // SAFETY: the stream keeps the descriptor open until this function returns.
-        unsafe { BorrowedFd::borrow_raw(self.stream.as_raw_fd()) }.try_clone_to_owned()
+        let socket =
+            unsafe { BorrowedFd::borrow_raw(self.tcp.stream.as_raw_fd()) }.try_clone_to_owned()?;
+        Ok(Detached { socket, tls: self.tls })
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
-        self.stream.peer_addr().ok()
+        self.tcp.stream.peer_addr().ok()
     }
 
+    /// Appends to `buffer`, within its capacity, which must have room. Zero means the end.
+    pub fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut Vec<u8>,
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.tls {
+            None => self.tcp.poll_read(cx, buffer),
+            Some(tls) => tls.poll_read(&mut self.tcp, cx, buffer),
+        }
+    }
+
+    /// Takes as much of `slices` as it can. None of them may be empty. Follow it with [`Socket::poll_flush`].
+    pub fn poll_write(
+        &mut self,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        match &mut self.tls {
+            None => self.tcp.poll_write(cx, slices),
+            Some(tls) => tls.poll_write(&mut self.tcp, cx, slices),
+        }
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.has_unsent())
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.tls.as_mut().map_or(Poll::Ready(Ok(())), |tls| tls.poll_flush(&mut self.tcp, cx))
+    }
+
+    /// Tells the peer that nothing more will come, while still reading what it sends.
+    pub fn finish_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.tls.iter_mut().for_each(|tls| tls.say_goodbye());
+        ready!(self.poll_flush(cx))?;
+        Pin::new(&mut self.tcp.stream).poll_close(cx)
+    }
+}
+
+pub(super) struct Tcp {
+    stream: TcpStream,
+}
+
+impl Tcp {
     /// Appends to `buffer`, within its capacity, which must have room. Zero means the end.
     pub fn poll_read(
         &mut self,
@@ -92,7 +153,7 @@ impl Socket {
         // SAFETY: all zeros is a valid `msghdr`.
         let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
         message.msg_iov = slices.as_ptr().cast_mut().cast();
-        message.msg_iovlen = slices.len().min(Self::MAX_SLICES) as _;
+        message.msg_iovlen = slices.len().min(Socket::MAX_SLICES) as _;
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
         // SAFETY: `IoSlice` has the layout of `iovec`, and the slices outlive the call, which only
         // reads them.
@@ -107,10 +168,5 @@ impl Socket {
             }
             error => Poll::Ready(Err(error)),
         }
-    }
-
-    /// Tells the peer that nothing more will come, while still reading what it sends.
-    pub fn finish_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_close(cx)
     }
 }

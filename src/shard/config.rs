@@ -29,8 +29,10 @@ impl Config {
     }
 
     /// For each of the `shards` that the core runs.
-    pub fn broker_options(&self, core: &CoreConfig, shards: usize) -> BrokerOptions {
+    pub fn broker_options(&self, index: usize, shards: usize) -> BrokerOptions {
+        let core = &self.cores[index];
         BrokerOptions {
+            core: index,
             cache_bytes: core.cache_bytes / shards,
             send_bytes: core.send_bytes() / shards,
             // A handle takes 2 to 4 KiB. The least lets a producer and a consumer use the largest topic.
@@ -50,6 +52,8 @@ pub struct CoreConfig {
     pub cache_bytes: usize,
     pub commit_bytes: usize,
     pub commit_depth: usize,
+    /// What a shard's log may have uncommitted while tenants compete for the core.
+    pub fair_commit_bytes: usize,
     pub spin: Duration,
 }
 

@@ -1,28 +1,32 @@
 //! One connection, whatever its protocol: its frames, its handles, and its way out when it misbehaves.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+
 use std::task::Poll;
 
 use foldhash::HashMap;
 
-use super::budget::{Budget, Credit};
+use super::budget::Budget;
 use super::inlet::{Inlet, Read, Received};
-use super::message::Input;
+use super::login::Login;
+use super::message::{Arrival, Input};
 use super::outbox::Outbox;
 use super::peer::{Framing, Peer};
+use super::ports::Place;
 use super::router::Router;
-use crate::broker::{Event, EventKind, Request, SessionId, unknown_handle};
-use crate::model::{MAX_HANDLES, Now, Refusal, ShardId};
+use super::routes::{Parked, Route};
+use crate::broker::{Event, EventKind, SessionId};
+use crate::model::{Now, Refusal, ShardId};
 use crate::protocol::native::Encoder;
 use crate::protocol::pulsar::{self, Action};
-use crate::runtime::{Socket, Token};
+use crate::runtime::{Detached, Socket, Token};
 
 /// A connection that sends nothing for this long is closed, which frees its subscriptions.
 pub const IDLE_TIMEOUT_MS: u64 = 60_000;
 /// Work in one turn of one connection. A frame counts as at least `MIN_FRAME_COST` bytes.
 pub const TURN_BYTES: usize = 1 << 20;
 const MIN_FRAME_COST: usize = 1 << 10;
+const THROTTLED_PING_MS: u64 = 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -41,8 +45,19 @@ pub enum Next {
     Wait,
     Again,
     Memory,
+    /// A send waits for a rate, until this time on the steady clock.
+    Until(u64),
     Move(usize),
     Drop,
+}
+
+/// What has become of a frame.
+pub enum Step {
+    Taken,
+    /// The socket must go to this shard's core, with the frame unread.
+    Move(ShardId),
+    /// Its credentials are being checked.
+    Wait,
 }
 
 /// What all of a core's connections share.
@@ -60,15 +75,21 @@ pub struct Connection {
     pub session: SessionId,
     pub slot: usize,
     pub peer: Peer,
+    pub login: Box<Login>,
+    place: Place,
     pub phase: Phase,
     pub inlet: Inlet,
     received: Option<Received>,
     pub outbox: Outbox,
-    /// The shard of each open handle.
-    handles: HashMap<u32, ShardId>,
+    pub handles: HashMap<u32, Route>,
+    pub parked: Option<Parked>,
+    /// A send has waited for a rate since the client was last told so.
+    pub is_throttled: bool,
+    /// When a shard last said that others wait for the memory of its deliveries.
+    pub hoarding_at_ms: Option<u64>,
 
     /// The shards that may hold something for this session.
-    shards: BTreeSet<ShardId>,
+    pub shards: BTreeSet<ShardId>,
     /// When bytes last came, or the phase began.
     pub heard_at_ms: u64,
     /// When the frame that is now unfinished began.
@@ -86,6 +107,9 @@ pub struct Queued {
     pub to_run: bool,
     pub to_flush: bool,
     pub for_memory: bool,
+    /// It has just left that queue.
+    pub was_admitted: bool,
+    pub until_ms: Option<u64>,
 }
 
 impl Connection {
@@ -94,10 +118,12 @@ impl Connection {
         token: Token<usize>,
         session: SessionId,
         slot: usize,
-        inlet: Inlet,
-        peer: Peer,
+        arrival: Arrival,
+        budget: &mut Budget,
         now: Now,
     ) -> Self {
+        let Arrival { peer, login, place, unread } = arrival;
+        budget.assign(slot, Default::default(), 0);
         Self {
             socket,
             token,
@@ -105,7 +131,12 @@ impl Connection {
             slot,
             phase: if peer.is_greeted() { Phase::Open } else { Phase::Greeting },
             peer,
-            inlet,
+            login,
+            place,
+            inlet: Inlet::new(unread, budget, slot),
+            parked: None,
+            is_throttled: false,
+            hoarding_at_ms: None,
             received: None,
             outbox: Outbox::default(),
             handles: HashMap::default(),
@@ -127,22 +158,31 @@ impl Connection {
         matches!(self.phase, Phase::Closing { .. })
     }
 
-    /// Reads and acts on frames, for a bounded time.
-    pub fn run(&mut self, wiring: &mut Wiring, may_allocate: bool, now: Now) -> Next {
-        let mut spent = 0;
-        while spent < TURN_BYTES {
+    /// Reads and acts on frames, until it has spent about `most`.
+    pub fn run(
+        &mut self,
+        wiring: &mut Wiring,
+        may_allocate: bool,
+        (spent, most): (&mut usize, usize),
+        now: Now,
+    ) -> Next {
+        self.unpark(wiring, now);
+        while *spent < most {
             if self.is_closing() {
                 return self.drain();
             }
-            if self.outbox.is_backed_up() {
+            if self.outbox.is_backed_up() || self.login.is_checking || self.parked.is_some() {
                 wiring.budget.end_overdraft(self.slot);
-                return Next::Wait;
+                return self
+                    .parked
+                    .as_ref()
+                    .map_or(Next::Wait, |parked| Next::Until(parked.due_ms));
             }
             let outcome = match self.received.take() {
-                Some(received) => self.take_frame(received, wiring, &mut spent, now),
+                Some(received) => self.take_frame(received, wiring, spent, now),
                 None => self.read(wiring, may_allocate, now),
             };
-            spent += MIN_FRAME_COST;
+            *spent += MIN_FRAME_COST;
             match outcome {
                 Ok(Next::Again) => {}
                 Ok(next) => return next,
@@ -201,13 +241,17 @@ impl Connection {
             self.limits(wiring).frame_len(&received.frames)?.expect("the inlet gives whole frames");
         let frame = received.frames.slice(..size);
         *spent += size;
-        let moves_to = match self.peer {
+        let step = match self.peer {
             Peer::Native { .. } => self.take_native(&frame, &received, wiring, now)?,
             Peer::Pulsar(_) => self.take_pulsar(&frame, &received, spent, wiring, now)?,
         };
-        if let Some(shard) = moves_to {
+        if !matches!(step, Step::Taken) {
             self.received = Some(received);
-            return Ok(Next::Move(wiring.router.shared.core_of(shard)));
+            return Ok(if let Step::Move(shard) = step {
+                Next::Move(wiring.router.shared.core_of(shard))
+            } else {
+                Next::Wait
+            });
         }
         if self.phase == Phase::Greeting && self.peer.is_greeted() {
             (self.phase, self.heard_at_ms) = (Phase::Open, now.steady_ms);
@@ -227,33 +271,37 @@ impl Connection {
         .concat()
     }
 
-    /// Sends a request to its shard. One that asks for no answer is never refused.
-    pub(super) fn route(
-        &mut self,
-        request: Request,
-        credit: Option<&Arc<Credit>>,
-        wiring: &mut Wiring,
-        now: Now,
-    ) -> Result<(), Refusal> {
-        let (handle, opens) = (request.handle, request.op.opens_handle());
-        let shard = match request.op.partition() {
-            Some(_) if opens && self.handles.len() >= MAX_HANDLES => {
-                Err(Refusal::too_many_handles())
+    /// For another core. It must have been released.
+    pub fn detach(self, unread: Vec<u8>) -> std::io::Result<(Detached, Arrival)> {
+        Ok((
+            self.socket.detach()?,
+            Arrival { peer: self.peer, login: self.login, place: self.place, unread },
+        ))
+    }
+
+    /// Whether it is the broker that does not read, so that silence says nothing of the client.
+    pub fn is_held_back(&self) -> bool {
+        self.queued.for_memory || self.parked.is_some()
+    }
+
+    /// Its client would otherwise take the broker for dead, or give up on its sends.
+    pub fn say_throttled(&mut self, wiring: &mut Wiring, now: Now) {
+        self.is_throttled = self.parked.is_some();
+        match self.peer {
+            Peer::Native { .. } => wiring.encoder.throttled(self.outbox.headers()),
+            Peer::Pulsar(_)
+                if self.probers.is_empty()
+                    && self.pinged_at_ms + THROTTLED_PING_MS < now.steady_ms =>
+            {
+                self.ping(now)
             }
-            Some(partition) => wiring.router.shard_of(partition),
-            None => self.handles.get(&handle).copied().ok_or_else(|| unknown_handle(handle)),
-        };
-        let shard = match shard {
-            // It crossed with the closing of its handle.
-            Err(_) if request.id == 0 => return Ok(()),
-            other => other?,
-        };
-        if request.op.partition().is_some() {
-            self.shards.insert(shard);
-            self.handles.extend(opens.then_some((handle, shard)));
+            Peer::Pulsar(_) => {}
         }
-        wiring.router.send(shard, self.session, Input::Request(request, credit.cloned()), now);
-        Ok(())
+    }
+
+    pub fn challenge(&mut self, now: Now) {
+        pulsar::put_challenge(self.outbox.headers());
+        self.login.challenged_at_ms = Some(now.steady_ms);
     }
 
     pub fn push_event(&mut self, shard: ShardId, event: Event, wiring: &mut Wiring, now: Now) {
@@ -265,6 +313,7 @@ impl Connection {
         }
         match (&event.kind, &self.peer) {
             (EventKind::Probe, _) => self.probe(shard, wiring, now),
+            (EventKind::Hoarding, _) => self.hoarding_at_ms = Some(now.steady_ms),
             (_, Peer::Native { .. }) => self.push_native(shard, &event, &mut wiring.encoder),
             (_, Peer::Pulsar(_)) => self.push_pulsar(shard, event, wiring, now),
         }
@@ -303,7 +352,10 @@ impl Connection {
         for (shard, cost_bytes) in refunds.into_iter().filter(|_| self.phase == Phase::Open) {
             wiring.router.send(shard, self.session, Input::Written { cost_bytes }, now);
         }
-        if self.phase == (Phase::Closing { told_peer: false }) && self.outbox.is_empty() {
+        if self.phase == (Phase::Closing { told_peer: false })
+            && self.outbox.is_empty()
+            && !self.socket.has_unsent()
+        {
             self.phase = Phase::Closing { told_peer: true };
             let told = matches!(self.socket.finish_writing(cx), Poll::Ready(Ok(())));
             return if told { Next::Again } else { Next::Drop };
@@ -319,6 +371,7 @@ impl Connection {
         if !refusal.code.is_retryable() {
             wiring.router.stats.connections_rejected += 1;
         }
+        self.audit(refusal, wiring);
         tracing::debug!("closing the connection from {:?}: {refusal}", self.socket.peer());
         self.peer.put_farewell(self.outbox.headers(), &mut wiring.encoder, refusal);
         self.begin_closing(wiring, now);
@@ -331,7 +384,7 @@ impl Connection {
 
     /// Gives back its memory, its producers and its consumers.
     pub fn release(&mut self, wiring: &mut Wiring, now: Now) {
-        self.received = None;
+        (self.received, self.parked, self.login.seats) = Default::default();
         self.inlet.clear(&mut wiring.budget, self.slot);
         for shard in std::mem::take(&mut self.shards) {
             wiring.router.send(shard, self.session, Input::Disconnect, now);
@@ -349,6 +402,8 @@ impl Connection {
     }
 
     pub fn has_output(&self) -> bool {
-        !self.outbox.is_empty() || self.phase == (Phase::Closing { told_peer: false })
+        !self.outbox.is_empty()
+            || self.socket.has_unsent()
+            || self.phase == (Phase::Closing { told_peer: false })
     }
 }

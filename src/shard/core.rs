@@ -4,49 +4,50 @@
 //! out what they said. Every step is bounded, and rounds go on until there is nothing to do, a
 //! write is waiting to be submitted, or its time slice is over.
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 use std::future::poll_fn;
+use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
 use slab::Slab;
 
 use super::Shared;
 use super::budget::Budget;
-use super::connection::{Connection, Next, Wiring};
-use super::inlet::Inlet;
+use super::connection::{Connection, Next, TURN_BYTES, Wiring};
 use super::local::{LocalShard, Started};
-use super::message::{CoreStats, Message};
-use super::peer::{Peer, Protocol};
+use super::login::Login;
+use super::message::{Arrival, CoreStats, Message};
+use super::peer::Peer;
+use super::ports::{Place, Port};
 use super::router::Router;
-use super::sweep::{self, Pressure, SWEEP_EVERY_MS, Verdict};
+use super::sweep::{self, SWEEP_EVERY_MS, Verdict};
 use crate::broker::{Event, SessionId};
 use crate::log::LogError;
+use crate::model::fair::FairQueue;
+use crate::model::limits::Account;
 use crate::model::{ErrorCode, Now, Refusal, ShardId};
 use crate::protocol::native::Encoder;
-use crate::runtime::{CoreContext, Listener, ReadyList, Socket, Token, clock, host};
+use crate::runtime::{CoreContext, ReadyList, Socket, clock, host};
 
 /// The longest that a core goes on with work in hand before it looks at its sockets and disk again.
 /// Shorter gains no latency, and longer gains no throughput.
 const TIME_SLICE: Duration = Duration::from_micros(250);
 const MESSAGES_PER_ROUND: usize = 1024;
 const CONNECTIONS_PER_ROUND: usize = 32;
-const ACCEPT_RETRY_MS: u64 = 100;
-const WARN_EVERY_MS: u64 = 60_000;
+/// What all connections together may bring in one round while tenants compete.
+const CONTENDED_ROUND_BYTES: usize = 256 << 10;
 /// How long a shutdown waits for the disk. What it leaves unfinished, recovery settles.
 const STOP_MS: u64 = 10_000;
 /// Listeners count down from here on the ready list, and the connections' slots count up from zero.
 const FIRST_LISTENER: usize = usize::MAX;
 
-struct Port {
-    protocol: Protocol,
-    listener: Listener,
-    token: Token<usize>,
-    /// When to accept next, if it is not waiting for a client.
-    accept_at_ms: Option<u64>,
-}
+type Opened = (Result<LocalShard, String>, Box<dyn FnOnce(Result<(), String>) + Send>);
 
 struct Core {
     context: CoreContext,
@@ -55,29 +56,27 @@ struct Core {
     connections: Slab<Connection>,
     opened: u32,
     woken: ReadyList<usize>,
-    to_run: VecDeque<usize>,
+    to_run: FairQueue<usize>,
     to_flush: Vec<usize>,
-    for_memory: VecDeque<usize>,
+    /// When which connection's send has waited long enough for its rate.
+    parked: BTreeSet<(u64, usize)>,
+    opening: FuturesUnordered<LocalBoxFuture<'static, Opened>>,
     sweep_at_ms: u64,
-    /// When the log may next say that connections are refused.
-    warn_at_ms: u64,
+
     stop_by_ms: Option<u64>,
 }
 
 /// Opens the core's shards, reports how that went, and serves until told to stop.
 pub async fn run(
     index: usize,
+    own: Vec<(ShardId, PathBuf)>,
     shared: Arc<Shared>,
     context: CoreContext,
     report: mpsc::Sender<Result<(), String>>,
 ) {
-    let own: Vec<_> = (0..shared.shard_count)
-        .map(ShardId)
-        .filter(|shard| shared.core_of(*shard) == index)
-        .collect();
     let mut shards = Vec::new();
-    for id in &own {
-        match super::open::open(&shared, *id, own.len()).await {
+    for (id, directory) in &own {
+        match super::open::open(&shared, *id, directory.clone(), own.len()).await {
             Ok(shard) => shards.push(shard),
             Err(error) => return drop(report.send(Err(error))),
         }
@@ -99,11 +98,12 @@ pub async fn run(
         connections: Slab::new(),
         opened: 0,
         woken: ReadyList::default(),
-        to_run: VecDeque::new(),
+        to_run: FairQueue::default(),
         to_flush: Vec::new(),
-        for_memory: VecDeque::new(),
+        parked: BTreeSet::new(),
+        opening: FuturesUnordered::new(),
         sweep_at_ms: 0,
-        warn_at_ms: 0,
+
         stop_by_ms: None,
     };
     poll_fn(|cx| core.poll(&shared, cx)).await;
@@ -111,7 +111,7 @@ pub async fn run(
 }
 
 impl Core {
-    fn poll(&mut self, shared: &Shared, cx: &mut Context<'_>) -> Poll<()> {
+    fn poll(&mut self, shared: &Arc<Shared>, cx: &mut Context<'_>) -> Poll<()> {
         let index = self.wiring.router.core;
         shared.inboxes[index].register(cx.waker());
         self.woken.register(cx.waker());
@@ -123,7 +123,8 @@ impl Core {
             let now = clock::now();
             let mut more = self.drain_inbox(shared, now);
             if self.stop_by_ms.is_none() {
-                self.sweep(shared, now);
+                self.add_opened_shards(cx);
+                self.sweep(now);
                 self.run_connections(now);
                 for port in 0..self.ports.len() {
                     more |= self.accept(port, shared, now);
@@ -157,8 +158,10 @@ impl Core {
         }
         let in_use = shared.connections.load(Ordering::Relaxed) > 0;
         let sweep_at_ms = (in_use && self.stop_by_ms.is_none()).then_some(self.sweep_at_ms);
+        let parked =
+            self.parked.first().map(|(at_ms, _)| *at_ms).filter(|_| self.stop_by_ms.is_none());
         let accepts = self.ports.iter().filter_map(|port| port.accept_at_ms);
-        let own = self.stop_by_ms.into_iter().chain(accepts).chain(sweep_at_ms);
+        let own = self.stop_by_ms.into_iter().chain(accepts).chain(sweep_at_ms).chain(parked);
         let deadlines =
             self.wiring.router.shards.iter().filter_map(LocalShard::deadline_ms).chain(own);
         self.context.wake_at(deadlines.min().unwrap_or(u64::MAX));
@@ -182,7 +185,7 @@ impl Core {
     }
 
     /// Returns whether it left some messages for the next round.
-    fn drain_inbox(&mut self, shared: &Shared, now: Now) -> bool {
+    fn drain_inbox(&mut self, shared: &Arc<Shared>, now: Now) -> bool {
         for _ in 0..MESSAGES_PER_ROUND {
             let router = &mut self.wiring.router;
             let Some(message) = shared.inboxes[router.core].pop() else { return false };
@@ -193,9 +196,26 @@ impl Core {
                 Message::ToSession { shard, session, event } => {
                     self.deliver(shard, session, event, now)
                 }
-                Message::Adopt { socket, unread, peer } => {
+                Message::Adopt(socket, arrival) => {
                     router.stats.handoffs_in += 1;
-                    self.add_connection(Socket::adopt(socket), unread, peer, now);
+                    self.add_connection(Socket::adopt(socket), *arrival, now);
+                }
+                Message::Checked { session, verdict } => {
+                    if let Some(slot) = self.slot_of(session) {
+                        self.connections[slot].take_verdict(verdict);
+                        self.follow(slot, Next::Again, now);
+                    }
+                }
+                Message::Recheck(tenant, reply) => {
+                    self.recheck(tenant.as_deref(), now);
+                    reply(());
+                }
+                Message::Open(id, _, reply) if router.has_shard(id) => reply(Ok(())),
+                Message::Open(id, directory, reply) => {
+                    let (shared, count) = (shared.clone(), router.shards.len() + 1);
+                    self.opening.push(Box::pin(async move {
+                        (super::open::open(&shared, id, directory, count).await, reply)
+                    }));
                 }
                 Message::Changed { session, outcome, resume } => {
                     if let Some(slot) =
@@ -218,11 +238,8 @@ impl Core {
                 Message::Call { shard, op, reply } => router.call(shard, op, reply, now),
                 Message::Stats(reply) => reply(self.stats()),
                 Message::Listen(protocol, listener) => {
-                    let (listener, token) = (
-                        Listener::adopt(listener),
-                        self.woken.token(FIRST_LISTENER - self.ports.len()),
-                    );
-                    self.ports.push(Port { protocol, listener, token, accept_at_ms: Some(0) });
+                    let token = self.woken.token(FIRST_LISTENER - self.ports.len());
+                    self.ports.push(Port::new(protocol, listener, token));
                 }
                 Message::Stop => {
                     router.stopping = true;
@@ -233,6 +250,25 @@ impl Core {
             }
         }
         true
+    }
+
+    fn add_opened_shards(&mut self, cx: &mut Context<'_>) {
+        while !self.opening.is_empty()
+            && let Poll::Ready(Some((opened, reply))) = self.opening.poll_next_unpin(cx)
+        {
+            reply(opened.map(|shard| self.wiring.router.add_shard(shard)));
+        }
+    }
+
+    fn recheck(&mut self, tenant: Option<&Account>, now: Now) {
+        let chosen = self
+            .connections
+            .iter()
+            .filter(|(_, one)| tenant.is_none_or(|account| one.login.seats.has(account)));
+        for slot in chosen.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.connections[slot].recheck(&mut self.wiring, now);
+            self.follow(slot, Next::Again, now);
+        }
     }
 
     fn stats(&self) -> CoreStats {
@@ -266,64 +302,41 @@ impl Core {
     }
 
     /// Returns whether more clients may be waiting.
-    fn accept(&mut self, port: usize, shared: &Shared, now: Now) -> bool {
-        if self.ports[port].accept_at_ms.take_if(|at| *at <= now.steady_ms).is_none() {
-            return false;
-        }
+    fn accept(&mut self, port: usize, shared: &Arc<Shared>, now: Now) -> bool {
         for _ in 0..CONNECTIONS_PER_ROUND {
-            let Port { protocol, listener, token, .. } = &mut self.ports[port];
-            match listener.poll_accept(&mut token.context()) {
-                Poll::Pending => return false,
-                Poll::Ready(Ok(socket)) => {
-                    let open = shared.connections.fetch_add(1, Ordering::Relaxed);
-                    let peer = Peer::new(*protocol, || {
-                        socket.peer().map(|address| format!("/{address}")).unwrap_or_default()
-                    });
-                    let slot = self.add_connection(socket, Vec::new(), peer, now);
-                    if open >= shared.config.max_connections {
-                        let message = format!(
-                            "the broker has its limit of {open} connections; raise `ulimit -n`"
-                        );
-                        if self.warn_at_ms <= now.steady_ms {
-                            self.warn_at_ms = now.steady_ms + WARN_EVERY_MS;
-                            tracing::warn!("refusing connections: {message}");
-                        }
-                        let connection = &mut self.connections[slot];
-                        connection.reject(
-                            &mut self.wiring,
-                            &Refusal::new(ErrorCode::Unavailable, message),
-                            now,
-                        );
-                        connection.flush(&mut self.wiring, now);
-                        self.follow(slot, Next::Drop, now);
-                    }
-                }
-                Poll::Ready(Err(error)) => {
-                    tracing::debug!("cannot accept a connection: {error}");
-                    self.ports[port].accept_at_ms = Some(now.steady_ms + ACCEPT_RETRY_MS);
-                    return false;
-                }
+            let Some(socket) = self.ports[port].accept(now.steady_ms) else { return false };
+            let (peer, (place, has_room)) =
+                (Peer::new(self.ports[port].protocol, || socket.peer()), Place::take(shared));
+            let slot = self.add_connection(
+                socket,
+                Arrival { peer, login: Login::new(None), place, unread: Vec::new() },
+                now,
+            );
+            if let Err(refusal) = has_room {
+                let connection = &mut self.connections[slot];
+                connection.reject(&mut self.wiring, &refusal, now);
+                connection.flush(&mut self.wiring, now);
+                self.follow(slot, Next::Drop, now);
             }
         }
-        self.ports[port].accept_at_ms = Some(0);
         true
     }
 
-    fn add_connection(&mut self, socket: Socket, unread: Vec<u8>, peer: Peer, now: Now) -> usize {
+    fn add_connection(&mut self, socket: Socket, arrival: Arrival, now: Now) -> usize {
         let slot = self.connections.vacant_key();
         self.opened = self.opened.checked_add(1).unwrap_or(1);
         let session = SessionId {
             core: self.wiring.router.core as u32,
             serial: u64::from(self.opened) << 32 | slot as u64,
         };
-        let inlet = Inlet::new(unread, &mut self.wiring.budget);
+
         self.connections.insert(Connection::new(
             socket,
             self.woken.token(slot),
             session,
             slot,
-            inlet,
-            peer,
+            arrival,
+            &mut self.wiring.budget,
             now,
         ));
         self.follow(slot, Next::Again, now);
@@ -338,43 +351,55 @@ impl Core {
     fn run_connections(&mut self, now: Now) {
         while let Some(slot) = self.woken.pop() {
             if let Some(port) = self.ports.get_mut(FIRST_LISTENER - slot) {
-                port.token.rearm();
-                port.accept_at_ms = Some(0);
+                port.handle_woken();
             } else if let Some(connection) = self.connections.get(slot) {
                 connection.token.rearm();
                 self.follow(slot, Next::Again, now);
             }
         }
-        // Those that wait for memory are served in order, and nobody else gets any meanwhile.
-        for _ in 0..self.for_memory.len().min(CONNECTIONS_PER_ROUND) {
-            let Some(slot) = self.for_memory.pop_front_if(|slot| self.wiring.budget.admits(*slot))
-            else {
-                break;
-            };
+        while let Some(&(_, slot)) =
+            self.parked.first().filter(|(at_ms, _)| *at_ms <= now.steady_ms)
+        {
+            self.parked.pop_first();
+            self.connections[slot].queued.until_ms = None;
+            self.follow(slot, Next::Again, now);
+        }
+        // Those that have waited for memory take their turn with the others, and may allocate in it.
+        for _ in 0..CONNECTIONS_PER_ROUND {
+            let Some(slot) = self.wiring.budget.next_admitted() else { break };
+            self.wiring.budget.stop_waiting(slot);
             let connection = &mut self.connections[slot];
-            connection.queued.for_memory = false;
+            (connection.queued.for_memory, connection.queued.was_admitted) = (false, true);
             (connection.heard_at_ms, connection.frame_at_ms) = (now.steady_ms, now.steady_ms);
-            self.run_connection(slot, true, now);
+            self.follow(slot, Next::Again, now);
         }
+        let is_contended = self.wiring.router.note_contention(now);
+        let mut left = if is_contended { CONTENDED_ROUND_BYTES } else { usize::MAX };
         for _ in 0..self.to_run.len().min(CONNECTIONS_PER_ROUND) {
-            let Some(slot) = self.to_run.pop_front() else { break };
-            if let Some(connection) = self.connections.get_mut(slot) {
-                connection.queued.to_run = false;
-                self.run_connection(slot, self.for_memory.is_empty(), now);
-            }
+            let Some((share, slot)) = self.to_run.pop_if(|_, _| left > 0) else { break };
+            let Some(connection) = self.connections.get_mut(slot) else { continue };
+            connection.queued.to_run = false;
+            let may_allocate = std::mem::take(&mut connection.queued.was_admitted)
+                || !self.wiring.budget.is_queued_behind(slot);
+            let mut spent = 0;
+            let next = connection.run(
+                &mut self.wiring,
+                may_allocate,
+                (&mut spent, left.min(TURN_BYTES)),
+                now,
+            );
+            self.to_run.charge(share, spent);
+            left = left.saturating_sub(spent);
+            self.queue_flush(slot);
+            self.follow(slot, next, now);
         }
-    }
-
-    fn run_connection(&mut self, slot: usize, may_allocate: bool, now: Now) {
-        let next = self.connections[slot].run(&mut self.wiring, may_allocate, now);
-        self.queue_flush(slot);
-        self.follow(slot, next, now);
     }
 
     fn can_feed_starved(&mut self, cx: &mut Context<'_>) -> bool {
-        let Some(&first) = self.for_memory.front() else { return false };
-        self.wiring.budget.register(cx.waker());
-        self.wiring.budget.admits(first)
+        self.wiring.budget.has_waiting() && {
+            self.wiring.budget.register(cx.waker());
+            self.wiring.budget.next_admitted().is_some()
+        }
     }
 
     fn queue_flush(&mut self, slot: usize) {
@@ -398,11 +423,18 @@ impl Core {
         let queued = &mut self.connections[slot].queued;
         match next {
             Next::Again if !std::mem::replace(&mut queued.to_run, true) => {
-                self.to_run.push_back(slot)
+                self.to_run.push_back(self.wiring.budget.share(slot), slot)
             }
             Next::Memory if !std::mem::replace(&mut queued.for_memory, true) => {
                 self.wiring.router.stats.receive_waits += 1;
-                self.for_memory.push_back(slot);
+                self.wiring.budget.wait(slot);
+            }
+            Next::Until(at_ms) => {
+                queued
+                    .until_ms
+                    .replace(at_ms)
+                    .inspect(|before_ms| _ = self.parked.remove(&(*before_ms, slot)));
+                self.parked.insert((at_ms, slot));
             }
             Next::Wait | Next::Again | Next::Memory => {}
             Next::Move(_) | Next::Drop => self.remove_connection(slot, next, now),
@@ -412,45 +444,33 @@ impl Core {
     fn remove_connection(&mut self, slot: usize, next: Next, now: Now) {
         let mut connection = self.connections.remove(slot);
         if connection.queued.for_memory {
-            self.for_memory.retain(|waiting| *waiting != slot);
+            self.wiring.budget.stop_waiting(slot);
         }
+        connection.queued.until_ms.inspect(|at_ms| _ = self.parked.remove(&(*at_ms, slot)));
         let moving =
             if let Next::Move(core) = next { Some((core, connection.unread())) } else { None };
         connection.release(&mut self.wiring, now);
         let router = &mut self.wiring.router;
         if let Some((core, unread)) = moving
-            && let Ok(socket) = connection.socket.detach()
+            && let Ok((socket, arrival)) = connection.detach(unread)
         {
             router.stats.handoffs_out += 1;
-            router.shared.inboxes[core].push(Message::Adopt {
-                socket,
-                unread,
-                peer: connection.peer,
-            });
-        } else {
-            router.shared.connections.fetch_sub(1, Ordering::Relaxed);
+            router.shared.inboxes[core].push(Message::Adopt(socket, Box::new(arrival)));
         }
     }
 
-    fn sweep(&mut self, shared: &Shared, now: Now) {
+    fn sweep(&mut self, now: Now) {
         if now.steady_ms < self.sweep_at_ms {
             return;
         }
         self.sweep_at_ms = now.steady_ms + SWEEP_EVERY_MS;
-        if self.wiring.router.shards.iter().any(|shard| shard.broker.is_short_of_send_memory()) {
-            shared
-                .send_shortage_until_ms
-                .store(now.steady_ms + 2 * SWEEP_EVERY_MS, Ordering::Relaxed);
-        }
-        let pressure = Pressure {
-            receive_is_clogged: self.wiring.budget.is_clogged() && !self.for_memory.is_empty(),
-            send_is_exhausted: now.steady_ms
-                < shared.send_shortage_until_ms.load(Ordering::Relaxed),
-        };
+        self.wiring.router.shards.iter_mut().for_each(|shard| shard.broker.warn_hoarders());
+        self.wiring.budget.forget_idle_tenants();
+        let budget = &self.wiring.budget;
         let verdicts = self
             .connections
             .iter()
-            .map(|(slot, one)| (slot, sweep::judge(one, pressure, now.steady_ms)));
+            .map(|(slot, one)| (slot, sweep::judge(one, || budget.is_clogged(slot), now)));
         for (slot, verdict) in
             verdicts.filter(|(_, verdict)| !matches!(verdict, Verdict::Keep)).collect::<Vec<_>>()
         {
@@ -458,6 +478,8 @@ impl Core {
             match verdict {
                 Verdict::Keep => {}
                 Verdict::Ping => connection.ping(now),
+                Verdict::Challenge => connection.challenge(now),
+                Verdict::Throttled => connection.say_throttled(&mut self.wiring, now),
                 Verdict::Alive => connection.report_alive(&mut self.wiring, now),
                 Verdict::Reject(refusal) => connection.reject(&mut self.wiring, &refusal, now),
                 Verdict::Drop => {

@@ -5,20 +5,60 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use crate::broker::Stamp;
-use crate::catalog::{FileStore, Snapshot};
+use crate::catalog::{FileStore, Pool, Snapshot};
 use crate::log::format::FORMAT_VERSION;
 use crate::model::error::quoted;
 use crate::model::{PartitionId, ShardId};
 use crate::runtime::{host, replace_file, sync_directory};
 
-/// Holds one directory for each shard.
+/// Holds one directory for each shard that is in no pool.
 pub const SHARDS: &str = "shards";
+/// Holds such a directory for each pool, or a link to one.
+pub const POOLS: &str = "pools";
 /// The format version, as a line of text that every later version can read.
 pub const FORMAT: &str = "format";
 pub const LOCK: &str = "lock";
 
-pub fn shard_directory(data_dir: &Path, shard: ShardId) -> PathBuf {
-    data_dir.join(SHARDS).join(shard.to_string())
+pub fn pool_directory(data_dir: &Path, pool: Option<&str>) -> PathBuf {
+    pool.map_or_else(|| data_dir.join(SHARDS), |name| data_dir.join(POOLS).join(name))
+}
+
+pub fn shard_directory(data_dir: &Path, pool: Option<&str>, shard: ShardId) -> PathBuf {
+    pool_directory(data_dir, pool).join(shard.to_string())
+}
+
+/// Has a pool's files kept in another directory. One that has files elsewhere already is refused.
+pub fn link_pool(data_dir: &Path, name: &str, target: &Path) -> Result<(), String> {
+    let link = pool_directory(data_dir, Some(name));
+    let failed =
+        |error: io::Error| format!("cannot put pool {name} in {}: {error}", target.display());
+    // It is not created: a device that is not mounted must not be stood in for.
+    let target = fs::canonicalize(target).map_err(failed)?;
+    match fs::symlink_metadata(&link) {
+        Ok(_) if fs::canonicalize(&link).is_ok_and(|found| found == target) => Ok(()),
+        Ok(_) => Err(format!(
+            "pool {name} is in {}; to move it, move its files to {} and remove that",
+            link.display(),
+            target.display()
+        )),
+        Err(_) => create(&data_dir.join(POOLS))
+            .and_then(|()| std::os::unix::fs::symlink(&target, &link))
+            .and_then(|()| sync_directory(&data_dir.join(POOLS)))
+            .map_err(failed),
+    }
+}
+
+/// A pool may lie outside the data directory, so it has a lock of its own.
+pub fn take_pool(data_dir: &Path, name: &str) -> Result<File, String> {
+    let path = pool_directory(data_dir, Some(name));
+    let file = File::options().create(true).write(true).truncate(false).open(path.join(LOCK));
+    match file {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Err(format!(
+            "{} is missing; mount the device of pool {name}, or restore a backup",
+            path.display()
+        )),
+        file => lock(&path, file, "give the pool another directory"),
+    }
 }
 
 pub fn format_line() -> Vec<u8> {
@@ -117,15 +157,21 @@ pub fn check_catalog_exists(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
-/// Also those that the catalog has not heard of: it is told after they are made, and it may be an old one.
-pub fn count_shards(path: &Path, catalog: &Snapshot) -> u32 {
-    let listed = catalog.broker.shards;
-    listed + (listed..).take_while(|id| shard_directory(path, ShardId(*id)).exists()).count() as u32
+/// With the shards that the catalog has not heard of: it is told after they are made, and it may be an old one.
+pub fn find_pools<'a>(
+    path: &'a Path,
+    catalog: &'a Snapshot,
+) -> impl Iterator<Item = (Option<&'a str>, Pool)> {
+    catalog.pools().map(|(name, pool)| {
+        let more = (pool.shards..)
+            .take_while(|place| shard_directory(path, name, pool.shard(*place)).exists());
+        (name, Pool { shards: pool.shards + more.count() as u32, ..pool })
+    })
 }
 
 /// Holds a shard against the catalog, by its stamp and by the partitions that its log knows of.
 pub fn check_known(
-    path: &Path,
+    directory: &Path,
     id: ShardId,
     catalog: &Snapshot,
     stamp: Option<Stamp>,
@@ -144,5 +190,5 @@ pub fn check_known(
         }
         _ => return Ok(()),
     };
-    Err(format!("{} {problem}", shard_directory(path, id).display()))
+    Err(format!("{} {problem}", directory.display()))
 }

@@ -54,8 +54,8 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    pub fn new(unread: Vec<u8>, budget: &mut Budget) -> Self {
-        budget.resize_unfinished(0, unread.capacity());
+    pub fn new(unread: Vec<u8>, budget: &mut Budget, connection: usize) -> Self {
+        budget.resize_unfinished(connection, 0, unread.capacity());
         Self {
             buffer: unread,
             read_bytes: MIN_READ_BYTES,
@@ -68,8 +68,13 @@ impl Inlet {
         &self.buffer
     }
 
+    /// What it has charged to the budget.
+    pub fn held_bytes(&self) -> usize {
+        self.buffer.capacity()
+    }
+
     pub fn clear(&mut self, budget: &mut Budget, connection: usize) {
-        budget.resize_unfinished(std::mem::take(&mut self.buffer).capacity(), 0);
+        budget.resize_unfinished(connection, std::mem::take(&mut self.buffer).capacity(), 0);
         budget.end_overdraft(connection);
     }
 
@@ -94,7 +99,7 @@ impl Inlet {
             if !(may_allocate || budget.is_overdrawn_by(connection)) || !budget.admits(connection) {
                 return Read::NoMemory;
             }
-            self.grow(frame_bytes, budget);
+            self.grow(frame_bytes, budget, connection);
         }
         match socket.poll_read(cx, &mut self.buffer) {
             Poll::Ready(Ok(0)) if self.buffer.is_empty() => Read::End,
@@ -113,7 +118,7 @@ impl Inlet {
         }
     }
 
-    fn grow(&mut self, frame_bytes: usize, budget: &mut Budget) {
+    fn grow(&mut self, frame_bytes: usize, budget: &mut Budget, connection: usize) {
         let wanted = if frame_bytes >= LARGE_FRAME_BYTES {
             (frame_bytes + LOOKAHEAD_BYTES).min(2 * self.proven_bytes.max(self.buffer.len()))
         } else {
@@ -124,7 +129,7 @@ impl Inlet {
         if self.buffer.as_ptr() != address {
             self.copied_bytes += self.buffer.len() as u64;
         }
-        budget.resize_unfinished(before, self.buffer.capacity());
+        budget.resize_unfinished(connection, before, self.buffer.capacity());
     }
 
     /// Splits off the whole frames. A bad length behind them is met at the next read.
@@ -147,13 +152,13 @@ impl Inlet {
 
         let rest = self.buffer[end..].to_vec();
         self.copied_bytes += rest.len() as u64;
-        budget.resize_unfinished(self.buffer.capacity(), rest.capacity());
+        budget.resize_unfinished(connection, self.buffer.capacity(), rest.capacity());
         budget.end_overdraft(connection);
         let mut whole = std::mem::replace(&mut self.buffer, rest);
         whole.truncate(end);
         // The allocator shrinks it in place.
         let frames = Bytes::from(whole.into_boxed_slice());
-        let credit = Arc::new(budget.take(end + count * FRAME_OVERHEAD_BYTES));
+        let credit = Arc::new(budget.take(connection, end + count * FRAME_OVERHEAD_BYTES));
         Read::Frames(Received { footprint: Footprint::of(&frames), frames, credit })
     }
 }

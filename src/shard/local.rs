@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::Context;
 
 use super::budget::Credit;
+use super::intake::Intake;
 use super::message::{Input, ShardStats};
 use crate::broker::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
 use crate::catalog::Snapshot;
@@ -27,8 +28,7 @@ pub struct LocalShard {
     pub id: ShardId,
     pub broker: Broker,
     pub log: Log,
-    /// The first waits for room in the log, and the others keep their order. Their credits bound them.
-    held: VecDeque<(SessionId, Input)>,
+    intake: Intake,
     /// Each returns to its budget once the records below its number are committed.
     credits: VecDeque<(RecordNumber, Arc<Credit>)>,
     backups: Vec<(PendingBackup, BackupReply)>,
@@ -50,7 +50,7 @@ impl LocalShard {
                 id,
                 broker,
                 log,
-                held: VecDeque::new(),
+                intake: Intake::default(),
                 credits: VecDeque::new(),
                 backups: Vec::new(),
                 is_full: false,
@@ -64,7 +64,8 @@ impl LocalShard {
         let Some(found) = catalog.partition(id).filter(|found| found.shard == self.id) else {
             return;
         };
-        self.broker.handle_partition(&PartitionSpec {
+        let is_unmeasured = self.broker.handle_partition(&PartitionSpec {
+            budgets: catalog.chain(&found.topic),
             id,
             name: &found.name,
             persistent: found.topic.is_persistent(),
@@ -72,21 +73,34 @@ impl LocalShard {
             rules: catalog.rules(&found.topic),
             inherited: &found.inherited,
         });
+        if is_unmeasured {
+            self.broker.measure_storage(id, &self.log);
+        }
+    }
+
+    /// `window_bytes` is present while tenants compete for the core.
+    pub fn set_contention(&mut self, window_bytes: Option<usize>) {
+        self.intake.set_window(window_bytes);
+        self.broker.handle_contention(window_bytes.is_some());
     }
 
     #[inline]
     pub fn handle(&mut self, session: SessionId, input: Input, now: Now) {
-        if self.held.is_empty() && self.has_room_for(&input, now) {
-            self.give(session, input, now);
-        } else {
-            self.held.push_back((session, input));
+        let can_pass = match &input {
+            _ if self.intake.is_open() => self.has_room_for(&input, now),
+            Input::Written { .. } | Input::Alive => true,
+            _ => input.stored_bytes().is_none() && !self.intake.has_waiting(session),
+        };
+        if can_pass {
+            return self.give(session, input, now);
         }
+        let handle = if let Input::Request(request, _) = &input { request.handle } else { 0 };
+        self.intake.push(self.broker.share_of_handle(session, handle), session, input);
     }
 
     /// On a full disk the broker refuses it, which needs none.
     fn has_room_for(&mut self, input: &Input, now: Now) -> bool {
-        let Input::Request(request, _) = input else { return true };
-        request.op.stored_bytes().is_none_or(|size_bytes| {
+        input.stored_bytes().is_none_or(|size_bytes| {
             self.pass_commands(now);
             self.is_full || self.log.has_room(size_bytes)
         })
@@ -135,6 +149,9 @@ impl LocalShard {
         let committed = self.log.committed();
         self.broker.handle_committed(committed, now);
         while self.credits.pop_front_if(|(until, _)| *until <= committed).is_some() {}
+        self.intake.handle_committed(committed);
+        // What has been given up is no longer counted as stored.
+        self.pass_commands(now);
         self.take_answers(cx);
         self.broker.maintain(now, &self.log);
         if self.use_room(now) {
@@ -172,16 +189,19 @@ impl LocalShard {
         Ok(started)
     }
 
-    /// Goes on with what has waited for room in the log. Returns whether there was any such thing.
+    /// Goes on with what has waited for room in the log, or for its turn. Returns whether there was any such thing.
     fn use_room(&mut self, now: Now) -> bool {
         let wanted = self.broker.wanted_room();
-        let has_waited = wanted.is_some() || !self.held.is_empty();
-        while let Some((session, input)) = self.held.pop_front() {
+        let has_waited = wanted.is_some() || !self.intake.is_empty();
+        while let Some((share, session, input)) = self.intake.pop() {
             if !self.has_room_for(&input, now) {
-                self.held.push_front((session, input));
+                self.intake.put_back(share, session, input);
                 return true;
             }
+            let (size_bytes, before) = (input.stored_bytes(), self.broker.appended());
             self.give(session, input, now);
+            let after = Some(self.broker.appended()).filter(|after| *after > before);
+            self.intake.given(share, session, size_bytes.zip(after));
         }
         self.log.stop_asking();
         if let Some(size_bytes) = wanted {
@@ -223,7 +243,7 @@ impl LocalShard {
 
     /// Whether everything that it was given is durable, and no write is in progress.
     pub fn is_settled(&self) -> bool {
-        self.held.is_empty() && self.log.is_settled()
+        self.intake.is_empty() && self.log.is_settled()
     }
 
     /// `reply` gets the files to copy. They stay as they are until [`Log::end_backup`].
@@ -244,6 +264,7 @@ impl LocalShard {
             messages_in: broker.messages_in,
             messages_out: broker.messages_out,
             messages_expired: broker.expired_messages,
+            messages_evicted: broker.evicted_messages,
             duplicate_batches: broker.duplicate_batches,
             groups: log.groups,
             written_bytes: log.written_bytes,

@@ -1,18 +1,23 @@
 //! What goes into a core's inbox, and the counts that a core reports.
 
 use std::net::TcpListener;
-use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::budget::Credit;
 use super::connection::{Connection, Wiring};
+use super::gatekeeper::Verdict;
 use super::local::LocalShard;
+use super::login::Login;
 use super::peer::{Peer, Protocol};
+use super::ports::Place;
 use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::Snapshot;
+use crate::model::limits::Account;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::runtime::Detached;
 
 pub type Changed = Result<Arc<Snapshot>, Refusal>;
 /// What a connection does once the catalog has taken or refused its change.
@@ -20,14 +25,27 @@ pub type Resume = Box<dyn FnOnce(&mut Connection, Changed, &mut Wiring, Now) + S
 
 pub type ShardWork = Box<dyn FnOnce(&mut LocalShard, &Snapshot, Now) + Send>;
 
+/// What a connection keeps when it moves to a core.
+pub struct Arrival {
+    pub peer: Peer,
+    pub login: Box<Login>,
+    pub place: Place,
+    /// What has been read from it and not acted on.
+    pub unread: Vec<u8>,
+}
+
 pub enum Message {
     Listen(Protocol, TcpListener),
-    /// A connection that asked for one of this core's shards, with the bytes read from it so far.
-    Adopt {
-        socket: OwnedFd,
-        unread: Vec<u8>,
-        peer: Peer,
+    /// A connection that asked for one of this core's shards, or has just made its TLS handshake.
+    Adopt(Detached, Box<Arrival>),
+    Checked {
+        session: SessionId,
+        verdict: Verdict,
     },
+    /// For the connections that count in a tenant's account, or for all.
+    Recheck(Option<Arc<Account>>, Box<dyn FnOnce(()) + Send>),
+    /// A shard of a new pool.
+    Open(ShardId, PathBuf, Box<dyn FnOnce(Result<(), String>) + Send>),
     /// From a connection on another core.
     ToShard {
         shard: ShardId,
@@ -68,6 +86,13 @@ pub enum Input {
     Disconnect,
 }
 
+impl Input {
+    /// The most that it appends in entries.
+    pub fn stored_bytes(&self) -> Option<usize> {
+        if let Self::Request(request, _) = self { request.op.stored_bytes() } else { None }
+    }
+}
+
 /// Counts since the start, and gauges. `docs/admin.md` explains each.
 #[derive(Clone, Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -82,6 +107,7 @@ pub struct CoreStats {
     pub forwarded_replies: u64,
     pub receive_bytes: usize,
     pub receive_waits: u64,
+    pub throttled_batches: u64,
     pub copied_between_reads_bytes: u64,
     pub rescues: u64,
     pub shards: Vec<ShardStats>,
@@ -95,6 +121,7 @@ pub struct ShardStats {
     pub messages_in: u64,
     pub messages_out: u64,
     pub messages_expired: u64,
+    pub messages_evicted: u64,
     pub duplicate_batches: u64,
     pub groups: u64,
     pub written_bytes: u64,

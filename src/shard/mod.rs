@@ -6,16 +6,21 @@ mod config;
 mod connection;
 mod core;
 pub mod data_dir;
+mod gatekeeper;
 mod inlet;
+mod intake;
 mod local;
+mod login;
 mod message;
 pub mod mover;
 mod native;
 mod open;
 mod outbox;
 mod peer;
+mod ports;
 mod pulsar;
 mod router;
+mod routes;
 #[cfg(test)]
 mod simulation;
 mod sweep;
@@ -23,38 +28,45 @@ mod sweep;
 use std::net::TcpListener;
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 pub use config::{Config, CoreConfig};
+pub use gatekeeper::{Gatekeeper, Origin};
 pub use message::CoreStats;
 pub use peer::Protocol;
+pub use ports::Place;
 
 use crate::broker::{EventKind, Op};
-use crate::catalog::{Catalog, Change, Snapshot};
+use crate::catalog::{Catalog, Change, Pool, Snapshot};
 use crate::log::backup;
-use crate::model::{Now, PartitionId, ShardId};
-use crate::runtime::{CoreOptions, Inbox, Ticker, clock, host};
+use crate::model::auth::Certificate;
+use crate::model::limits::Account;
+use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::runtime::{CoreOptions, Detached, Inbox, Ticker, clock, host};
 use local::LocalShard;
-use message::Message;
+use login::Login;
+use message::{Arrival, Message};
+use peer::Peer;
 
 /// What every core can reach.
 struct Shared {
     config: Config,
     pulsar: crate::protocol::pulsar::Settings,
     catalog: Catalog,
-    shard_count: u32,
+    gatekeeper: Arc<Gatekeeper>,
     inboxes: Vec<Inbox<Message>>,
     connections: AtomicUsize,
-    /// Until when some shard counts as out of memory for deliveries. The sockets to blame may be on any core.
-    send_shortage_until_ms: AtomicU64,
+    /// When the log may next say that connections are refused.
+    warn_at_ms: AtomicU64,
 }
 
 impl Shared {
     /// Shards are dealt out to whatever cores there are, so a restart on fewer rewrites nothing.
     fn core_of(&self, shard: ShardId) -> usize {
-        shard.0 as usize % self.inboxes.len()
+        shard.place() as usize % self.inboxes.len()
     }
 
     fn tell_all(&self, message: impl Fn() -> Message) {
@@ -69,6 +81,58 @@ pub struct Cores(Arc<Shared>);
 impl Cores {
     pub fn count(&self) -> usize {
         self.0.inboxes.len()
+    }
+
+    pub fn gatekeeper(&self) -> &Gatekeeper {
+        &self.0.gatekeeper
+    }
+
+    /// For a client that has yet to make its TLS handshake.
+    pub fn take_place(&self) -> Result<Place, Refusal> {
+        let (place, has_room) = Place::take(&self.0);
+        has_room.map(|()| place)
+    }
+
+    /// Takes a connection whose handshake has ended.
+    pub fn adopt(
+        &self,
+        protocol: Protocol,
+        socket: Detached,
+        from: std::net::SocketAddr,
+        certificate: Option<Certificate>,
+        place: Place,
+    ) {
+        let arrival = Arrival {
+            peer: Peer::new(protocol, || Some(from)),
+            login: Login::new(certificate),
+            place,
+            unread: Vec::new(),
+        };
+        self.0.inboxes[0].push(Message::Adopt(socket, Box::new(arrival)));
+    }
+
+    /// Has a core hold its connections against the catalog and the keys: all, or those that use one tenant.
+    pub fn recheck(
+        &self,
+        core: usize,
+        tenant: Option<Arc<Account>>,
+        reply: impl FnOnce(()) + Send + 'static,
+    ) {
+        self.0.inboxes[core].push(Message::Recheck(tenant, Box::new(reply)));
+    }
+
+    /// Starts a shard of a new pool, unless it runs already.
+    pub fn open_shard(
+        &self,
+        shard: ShardId,
+        directory: PathBuf,
+        reply: impl FnOnce(Result<(), String>) + Send + 'static,
+    ) {
+        self.0.inboxes[self.0.core_of(shard)].push(Message::Open(
+            shard,
+            directory,
+            Box::new(reply),
+        ));
     }
 
     /// Sends an operation that needs no handle to the shard that holds its partition.
@@ -146,17 +210,25 @@ impl Running {
     pub fn start(
         config: Config,
         catalog: Catalog,
+        gatekeeper: Arc<Gatekeeper>,
         listeners: Vec<(Protocol, TcpListener)>,
     ) -> Result<Self, String> {
-        let shard_count = data_dir::count_shards(&config.data_dir, &catalog.snapshot())
-            .max(config.cores.len() as u32);
-        (catalog.snapshot().broker.shards..shard_count)
-            .try_for_each(|shard| {
-                data_dir::create(&data_dir::shard_directory(&config.data_dir, ShardId(shard)))
+        let (known, root) = (catalog.snapshot(), config.data_dir.clone());
+        let at_least =
+            |pool: Pool| Pool { shards: pool.shards.max(config.cores.len() as u32), ..pool };
+        let pools: Vec<_> = data_dir::find_pools(&root, &known)
+            .map(|(name, pool)| (name, at_least(pool)))
+            .collect();
+        let shards: Vec<_> = pools
+            .iter()
+            .flat_map(|(name, pool)| {
+                pool.all().map(|id| (id, data_dir::shard_directory(&root, *name, id)))
             })
-            .map_err(|error| {
-                format!("cannot create shards in {}: {error}", config.data_dir.display())
-            })?;
+            .collect();
+        for (_, directory) in shards.iter().filter(|(id, _)| !known.has_shard(*id)) {
+            data_dir::create(directory)
+                .map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
+        }
         let shared = Arc::new(Shared {
             inboxes: config.cores.iter().map(|_| Inbox::default()).collect(),
             pulsar: crate::protocol::pulsar::Settings {
@@ -166,9 +238,9 @@ impl Running {
             },
             config,
             catalog: catalog.clone(),
-            shard_count,
+            gatekeeper,
             connections: 0.into(),
-            send_shortage_until_ms: 0.into(),
+            warn_at_ms: 0.into(),
         });
         let watcher = Arc::downgrade(&shared);
         catalog.watch(move |deleted| {
@@ -181,11 +253,14 @@ impl Running {
         let mut running = Self { cores: Cores(shared.clone()), threads: Vec::new() };
         // The catalog hears of new shards only once they exist, so one that it lists and that is
         // missing has been lost.
-        let add_shards =
-            Change::AddShards { shards: shard_count, cluster: shared.config.cluster_name.clone() };
+        let record = |(name, pool): (Option<&str>, Pool)| match name {
+            None => catalog.submit_and_wait(Change::AddShards(pool.shards)).map(drop),
+            Some(name) if known.pool(name) == Some(pool) => Ok(()),
+            Some(name) => catalog.submit_and_wait(Change::PutPool(name.into(), pool)).map(drop),
+        };
         let started = running
-            .spawn_cores()
-            .and_then(|()| catalog.submit_and_wait(add_shards).map_err(|e| e.message));
+            .spawn_cores(&shards)
+            .and_then(|()| pools.into_iter().try_for_each(record).map_err(|e| e.message));
         if let Err(error) = started {
             return Err(running.stop().err().unwrap_or(error));
         }
@@ -197,7 +272,7 @@ impl Running {
         Ok(running)
     }
 
-    fn spawn_cores(&mut self) -> Result<(), String> {
+    fn spawn_cores(&mut self, shards: &[(ShardId, PathBuf)]) -> Result<(), String> {
         let shared = &self.cores.0;
         let no_thread = |error| format!("cannot start a thread: {error}");
         let ticker = Ticker::start().map_err(no_thread)?;
@@ -207,8 +282,10 @@ impl Running {
         for (index, config) in shared.config.cores.iter().enumerate() {
             let options =
                 CoreOptions { name: format!("core-{index}"), cpu: config.cpu, spin: config.spin };
+            let own =
+                shards.iter().filter(|(id, _)| shared.core_of(*id) == index).cloned().collect();
             let (shared, report) = (shared.clone(), report.clone());
-            let task = move |context| core::run(index, shared, context, report);
+            let task = move |context| core::run(index, own, shared, context, report);
             self.threads.push(ticker.spawn_core(options, task).map_err(no_thread)?);
         }
         drop(report);
@@ -219,10 +296,6 @@ impl Running {
 
     pub fn cores(&self) -> Cores {
         self.cores.clone()
-    }
-
-    pub fn shard_count(&self) -> u32 {
-        self.cores.0.shard_count
     }
 
     /// Commits and answers what has been read, seals the logs and ends the cores.

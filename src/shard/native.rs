@@ -5,38 +5,46 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::budget::Credit;
-use super::connection::{Connection, IDLE_TIMEOUT_MS, Wiring};
+use super::connection::{Connection, IDLE_TIMEOUT_MS, Step, Wiring};
 use super::inlet::Received;
 use super::peer::Peer;
 use crate::broker::{Event, Request};
-use crate::catalog::{Change, Resolved};
+use crate::catalog::{Change, Resolved, Use};
 use crate::model::{Now, Refusal, ShardId, TopicName};
 use crate::protocol::native::server::{self, Inbound};
 use crate::protocol::native::{Address, Encoder};
 
 impl Connection {
-    /// Returns the shard that the socket must move to, with the frame unread, if there is one.
     pub(super) fn take_native(
         &mut self,
         frame: &Bytes,
         from: &Received,
         wiring: &mut Wiring,
         now: Now,
-    ) -> Result<Option<ShardId>, Refusal> {
+    ) -> Result<Step, Refusal> {
         let shared = &wiring.router.shared;
         let (max_message_bytes, out) = (shared.config.max_message_bytes, self.outbox.headers());
         let answer = |request| Address { request, handle: 0 };
         match (self.peer.is_greeted(), server::decode(frame, from.footprint, max_message_bytes)?) {
-            (false, Inbound::Hello { shard: Some(shard) }) if shard.0 >= shared.shard_count => {
-                return Err(Refusal::not_found(format!(
-                    "there is no shard {shard}; look the topic up again"
-                )));
+            (false, Inbound::Hello { shard: Some(shard), .. })
+                if !wiring.router.is_local(shard) =>
+            {
+                return Ok(Step::Move(shard));
             }
-            (false, Inbound::Hello { shard: Some(shard) }) if !wiring.router.is_local(shard) => {
-                return Ok(Some(shard));
-            }
-            (false, Inbound::Hello { .. }) => {
-                wiring.encoder.welcome(out, max_message_bytes as u32, IDLE_TIMEOUT_MS as u32);
+            (false, Inbound::Hello { shard, credentials }) => {
+                if !self.log_in(credentials, wiring)? {
+                    return Ok(Step::Wait);
+                }
+                if let Some(shard) = shard.filter(|shard| !wiring.router.has_shard(*shard)) {
+                    return Err(Refusal::not_found(format!(
+                        "there is no shard {shard}; look the topic up again"
+                    )));
+                }
+                wiring.encoder.welcome(
+                    self.outbox.headers(),
+                    max_message_bytes as u32,
+                    IDLE_TIMEOUT_MS as u32,
+                );
                 self.peer = Peer::Native { is_greeted: true, last_handle: 0 };
             }
             (false, _) | (_, Inbound::Hello { .. }) => {
@@ -55,7 +63,7 @@ impl Connection {
                 self.route_native(request, &from.credit, wiring, now)?
             }
         }
-        Ok(None)
+        Ok(Step::Taken)
     }
 
     fn look_up(
@@ -66,9 +74,15 @@ impl Connection {
         credit: &Arc<Credit>,
         wiring: &mut Wiring,
     ) {
-        let name = match topic.parse::<TopicName>() {
+        let catalog = wiring.router.catalog.latest();
+        let admitted =
+            |name: TopicName| catalog.admit(&self.login.principal, &name, Use::See).map(|()| name);
+        let name = match topic.parse().and_then(admitted) {
             Ok(name) => name,
-            Err(refusal) => return self.answer_lookup(request, Err(refusal), wiring),
+            Err(refusal) => {
+                self.audit(&refusal, wiring);
+                return self.answer_lookup(request, Err(refusal), wiring);
+            }
         };
         let found = wiring.router.catalog.latest().resolve(&name);
         if found.is_ok() || !create {

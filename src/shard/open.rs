@@ -1,5 +1,6 @@
 //! Opens a shard's directory for the core that runs it, and holds it against the catalog.
 
+use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::local::LocalShard;
@@ -10,11 +11,14 @@ use crate::model::ShardId;
 use crate::runtime::LocalDisk;
 
 /// `neighbours` is how many shards share the core, this one included.
-pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<LocalShard, String> {
-    let (config, catalog) = (&shared.config, shared.catalog.snapshot());
-    let core = &config.cores[shared.core_of(id)];
-    let options = core.log_options(neighbours, config.segment_bytes);
-    let directory = data_dir::shard_directory(&config.data_dir, id);
+pub async fn open(
+    shared: &Shared,
+    id: ShardId,
+    directory: PathBuf,
+    neighbours: usize,
+) -> Result<LocalShard, String> {
+    let (config, catalog, core) = (&shared.config, shared.catalog.snapshot(), shared.core_of(id));
+    let options = config.cores[core].log_options(neighbours, config.segment_bytes);
     let disk = LocalDisk::on_core(directory.clone())
         .map_err(|error| format!("cannot open {}: {error}", directory.display()))?;
     let failed = |error: LogError| match error {
@@ -24,7 +28,7 @@ pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<Loc
         ),
         _ => error.to_string(),
     };
-    if id.0 >= catalog.broker.shards {
+    if !catalog.has_shard(id) {
         Log::create(&disk, options).await.map_err(failed)?;
     }
     let restore = Restore::new(config.broker_options(core, neighbours), |partition| {
@@ -32,7 +36,7 @@ pub async fn open(shared: &Shared, id: ShardId, neighbours: usize) -> Result<Loc
     });
     let (mut shard, known) =
         LocalShard::open(id, Rc::new(disk), options, restore).await.map_err(failed)?;
-    data_dir::check_known(&config.data_dir, id, &catalog, shard.broker.stamp(), known)?;
+    data_dir::check_known(&directory, id, &catalog, shard.broker.stamp(), known)?;
     shard.broker.handle_stamp(Stamp { shard: id, moves: catalog.broker.moves });
     shard
         .broker

@@ -99,6 +99,10 @@ impl Outbox {
             self.blocked_since_ms = None;
             self.advance(written, refunds);
         }
+        match socket.poll_flush(cx)? {
+            Poll::Ready(()) => self.blocked_since_ms = None,
+            Poll::Pending => _ = self.blocked_since_ms.get_or_insert(now_ms),
+        }
         Ok(())
     }
 

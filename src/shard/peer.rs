@@ -35,11 +35,25 @@ impl Framing {
 }
 
 impl Peer {
-    pub fn new(protocol: Protocol, address: impl FnOnce() -> String) -> Self {
+    pub fn new(protocol: Protocol, address: impl FnOnce() -> Option<std::net::SocketAddr>) -> Self {
         match protocol {
             Protocol::Native => Self::Native { is_greeted: false, last_handle: 0 },
-            Protocol::Pulsar => Self::Pulsar(Box::new(pulsar::Session::new(&address()))),
+            Protocol::Pulsar => Self::Pulsar(Box::new(pulsar::Session::new(
+                &address().map(|address| format!("/{address}")).unwrap_or_default(),
+            ))),
         }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Native { .. } => "native",
+            Self::Pulsar(_) => "pulsar",
+        }
+    }
+
+    /// Whether it can be asked for new credentials. The others connect again.
+    pub fn can_refresh(&self) -> bool {
+        matches!(self, Self::Pulsar(session) if session.can_refresh())
     }
 
     pub fn is_greeted(&self) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::budget::Credit;
-use super::connection::{Connection, TURN_BYTES, Wiring};
+use super::connection::{Connection, Step, TURN_BYTES, Wiring};
 use super::inlet::Received;
 use super::message::Input;
 use super::peer::Peer;
@@ -26,10 +26,19 @@ impl Connection {
         };
         let Wiring { router, actions, .. } = wiring;
         let (catalog, settings) = (router.catalog.latest(), &router.shared.pulsar);
-        input(session, &mut Context { catalog, settings, now, out: self.outbox.headers(), actions })
+        input(
+            session,
+            &mut Context {
+                catalog,
+                principal: &self.login.principal,
+                settings,
+                now,
+                out: self.outbox.headers(),
+                actions,
+            },
+        )
     }
 
-    /// Returns the shard that the socket must move to, with the frame unread, if there is one.
     pub(super) fn take_pulsar(
         &mut self,
         frame: &Bytes,
@@ -37,21 +46,27 @@ impl Connection {
         spent: &mut usize,
         wiring: &mut Wiring,
         now: Now,
-    ) -> Result<Option<ShardId>, Refusal> {
+    ) -> Result<Step, Refusal> {
         let frame = Frame::decode(frame)?;
         *spent += if frame.is_costly() { TURN_BYTES } else { 0 };
         // A client that looks up over HTTP names no shard in CONNECT, so its first topic decides.
         if matches!(&self.peer, Peer::Pulsar(session) if session.is_unattached())
             && self.outbox.is_empty()
+            && !self.socket.has_unsent()
             && let Some(shard) = frame.steers_to(wiring.router.catalog.latest())
             && !wiring.router.is_local(shard)
         {
-            return Ok(Some(shard));
+            return Ok(Step::Move(shard));
+        }
+        if let Some(credentials) = frame.credentials(self.peer.is_greeted())
+            && !self.log_in(credentials, wiring)?
+        {
+            return Ok(Step::Wait);
         }
         let outcome =
             self.feed(wiring, now, |session, cx| session.handle_frame(frame, from.footprint, cx));
         self.carry_out(Some(&from.credit), wiring, now);
-        outcome.map(|()| None)
+        outcome.map(|()| Step::Taken)
     }
 
     pub(super) fn push_pulsar(
@@ -104,6 +119,7 @@ impl Connection {
                         },
                     );
                 }
+                Action::Audit(refusal) => self.audit(&refusal, wiring),
                 Action::Alive => self.report_alive(wiring, now),
                 Action::HangUp => self.begin_closing(wiring, now),
             }

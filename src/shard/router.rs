@@ -9,9 +9,10 @@ use super::Shared;
 use super::connection::{Connection, Wiring};
 use super::local::LocalShard;
 use super::message::{Changed, CoreStats, Input, Message, ShardWork};
-use crate::broker::{Event, EventKind, Op, Request, SessionId, unknown_partition};
+use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::{Change, View};
-use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::model::fair::Rivalry;
+use crate::model::{Now, Refusal, ShardId};
 
 /// The serial of the session that stands for the control thread. No connection has it.
 pub const CONTROL_SERIAL: u64 = 0;
@@ -23,6 +24,8 @@ pub struct Router {
     pub shared: Arc<Shared>,
     pub catalog: View,
     pub shards: Vec<LocalShard>,
+    /// Where each is among them.
+    places: HashMap<ShardId, usize>,
     pub stats: CoreStats,
     /// Once set, no request is taken.
     pub stopping: bool,
@@ -38,6 +41,7 @@ impl Router {
             core,
             shared,
             catalog,
+            places: shards.iter().map(|shard| shard.id).zip(0..).collect(),
             shards,
             stats,
             stopping: false,
@@ -46,12 +50,32 @@ impl Router {
         }
     }
 
-    pub fn shard_of(&mut self, partition: PartitionId) -> Result<ShardId, Refusal> {
-        self.catalog
-            .latest()
-            .partition(partition)
-            .map(|found| found.shard)
-            .ok_or_else(|| unknown_partition(partition))
+    pub fn has_shard(&self, shard: ShardId) -> bool {
+        self.places.contains_key(&shard)
+    }
+
+    /// The core's memory is divided again.
+    pub fn add_shard(&mut self, shard: LocalShard) {
+        self.places.insert(shard.id, self.shards.len());
+        self.shards.push(shard);
+        let (config, count) = (&self.shared.config, self.shards.len());
+        for shard in &mut self.shards {
+            shard.broker.handle_options(config.broker_options(self.core, count));
+            shard.log.resize_index_cache(
+                config.cores[self.core].log_options(count, 0).index_cache_bytes,
+            );
+        }
+    }
+
+    /// Tells the shards whether tenants compete for the core, and returns that.
+    pub fn note_contention(&mut self, now: Now) -> bool {
+        let mut rivalry = Rivalry::default();
+        self.shards.iter().for_each(|shard| rivalry.merge(shard.broker.rivalry()));
+        let is_contended = rivalry.is_on(now.steady_ms);
+        let window_bytes =
+            is_contended.then_some(self.shared.config.cores[self.core].fair_commit_bytes);
+        self.shards.iter_mut().for_each(|shard| shard.set_contention(window_bytes));
+        is_contended
     }
 
     pub fn is_local(&self, shard: ShardId) -> bool {
@@ -76,11 +100,7 @@ impl Router {
     }
 
     pub fn work_on(&mut self, shard: ShardId, work: ShardWork, now: Now) {
-        work(
-            &mut self.shards[shard.0 as usize / self.shared.inboxes.len()],
-            self.catalog.latest(),
-            now,
-        );
+        work(&mut self.shards[self.places[&shard]], self.catalog.latest(), now);
     }
 
     pub fn send(&mut self, shard: ShardId, session: SessionId, input: Input, now: Now) {
@@ -89,7 +109,7 @@ impl Router {
             self.stats.forwarded_requests += 1;
             return self.shared.inboxes[owner].push(Message::ToShard { shard, session, input });
         }
-        let local = &mut self.shards[shard.0 as usize / self.shared.inboxes.len()];
+        let local = &mut self.shards[self.places[&shard]];
         if let Input::Request(request, _) = &input {
             if self.stopping {
                 return;

@@ -18,7 +18,8 @@ async fn steered_traffic_crosses_no_core() {
 
     let counts = ["handoffsOut", "handoffsIn", "forwardedRequests", "forwardedReplies"]
         .map(|name| broker.counter(name));
-    assert_eq!(counts, [3, 3, 0, 0]);
+    // Three of the four shards, for the consumer and for the producer.
+    assert_eq!(counts, [6, 6, 0, 0]);
 }
 
 #[test]

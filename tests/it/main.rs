@@ -27,4 +27,5 @@ mod repair;
 mod retention;
 mod startup;
 mod subscriptions;
+mod tenancy;
 mod topics;

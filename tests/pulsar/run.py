@@ -8,7 +8,7 @@
 
 What it installs goes under target/pulsar. A suite finds the broker through PULSAR_URL,
 PULSAR_ADMIN_URL and BROKER_KIND, and restarts it with a POST to BROKER_RESTART_URL. With Geminga
-it also gets GEMINGA, GEMINGA_URL and GEMINGA_ADMIN_URL.
+it also gets GEMINGA, GEMINGA_URL and GEMINGA_ADMIN_URL, and the SECURE_ variables of secured.py.
 """
 
 import argparse
@@ -22,10 +22,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from brokers import PEER, Broker, BrokerError, Geminga, Pulsar, restart_server
+from secured import Secured
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -77,17 +78,35 @@ def install_pytest() -> Path:
 
 def prepare(suite: str, kind: str) -> tuple[Command, Path]:
     """Installs what a suite's own tool would not, and returns its command and directory."""
+    # Tests with Geminga in their names are left out against Pulsar.
+    only_common = kind == "pulsar"
     match suite:
         case "python":
-            own = sorted((HERE / suite).glob("test_geminga_*.py")) if kind == "pulsar" else []
+            own = sorted((HERE / suite).glob("test_geminga_*.py")) if only_common else []
             ignored = [f"--ignore={path}" for path in own]
             return [install_pytest(), "-q", "tests/pulsar/python", *ignored], ROOT
         case "java":
-            return ["mvn", "-q", "-B", "test", f"-Dbuild.directory={TARGET / suite}"], HERE / suite
+            common = ["-Dsurefire.excludes=**/Geminga*"] * only_common
+            return [
+                "mvn",
+                "-q",
+                "-B",
+                "test",
+                f"-Dbuild.directory={TARGET / suite}",
+                *common,
+            ], HERE / suite
         case "go":
-            return ["go", "test", "-count=1", "./..."], HERE / suite
+            return ["go", "test", "-count=1", f"-tags={kind}", "./..."], HERE / suite
         case _:
-            return ["cargo", "test", "--locked", "--target-dir", TARGET / suite], HERE / suite
+            common = ["--features=pulsar-only"] * only_common
+            return [
+                "cargo",
+                "test",
+                "--locked",
+                "--target-dir",
+                TARGET / suite,
+                *common,
+            ], HERE / suite
 
 
 def passes(command: Command, directory: Path, variables: dict[str, str]) -> bool:
@@ -164,8 +183,15 @@ def main() -> int:
         )
         try:
             broker.start()
-            with restart_server(broker) as restart_url:
+            with restart_server(broker) as restart_url, ExitStack() as stack:
                 variables = broker.variables() | {"BROKER_RESTART_URL": restart_url}
+                if isinstance(broker, Geminga):
+                    taken = {broker.pulsar_port, broker.http_port, broker.own_port}
+                    secured = Secured(Path(directory) / "secured", broker.binary, taken)
+                    stack.callback(secured.stop, signal.SIGKILL)
+                    secured.start()
+                    secured.set_up()
+                    variables |= secured.variables()
                 if options.serve:
                     serve(broker, variables)
                     return 0

@@ -1,7 +1,9 @@
 //! One consumer: what it has asked for, and what it holds.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rangemap::RangeSet;
@@ -11,7 +13,8 @@ use crate::broker::terms::{Peer, Terms};
 use crate::broker::{ConsumerStats, SessionId};
 use crate::model::{Offset, Refusal, SubscriptionType};
 
-/// A shared consumer of entries gets no more with so many unacked, until half of them are acked.
+/// Unless a policy says otherwise, a shared consumer of entries gets no more with so many unacked, until
+/// half of them are acked.
 const MAX_UNACKED: u64 = 50_000;
 /// Batches whose extent a consumer remembers. An ack for an older one looks at the entry instead.
 const MAX_BATCHES: usize = 50_000;
@@ -39,6 +42,8 @@ pub struct Consumer {
     /// Delivered, and neither acked nor given back.
     pending: RangeSet<Offset>,
     unacked: u64,
+    /// That, over all the subscription's consumers.
+    pub(super) all_unacked: Rc<Cell<u64>>,
     /// The end of each whole batch that it holds any of, by its first offset, from `forgotten_below` on.
     batches: BTreeMap<Offset, Offset>,
     forgotten_below: Offset,
@@ -61,7 +66,7 @@ impl Consumer {
         topic: &str,
     ) -> Result<Self, Refusal> {
         let is_ranked = terms.is_some() && kind == SubscriptionType::Failover;
-        let is_limited = terms.is_some() && kind == SubscriptionType::Shared;
+
         let slots =
             terms.and_then(|terms| terms.slots.as_deref()).map(|asked| slots::check(asked, kind));
         Ok(Self {
@@ -77,10 +82,11 @@ impl Consumer {
             permits: 0,
             permit_bytes: if terms.is_some() { i64::MAX } else { 0 },
             takes_acks: true,
-            max_unacked: if is_limited { MAX_UNACKED } else { u64::MAX },
+            max_unacked: u64::MAX,
             is_blocked: false,
             pending: RangeSet::new(),
             unacked: 0,
+            all_unacked: Rc::default(),
             batches: BTreeMap::new(),
             forgotten_below: 0,
             reserved: RangeSet::new(),
@@ -95,9 +101,24 @@ impl Consumer {
         self.peer.is_some()
     }
 
+    /// `policy` is present if one is set, and is then `None` for no limit.
+    pub(super) fn limit_unacked(&mut self, kind: SubscriptionType, policy: Option<Option<u64>>) {
+        let default =
+            (self.takes_entries() && kind == SubscriptionType::Shared).then_some(MAX_UNACKED);
+        let most = policy
+            .unwrap_or(default)
+            .filter(|_| !kind.allows_cumulative_acks())
+            .unwrap_or(u64::MAX);
+        if std::mem::replace(&mut self.max_unacked, most) != most {
+            self.is_blocked = self.unacked >= most;
+        }
+    }
+
     /// How many messages it may be sent.
     pub fn permits(&self) -> u64 {
-        if self.permit_bytes > 0 && !self.is_blocked { self.permits.max(0) as u64 } else { 0 }
+        let asked =
+            if self.permit_bytes > 0 && !self.is_blocked { self.permits.max(0) as u64 } else { 0 };
+        asked.min(self.max_unacked.saturating_sub(self.unacked))
     }
 
     pub fn stats(&self) -> ConsumerStats {
@@ -150,6 +171,7 @@ impl Consumer {
         if self.takes_acks {
             self.pending.insert(run);
             self.unacked += count;
+            self.all_unacked.update(|all| all + count);
             self.is_blocked |= self.unacked >= self.max_unacked;
         }
     }
@@ -167,7 +189,9 @@ impl Consumer {
 
     /// It no longer holds these messages. Returns whether that lets it have more.
     pub(super) fn release(&mut self, range: Range<Offset>) -> bool {
-        self.unacked -= self.held_in(range.clone()).map(|held| held.end - held.start).sum::<u64>();
+        let count: u64 = self.held_in(range.clone()).map(|held| held.end - held.start).sum();
+        self.unacked -= count;
+        self.all_unacked.update(|all| all - count);
         self.pending.remove(range.clone());
         if !self.batches.is_empty() {
             let from = self

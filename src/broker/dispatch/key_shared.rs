@@ -260,8 +260,8 @@ impl KeyShared {
             if consumer.takes_entries() && source.goes_whole(entry) {
                 self.send_whole(id, consumer, entry, source);
             } else {
-                let allowed = consumer
-                    .permits()
+                let allowed = source
+                    .most(consumer, entry)
                     .min((MAX_UNACKED - owner.unacked) as u64)
                     .min(MAX_BATCH_MESSAGES.into());
                 let same_until = source.cursor.redeliveries_at(first).1;

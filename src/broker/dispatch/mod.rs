@@ -10,13 +10,17 @@ mod single;
 mod slots;
 mod source;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::rc::Rc;
 
 pub use consumer::Consumer;
 pub use source::{Bookmark, Source};
 
+use super::allowance::Retry;
 use super::{Cursor, SessionId};
+use crate::model::limits::{Budgets, Gauge, Limit, Meter, Tally};
 use crate::model::{ErrorCode, Offset, SubscriptionType, TrackId};
 use backlog::Backlog;
 use key_shared::KeyShared;
@@ -55,6 +59,13 @@ pub struct Dispatcher {
     rule: Rule,
     /// What was last read from disk for its new messages. Once it is under way there, more is read.
     pub last_read: Option<Range<Offset>>,
+    /// For the rates that the subscription has to itself.
+    pub meters: Vec<Meter>,
+    pub retry: Retry,
+    consumer_unacked: Option<Option<u64>>,
+    unacked: Rc<Cell<u64>>,
+    /// As much of that as the partition's tally has.
+    reported_unacked: u64,
 }
 
 impl Dispatcher {
@@ -71,7 +82,47 @@ impl Dispatcher {
             _ => Rule::Single(Single::new(kind, index)),
         };
         let backlog = Backlog { next: start, ..Backlog::default() };
-        Self { kind, takes_acks, consumers: Consumers::new(), backlog, rule, last_read: None }
+        Self {
+            kind,
+            takes_acks,
+            consumers: Consumers::new(),
+            backlog,
+            rule,
+            last_read: None,
+            meters: Vec::new(),
+            retry: Retry::default(),
+            consumer_unacked: None,
+            unacked: Rc::default(),
+            reported_unacked: 0,
+        }
+    }
+
+    pub fn obey(&mut self, budgets: &Budgets) {
+        let rates = [Limit::SubscriptionDispatchRate, Limit::SubscriptionDispatchByteRate];
+        self.retry = Retry::default();
+        self.meters = budgets.own_meters(rates, &self.meters);
+        self.consumer_unacked =
+            budgets.policy(Limit::ConsumerUnacked).map(|(bound, _)| bound.amount);
+        self.consumers
+            .values_mut()
+            .for_each(|one| one.limit_unacked(self.kind, self.consumer_unacked));
+    }
+
+    pub fn takes_acks(&self) -> bool {
+        self.takes_acks
+    }
+
+    pub fn unacked(&self) -> u64 {
+        self.unacked.get()
+    }
+
+    pub fn report_unacked(&mut self, tally: &mut Tally) {
+        let before = std::mem::replace(&mut self.reported_unacked, self.unacked.get());
+        tally.add(Gauge::Unacked, self.reported_unacked as i64 - before as i64);
+    }
+
+    pub fn consumer_count(&self) -> usize {
+        self.consumers.len()
     }
 
     pub fn kind(&self) -> SubscriptionType {
@@ -125,7 +176,8 @@ impl Dispatcher {
     }
 
     pub fn join(&mut self, id: u64, mut consumer: Consumer) {
-        consumer.takes_acks = self.takes_acks;
+        (consumer.takes_acks, consumer.all_unacked) = (self.takes_acks, self.unacked.clone());
+        consumer.limit_unacked(self.kind, self.consumer_unacked);
         match &mut self.rule {
             Rule::Single(single) => single.unsettle(),
             Rule::Shared(_) => {}
@@ -189,7 +241,7 @@ impl Dispatcher {
         match &mut self.rule {
             Rule::Single(single) => single.is_handing_over(),
             Rule::Shared(_) => unblocks,
-            Rule::Keys(keys) => keys.ack(range),
+            Rule::Keys(keys) => keys.ack(range) || unblocks,
         }
     }
 

@@ -63,7 +63,7 @@ impl Shared {
             if !dividing.0.contains(&run.start) {
                 dividing = (run.clone(), (run.end - run.start).div_ceil(ready.len() as u64 + 1));
             }
-            let max = consumer.permits().min(dividing.1);
+            let max = source.most(consumer, entry).min(dividing.1);
             // It is converted first, since placing a chunk cannot be done twice.
             if !consumer.takes_entries() {
                 source.readable(entry)?;

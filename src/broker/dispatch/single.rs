@@ -99,7 +99,7 @@ impl Single {
             }
             if active.slots.is_empty() {
                 let (entry, run) = backlog.peek(source)?;
-                backlog.deliver(entry, run, active.permits(), active, source)?;
+                backlog.deliver(entry, run, source.most(active, entry), active, source)?;
             } else {
                 deliver_chosen(active, backlog, source)?;
             }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::{Consumer, Progress};
+use crate::broker::allowance::Allowance;
 use crate::broker::cache::{Cache, Cached, Readable};
 use crate::broker::delays::Delays;
 use crate::broker::holdings::{Holdings, Look};
@@ -12,6 +13,7 @@ use crate::broker::outlet::Outlet;
 use crate::broker::terms::{Shape, WholeEntry};
 use crate::broker::{Cursor, Event, EventKind, Task};
 use crate::model::batch::MessageView;
+use crate::model::fair::Share;
 use crate::model::pulsar::Body;
 use crate::model::{Entry, Offset, TrackId, batch, key_hash};
 
@@ -20,6 +22,8 @@ const MESSAGE_FRAME_BYTES: usize = 96;
 
 pub struct Source<'a> {
     pub(in super::super) task: Task,
+    pub share: Share,
+    pub allowance: Allowance,
     pub holdings: &'a Holdings,
     /// Set by a rule whose consumer reads compacted.
     pub compacted_since: Option<Offset>,
@@ -66,9 +70,16 @@ impl<'a> Source<'a> {
         Ok(self.look(offset, until)?.0)
     }
 
-    /// Whether the consumer has both permits and room on its socket.
+    /// Whether the consumer has permits and room on its socket, and the subscription may send more.
     pub(super) fn is_ready(&mut self, consumer: &Consumer) -> bool {
-        consumer.permits() > 0 && self.outlet.has_room(consumer.session, self.task)
+        consumer.permits() > 0
+            && !self.allowance.is_spent()
+            && self.outlet.has_room(consumer.session, self.share, self.task)
+    }
+
+    /// How many of the entry's messages a consumer that is ready may be sent.
+    pub(super) fn most(&self, consumer: &Consumer, entry: &Entry) -> u64 {
+        consumer.permits().min(self.allowance.most_of(entry.header.count, entry.body.len()))
     }
 
     /// The entry in the native layout. Converting waits for the next turn once this one has done its share.
@@ -105,6 +116,7 @@ impl<'a> Source<'a> {
     ) {
         let count = run.end - run.start;
         to.take(run.clone(), body.len());
+        self.allowance.spend(count, body.len());
         let mut cost_bytes =
             self.outlet.charge(to.session, count, body.len(), from.entry.footprint);
         let delivery = from.delivery(run.clone(), body, self.cursor.redeliveries_at(run.start).0);
@@ -134,6 +146,7 @@ impl<'a> Source<'a> {
             count += run.end - run.start;
         }
         to.remember_batch(offsets.clone());
+        self.allowance.spend(count, entry.body.len());
         let cost_bytes = self.outlet.charge(to.session, count, entry.body.len(), entry.footprint)
             + self.outlet.charge_copy(to.session, 20 * mask.len());
         let whole = WholeEntry {

@@ -10,6 +10,7 @@ mod producers;
 mod reading;
 mod retention;
 mod subscriptions;
+mod tenants;
 
 use super::rig::{OPTIONS, PARTITION, PRODUCER, Rig, session};
 use super::terms::Place;

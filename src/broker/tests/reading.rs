@@ -61,7 +61,7 @@ fn a_starved_session_goes_on_when_a_stalled_one_leaves() {
     rig.join_named(1, "stalled", Exclusive, 10);
     rig.writes = true;
     rig.join_named(2, "healthy", Exclusive, 10);
-    assert!(rig.broker.is_short_of_send_memory() && rig.offsets(2).is_empty());
+    assert_eq!((rig.broker.outlet.hoarders(), rig.offsets(2)), (vec![session(1)], vec![]));
     rig.leave(1);
     assert_eq!(rig.offsets(2), [0, 1, 2]);
 }

@@ -9,6 +9,7 @@ use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode, Uri};
 
 use crate::cli::{DEFAULT_ADMIN_URL, Endpoints, Exit, Failure, PATIENCE, check_same_host};
+use crate::client::tls_fault;
 use crate::model::TopicName;
 use crate::model::error::quoted;
 
@@ -36,14 +37,16 @@ impl Api {
         check_same_host((&endpoints.admin_url, DEFAULT_ADMIN_URL, "--admin-url"), &endpoints.url)?;
         let url = endpoints.admin_url.trim().trim_end_matches('/');
         let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-        if !base.parse::<Uri>().is_ok_and(|uri| uri.scheme_str() == Some("http")) {
+        if !base.parse::<Uri>().is_ok_and(|uri| matches!(uri.scheme_str(), Some("http" | "https")))
+        {
             return Err(Failure::usage(format!(
-                "the admin URL {} is not of the form http://HOST:PORT",
+                "the admin URL {} is not of the form http://HOST:PORT or https://HOST:PORT",
                 quoted(url)
             )));
         }
         let config =
             Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
+        let config = config.tls_config(endpoints.credentials.http_tls(&base)?.unwrap_or_default());
         let agent = config.timeout_global(Some(endpoints.timeout.max(PATIENCE))).build().into();
         Ok(Self { agent, base, endpoints: endpoints.clone() })
     }
@@ -76,7 +79,8 @@ impl Api {
     ) -> Result<Vec<u8>, Failure> {
         let (started, mut has_said) = (Instant::now(), false);
         loop {
-            let (why, may_repeat) = match self.try_once(&method, path, body) {
+            let authorization = self.endpoints.credentials.authorization()?;
+            let (why, may_repeat) = match self.try_once(&method, path, authorization, body) {
                 Ok((status, answer)) if status.is_success() => return Ok(answer),
                 Ok((status, answer)) => {
                     let answer = serde_json::from_slice::<Value>(&answer).ok();
@@ -89,6 +93,10 @@ impl Api {
                     }
                 }
                 Err(ureq::Error::Protocol(_)) => return Err(self.not_a_broker()),
+                Err(ureq::Error::Rustls(fault)) => return Err(self.tls_failure(&fault)),
+                Err(ureq::Error::Io(ref error)) if let Some(fault) = tls_fault(error) => {
+                    return Err(self.tls_failure(fault));
+                }
                 // A change that may have arrived is not sent twice.
                 Err(error) => {
                     let never_sent = matches!(&error, ureq::Error::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused);
@@ -114,10 +122,14 @@ impl Api {
         &self,
         method: &Method,
         path: &str,
+        authorization: Option<String>,
         body: &Value,
     ) -> Result<(StatusCode, Vec<u8>), ureq::Error> {
         let request =
             Request::builder().method(method).uri(format!("{}/admin/v2/{path}", self.base));
+        let request = authorization
+            .into_iter()
+            .fold(request, |request, value| request.header("authorization", value));
         let mut response = match body {
             Value::Null if matches!(*method, Method::GET | Method::DELETE) => {
                 self.agent.run(request.body(())?)?
@@ -128,6 +140,26 @@ impl Api {
         };
         let bytes = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
         Ok((response.status(), bytes))
+    }
+
+    fn tls_failure(&self, fault: &rustls::Error) -> Failure {
+        Failure::failed(format!(
+            "TLS with {} failed: {fault}; check the port, --tls-ca and the certificates",
+            self.base
+        ))
+    }
+
+    /// For when roles or domains have been set, which mean nothing until a broker knows who its clients are.
+    pub(in crate::cli) fn note_if_open(&self, has_set_any: bool) {
+        let is_open = || {
+            self.get("brokers/configuration/runtime")
+                .is_ok_and(|all| all["authenticationEnabled"] == "false")
+        };
+        if has_set_any && is_open() {
+            crate::cli::output::note(
+                "note: this broker has no authentication, so roles and domains hold once it is started with --auth-secret-key",
+            );
+        }
     }
 
     pub(in crate::cli) fn not_a_broker(&self) -> Failure {

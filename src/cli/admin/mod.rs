@@ -1,7 +1,11 @@
-//! The commands for tenants, namespaces, topics and subscriptions. They go through the admin API.
+//! The commands for clusters, tenants, namespaces, topics and subscriptions. They go through the admin API.
 
+mod clusters;
+mod grants;
 pub mod http;
 mod lifetime;
+mod limits;
+mod namespaces;
 mod subscriptions;
 mod tenants;
 pub mod topics;
@@ -15,11 +19,15 @@ use http::Api;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create, list, describe and delete tenants
-    Tenants(Group<tenants::TenantAction>),
-    /// Create, list, describe, update and delete namespaces
-    Namespaces(Group<tenants::NamespaceAction>),
-    /// Create, list, describe, update, compact and delete topics
+    /// Show and change the limits on the whole broker
+    Broker(Group<clusters::BrokerAction>),
+    /// Register, list, describe and delete clusters
+    Clusters(Group<clusters::ClusterAction>),
+    /// Create, list, describe, update and delete tenants
+    Tenants(Group<tenants::Action>),
+    /// Create, list, describe, update and delete namespaces, and grant their use
+    Namespaces(Group<namespaces::Action>),
+    /// Create, list, describe, update, compact and delete topics, and grant their use
     Topics(Group<topics::Action>),
     /// Create, list, describe, move and delete subscriptions
     Subscriptions(Group<subscriptions::Action>),
@@ -43,7 +51,7 @@ pub struct Report {
 }
 
 impl Report {
-    fn done(verb: &str, what: &str, name: impl std::fmt::Display) -> Self {
+    pub(in crate::cli) fn done(verb: &str, what: &str, name: impl std::fmt::Display) -> Self {
         Self {
             text: format!("{verb} {what} {name}"),
             json: serde_json::json!({ verb: name.to_string() }),
@@ -63,6 +71,16 @@ impl Report {
     }
 }
 
+/// Lines of `label  a, b, c`.
+fn facts(rows: &[(&str, &Value)]) -> String {
+    let row = |(label, value): &(&str, &Value)| {
+        let items = value.as_array().map_or(std::slice::from_ref(*value), Vec::as_slice);
+        let items: Vec<_> = items.iter().filter_map(Value::as_str).collect();
+        vec![label.to_string(), if items.is_empty() { "none".into() } else { items.join(", ") }]
+    };
+    super::output::table(&rows.iter().map(row).collect::<Vec<_>>())
+}
+
 impl<A: Subcommand> Group<A> {
     fn run(self, act: fn(A, &Api) -> Result<Report, Failure>) -> Result<(), Failure> {
         act(self.action, &Api::new(&self.endpoints)?)?.print(self.json)
@@ -71,8 +89,10 @@ impl<A: Subcommand> Group<A> {
 
 pub fn run(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Tenants(group) => group.run(tenants::tenants),
-        Command::Namespaces(group) => group.run(tenants::namespaces),
+        Command::Broker(group) => group.run(clusters::broker),
+        Command::Clusters(group) => group.run(clusters::clusters),
+        Command::Tenants(group) => group.run(tenants::run),
+        Command::Namespaces(group) => group.run(namespaces::run),
         Command::Topics(group) => group.run(topics::run),
         Command::Subscriptions(group) => group.run(subscriptions::run),
     }

@@ -1,26 +1,43 @@
-//! `geminga tenants` and `geminga namespaces`.
+//! `geminga tenants`.
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::Report;
 use super::http::Api;
-use super::lifetime::{self, Lifetime};
+use super::limits::{self, LimitFlags};
+use super::{Report, facts};
 use crate::cli::Failure;
+use crate::model::Refusal;
+use crate::model::limits::Level;
 use crate::model::name::check_identifier;
-use crate::model::{NamespaceName, Refusal};
+
+#[derive(Args)]
+pub struct Settings {
+    #[arg(value_parser = tenant_name)]
+    tenant: String,
+    /// The roles that may do anything inside it, apart by commas
+    #[arg(long, value_name = "ROLES", value_delimiter = ',')]
+    admin_roles: Option<Vec<String>>,
+    /// Only principals of these domains may use it, whatever their grants; "" for any
+    #[arg(long, value_name = "DOMAINS", value_delimiter = ',')]
+    allowed_domains: Option<Vec<String>>,
+    /// The clusters that its namespaces may be on; "" for any [default: any]
+    #[arg(long, value_name = "CLUSTERS", value_delimiter = ',')]
+    allowed_clusters: Option<Vec<String>>,
+    #[command(flatten)]
+    limits: LimitFlags,
+}
 
 #[derive(Subcommand)]
-pub enum TenantAction {
+pub enum Action {
     /// Create a tenant
-    Create {
-        #[arg(value_parser = tenant_name)]
-        tenant: String,
-    },
-    /// List the tenants
+    Create(Settings),
+    /// Change who may use a tenant, or its limits
+    Update(Settings),
+    /// List the tenants that you are an admin of
     List,
-    /// Show a tenant and its namespaces
+    /// Show a tenant, its namespaces and its limits
     Describe {
         #[arg(value_parser = tenant_name)]
         tenant: String,
@@ -32,118 +49,72 @@ pub enum TenantAction {
     },
 }
 
-#[derive(Subcommand)]
-pub enum NamespaceAction {
-    /// Create a namespace
-    Create {
-        /// As tenant/namespace
-        namespace: NamespaceName,
-        #[command(flatten)]
-        lifetime: Lifetime,
-    },
-    /// Change how long a namespace's messages live
-    Update {
-        /// As tenant/namespace
-        namespace: NamespaceName,
-        #[command(flatten)]
-        lifetime: Lifetime,
-    },
-    /// List the namespaces of one tenant, or of all
-    List {
-        #[arg(value_parser = tenant_name)]
-        tenant: Option<String>,
-    },
-    /// Show a namespace and its topics
-    Describe {
-        /// As tenant/namespace
-        namespace: NamespaceName,
-    },
-    /// Delete a namespace that has no topics
-    Delete {
-        /// As tenant/namespace
-        namespace: NamespaceName,
-    },
-}
-
-fn tenant_name(text: &str) -> Result<String, Refusal> {
+pub(super) fn tenant_name(text: &str) -> Result<String, Refusal> {
     check_identifier("tenant", text).map(|()| text.into())
 }
 
-/// Lines of `label  a, b, c`.
-fn facts(rows: &[(&str, &Value)]) -> String {
-    let row = |(label, value): &(&str, &Value)| {
-        let items = value.as_array().map_or(std::slice::from_ref(*value), Vec::as_slice);
-        let items: Vec<_> = items.iter().filter_map(Value::as_str).collect();
-        vec![label.to_string(), if items.is_empty() { "none".into() } else { items.join(", ") }]
-    };
-    crate::cli::output::table(&rows.iter().map(row).collect::<Vec<_>>())
+impl Settings {
+    /// The lists that are given.
+    fn lists(&self) -> Value {
+        let lists = [
+            ("adminRoles", &self.admin_roles),
+            ("allowedDomains", &self.allowed_domains),
+            ("allowedClusters", &self.allowed_clusters),
+        ];
+        let tidy = |items: &Vec<String>| {
+            items.iter().map(|item| item.trim()).filter(|item| !item.is_empty()).collect::<Value>()
+        };
+        lists
+            .into_iter()
+            .filter_map(|(field, items)| Some((field, tidy(items.as_ref()?))))
+            .collect()
+    }
+
+    fn limits(&self) -> Result<Value, Failure> {
+        self.limits.checked(&Level::Tenant(self.tenant.clone()))
+    }
 }
 
-pub(super) fn tenants(action: TenantAction, api: &Api) -> Result<Report, Failure> {
+pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
+    let path = |tenant: &str| format!("tenants/{tenant}");
     Ok(match action {
-        TenantAction::Create { tenant } => {
-            api.call(Method::PUT, &format!("tenants/{tenant}"), &json!({}))?;
-            Report::done("created", "tenant", tenant)
+        Action::Create(given) => {
+            let mut body = given.lists();
+            body["limits"] = given.limits()?;
+            api.call(Method::PUT, &path(&given.tenant), &body)?;
+            api.note_if_open(given.admin_roles.is_some() || given.allowed_domains.is_some());
+            Report::done("created", "tenant", given.tenant)
         }
-        TenantAction::List => Report::list(api.names("tenants")?),
-        TenantAction::Describe { tenant } => {
-            let mut json = api.get(&format!("tenants/{tenant}"))?;
-            json["namespaces"] = api.names(&format!("namespaces/{tenant}"))?.into();
-            json["name"] = tenant.into();
-            let rows = [
+        Action::Update(given) => {
+            let (lists, limits) = (given.lists(), given.limits()?);
+            if lists != json!({}) {
+                api.call(Method::POST, &path(&given.tenant), &lists)?;
+                api.note_if_open(given.admin_roles.is_some() || given.allowed_domains.is_some());
+            } else if given.limits.is_empty() {
+                return Err(Failure::usage(
+                    "say what to change, such as --admin-roles ops or --publish-rate 1000",
+                ));
+            }
+            limits::set(api, &path(&given.tenant), &limits)?;
+            Report::done("updated", "tenant", given.tenant)
+        }
+        Action::List => Report::list(api.names("tenants")?),
+        Action::Describe { tenant } => {
+            let mut json = api.get(&path(&tenant))?;
+            (json["namespaces"], json["name"]) =
+                (api.names(&format!("namespaces/{tenant}"))?.into(), json!(tenant));
+            let text = facts(&[
                 ("tenant", &json["name"]),
+                ("admin roles", &json["adminRoles"]),
+                ("domains", json.get("allowedDomains").unwrap_or(&json!("any"))),
                 ("clusters", &json["allowedClusters"]),
                 ("namespaces", &json["namespaces"]),
-            ];
-            Report { text: facts(&rows), json }
+            ]);
+            limits::describe(api, &path(&tenant), Report { text, json })?
         }
-        TenantAction::Delete { tenant } => {
-            api.call(Method::DELETE, &format!("tenants/{tenant}"), &Value::Null)?;
+        Action::Delete { tenant } => {
+            api.call(Method::DELETE, &path(&tenant), &Value::Null)?;
             Report::done("deleted", "tenant", tenant)
-        }
-    })
-}
-
-pub(super) fn namespaces(action: NamespaceAction, api: &Api) -> Result<Report, Failure> {
-    Ok(match action {
-        NamespaceAction::Create { namespace, lifetime } => {
-            let path = format!("namespaces/{namespace}");
-            lifetime.check()?;
-            api.call(Method::PUT, &path, &json!({}))?;
-            lifetime.apply(api, &path, Report::done("created", "namespace", namespace))?
-        }
-        NamespaceAction::Update { lifetime, .. } if lifetime.is_empty() => {
-            return Err(Failure::usage("say what to change, such as --retention-time 24h"));
-        }
-        NamespaceAction::Update { namespace, lifetime } => {
-            lifetime.check()?;
-            let path = format!("namespaces/{namespace}");
-            lifetime.apply(api, &path, Report::done("updated", "namespace", namespace))?
-        }
-        NamespaceAction::List { tenant } => {
-            let tenants = tenant.map_or_else(|| api.names("tenants"), |tenant| Ok(vec![tenant]))?;
-            let lists = tenants.iter().map(|tenant| api.names(&format!("namespaces/{tenant}")));
-            Report::list(lists.collect::<Result<Vec<_>, _>>()?.concat())
-        }
-        NamespaceAction::Describe { namespace } => {
-            let mut json = api.get(&format!("namespaces/{namespace}"))?;
-            json["topics"] = super::topics::list(api, &namespace)?.into();
-            json["name"] = namespace.to_string().into();
-            let [retention, ttl, threshold] =
-                lifetime::describe(api, &format!("namespaces/{namespace}"))?.map(Value::from);
-            let rows = [
-                ("namespace", &json["name"]),
-                ("clusters", &json["replication_clusters"]),
-                ("retention", &retention),
-                ("message TTL", &ttl),
-                ("compaction threshold", &threshold),
-                ("topics", &json["topics"]),
-            ];
-            Report { text: facts(&rows), json }
-        }
-        NamespaceAction::Delete { namespace } => {
-            api.call(Method::DELETE, &format!("namespaces/{namespace}"), &Value::Null)?;
-            Report::done("deleted", "namespace", namespace)
         }
     })
 }

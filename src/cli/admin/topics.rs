@@ -6,11 +6,13 @@ use clap::Subcommand;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use super::Report;
 use super::http::{Api, topic_path};
 use super::lifetime::Lifetime;
+use super::limits::{self, LimitFlags};
+use super::{Report, grants};
 use crate::cli::Failure;
 use crate::cli::output::{counted, table};
+use crate::model::limits::Level;
 use crate::model::units::format_size;
 use crate::model::{NamespaceName, TopicName};
 
@@ -24,15 +26,17 @@ pub enum Action {
         partitions: Option<u32>,
         #[command(flatten)]
         lifetime: Lifetime,
+        #[command(flatten)]
+        limits: LimitFlags,
     },
     /// List a namespace's topics
     List {
         #[arg(default_value = "public/default")]
         namespace: NamespaceName,
     },
-    /// Show a topic's size, partitions and subscriptions, and when its messages go
+    /// Show a topic's size, partitions, subscriptions and limits, and when its messages go
     Describe { topic: TopicName },
-    /// Add partitions, or change how long its messages live
+    /// Add partitions, or change its limits or how long its messages live
     Update {
         topic: TopicName,
         /// How many it should have in all. Keys may then go to other partitions than before
@@ -40,7 +44,25 @@ pub enum Action {
         partitions: Option<u32>,
         #[command(flatten)]
         lifetime: Lifetime,
+        #[command(flatten)]
+        limits: LimitFlags,
     },
+    /// Let a role produce to it or consume from it
+    #[command(alias = "grant-permission")]
+    Grant {
+        topic: TopicName,
+        #[command(flatten)]
+        grant: grants::Grant,
+    },
+    /// Take a role's grant on it away, and cut off its producers and consumers
+    #[command(alias = "revoke-permission")]
+    Revoke {
+        topic: TopicName,
+        #[command(flatten)]
+        role: grants::Role,
+    },
+    /// List its grants, with its namespace's
+    Permissions { topic: TopicName },
     /// Keep the latest message of each key for good, for those who read it compacted, and wait until that is done
     Compact { topic: TopicName },
     /// Delete a topic with its messages and subscriptions
@@ -54,23 +76,33 @@ pub enum Action {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { topic, partitions, lifetime } => {
-            check(&topic, &lifetime)?;
+        Action::Create { topic, partitions, lifetime, limits } => {
+            let limits = check(&topic, &lifetime, &limits)?;
             create(api, &topic, partitions)?;
+            limits::set(api, &topic_path(&topic), &limits)?;
             lifetime.apply(api, &topic_path(&topic), Report::done("created", "topic", &topic))?
         }
         Action::List { namespace } => Report::list(list(api, &namespace)?),
         Action::Describe { topic } => {
             let json = stats(api, &topic)?;
-            Report { text: describe(&topic, &json), json }
+            limits::describe(
+                api,
+                &topic_path(&topic),
+                Report { text: describe(&topic, &json), json },
+            )?
         }
-        Action::Update { partitions: None, lifetime, .. } if lifetime.is_empty() => {
+        Action::Grant { topic, grant } => grant.give(api, &topic_path(&topic), topic.whole())?,
+        Action::Revoke { topic, role } => role.revoke(api, &topic_path(&topic), topic.whole())?,
+        Action::Permissions { topic } => grants::list(api, &topic_path(&topic))?,
+        Action::Update { partitions: None, lifetime, limits, .. }
+            if lifetime.is_empty() && limits.is_empty() =>
+        {
             return Err(Failure::usage(
                 "say what to change, such as --partitions 8 or --retention-time 24h",
             ));
         }
-        Action::Update { topic, partitions, lifetime } => {
-            check(&topic, &lifetime)?;
+        Action::Update { topic, partitions, lifetime, limits } => {
+            let limits = check(&topic, &lifetime, &limits)?;
             if let Some(partitions) = partitions {
                 api.call(
                     Method::POST,
@@ -78,6 +110,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
                     &json!(partitions),
                 )?;
             }
+            limits::set(api, &topic_path(&topic), &limits)?;
             lifetime.apply(api, &topic_path(&topic), Report::done("updated", "topic", &topic))?
         }
         Action::Compact { topic } => {
@@ -91,16 +124,20 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     })
 }
 
-fn check(topic: &TopicName, lifetime: &Lifetime) -> Result<(), Failure> {
-    if !topic.is_persistent() && !lifetime.is_empty() {
+/// Returns the limits as the API takes them.
+fn check(topic: &TopicName, lifetime: &Lifetime, limits: &LimitFlags) -> Result<Value, Failure> {
+    if !topic.is_persistent() && (!lifetime.is_empty() || limits.limits_storage()) {
         return Err(Failure::usage(format!(
             "{topic} stores no messages to keep, expire or compact"
         )));
     }
-    if let Some((whole, _)) = topic.as_partition().filter(|_| !lifetime.is_empty()) {
+    if let Some((whole, _)) =
+        topic.as_partition().filter(|_| !lifetime.is_empty() || !limits.is_empty())
+    {
         return Err(Failure::usage(format!("a partition follows its topic; set this on {whole}")));
     }
-    lifetime.check()
+    lifetime.check()?;
+    limits.checked(&Level::Topic(topic.clone()))
 }
 
 fn compact(api: &Api, topic: &TopicName) -> Result<(), Failure> {

@@ -65,6 +65,9 @@ pub struct Arguments {
     /// partition's share of those in flight]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=16_384))]
     batch: Option<u32>,
+    /// Where to make the topic
+    #[arg(long, default_value = "public/default")]
+    namespace: crate::model::NamespaceName,
     /// Print the results as one JSON object
     #[arg(long)]
     json: bool,
@@ -123,7 +126,8 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
     }
     let client = arguments.endpoints.connect().await?;
     let api = Api::new(&arguments.endpoints)?;
-    let topic: TopicName = format!("bench-{:016x}", fastrand::u64(..)).parse()?;
+    let topic: TopicName =
+        format!("{}/bench-{:016x}", arguments.namespace, fastrand::u64(..)).parse()?;
     let (stop, partitions) = (stop_signal()?, Some(arguments.partitions));
     let creating =
         on_thread(&api, &topic, move |api, topic| topics::create(api, topic, partitions));

@@ -141,7 +141,7 @@ impl Parser<'_> {
         }
         let origin = format!("{place}: {name}");
         let text = match value {
-            DeValue::Array(items) if name == "cores" => items
+            DeValue::Array(items) if name == "cores" || key.is_list() => items
                 .iter()
                 .map(|item| scalar(item.get_ref()))
                 .collect::<Option<Vec<_>>>()
@@ -167,6 +167,7 @@ fn scalar(value: &DeValue<'_>) -> Option<String> {
         DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
             .ok()
             .map(|number| number.to_string()),
+        DeValue::Boolean(value) => Some(value.to_string()),
         DeValue::Float(number) => Some(number.as_str().into()),
         _ => None,
     }

@@ -1,18 +1,32 @@
 //! The broker's settings: from flags, then the environment, then a file, then the defaults.
 //! Every source gives text with its origin, so that any bad value is reported the same way.
 
+/// `setting!(sources, key, core)` is the parsed value, if it is set.
+macro_rules! setting {
+    ($sources:expr, $name:ident, $core:expr) => {
+        $sources
+            .find(stringify!($name), $core)
+            .map(|typed| {
+                values::$name(&typed.text).map_err(|problem| format!("{}: {problem}", typed.origin))
+            })
+            .transpose()?
+    };
+}
+
+mod access;
 mod file;
 #[cfg(test)]
 mod tests;
 pub mod values;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
 
+use crate::control::Site;
 use crate::model::policy::{Policies, Retention};
 use crate::model::units::{GIB, MIB, format_size};
 use crate::shard::{Config, CoreConfig};
@@ -51,10 +65,27 @@ const KEYS: &[Key] = keys! {
     Broker data_dir "DIR" "Where messages are stored [default: ./geminga-data]";
     Broker cores "CPUS" "The CPUs to run on, such as 0,1 or 0-3; one named twice runs two cores [default: all]";
     Broker bind "ADDRESS" "The address to listen on [default: 127.0.0.1]";
-    Broker port "PORT" "The native protocol's port, or 0 for any free one [default: 6640]";
-    Broker pulsar_port "PORT" "The Pulsar protocol's port, or 0 for any free one [default: 6650]";
+    Broker port "PORT" "The native protocol's port, 0 for any free one, or off [default: 6640]";
+    Broker pulsar_port "PORT" "The Pulsar protocol's port, likewise [default: 6650]";
     Broker pulsar_advertise "HOST:PORT" "Where HTTP lookups send Pulsar clients [default: the host that they asked, and pulsar_port]";
-    Broker http_port "PORT" "The admin API's port, or 0 for any free one [default: 8080]";
+    Broker http_port "PORT" "The admin API's port, likewise [default: 8080]";
+    Broker http_hosts "NAME,..." "Host names, beside localhost, by which a broker on loopback may be called without credentials";
+    Broker allow_unauthenticated "BOOL" "Listen beyond loopback although anybody may do anything";
+    Broker auth_secret_key "FILE,..." "Accept tokens signed with these secrets, or with those in a directory. Any auth flag turns permissions on";
+    Broker auth_public_key "FILE,..." "The same, for RSA, ECDSA and Ed25519 public keys";
+    Broker auth_audience "NAME" "Accept only tokens that name this audience";
+    Broker auth_password_file "FILE" "Accept the users of this htpasswd file";
+    Broker super_users "ROLE,..." "The roles that may do anything";
+    Broker anonymous_role "ROLE" "The role of a client without credentials [default: it is refused]";
+    Broker audit_log "FILE" "Where admin changes and refusals are recorded, or off [default: audit.log in the data directory, with authentication]";
+    Broker tls_cert "FILE" "The broker's certificate chain, as PEM. It turns the TLS ports on";
+    Broker tls_key "FILE" "Its private key, as PEM";
+    Broker tls_client_ca "FILE" "Accept client certificates that these authorities have signed";
+    Broker tls_port "PORT" "The native protocol's port with TLS [default: 6641]";
+    Broker pulsar_tls_port "PORT" "The Pulsar protocol's port with TLS [default: 6651]";
+    Broker pulsar_tls_advertise "HOST:PORT" "As pulsar_advertise, for that port";
+    Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
+    Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
     Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more]";
     Broker max_message_size "SIZE" "The largest message, with its key and properties [default: 5M]";
@@ -70,6 +101,7 @@ const KEYS: &[Key] = keys! {
     Core cache_size "SIZE" "Memory for messages that consumers have yet to take [default: a quarter of the core's]";
     Core commit_size "SIZE" "The most that one write to the log carries [default: 4M, or less on a core with under 256M]";
     Core commit_depth "N" "Writes to the log in flight at once [default: 4]";
+    Core fair_commit_size "SIZE" "What a log may have uncommitted while tenants compete for the core [default: 512K]";
     Core spin "DURATION" "How long an idle core polls before it sleeps [default: 0]";
 };
 
@@ -95,6 +127,10 @@ impl Key {
         self.name.replace('_', "-")
     }
 
+    fn is_list(&self) -> bool {
+        self.value.ends_with(",...")
+    }
+
     fn variable(&self) -> String {
         format!("GEMINGA_{}", self.name.to_uppercase())
     }
@@ -118,6 +154,9 @@ impl Args for Flags {
                 .value_name(key.value)
                 .help(key.help)
                 .help_heading(heading)
+                .action(if key.is_list() { ArgAction::Append } else { ArgAction::Set })
+                .num_args(if key.value == "BOOL" { 0..=1 } else { 1..=1 })
+                .default_missing_value("true")
         }))
     }
 
@@ -134,7 +173,14 @@ impl FromArgMatches for Flags {
                 if from_environment { key.variable() } else { format!("--{}", key.flag()) };
             Some((
                 (key.name, None),
-                Typed { text: matches.get_one::<String>(key.name)?.clone(), origin },
+                Typed {
+                    text: matches
+                        .get_many::<String>(key.name)?
+                        .cloned()
+                        .collect::<Vec<_>>()
+                        .join(","),
+                    origin,
+                },
             ))
         });
         Ok(Self { file: matches.get_one("config").cloned(), given: given.collect() })
@@ -147,15 +193,12 @@ impl FromArgMatches for Flags {
 
 #[derive(Debug)]
 pub struct Settings {
-    pub broker: Config,
+    pub site: Site,
     /// Whether `segment_size` is only the default, which a small file system lowers.
     pub may_shrink_segments: bool,
     pub policies: Policies,
-    pub bind: IpAddr,
-    pub port: u16,
-    pub pulsar_port: u16,
-    pub pulsar_advertise: Option<String>,
-    pub http_port: u16,
+    pub audit_log: Option<PathBuf>,
+    pub pool_dirs: Vec<(String, PathBuf)>,
     pub log_level: tracing::Level,
 }
 
@@ -181,18 +224,6 @@ impl Sources<'_> {
     }
 }
 
-/// `setting!(sources, key, core)` is the parsed value, if it is set.
-macro_rules! setting {
-    ($sources:expr, $name:ident, $core:expr) => {
-        $sources
-            .find(stringify!($name), $core)
-            .map(|typed| {
-                values::$name(&typed.text).map_err(|problem| format!("{}: {problem}", typed.origin))
-            })
-            .transpose()?
-    };
-}
-
 /// `allowed_cpus` and `max_files` are what the machine gives this process.
 pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<Settings, String> {
     let file = flags.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
@@ -200,25 +231,33 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
     let cores = load_cores(&sources, allowed_cpus)?;
     let data_dir = setting!(sources, data_dir, None).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
     let reserved_files = RESERVED_FILES + RESERVED_FILES_PER_CORE * cores.len();
+    let security = access::load_security(&sources)?;
+    let audit_log = security.authenticates().then(|| data_dir.join("audit.log"));
+    let config = Config {
+        data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
+        cluster_name: setting!(sources, cluster_name, None).unwrap_or_else(|| "standalone".into()),
+        max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
+        max_connections: max_files.saturating_sub(reserved_files).max(max_files / 4),
+        segment_bytes: setting!(sources, segment_size, None).unwrap_or(128 * MIB) as u64,
+        retention_grace: setting!(sources, retention_grace, None)
+            .unwrap_or(Duration::from_secs(15)),
+        cores,
+    };
+    let site = Site {
+        config,
+        bind: access::load_bind(&sources, &security)?,
+        ports: access::load_ports(&sources, &security)?,
+        pulsar_advertise: setting!(sources, pulsar_advertise, None),
+        pulsar_tls_advertise: setting!(sources, pulsar_tls_advertise, None),
+        http_hosts: setting!(sources, http_hosts, None).unwrap_or_default(),
+        security,
+    };
     Ok(Settings {
-        broker: Config {
-            data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
-            cluster_name: setting!(sources, cluster_name, None)
-                .unwrap_or_else(|| "standalone".into()),
-            max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
-            max_connections: max_files.saturating_sub(reserved_files).max(max_files / 4),
-            segment_bytes: setting!(sources, segment_size, None).unwrap_or(128 * MIB) as u64,
-            retention_grace: setting!(sources, retention_grace, None)
-                .unwrap_or(Duration::from_secs(15)),
-            cores,
-        },
+        site,
         may_shrink_segments: sources.find("segment_size", None).is_none(),
         policies: load_policies(&sources)?,
-        bind: setting!(sources, bind, None).unwrap_or([127, 0, 0, 1].into()),
-        port: setting!(sources, port, None).unwrap_or(DEFAULT_PORT),
-        pulsar_port: setting!(sources, pulsar_port, None).unwrap_or(6650),
-        pulsar_advertise: setting!(sources, pulsar_advertise, None),
-        http_port: setting!(sources, http_port, None).unwrap_or(8080),
+        audit_log: setting!(sources, audit_log, None).unwrap_or(audit_log),
+        pool_dirs: setting!(sources, pool_dirs, None).unwrap_or_default(),
         log_level: setting!(sources, log_level, None).unwrap_or(tracing::Level::INFO),
     })
 }
@@ -282,6 +321,7 @@ fn load_cores(sources: &Sources<'_>, allowed_cpus: &[usize]) -> Result<Vec<CoreC
             commit_bytes: setting!(sources, commit_size, core)
                 .unwrap_or(CoreConfig::default_commit_bytes(memory_bytes)),
             commit_depth: setting!(sources, commit_depth, core).unwrap_or(4),
+            fair_commit_bytes: setting!(sources, fair_commit_size, core).unwrap_or(MIB / 2),
             spin: setting!(sources, spin, core).unwrap_or(Duration::ZERO),
         };
         check_memory(sources, index, &config).map(|()| config)

@@ -28,13 +28,14 @@ commit_depth = 2
 
 #[test]
 fn a_core_overrides_the_defaults() {
-    let cores = load_with(FILE.as_bytes(), &[]).unwrap().broker.cores;
+    let cores = load_with(FILE.as_bytes(), &[]).unwrap().site.config.cores;
     let first = CoreConfig {
         cpu: 0,
         memory_bytes: GIB,
         cache_bytes: 256 * MIB,
         commit_bytes: 256 << 10,
         commit_depth: 4,
+        fair_commit_bytes: 512 << 10,
         spin: Duration::from_micros(50),
     };
     let second = CoreConfig {
@@ -52,7 +53,8 @@ fn a_core_overrides_the_defaults() {
 fn a_flag_overrides_the_file_for_every_core() {
     let cores = load_with(FILE.as_bytes(), &["--commit-size", "2M", "--cores", "1-2"])
         .unwrap()
-        .broker
+        .site
+        .config
         .cores;
     assert_eq!(
         cores.iter().map(|core| (core.cpu, core.commit_bytes)).collect::<Vec<_>>(),
@@ -67,8 +69,8 @@ fn a_file_saved_on_windows_reads_the_same() {
         FILE.replace('\n', "\r\n").replace(" = ", "\t=\t").replace("GiB", "gb")
     );
     assert_eq!(
-        load_with(windows.as_bytes(), &[]).unwrap().broker.cores,
-        load_with(FILE.as_bytes(), &[]).unwrap().broker.cores
+        load_with(windows.as_bytes(), &[]).unwrap().site.config.cores,
+        load_with(FILE.as_bytes(), &[]).unwrap().site.config.cores
     );
 }
 
@@ -120,7 +122,7 @@ fn a_retention_with_one_zero_and_a_ttl_past_pulsars_range_are_refused() {
 
 #[test]
 fn the_example_files_load() {
-    let cores = |file: &str| load_with(file.as_bytes(), &[]).unwrap().broker.cores;
+    let cores = |file: &str| load_with(file.as_bytes(), &[]).unwrap().site.config.cores;
     assert!(cores(include_str!("../../../config/throughput.toml"))[0].commit_depth > 4);
     assert!(!cores(include_str!("../../../config/latency.toml"))[0].spin.is_zero());
 }

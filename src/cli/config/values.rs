@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::catalog::check_pool_name;
 use crate::log::format::BLOCK_BYTES;
 use crate::model::error::quoted;
-use crate::model::name::check_identifier;
+use crate::model::name::{check_identifier, check_label};
 use crate::model::policy::Retention;
 use crate::model::units::{
     GIB, KIB, MIB, format_size, parse_duration, parse_limit, parse_millis, parse_or_off, parse_size,
@@ -78,12 +79,90 @@ pub fn bind(text: &str) -> Parsed<IpAddr> {
     address.parse().map_err(|_| format!("{} is not an IP address, such as 127.0.0.1", quoted(text)))
 }
 
-pub fn port(text: &str) -> Parsed<u16> {
-    number(text, 0..=u16::MAX)
+fn unless_off<T>(text: &str, parse: impl Fn(&str) -> Parsed<T>) -> Parsed<Option<T>> {
+    (!text.trim().eq_ignore_ascii_case("off")).then(|| parse(text)).transpose()
 }
 
-pub use port as http_port;
-pub use port as pulsar_port;
+/// Items apart by commas. An empty one, as after a last comma, is none.
+fn list<T>(text: &str, parse: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
+    let items: Vec<_> = text
+        .split(',')
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
+        .map(parse)
+        .collect::<Parsed<_>>()?;
+    if items.is_empty() { Err("the list is empty".into()) } else { Ok(items) }
+}
+
+pub fn port(text: &str) -> Parsed<Option<u16>> {
+    unless_off(text, |text| number(text, 0..=u16::MAX))
+}
+
+pub use {
+    auth_secret_key as auth_public_key, commit_size as fair_commit_size,
+    pulsar_advertise as pulsar_tls_advertise,
+};
+pub use {
+    data_dir as auth_password_file, data_dir as tls_cert, data_dir as tls_client_ca,
+    data_dir as tls_key,
+};
+pub use {
+    port as http_port, port as https_port, port as pulsar_port, port as pulsar_tls_port,
+    port as tls_port,
+};
+
+pub fn auth_secret_key(text: &str) -> Parsed<Vec<PathBuf>> {
+    // Pulsar's settings name a key by such a URL.
+    list(text, |path| data_dir(path.strip_prefix("file://").unwrap_or(path)))
+}
+
+pub fn audit_log(text: &str) -> Parsed<Option<PathBuf>> {
+    unless_off(text, data_dir)
+}
+
+fn label(what: &str, text: &str) -> Parsed<String> {
+    check_label(what, text.trim()).map(|()| text.trim().into()).map_err(|refusal| refusal.message)
+}
+
+pub fn anonymous_role(text: &str) -> Parsed<String> {
+    label("role", text)
+}
+
+pub fn super_users(text: &str) -> Parsed<Vec<String>> {
+    list(text, anonymous_role)
+}
+
+pub fn auth_audience(text: &str) -> Parsed<String> {
+    label("audience", text)
+}
+
+pub fn http_hosts(text: &str) -> Parsed<Vec<String>> {
+    list(text, |host| {
+        let whole =
+            host.parse::<axum::http::uri::Authority>().ok().filter(|one| one.host() == host);
+        whole
+            .map(|_| host.to_ascii_lowercase())
+            .ok_or_else(|| format!("{} is not a host's name alone", quoted(host)))
+    })
+}
+
+pub fn allow_unauthenticated(text: &str) -> Parsed<bool> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(format!("{} is not true or false", quoted(text))),
+    }
+}
+
+pub fn pool_dirs(text: &str) -> Parsed<Vec<(String, PathBuf)>> {
+    list(text, |pair| {
+        let (name, path) = pair
+            .split_once('=')
+            .ok_or_else(|| format!("{} is not of the form NAME=DIR", quoted(pair)))?;
+        check_pool_name(name.trim()).map_err(|refusal| refusal.message)?;
+        Ok((name.trim().into(), data_dir(path.trim())?))
+    })
+}
 
 pub fn pulsar_advertise(text: &str) -> Parsed<String> {
     let authority = text.trim().parse::<axum::http::uri::Authority>().ok();

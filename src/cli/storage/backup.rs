@@ -185,10 +185,12 @@ pub fn restore(arguments: &Restore) -> Result<(), Failure> {
     let mut paths = Vec::from_iter(
         [data_dir::FORMAT].map(|name| from.join(name)).into_iter().filter(|path| path.exists()),
     );
-    files::each_size(&from.join(data_dir::SHARDS), &mut |path, _| {
-        paths.extend(path.is_file().then(|| path.to_owned()))
-    })
-    .map_err(unreadable)?;
+    for shards in [data_dir::SHARDS, data_dir::POOLS] {
+        files::each_size(&from.join(shards), &mut |path, _| {
+            paths.extend(path.is_file().then(|| path.to_owned()))
+        })
+        .map_err(unreadable)?;
+    }
     paths.push(from.join(FileStore::NAME));
     let part = |path: &PathBuf| {
         Ok(Part {

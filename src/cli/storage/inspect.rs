@@ -71,8 +71,10 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
     files::each_size(path, &mut |_, size_bytes| total_bytes += size_bytes)
         .map_err(Failure::failed)?;
     let (bar, mut shards) = (bytes_bar(total_bytes), Vec::new());
-    for id in (0..data_dir::count_shards(path, &catalog)).map(ShardId) {
-        let directory = data_dir::shard_directory(path, id);
+    for (pool, id) in data_dir::find_pools(path, &catalog)
+        .flat_map(|(name, pool)| pool.all().map(move |id| (name, id)))
+    {
+        let directory = data_dir::shard_directory(path, pool, id);
         let unreadable = |error| {
             Failure::failed(format!(
                 "cannot read {}: {error}; if it is lost, create it empty and run `geminga repair`",
@@ -87,10 +89,10 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
         let survey =
             block_on(log::survey(&disk, &names, &mut salvage, &|size_bytes| bar.inc(size_bytes)))
                 .map_err(Failure::failed)?;
-        data_dir::check_known(path, id, &catalog, salvage.stamp(), salvage.partitions())
+        data_dir::check_known(&directory, id, &catalog, salvage.stamp(), salvage.partitions())
             .map_err(Failure::failed)?;
         // A start was cut short while it made this one, and the next will finish it.
-        if id.0 >= catalog.broker.shards && salvage.stamp().is_none() {
+        if !catalog.has_shard(id) && salvage.stamp().is_none() {
             continue;
         }
         let losses = salvage.give_up();

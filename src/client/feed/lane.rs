@@ -279,7 +279,7 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
         };
         connection.open_handle(Op::Subscribe(subscribe)).await
     };
-    let (channel, generation, offset) = shared.pool.on_shard(Some(partition.shard), open).await?;
+    let (channel, generation, offset) = shared.pool.on_shard(partition.shard.into(), open).await?;
 
     let lane = &mut lock(&shared.state).lanes[index];
     lane.waiters.iter_mut().for_each(|waiter| waiter.request = None);

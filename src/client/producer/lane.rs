@@ -13,10 +13,10 @@ use super::{Outcome, PendingSend, Shared, State};
 use crate::broker::{Batch, Op};
 use crate::catalog::Placement;
 use crate::client::connection::{Channel, Connection, Sender};
-use crate::client::pool::Backoff;
+use crate::client::pool::{Backoff, Line};
 use crate::client::{Error, ProducerOptions, lock};
 use crate::model::batch::{self, MessageView};
-use crate::model::{ErrorCode, Footprint, crc32c};
+use crate::model::{ErrorCode, Footprint, TopicName, crc32c};
 
 /// With this many batches on their way, the next leaves only when it is full. This is what batches
 /// under load with no linger timer.
@@ -173,6 +173,10 @@ impl Lane {
             .chain(self.filling.iter().map(|(header, _)| header))
     }
 
+    pub fn throttled_at(&self) -> Option<Instant> {
+        self.sender.as_ref()?.connection.throttled_at()
+    }
+
     pub fn last_outcome(&self) -> Option<Arc<Outcome>> {
         self.headers().next_back().map(|header| header.outcome.clone())
     }
@@ -224,7 +228,11 @@ async fn enforce_deadlines(shared: &Shared, index: usize) -> Infallible {
         let next = {
             let (mut state, now) = (lock(&shared.state), Instant::now());
             let lane = &state.lanes[index];
-            let oldest = lane.headers().next().map(|oldest| oldest.deadline);
+            let put_off = lane.throttled_at().map(|at| at + shared.pool.options.timeout);
+            let oldest = lane
+                .headers()
+                .next()
+                .map(|oldest| put_off.into_iter().fold(oldest.deadline, Instant::max));
             match oldest {
                 Some(deadline) if deadline > now => deadline,
                 Some(_) => {
@@ -249,9 +257,12 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
             .open_handle(Op::OpenProducer { partition: partition.id, producer: shared.id })
             .await
     };
+    let tenant =
+        shared.topic.parse::<TopicName>().ok().map(|name| name.namespace().tenant().to_owned());
     let (mut backoff, mut shard) = (Backoff::default(), partition.shard);
     loop {
-        let Err(error) = match shared.pool.on_shard(Some(shard), open).await {
+        let line = Line { shard: Some(shard), produces_for: tenant.clone() };
+        let Err(error) = match shared.pool.on_shard(line, open).await {
             Ok((mut channel, ..)) => {
                 let lost = exchange(shared, index, &mut channel).await;
                 // Nothing behind the last receipt of a handle that the broker closed was stored.
@@ -266,7 +277,11 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
             }
             Err(error) => Err(error),
         };
-        if !error.is_retryable() {
+        if error.code() == ErrorCode::QuotaExceeded {
+            // What is queued fails now, and later sends go through once there is room.
+            lock(&shared.state).fail_lane(index, &error);
+            shared.settled.notify_waiters();
+        } else if !error.is_retryable() {
             return error;
         }
         lock(&shared.state).lanes[index].trouble = Some(error);

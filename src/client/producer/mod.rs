@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
+use tokio::time::{Duration, Instant};
 
-use super::pool::Pool;
+use super::pool::{Line, Pool};
 use super::{Error, Outgoing, ProducerOptions, lock};
 use crate::catalog::Placement;
 use crate::model::units::KIB;
@@ -142,7 +143,8 @@ impl Producer {
         options: ProducerOptions,
     ) -> Result<Self, Error> {
         let topic = pool.lookup(topic, true).await?;
-        let max_message_bytes = pool.retry(|| pool.connection(None, None)).await?.max_message_bytes;
+        let max_message_bytes =
+            pool.retry(|| pool.connection(None, Line::default())).await?.max_message_bytes;
         let random =
             || u128::from(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
         // Starting anywhere spreads producers that send only a message or two.
@@ -172,18 +174,20 @@ impl Producer {
 
     /// Sends a message and waits for its receipt.
     pub async fn send(&self, message: Outgoing<'_>) -> Result<Receipt, Error> {
-        self.shared
-            .pool
-            .within_deadline(ErrorCode::OutcomeUnknown, async {
-                self.enqueue(message).await?.receipt().await
-            })
-            .await
+        let sending = async { self.enqueue(message).await?.receipt().await };
+        // A step that runs out of time knows better why, so it gets the chance to say.
+        let began = Instant::now() + Duration::from_millis(20);
+        tokio::select! {
+            biased;
+            outcome = sending => outcome,
+            () = self.shared.time_out(began) => Err(self.shared.pool.gave_up(ErrorCode::OutcomeUnknown, None)),
+        }
     }
 
     /// Queues a message, waiting only while too much is on its way. If this call is cancelled, the
     /// message was not queued. Messages of one partition are stored in the order of these calls.
     pub async fn enqueue(&self, message: Outgoing<'_>) -> Result<PendingSend, Error> {
-        let mut deadline = None;
+        let mut began = None;
         loop {
             if let Some(outcome) = self.shared.try_enqueue(&message) {
                 return outcome;
@@ -193,11 +197,11 @@ impl Producer {
                 tokio::task::yield_now().await;
                 continue;
             }
-            let pool = &self.shared.pool;
-            let deadline =
-                *deadline.get_or_insert_with(|| tokio::time::Instant::now() + pool.options.timeout);
-            let waited = tokio::time::timeout_at(deadline, settled).await;
-            waited.map_err(|_| pool.gave_up(ErrorCode::Unavailable, None))?;
+            tokio::select! {
+                biased;
+                () = settled => {}
+                () = self.shared.time_out(*began.get_or_insert_with(Instant::now)) => return Err(self.shared.pool.gave_up(ErrorCode::Unavailable, None)),
+            }
         }
     }
 
@@ -241,6 +245,17 @@ impl Shared {
             let (index, lane) = (state.lanes.len(), Lane::new(partition));
             state.lanes.push(lane);
             state.tasks.push(tokio::spawn(lane::run(self.clone(), index)).abort_handle());
+        }
+    }
+
+    /// Ends at the deadline of a call, which starts again whenever the broker says that a rate holds it back.
+    async fn time_out(&self, mut since: Instant) {
+        loop {
+            tokio::time::sleep_until(since + self.pool.options.timeout).await;
+            match lock(&self.state).lanes.iter().filter_map(Lane::throttled_at).max() {
+                Some(at) if at > since => since = at,
+                _ => return,
+            }
         }
     }
 

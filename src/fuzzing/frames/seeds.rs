@@ -224,7 +224,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
     };
     let mut talks: Vec<Vec<Vec<Piece>>> = vec![
         vec![vec![
-            outbound(0, 0, Outbound::Hello { shard: Some(ShardId(0)) }),
+            outbound(
+                0,
+                0,
+                Outbound::Hello { shard: Some(ShardId(0)), credentials: Default::default() },
+            ),
             outbound(1, 0, Outbound::Lookup { topic: "public/default/t".into(), create: true }),
             outbound(2, 0, Outbound::Ping),
         ]],

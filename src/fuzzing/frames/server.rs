@@ -60,7 +60,9 @@ static START: LazyLock<(Items, Arc<Snapshot>)> = LazyLock::new(|| {
     )
     .unwrap();
     let items = Arc::new(Mutex::new(Items::from([("broker".into(), broker)])));
-    let catalog = Catalog::open(Box::new(MemoryStore(items.clone())), Default::default()).unwrap();
+    let catalog =
+        Catalog::open(Box::new(MemoryStore(items.clone())), "standalone", Default::default())
+            .unwrap();
     let topic = |name: &str, partitions| {
         Change::CreateTopic(name.parse().unwrap(), partitions, Default::default())
     };
@@ -72,10 +74,12 @@ static START: LazyLock<(Items, Arc<Snapshot>)> = LazyLock::new(|| {
         subscription_creation: Some(false),
         ..Policies::default()
     };
+    let namespace =
+        |policies| Box::new(crate::catalog::Namespace { policies, ..Default::default() });
     for change in [
         Change::CreateTenant("public".into(), Default::default()),
-        Change::CreateNamespace(NamespaceName::public_default(), policies),
-        Change::CreateNamespace("public/strict".parse().unwrap(), strict),
+        Change::CreateNamespace(NamespaceName::public_default(), namespace(policies)),
+        Change::CreateNamespace("public/strict".parse().unwrap(), namespace(strict)),
         topic("t", None),
         topic("non-persistent://public/default/n", None),
         topic("p", Some(2)),
@@ -190,7 +194,14 @@ impl Server {
     ) {
         let (mut out, mut actions) = (BytesMut::new(), Vec::new());
         let (catalog, settings, now) = (&*self.snapshot, &self.settings, self.now);
-        let cx = &mut Context { catalog, settings, now, out: &mut out, actions: &mut actions };
+        let cx = &mut Context {
+            catalog,
+            principal: &crate::model::auth::Principal::unchecked(),
+            settings,
+            now,
+            out: &mut out,
+            actions: &mut actions,
+        };
         let body = input(&mut self.connections[to].session, cx);
         out.extend_from_slice(&body.unwrap_or_default());
         self.connections[to].deliveries += read_pulsar(&out);
@@ -203,6 +214,7 @@ impl Server {
                     .rigs
                     .values_mut()
                     .for_each(|rig| rig.broker.handle_alive(session(to as u32))),
+                Action::Audit(_) => {}
                 Action::HangUp => self.close(to),
             }
         }
@@ -231,6 +243,7 @@ impl Server {
         let rig = self.rigs.entry(partition).or_insert_with(|| Rig::new(OPTIONS, true));
         let record = self.snapshot.partition(partition).unwrap();
         rig.broker.handle_partition(&PartitionSpec {
+            budgets: self.snapshot.chain(&record.topic),
             id: partition,
             name: &record.name,
             persistent: record.topic.is_persistent(),
@@ -275,6 +288,7 @@ impl Server {
         let catalog = self.catalog.get_or_insert_with(|| {
             Catalog::open(
                 Box::new(MemoryStore(Arc::new(START.0.clone().into()))),
+                "standalone",
                 Default::default(),
             )
             .unwrap()

@@ -6,12 +6,13 @@ use super::{Address, CODES, Encoder, TYPES, VERSION, frame, from_wire, open, to_
 use crate::broker::terms::Place;
 use crate::broker::{Delivery, FetchRequest, Op};
 use crate::catalog::Placement;
+use crate::model::auth::Credentials;
 use crate::model::batch::MAX_BATCH_MESSAGES;
 use crate::model::{ErrorCode, Offset, PartitionId, Refusal, ShardId};
 
 #[derive(Debug)]
 pub enum Outbound {
-    Hello { shard: Option<ShardId> },
+    Hello { shard: Option<ShardId>, credentials: Credentials },
     Lookup { topic: String, create: bool },
     Ping,
     Op(Op),
@@ -36,6 +37,7 @@ pub enum Reply {
     Located { offset: Offset },
     Fetched { runs: Vec<Delivery>, next_offset: Offset, end_offset: Offset },
     Done,
+    Throttled,
     Error(WireError),
     Closed(WireError),
 }
@@ -49,7 +51,14 @@ impl Encoder {
         outbound: Outbound,
     ) -> Option<Bytes> {
         match outbound {
-            Outbound::Hello { shard } => {
+            Outbound::Hello { shard, credentials } => {
+                let texts = match &credentials {
+                    Credentials::Token(token) => [Some(token), None, None],
+                    Credentials::Password { user, password } => [None, Some(user), Some(password)],
+                    Credentials::None | Credentials::Certificate => [None; 3],
+                };
+                let [token, user, password] =
+                    texts.map(|text| text.map(|text| self.builder.create_string(text)));
                 let shard = shard.map(|shard| shard.0);
                 frame!(
                     self,
@@ -57,7 +66,14 @@ impl Encoder {
                     to,
                     0,
                     Hello,
-                    wire::HelloArgs { min_version: VERSION, max_version: VERSION, shard }
+                    wire::HelloArgs {
+                        min_version: VERSION,
+                        max_version: VERSION,
+                        shard,
+                        token,
+                        user,
+                        password
+                    }
                 );
             }
             Outbound::Lookup { topic, create } => {
@@ -266,6 +282,7 @@ fn decode_reply(header: &wire::Frame<'_>, body: Bytes) -> Option<Reply> {
         }
         wire::Command::Located => Reply::Located { offset: header.command_as_located()?.offset() },
         wire::Command::Done => Reply::Done,
+        wire::Command::Throttled => Reply::Throttled,
         wire::Command::Error => Reply::Error(error(header.command_as_error()?)),
         wire::Command::Closed => Reply::Closed(error(header.command_as_closed()?.error())),
         _ => return None,

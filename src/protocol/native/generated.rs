@@ -13,10 +13,10 @@ pub mod wire {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 15;
+pub const ENUM_MAX_CODE: u16 = 18;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 16] = [
+pub const ENUM_VALUES_CODE: [Code; 19] = [
   Code::Other,
   Code::Malformed,
   Code::UnsupportedVersion,
@@ -33,6 +33,9 @@ pub const ENUM_VALUES_CODE: [Code; 16] = [
   Code::Redirect,
   Code::OutcomeUnknown,
   Code::Terminated,
+  Code::Unauthenticated,
+  Code::Forbidden,
+  Code::QuotaExceeded,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -56,9 +59,12 @@ impl Code {
   pub const Redirect: Self = Self(13);
   pub const OutcomeUnknown: Self = Self(14);
   pub const Terminated: Self = Self(15);
+  pub const Unauthenticated: Self = Self(16);
+  pub const Forbidden: Self = Self(17);
+  pub const QuotaExceeded: Self = Self(18);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 15;
+  pub const ENUM_MAX: u16 = 18;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Other,
     Self::Malformed,
@@ -76,6 +82,9 @@ impl Code {
     Self::Redirect,
     Self::OutcomeUnknown,
     Self::Terminated,
+    Self::Unauthenticated,
+    Self::Forbidden,
+    Self::QuotaExceeded,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -96,6 +105,9 @@ impl Code {
       Self::Redirect => Some("Redirect"),
       Self::OutcomeUnknown => Some("OutcomeUnknown"),
       Self::Terminated => Some("Terminated"),
+      Self::Unauthenticated => Some("Unauthenticated"),
+      Self::Forbidden => Some("Forbidden"),
+      Self::QuotaExceeded => Some("QuotaExceeded"),
       _ => None,
     }
   }
@@ -245,10 +257,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for SubscriptionType {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_COMMAND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_COMMAND: u8 = 25;
+pub const ENUM_MAX_COMMAND: u8 = 26;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_COMMAND: [Command; 26] = [
+pub const ENUM_VALUES_COMMAND: [Command; 27] = [
   Command::NONE,
   Command::Hello,
   Command::Lookup,
@@ -275,6 +287,7 @@ pub const ENUM_VALUES_COMMAND: [Command; 26] = [
   Command::Done,
   Command::Error,
   Command::Closed,
+  Command::Throttled,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -308,9 +321,10 @@ impl Command {
   pub const Done: Self = Self(23);
   pub const Error: Self = Self(24);
   pub const Closed: Self = Self(25);
+  pub const Throttled: Self = Self(26);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 25;
+  pub const ENUM_MAX: u8 = 26;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -338,6 +352,7 @@ impl Command {
     Self::Done,
     Self::Error,
     Self::Closed,
+    Self::Throttled,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -368,6 +383,7 @@ impl Command {
       Self::Done => Some("Done"),
       Self::Error => Some("Error"),
       Self::Closed => Some("Closed"),
+      Self::Throttled => Some("Throttled"),
       _ => None,
     }
   }
@@ -958,6 +974,9 @@ impl<'a> Hello<'a> {
   pub const VT_MIN_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_MAX_VERSION: ::flatbuffers::VOffsetT = 6;
   pub const VT_SHARD: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TOKEN: ::flatbuffers::VOffsetT = 10;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PASSWORD: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -966,9 +985,12 @@ impl<'a> Hello<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args HelloArgs
+    args: &'args HelloArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Hello<'bldr>> {
     let mut builder = HelloBuilder::new(_fbb);
+    if let Some(x) = args.password { builder.add_password(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    if let Some(x) = args.token { builder.add_token(x); }
     if let Some(x) = args.shard { builder.add_shard(x); }
     builder.add_max_version(args.max_version);
     builder.add_min_version(args.min_version);
@@ -998,6 +1020,28 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Hello::VT_SHARD, None)}
   }
+  /// A JWT. With neither this nor a user, the connection's certificate speaks for it.
+  #[inline]
+  pub fn token(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_TOKEN, None)}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_USER, None)}
+  }
+  #[inline]
+  pub fn password(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_PASSWORD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -1009,22 +1053,31 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<u16>("min_version", Self::VT_MIN_VERSION, false)?
      .visit_field::<u16>("max_version", Self::VT_MAX_VERSION, false)?
      .visit_field::<u32>("shard", Self::VT_SHARD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("token", Self::VT_TOKEN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("password", Self::VT_PASSWORD, false)?
      .finish();
     Ok(())
   }
 }
-pub struct HelloArgs {
+pub struct HelloArgs<'a> {
     pub min_version: u16,
     pub max_version: u16,
     pub shard: Option<u32>,
+    pub token: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub password: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for HelloArgs {
+impl<'a> Default for HelloArgs<'a> {
   #[inline]
   fn default() -> Self {
     HelloArgs {
       min_version: 0,
       max_version: 0,
       shard: None,
+      token: None,
+      user: None,
+      password: None,
     }
   }
 }
@@ -1047,6 +1100,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u32>(Hello::VT_SHARD, shard);
   }
   #[inline]
+  pub fn add_token(&mut self, token: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_TOKEN, token);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_password(&mut self, password: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_PASSWORD, password);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -1067,6 +1132,9 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("min_version", &self.min_version());
       ds.field("max_version", &self.max_version());
       ds.field("shard", &self.shard());
+      ds.field("token", &self.token());
+      ds.field("user", &self.user());
+      ds.field("password", &self.password());
       ds.finish()
   }
 }
@@ -3966,6 +4034,85 @@ impl ::core::fmt::Debug for Closed<'_> {
       ds.finish()
   }
 }
+pub enum ThrottledOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Sends are waiting for a rate limit, so the connection is not being read. It comes every 250 ms or so.
+pub struct Throttled<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Throttled<'a> {
+  type Inner = Throttled<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Throttled<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Throttled { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ThrottledArgs
+  ) -> ::flatbuffers::WIPOffset<Throttled<'bldr>> {
+    let mut builder = ThrottledBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Throttled<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ThrottledArgs {
+}
+impl<'a> Default for ThrottledArgs {
+  #[inline]
+  fn default() -> Self {
+    ThrottledArgs {
+    }
+  }
+}
+
+pub struct ThrottledBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ThrottledBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ThrottledBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ThrottledBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Throttled<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Throttled<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Throttled");
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4410,6 +4557,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn command_as_throttled(&self) -> Option<Throttled<'a>> {
+    if self.command_type() == Command::Throttled {
+      self.command().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Throttled::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -4447,6 +4609,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Command::Done => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Done>>("Command::Done", pos),
           Command::Error => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Error>>("Command::Error", pos),
           Command::Closed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Closed>>("Command::Closed", pos),
+          Command::Throttled => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Throttled>>("Command::Throttled", pos),
           _ => Ok(()),
         }
      })?
@@ -4685,6 +4848,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Command::Closed => {
           if let Some(x) = self.command_as_closed() {
+            ds.field("command", &x)
+          } else {
+            ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Command::Throttled => {
+          if let Some(x) = self.command_as_throttled() {
             ds.field("command", &x)
           } else {
             ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -144,7 +144,7 @@ macro_rules! frame {
 }
 use frame;
 
-const CODES: [(ErrorCode, wire::Code); 20] = [
+const CODES: [(ErrorCode, wire::Code); 26] = [
     (ErrorCode::Malformed, wire::Code::Malformed),
     (ErrorCode::UnsupportedVersion, wire::Code::UnsupportedVersion),
     (ErrorCode::TooLarge, wire::Code::TooLarge),
@@ -160,12 +160,18 @@ const CODES: [(ErrorCode, wire::Code); 20] = [
     (ErrorCode::Redirect, wire::Code::Redirect),
     (ErrorCode::OutcomeUnknown, wire::Code::OutcomeUnknown),
     (ErrorCode::Terminated, wire::Code::Terminated),
+    (ErrorCode::Unauthenticated, wire::Code::Unauthenticated),
+    (ErrorCode::Forbidden, wire::Code::Forbidden),
+    (ErrorCode::QuotaExceeded, wire::Code::QuotaExceeded),
     // The wire tells these apart only by their messages.
     (ErrorCode::Fenced, wire::Code::InUse),
     (ErrorCode::KeysTaken, wire::Code::InUse),
     (ErrorCode::NoSubscription, wire::Code::NotFound),
     (ErrorCode::IncompatibleSchema, wire::Code::NotAllowed),
     (ErrorCode::NeedsEncryption, wire::Code::NotAllowed),
+    (ErrorCode::BadSetting, wire::Code::NotAllowed),
+    (ErrorCode::Held, wire::Code::Unavailable),
+    (ErrorCode::TooManyClients, wire::Code::LimitExceeded),
 ];
 
 const TYPES: [(SubscriptionType, wire::SubscriptionType); 4] = [

@@ -9,6 +9,7 @@ use super::{Address, CODES, Encoder, TYPES, VERSION, frame, from_wire, open, to_
 use crate::broker::terms::Place;
 use crate::broker::{Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, Subscribe};
 use crate::catalog::Resolved;
+use crate::model::auth::Credentials;
 use crate::model::{
     Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch, crc32c,
 };
@@ -17,6 +18,7 @@ use crate::model::{
 pub enum Inbound {
     Hello {
         shard: Option<ShardId>,
+        credentials: Credentials,
     },
     Lookup {
         request: u64,
@@ -67,7 +69,15 @@ pub fn decode(
             );
             return Err(Refusal::new(ErrorCode::UnsupportedVersion, message));
         }
-        return Ok(Inbound::Hello { shard: hello.shard().map(ShardId) });
+        let credentials = match (hello.token(), hello.user()) {
+            (Some(token), _) => Credentials::Token(token.into()),
+            (None, Some(user)) => Credentials::Password {
+                user: user.into(),
+                password: hello.password().unwrap_or_default().into(),
+            },
+            (None, None) => Credentials::None,
+        };
+        return Ok(Inbound::Hello { shard: hello.shard().map(ShardId), credentials });
     } else if let Some(lookup) = header.command_as_lookup() {
         check_request_number(&header, true)?;
         return Ok(Inbound::Lookup {
@@ -202,6 +212,10 @@ impl Encoder {
             Topic,
             wire::TopicArgs { name, partitions, partitioned: topic.partitioned }
         );
+    }
+
+    pub fn throttled(&mut self, out: &mut BytesMut) {
+        frame!(self, out, Address::default(), 0, Throttled, wire::ThrottledArgs {});
     }
 
     pub fn done(&mut self, out: &mut BytesMut, to: Address) {

@@ -11,7 +11,7 @@ use super::wire::{self, Code};
 use super::{Action, Context, NO_REQUEST, deliver, label, lookup, need, properties, schemas};
 use crate::broker::terms::{MAX_KEY_RANGES, Part, Place, Positions, Terms};
 use crate::broker::{AdminOp, EventKind, Op, Request, Subscribe};
-use crate::catalog::SchemaUse;
+use crate::catalog::{SchemaUse, Use};
 use crate::model::schema::Schema;
 use crate::model::units::format_time;
 use crate::model::{Clock, Offset, PartitionId, Refusal, SubscriptionType, TopicName};
@@ -72,11 +72,11 @@ impl Session {
         &mut self,
         asked: wire::Subscribe,
         request: u64,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
     ) -> Result<u32, Refusal> {
         use SubscriptionType::{Exclusive, Failover, KeyShared, Shared};
         let id = need(asked.consumer, "SUBSCRIBE", "consumer_id")?;
-        let topic: TopicName = need(asked.topic.as_deref(), "SUBSCRIBE", "topic")?.parse()?;
+        let topic = cx.topic(asked.topic.as_deref(), "SUBSCRIBE", Use::Consume)?;
         let kind = usize::try_from(need(asked.kind, "SUBSCRIBE", "subType")?).ok();
         let kind =
             kind.and_then(|kind| [Exclusive, Shared, Failover, KeyShared].get(kind).copied());

@@ -10,7 +10,7 @@ use super::wire::command::Body;
 use super::wire::location::Outcome;
 use super::wire::{self, Code};
 use super::{Context, FRAME_SLACK_BYTES, code_of, need};
-use crate::catalog::{Change, Snapshot};
+use crate::catalog::{Change, Right, Snapshot, Use};
 use crate::model::error::quoted;
 use crate::model::units::MIB;
 use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName, crc32c};
@@ -22,17 +22,17 @@ const COORDINATOR_TOPIC: &str = "persistent://pulsar/system/transaction_coordina
 const MAX_LIST_BYTES: usize = 8 * MIB;
 
 pub fn shard_in(address: &str) -> Option<ShardId> {
-    let host = address.strip_prefix("pulsar://").unwrap_or(address).strip_suffix(SHARD_DOMAIN)?;
+    let host =
+        address.split_once("://").map_or(address, |(_, rest)| rest).strip_suffix(SHARD_DOMAIN)?;
     host.strip_prefix("shard-")?.parse().ok().map(ShardId)
 }
 
 /// Where the topic is, or will be once a producer or a consumer has created it.
-pub fn shard_of(catalog: &Snapshot, topic: &str) -> Result<ShardId, Refusal> {
-    let name: TopicName = topic.parse()?;
+pub fn shard_of(catalog: &Snapshot, name: &TopicName) -> Result<ShardId, Refusal> {
     catalog.namespace(name.namespace())?;
     Ok(catalog
-        .resolve(&name)
-        .map_or_else(|_| catalog.promised_shard(&name), |found| found.partitions[0].shard))
+        .resolve(name)
+        .map_or_else(|_| catalog.promised_shard(name), |found| found.partitions[0].shard))
 }
 
 /// The one partition that a producer or a consumer names. `None` if it must be created first.
@@ -70,12 +70,13 @@ pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal
             Err(Refusal::new(ErrorCode::Unavailable, format!("the broker do not have {shown} listener: it has no named listeners, so set none")))
         }
         _ if topic.starts_with(COORDINATOR_TOPIC) => Err(Refusal::no_transactions()),
-        _ => shard_of(cx.catalog, &topic),
+        _ => cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name)),
     });
     let location = wire::Location { request, ..wire::Location::default() };
     cx.send(Body::Location(match found {
         Ok(shard) => wire::Location {
             url: Some(format!("pulsar://shard-{shard}{SHARD_DOMAIN}")),
+            tls_url: Some(format!("pulsar+ssl://shard-{shard}{SHARD_DOMAIN}")),
             outcome: Outcome::Connect.into(),
             authoritative: Some(true),
             through_service_url: Some(true),
@@ -99,10 +100,12 @@ impl Session {
     ) -> Result<(), Refusal> {
         let (request, may_create) =
             (need(count.request, "PARTITIONED_METADATA", "request_id")?, count.may_create());
-        let name = need(count.topic.as_deref(), "PARTITIONED_METADATA", "topic")
-            .and_then(str::parse::<TopicName>);
+        if count.topic() == COORDINATOR_TOPIC {
+            put_count(request, Ok(0), cx);
+            return Ok(());
+        }
+        let name = cx.topic(count.topic.as_deref(), "PARTITIONED_METADATA", Use::See);
         let counted = match name.as_ref().map(|name| (name, cx.catalog.resolve(name))) {
-            _ if count.topic() == COORDINATOR_TOPIC => Ok(0),
             Ok((_, Ok(found))) => Ok(found.partition_count()),
             // Clients ask about names that they never use, so only partitions are created this early.
             Ok((name, Err(_))) if may_create => match cx.catalog.creation(name) {
@@ -159,9 +162,11 @@ fn literal_prefix<'a>(pattern: &'a str, namespace: &str) -> &'a str {
     &prefix[..(0..prefix.len()).find(could_be_suffix).unwrap_or(prefix.len())]
 }
 
-fn names(list: &wire::ListTopics, cx: &Context<'_>) -> Result<Vec<String>, Refusal> {
+fn names(list: &wire::ListTopics, cx: &mut Context<'_>) -> Result<Vec<String>, Refusal> {
     let text = need(list.namespace.as_deref(), "GET_TOPICS_OF_NAMESPACE", "namespace")?;
     let namespace: NamespaceName = text.parse()?;
+    cx.authorize(Right::Namespace(&namespace, Use::See))?;
+    cx.catalog.check_served(&namespace)?;
     let persistent = match list.mode() {
         mode @ (0 | 1) => Some(mode == 0),
         2 => None,

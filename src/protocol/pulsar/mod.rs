@@ -30,10 +30,11 @@ pub use session::Session;
 
 use crate::broker::Request;
 use crate::broker::terms::{Properties, size_of_properties};
-use crate::catalog::{Change, Snapshot};
+use crate::catalog::{Change, Right, Snapshot, Use};
+use crate::model::auth::{Credentials, Principal};
 use crate::model::name::check_label;
 use crate::model::units::{KIB, MIB, format_size};
-use crate::model::{ErrorCode, Now, Refusal, ShardId};
+use crate::model::{ErrorCode, Now, Refusal, ShardId, TopicName};
 use wire::Code;
 use wire::command::Body;
 
@@ -67,7 +68,7 @@ impl FrameLimit {
             return Err(Refusal::new(
                 ErrorCode::TooLarge,
                 format!(
-                    "a frame claims {size} bytes, which must be 4 bytes to {}; this port speaks only Pulsar's protocol, without TLS",
+                    "a frame claims {size} bytes, which must be 4 bytes to {}; this port speaks only Pulsar's protocol, and TLS has another",
                     format_size(self.0 as u64)
                 ),
             ));
@@ -86,6 +87,7 @@ pub struct Settings {
 /// What a session is given with each input, and where its outputs go.
 pub struct Context<'a> {
     pub catalog: &'a Snapshot,
+    pub principal: &'a Principal,
     pub settings: &'a Settings,
     pub now: Now,
     /// Frames for the client.
@@ -99,6 +101,8 @@ pub enum Action {
     Request(Request),
     /// Its outcome goes to [`Session::handle_changed`].
     Change { ticket: u64, change: Change },
+    /// It has been refused something that its role may not do.
+    Audit(Refusal),
     /// The client has answered a ping.
     Alive,
     /// Close the connection, once what is queued has been written.
@@ -106,6 +110,25 @@ pub enum Action {
 }
 
 impl Context<'_> {
+    fn audited(&mut self, verdict: Result<(), Refusal>) -> Result<(), Refusal> {
+        verdict.inspect_err(|refusal| self.actions.push(Action::Audit(refusal.clone())))
+    }
+
+    fn authorize(&mut self, right: Right<'_>) -> Result<(), Refusal> {
+        self.audited(self.catalog.authorize(self.principal, right))
+    }
+
+    /// The one way from a command's text to a topic, so that nothing is looked up for a role that may not.
+    fn topic(
+        &mut self,
+        text: Option<&str>,
+        command: &str,
+        wanted: Use,
+    ) -> Result<TopicName, Refusal> {
+        let name = need(text, command, "topic")?.parse()?;
+        self.audited(self.catalog.admit(self.principal, &name, wanted)).map(|()| name)
+    }
+
     fn send(&mut self, body: Body) {
         put_command(self.out, body, 0);
     }
@@ -169,14 +192,35 @@ impl Frame {
         )
     }
 
+    /// Those that must be accepted before the session is given the frame.
+    pub fn credentials(&self, is_connected: bool) -> Option<Credentials> {
+        let (method, data) = match self.body.as_ref()? {
+            Body::Connect(connect) if !is_connected => (connect.auth_method(), connect.auth_data()),
+            Body::Response(answer) if is_connected => answer
+                .response
+                .as_ref()
+                .map_or(("", &[][..]), |given| (given.method(), given.data())),
+            _ => return None,
+        };
+        // New credentials get no more room than the first, since they may wait to be checked.
+        let text = String::from_utf8_lossy(&data[..data.len().min(GREETING_BYTES)]);
+        Some(match method {
+            "token" => Credentials::Token(text.into()),
+            "basic" => Credentials::basic(&text),
+            "tls" => Credentials::Certificate,
+            // As in Pulsar, a method that the broker does not have counts as none.
+            _ => Credentials::None,
+        })
+    }
+
     /// The shard on whose core the connection had better be.
     pub fn steers_to(&self, catalog: &Snapshot) -> Option<ShardId> {
         match self.body.as_ref()? {
             Body::Connect(connect) => lookup::shard_in(connect.target.as_deref()?)
-                .filter(|shard| shard.0 < catalog.broker.shards),
+                .filter(|shard| catalog.has_shard(*shard)),
             Body::OpenProducer(wire::OpenProducer { topic, .. })
             | Body::Subscribe(wire::Subscribe { topic, .. }) => {
-                lookup::shard_of(catalog, topic.as_deref()?).ok()
+                lookup::shard_of(catalog, &topic.as_deref()?.parse().ok()?).ok()
             }
             _ => None,
         }
@@ -193,7 +237,8 @@ fn kind_of(body: &Body) -> i32 {
         Flow 11 Unsubscribe 12 Success 13 Error 14 CloseProducer 15 CloseConsumer 16 ProducerOpened 17
         Ping 18 Pong 19 Redeliver 20 CountPartitions 21 PartitionCount 22 Lookup 23 Location 24
         GetStats 25 Stats 26 EndOfTopic 27 Seek 28 GetLastId 29 LastId 30 ActiveChange 31 ListTopics 32
-        TopicList 33 GetSchema 34 SchemaFound 35 AckResult 38 AddSchema 39 SchemaAdded 40
+        TopicList 33 GetSchema 34 SchemaFound 35 Challenge 36 Response 37
+        AckResult 38 AddSchema 39 SchemaAdded 40
         NewTransaction 50 NewTransactionError 51 AddPartition 52 AddPartitionError 53
         AddSubscription 54 AddSubscriptionError 55 EndTransaction 56 EndTransactionError 57
         ConnectCoordinator 62 ConnectCoordinatorError 63 WatchTopics 64 UnwatchTopics 67
@@ -213,6 +258,13 @@ pub fn put_ping(out: &mut BytesMut) {
     put_command(out, Body::Ping(wire::Empty {}), 0);
 }
 
+/// Asks for new credentials. Java reads its token again only on these words.
+pub fn put_challenge(out: &mut BytesMut) {
+    let challenge =
+        wire::AuthData { method: Some("token".into()), data: Some(b"PulsarAuthRefresh".into()) };
+    put_command(out, Body::Challenge(wire::Challenge { challenge }), 0);
+}
+
 /// The last frame of a connection.
 pub fn put_error(out: &mut BytesMut, refusal: &Refusal) {
     let (code, message) = (code_of(refusal).into(), refusal.message.clone());
@@ -228,7 +280,11 @@ fn code_of(refusal: &Refusal) -> Code {
         ErrorCode::InvalidName => Code::NotAllowed,
         ErrorCode::NotFound => Code::TopicNotFound,
         ErrorCode::NoSubscription => Code::SubscriptionNotFound,
-        ErrorCode::InUse => Code::ConsumerBusy,
+        ErrorCode::InUse | ErrorCode::TooManyClients => Code::ConsumerBusy,
+        ErrorCode::Unauthenticated => Code::Authentication,
+        ErrorCode::Forbidden => Code::Authorization,
+        ErrorCode::Held => Code::QuotaHold,
+        ErrorCode::QuotaExceeded => Code::QuotaExceeded,
         ErrorCode::NeedsEncryption => Code::Metadata,
         ErrorCode::Damaged => Code::Persistence,
         ErrorCode::Terminated => Code::TopicTerminated,

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::broker::terms::{Access, Application, Envelope, NamedProducer};
 use crate::broker::{Batch, EventKind, Op, Request};
-use crate::catalog::SchemaUse;
+use crate::catalog::{Right, SchemaUse, Use};
 use crate::model::batch::too_large;
 use crate::model::schema::Schema;
 use crate::model::{ErrorCode, Footprint, Refusal, TopicName, crc32c, pulsar};
@@ -52,8 +52,9 @@ impl Producer {
 }
 
 fn refuse_open(request: u64, refusal: Refusal, cx: &mut Context<'_>) {
-    let code =
-        if refusal.code == ErrorCode::InUse { Code::ProducerBusy } else { code_of(&refusal) };
+    let code = Some(code_of(&refusal))
+        .filter(|code| *code != Code::ConsumerBusy)
+        .unwrap_or(Code::ProducerBusy);
     cx.fail(request, code, refusal.message);
 }
 
@@ -82,10 +83,13 @@ impl Session {
         &mut self,
         open: wire::OpenProducer,
         request: u64,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
     ) -> Result<u32, Refusal> {
         let id = need(open.producer, "PRODUCER", "producer_id")?;
-        let topic = need(open.topic, "PRODUCER", "topic")?.parse()?;
+        let topic = cx.topic(open.topic.as_deref(), "PRODUCER", Use::Produce)?;
+        if open.initial_subscription.as_ref().is_some_and(|name| !name.is_empty()) {
+            cx.authorize(Right::Topic(&topic, Use::Consume))?;
+        }
         let schema = schemas::decode(open.schema, true)?;
         let modes = [
             Access::Shared,

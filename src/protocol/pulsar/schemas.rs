@@ -3,7 +3,7 @@
 use super::session::{Pending, Session};
 use super::wire::command::Body;
 use super::{Context, code_of, need, wire};
-use crate::catalog::{Change, SchemaUse, Snapshot};
+use crate::catalog::{Change, SchemaUse, Snapshot, Use};
 use crate::model::schema::{Schema, SchemaKind};
 use crate::model::{ErrorCode, Refusal, TopicName};
 
@@ -52,8 +52,8 @@ pub fn change(topic: &TopicName, schema: Schema, by: SchemaUse, cx: &Context<'_>
     Change::UseSchema { topic: topic.clone(), schema, by, time_ms: cx.now.unix_ms }
 }
 
-fn find(get: &wire::GetSchema, catalog: &Snapshot) -> Result<(u64, wire::Schema), Refusal> {
-    let topic: TopicName = need(get.topic.as_deref(), "GET_SCHEMA", "topic")?.parse()?;
+fn find(get: &wire::GetSchema, cx: &mut Context<'_>) -> Result<(u64, wire::Schema), Refusal> {
+    let (topic, catalog) = (cx.topic(get.topic.as_deref(), "GET_SCHEMA", Use::See)?, cx.catalog);
     let found = match get.version.as_deref().map(<[u8; 8]>::try_from) {
         None => catalog.schemas.latest(&topic),
         Some(Ok(version)) => catalog.schemas.get(&topic, u64::from_be_bytes(version)),
@@ -88,7 +88,8 @@ pub fn get(get: wire::GetSchema, cx: &mut Context<'_>) -> Result<(), Refusal> {
         request: need(get.request, "GET_SCHEMA", "request_id")?,
         ..Default::default()
     };
-    cx.send(Body::SchemaFound(match find(&get, cx.catalog) {
+    let outcome = find(&get, cx);
+    cx.send(Body::SchemaFound(match outcome {
         Ok((number, schema)) => wire::SchemaFound {
             schema: Some(schema),
             version: Some(number.to_be_bytes().into()),
@@ -111,8 +112,9 @@ impl Session {
     ) -> Result<(), Refusal> {
         const COMMAND: &str = "GET_OR_CREATE_SCHEMA";
         let request = need(add.request, COMMAND, "request_id")?;
-        let topic =
-            need(add.topic, COMMAND, "topic").and_then(|topic| cx.catalog.resolve(&topic.parse()?));
+        let topic = cx
+            .topic(add.topic.as_deref(), COMMAND, Use::Produce)
+            .and_then(|name| cx.catalog.resolve(&name));
         let asked = topic.and_then(|topic| {
             Ok((topic.name, decode(Some(need(add.schema, COMMAND, "schema")?), false)?))
         });

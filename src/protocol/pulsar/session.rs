@@ -67,6 +67,7 @@ pub struct Session {
     /// Present once it has connected.
     version: Option<Arc<str>>,
     pub(super) client: Client,
+    can_refresh: bool,
     /// By handle.
     pub(super) producers: HashMap<u32, Producer>,
     pub(super) consumers: HashMap<u32, Consumer>,
@@ -85,6 +86,10 @@ impl Session {
 
     pub fn is_connected(&self) -> bool {
         self.version.is_some()
+    }
+
+    pub fn can_refresh(&self) -> bool {
+        self.can_refresh
     }
 
     /// Whether no shard has anything of it, so that it can move to another core.
@@ -114,6 +119,8 @@ impl Session {
             Body::Ack(ack) => self.ack(ack, cx)?,
             Body::Flow(flow) => self.flow(&flow, cx)?,
             Body::Redeliver(redeliver) => self.redeliver(&redeliver, cx)?,
+            // Its credentials have been accepted, and that has no answer.
+            Body::Response(_) => {}
             Body::Ping(_) => cx.send(Body::Pong(wire::Empty {})),
             Body::Pong(_) => cx.actions.push(Action::Alive),
             Body::Lookup(lookup) => lookup::look_up(lookup, cx)?,
@@ -136,6 +143,8 @@ impl Session {
 
     fn connect(&mut self, connect: wire::Connect, cx: &mut Context<'_>) -> Result<(), Refusal> {
         let version = need(connect.client_version, "CONNECT", "client_version")?;
+        self.can_refresh =
+            connect.features.is_some_and(|features| features.refreshes_credentials());
         self.client = match &version {
             version if version.starts_with("Pulsar-Java-") => Client::Java,
             version if version.starts_with("pulsar-rs") => Client::Rust,

@@ -101,6 +101,7 @@ impl World {
             settle_ms: 1000,
         };
         let options = BrokerOptions {
+            core: 0,
             cache_bytes: [0, 16 << 10][random.usize(..2)],
             send_bytes: 1 << 20,
             max_handles: 1000,
@@ -227,6 +228,7 @@ impl World {
     pub fn introduce(&mut self, id: PartitionId) {
         if let Some(Topic { shard, rules, .. }) = self.topics.get(&id) {
             let spec = PartitionSpec {
+                budgets: Default::default(),
                 id,
                 name: &"t".into(),
                 persistent: true,

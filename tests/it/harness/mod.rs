@@ -98,6 +98,8 @@ pub struct Broker {
     pub pulsar_port: u16,
     pub http_port: u16,
     pub banner: String,
+    /// For its commands, calls and raw connections.
+    pub token: Option<String>,
     pub scratch: tempfile::TempDir,
 }
 
@@ -129,6 +131,7 @@ impl Broker {
             pulsar_port: 0,
             http_port: 0,
             banner: String::new(),
+            token: None,
             scratch: tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap(),
         }
     }
@@ -243,6 +246,7 @@ impl Broker {
     /// A client command, with its words apart by spaces.
     pub fn command(&self, words: &str) -> Command {
         let mut command = geminga();
+        command.envs(self.token.iter().map(|token| ("GEMINGA_TOKEN", token)));
         command.args(words.split(' ')).env("GEMINGA_URL", self.url());
         command.env("GEMINGA_ADMIN_URL", format!("http://{}:{}", self.host, self.http_port));
         command
@@ -310,13 +314,31 @@ impl Broker {
     }
 
     pub fn http(&self, method: &str, path: &str, body: &str) -> (u16, Value) {
+        let bearer = self.token.as_ref().map(|token| format!("Bearer {token}"));
+        self.http_with(
+            &Vec::from_iter(bearer.as_deref().map(|value| ("authorization", value))),
+            method,
+            path,
+            body,
+        )
+    }
+
+    pub fn http_with(
+        &self,
+        headers: &[(&str, &str)],
+        method: &str,
+        path: &str,
+        body: &str,
+    ) -> (u16, Value) {
+        let request =
+            headers.iter().fold(ureq::http::Request::builder(), |request, (name, value)| {
+                request.header(*name, *value)
+            });
         let agent: ureq::Agent =
             ureq::Agent::config_builder().http_status_as_error(false).proxy(None).build().into();
         let prefix = if path.starts_with('/') { "" } else { "/admin/v2/" };
         let uri = format!("http://{}:{}{prefix}{path}", self.host, self.http_port);
-        let mut response = agent
-            .run(ureq::http::Request::builder().method(method).uri(uri).body(body).unwrap())
-            .unwrap();
+        let mut response = agent.run(request.method(method).uri(uri).body(body).unwrap()).unwrap();
         let text = response.body_mut().read_to_string().unwrap();
         (response.status().as_u16(), serde_json::from_str(&text).unwrap_or(text.into()))
     }

@@ -82,8 +82,26 @@ impl Pulsar {
             client_version: Some("raw".into()),
             protocol_version: Some(21),
             target,
+            ..Default::default()
         };
         assert!(matches!(this.call(Body::Connect(connect)), Body::Connected(_)));
+        this
+    }
+
+    /// Returns the answer to its CONNECT.
+    pub fn log_in(&mut self, method: &str, data: &str) -> Body {
+        self.call(Body::Connect(wire::Connect {
+            client_version: Some("raw".into()),
+            auth_method: Some(method.into()),
+            auth_data: Some(data.into()),
+            features: Some(wire::ClientFeatures { refreshes_credentials: Some(true) }),
+            ..Default::default()
+        }))
+    }
+
+    pub fn logged_in(broker: &Broker, token: &str) -> Self {
+        let mut this = Self::open(broker);
+        assert!(matches!(this.log_in("token", token), Body::Connected(_)));
         this
     }
 

@@ -37,8 +37,23 @@ pub fn prefix(header_bytes: u32, body_bytes: u32) -> Vec<u8> {
 }
 
 pub fn hello(version: u16, shard: Option<u32>) -> Vec<u8> {
-    let arguments = schema::HelloArgs { min_version: version, max_version: version, shard };
+    let arguments = schema::HelloArgs {
+        min_version: version,
+        max_version: version,
+        shard,
+        ..Default::default()
+    };
     frame(0, 0, Command::Hello, &[], |builder| schema::Hello::create(builder, &arguments))
+}
+
+pub fn hello_with(token: Option<&str>) -> Vec<u8> {
+    frame(0, 0, Command::Hello, &[], |builder| {
+        let token = token.map(|token| builder.create_string(token));
+        schema::Hello::create(
+            builder,
+            &schema::HelloArgs { min_version: 1, max_version: 1, token, ..Default::default() },
+        )
+    })
 }
 
 pub fn ping() -> Vec<u8> {
@@ -78,8 +93,12 @@ impl Wire {
     }
 
     pub fn greeted(broker: &Broker) -> Self {
+        Self::logged_in(broker, broker.token.as_deref())
+    }
+
+    pub fn logged_in(broker: &Broker, token: Option<&str>) -> Self {
         let mut wire = Self::connect(broker);
-        wire.call(&hello(1, None), Command::Welcome);
+        wire.call(&hello_with(token), Command::Welcome);
         wire
     }
 

@@ -83,7 +83,7 @@ func TestEnforcedPoliciesAreReadBack(t *testing.T) {
 	equal(f, []bool{policies.EncryptionRequired, policies.SchemaValidationEnforced}, []bool{true, true})
 }
 
-func TestAPolicyIsEitherEnforcedOrRefused(t *testing.T) {
+func TestLimitsAndGrantsAreTaken(t *testing.T) {
 	f := setup(t)
 	namespace, namespaces, topics := *f.ownNamespace(), f.admin.Namespaces(), f.admin.Topics()
 	f.create(0)
@@ -94,9 +94,9 @@ func TestAPolicyIsEitherEnforcedOrRefused(t *testing.T) {
 		"topic producers": topics.SetMaxProducers(f.name(), 5),
 		"topic consumers": topics.SetMaxConsumers(f.name(), 5),
 	} {
-		f.check(f.status(err) == differs(412, 0), "setting %s gave %v", name, err)
+		f.check(err == nil, "setting %s gave %v", name, err)
 	}
 	permissions, err := namespaces.GetNamespacePermissions(namespace)
 	f.ok(err)
-	equal(f, len(permissions), differs(0, 1))
+	equal(f, len(permissions), 1)
 }

@@ -87,54 +87,62 @@ def test_policies_of_a_missing_namespace_or_topic_give_404(topic):
     assert refusal("POST", f"{rest_path(topic)}/deduplicationEnabled", True) == 404
 
 
-def check_unenforced(base, write, value):
-    name = write.split("?")[0].split("/")[0]
-    path = f"{base}/{name.replace('backlogQuota', 'backlogQuotaMap')}"
+def check_unenforced(path, value):
     unset = admin("GET", path)
     # For a few unset topic policies Pulsar gives 204, and clients take either.
-    assert unset.status in (200, 204)
-    assert unset.json == ({} if name in ("backlogQuota", "permissions") else None)
+    assert (unset.status in (200, 204), unset.json) == (True, None)
 
-    reply = admin("POST", f"{base}/{write}", value)
+    reply = admin("POST", path, value)
     assert reply.status == differs(geminga=412, pulsar=204), reply.body
     assert bool(reply.body and reply.json["reason"]) == differs(geminga=True, pulsar=False)
-    eventually(lambda: admin("GET", path).json == unset.json, differs(geminga=True, pulsar=False))
+    eventually(lambda: admin("GET", path).json is None, differs(geminga=True, pulsar=False))
 
 
 @pytest.mark.parametrize(
-    ("write", "value"),
-    by_name(
-        ("backlogQuota", QUOTA),
-        ("permissions/auditor", ["consume"]),
-        ("maxProducersPerTopic", 5),
-        ("maxConsumersPerTopic", 5),
-        ("dispatchRate", DISPATCH_RATE),
-        ("delayedDelivery", DELAYS),
-        ("inactiveTopicPolicies", INACTIVITY),
-    ),
+    ("name", "value"), by_name(("delayedDelivery", DELAYS), ("inactiveTopicPolicies", INACTIVITY))
 )
-def test_a_namespace_policy_is_either_enforced_or_refused(namespace, write, value):
-    check_unenforced(f"/namespaces/{namespace}", write, value)
-
-
-@pytest.mark.parametrize(
-    ("write", "value"),
-    by_name(
-        ("backlogQuota", QUOTA),
-        ("permissions/auditor", ["consume"]),
-        ("maxProducers", 5),
-        ("maxConsumers", 5),
-        ("maxUnackedMessagesOnConsumer", 5),
-        ("maxMessageSize", 1000),
-        ("publishRate", PUBLISH_RATE),
-        ("dispatchRate", DISPATCH_RATE),
-        ("delayedDelivery", DELAYS),
-        ("inactiveTopicPolicies", INACTIVITY),
-    ),
-)
-def test_a_topic_policy_is_either_enforced_or_refused(topic, write, value):
+def test_a_policy_is_either_enforced_or_refused(namespace, topic, name, value):
     ok("PUT", rest_path(topic))
-    check_unenforced(rest_path(topic), write, value)
+    check_unenforced(f"/namespaces/{namespace}/{name}", value)
+    check_unenforced(f"{rest_path(topic)}/{name}", value)
+
+
+@pytest.mark.parametrize(
+    ("name", "on_topic", "value"),
+    [
+        ("maxProducersPerTopic", "maxProducers", 5),
+        ("maxConsumersPerTopic", "maxConsumers", 5),
+        ("maxConsumersPerSubscription", "maxConsumersPerSubscription", 5),
+        ("maxSubscriptionsPerTopic", "maxSubscriptionsPerTopic", 5),
+        ("maxUnackedMessagesPerConsumer", "maxUnackedMessagesOnConsumer", 5),
+        ("maxUnackedMessagesPerSubscription", "maxUnackedMessagesOnSubscription", 5),
+        ("publishRate", "publishRate", PUBLISH_RATE),
+        ("dispatchRate", "dispatchRate", DISPATCH_RATE),
+        ("subscriptionDispatchRate", "subscriptionDispatchRate", DISPATCH_RATE),
+    ],
+)
+def test_a_limit_reads_back_as_it_was_set(namespace, topic, name, on_topic, value):
+    ok("PUT", rest_path(topic))
+    for path in [f"/namespaces/{namespace}/{name}", f"{rest_path(topic)}/{on_topic}"]:
+
+        def read(path=path):
+            found = admin("GET", path).json
+            return {key: found[key] for key in value} if isinstance(found, dict) else found
+
+        assert read() is None
+        ok("POST", path, value)
+        eventually(read, value)
+        ok("DELETE", path)
+        eventually(read, None)
+
+
+def test_a_quota_and_a_grant_read_back_as_they_were_set(namespace):
+    base = f"/namespaces/{namespace}"
+    assert (get(f"{base}/backlogQuotaMap"), get(f"{base}/permissions")) == ({}, {})
+    ok("POST", f"{base}/backlogQuota", QUOTA)
+    ok("POST", f"{base}/permissions/auditor", ["consume"])
+    assert get(f"{base}/backlogQuotaMap")["destination_storage"].items() >= QUOTA.items()
+    assert get(f"{base}/permissions") == {"auditor": ["consume"]}
 
 
 def test_dynamic_configuration_is_either_applied_or_refused():

@@ -2,6 +2,8 @@
 //! All tests are in this one binary, so that there is one link to wait for.
 
 mod acks;
+#[cfg(not(feature = "pulsar-only"))]
+mod geminga_security;
 mod harness;
 mod lookup;
 mod produce;

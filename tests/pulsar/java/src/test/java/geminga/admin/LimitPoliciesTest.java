@@ -19,8 +19,8 @@ import org.apache.pulsar.common.policies.data.PublishRate;
 import org.junit.jupiter.api.Test;
 import org.junit.jupiter.api.function.Executable;
 
-/** Policies that Pulsar stores and Geminga refuses, because it would not enforce them. */
-class UnenforcedPoliciesTest extends AdminSuite {
+/** Limits and grants, and the policies that Geminga refuses because it would not enforce them. */
+class LimitPoliciesTest extends AdminSuite {
   private static final BacklogQuota QUOTA =
       BacklogQuota.builder()
           .limitSize(1 << 20)
@@ -43,6 +43,14 @@ class UnenforcedPoliciesTest extends AdminSuite {
   private static Executable policy(Call write, Callable<Object> read) {
     return () -> {
       assertFalse(isSet(read.call()));
+      assertEquals(204, status(write));
+      awaitEquals(true, () -> isSet(read.call()));
+    };
+  }
+
+  private static Executable unenforced(Call write, Callable<Object> read) {
+    return () -> {
+      assertFalse(isSet(read.call()));
       assertOnlyPulsarTakes(write);
       // What was refused reads as unset.
       awaitEquals(differs(false, true), () -> isSet(read.call()));
@@ -54,7 +62,7 @@ class UnenforcedPoliciesTest extends AdminSuite {
   }
 
   @Test
-  void namespacePoliciesAreRefusedRatherThanIgnored() throws Exception {
+  void namespacePoliciesAreEnforcedOrRefused() throws Exception {
     String name = namespace();
     var all = namespaces;
     assertAll(
@@ -66,15 +74,15 @@ class UnenforcedPoliciesTest extends AdminSuite {
         policy(() -> all.setMaxConsumersPerTopic(name, 5), () -> all.getMaxConsumersPerTopic(name)),
         policy(() -> all.setPublishRate(name, PUBLISH_RATE), () -> all.getPublishRate(name)),
         policy(() -> all.setDispatchRate(name, DISPATCH_RATE), () -> all.getDispatchRate(name)),
-        policy(
+        unenforced(
             () -> all.setDelayedDeliveryMessages(name, DELAYS), () -> all.getDelayedDelivery(name)),
-        policy(
+        unenforced(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
             () -> all.getInactiveTopicPolicies(name)));
   }
 
   @Test
-  void topicPoliciesAreRefusedRatherThanIgnored() throws Exception {
+  void topicPoliciesAreEnforcedOrRefused() throws Exception {
     String name = topicIn(namespace());
     topics.createNonPartitionedTopic(name);
     var all = admin.topicPolicies();
@@ -87,22 +95,22 @@ class UnenforcedPoliciesTest extends AdminSuite {
         policy(
             () -> all.setMaxUnackedMessagesOnConsumer(name, 5),
             () -> all.getMaxUnackedMessagesOnConsumer(name)),
-        policy(() -> all.setMaxMessageSize(name, 1024), () -> all.getMaxMessageSize(name)),
+        unenforced(() -> all.setMaxMessageSize(name, 1024), () -> all.getMaxMessageSize(name)),
         policy(() -> all.setPublishRate(name, PUBLISH_RATE), () -> all.getPublishRate(name)),
         policy(() -> all.setDispatchRate(name, DISPATCH_RATE), () -> all.getDispatchRate(name)),
-        policy(
+        unenforced(
             () -> all.setDelayedDeliveryPolicy(name, DELAYS),
             () -> all.getDelayedDeliveryPolicy(name)),
-        policy(
+        unenforced(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
             () -> all.getInactiveTopicPolicies(name)));
   }
 
   @Test
-  void newNamespaceCannotBringOneAlong() {
+  void newNamespaceCannotBringAnUnenforcedOneAlong() {
     var policies = new Policies();
     policies.replication_clusters = Set.of("standalone");
-    policies.max_producers_per_topic = 5;
+    policies.delayed_delivery_policies = DELAYS;
     assertOnlyPulsarTakes(() -> namespaces.createNamespace("public/" + unique(), policies));
   }
 

@@ -1,0 +1,129 @@
+//! How much a subscription or a fetch may deliver now: by its rates, its unacked messages and its turn.
+//!
+//! Other cores draw on the same totals and cannot wake this one, so whoever must wait asks again soon.
+
+use super::Partition;
+use super::dispatch::Dispatcher;
+use crate::model::Now;
+use crate::model::limits::{Gauge, Limit, Meter};
+
+/// The most that one task, or one call of [`Broker::dispatch`], delivers while tenants compete for the core.
+pub const TURN_BYTES: u64 = 256 << 10;
+const SCATTER_MS: u64 = 20;
+const MAX_DOUBLINGS: u32 = 4;
+const LONGEST_WAIT_MS: u64 = 1000;
+/// A run takes at most this part of a total of unacked messages, since other cores see the same room.
+const UNACKED_PARTS: u64 = 32;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    pub messages: u64,
+    pub size_bytes: u64,
+    /// If there is none, no sooner than this will there be.
+    until_ms: u64,
+}
+
+impl Allowance {
+    pub fn is_spent(self) -> bool {
+        self.messages == 0 || self.size_bytes == 0
+    }
+
+    /// A whole entry may be more than there was. The rates are then in debt.
+    pub fn spend(&mut self, messages: u64, size_bytes: usize) {
+        self.messages = self.messages.saturating_sub(messages);
+        self.size_bytes = self.size_bytes.saturating_sub(size_bytes as u64);
+    }
+
+    /// How many messages it covers, of a batch of so many and so large.
+    pub fn most_of(self, count: u32, size_bytes: usize) -> u64 {
+        match self.size_bytes {
+            enough if enough >= size_bytes as u64 => self.messages,
+            some => self.messages.min((some * u64::from(count) / size_bytes as u64).max(1)),
+        }
+    }
+
+    fn within(mut self, meter: &Meter, now: Now) -> Self {
+        let available = meter.available(now.steady_ms);
+        self.until_ms = self.until_ms.max(available.err().unwrap_or(0));
+        let part = if meter.counts_bytes() { &mut self.size_bytes } else { &mut self.messages };
+        *part = available.unwrap_or(0).min(*part);
+        self
+    }
+
+    /// `dispatcher` is absent for a fetch.
+    pub fn of(
+        partition: &Partition,
+        dispatcher: Option<&Dispatcher>,
+        is_contended: bool,
+        now: Now,
+    ) -> Self {
+        let size_bytes = if is_contended { TURN_BYTES } else { u64::MAX };
+        let whole = Self { messages: u64::MAX, size_bytes, until_ms: 0 };
+        let mut allowance =
+            meters(partition, dispatcher).fold(whole, |so_far, meter| so_far.within(meter, now));
+        if let Some(dispatcher) = dispatcher.filter(|dispatcher| dispatcher.takes_acks()) {
+            let budgets = partition.tally.budgets();
+            let total = budgets.room(Gauge::Unacked).map(|(room, budget)| {
+                room.min(budget.most(Limit::Unacked).unwrap_or(0) / UNACKED_PARTS + 1)
+            });
+            let own = budgets
+                .policy(Limit::SubscriptionUnacked)
+                .filter(|_| !dispatcher.kind().allows_cumulative_acks())
+                .and_then(|(bound, _)| Some(bound.amount?.saturating_sub(dispatcher.unacked())));
+            allowance.messages = total.into_iter().chain(own).fold(allowance.messages, u64::min);
+        }
+        allowance
+    }
+}
+
+fn meters<'a>(
+    partition: &'a Partition,
+    dispatcher: Option<&'a Dispatcher>,
+) -> impl Iterator<Item = &'a Meter> {
+    partition.dispatch_meters.iter().chain(dispatcher.into_iter().flat_map(|one| &one.meters))
+}
+
+/// Charges the rates for what has been delivered.
+pub fn pay(
+    partition: &Partition,
+    dispatcher: Option<&Dispatcher>,
+    core: usize,
+    sent: (u64, u64),
+    now: Now,
+) {
+    for meter in meters(partition, dispatcher).filter(|_| sent.0 > 0) {
+        meter.pay(core, sent.0, sent.1, now.steady_ms);
+    }
+}
+
+/// When a task that has no allowance asks again.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retry {
+    at_ms: u64,
+    /// How often it has asked in vain since it last delivered.
+    misses: u32,
+}
+
+impl Retry {
+    pub fn is_waiting(self) -> bool {
+        self.misses > 0
+    }
+
+    pub fn succeed(&mut self) {
+        self.misses = 0;
+    }
+
+    /// Returns the time for a new timer, unless one is set. Times are scattered, so that those who wait for the
+    /// same total get it about equally often, and more widely after each miss, so that many cost little.
+    pub fn miss(&mut self, allowance: Allowance, seed: u64, now: Now) -> Option<u64> {
+        let Now { steady_ms: now_ms, .. } = now;
+        if self.at_ms > now_ms {
+            return None;
+        }
+        let scatter_ms =
+            fastrand::Rng::with_seed(seed ^ now_ms << 32).u64(..SCATTER_MS << self.misses);
+        self.at_ms = allowance.until_ms.clamp(now_ms + 1, now_ms + LONGEST_WAIT_MS) + scatter_ms;
+        self.misses = (self.misses + 1).min(MAX_DOUBLINGS);
+        Some(self.at_ms)
+    }
+}

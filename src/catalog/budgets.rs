@@ -1,0 +1,124 @@
+//! The limits at each level: changing them, and finding those that a topic is under.
+
+use std::sync::{Arc, PoisonError};
+
+use super::snapshot::{PartitionRecord, Placement, Snapshot};
+use crate::model::limits::{Bound, Budget, Budgets, Chain, Gauge, Level, Limit, Limits, Meter};
+use crate::model::{NamespaceName, Refusal, TopicName};
+
+pub const LIMITS_KEY: &str = "limits";
+
+/// `None` unsets one.
+pub type LimitChanges = Vec<(Limit, Option<Bound>)>;
+
+pub fn change_limits(
+    limits: &mut Limits,
+    level: &Level,
+    changes: LimitChanges,
+) -> Result<(), Refusal> {
+    let refused = |problem: String| Refusal::bad_setting(problem);
+    for (limit, bound) in changes {
+        let limit = limit.at(level).map_err(refused)?;
+        bound.map_or(Ok(()), |bound| limit.check(bound)).map_err(refused)?;
+        // A total cannot lift a wider level's, so without an amount it is as good as unset.
+        match bound.filter(|bound| bound.amount.is_some() || !limit.is_total()) {
+            Some(bound) => limits.insert(limit, bound),
+            None => limits.remove(&limit),
+        };
+    }
+    Ok(())
+}
+
+impl Snapshot {
+    fn chain_from(
+        &self,
+        tenant: Option<&str>,
+        namespace: Option<&NamespaceName>,
+        topic: Option<&TopicName>,
+    ) -> Chain<'_> {
+        [
+            topic.and_then(|name| self.topics.get(name)?.budget.as_ref()),
+            namespace.and_then(|name| self.namespaces.get(name)?.budget.as_ref()),
+            tenant.and_then(|name| self.tenants.get(name)?.budget.as_ref()),
+            Some(&self.budget),
+        ]
+    }
+
+    /// `topic` is not the name of one of its partitions.
+    pub fn chain(&self, topic: &TopicName) -> Chain<'_> {
+        self.chain_from(Some(topic.namespace().tenant()), Some(topic.namespace()), Some(topic))
+    }
+
+    /// The level's budget, and those of the wider ones.
+    pub fn chain_at(&self, level: &Level) -> Chain<'_> {
+        let topic = if let Level::Topic(name) = level { Some(name) } else { None };
+        self.chain_from(level.tenant(), level.namespace(), topic)
+    }
+
+    pub fn partitions_under(&self, level: &Level) -> Vec<Placement> {
+        let topics: Vec<_> = match level {
+            Level::Broker => self.topics.values().collect(),
+            Level::Tenant(tenant) => self
+                .namespaces(tenant)
+                .flat_map(|name| self.topics(name))
+                .map(|(_, topic)| topic)
+                .collect(),
+            Level::Namespace(name) => self.topics(name).map(|(_, topic)| topic).collect(),
+            Level::Topic(name) => self.topics.get(name).into_iter().collect(),
+        };
+        topics.into_iter().flat_map(|topic| topic.partitions()).collect()
+    }
+
+    /// What a send to the partition must pay, the narrowest first.
+    pub fn publish_meters(&self, partition: &PartitionRecord) -> Vec<Meter> {
+        let budgets = Budgets::of(self.chain(&partition.topic));
+        let mut own = partition.publish_meters.lock().unwrap_or_else(PoisonError::into_inner);
+        *own = budgets
+            .own_meters([Limit::PartitionPublishRate, Limit::PartitionPublishByteRate], &own)
+            .into();
+        let totals = budgets.total_meters([Limit::PublishRate, Limit::PublishByteRate]);
+        own.iter().cloned().chain(totals).collect()
+    }
+
+    /// How much of a total is in use, unless it is a rate.
+    pub fn used(&self, budget: &Budget, limit: Limit) -> Option<u64> {
+        if limit == Limit::Topics {
+            return Some(self.partition_counts.get(&budget.account.id).copied().unwrap_or(0));
+        }
+        let gauge = Gauge::ALL.into_iter().find(|gauge| gauge.limit() == limit)?;
+        Some(budget.account.used(gauge))
+    }
+
+    pub(super) fn check_room_for_partitions(
+        &self,
+        topic: &TopicName,
+        added: u32,
+    ) -> Result<(), Refusal> {
+        for budget in self.chain(topic).into_iter().flatten().map(Arc::as_ref) {
+            let has = self.used(budget, Limit::Topics).unwrap_or(0);
+            if budget.most(Limit::Topics).is_some_and(|most| has + u64::from(added) > most) {
+                let level = &budget.level;
+                return Err(match added {
+                    1 => budget.refusal(Limit::Topics, level),
+                    _ => budget.refusal(
+                        Limit::Topics,
+                        format_args!(
+                            "{added} more partitions count as topics, and with some of them {level}"
+                        ),
+                    ),
+                });
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn count_partitions(&mut self, namespace: &NamespaceName, change: i64) {
+        let chain = self.chain_from(Some(namespace.tenant()), Some(namespace), None);
+        for id in chain.map(|budget| Some(budget?.account.id)).into_iter().flatten() {
+            match self.partition_counts.get(&id).unwrap_or(&0).saturating_add_signed(change) {
+                0 => _ = self.partition_counts.remove_mut(&id),
+                count => self.partition_counts.insert_mut(id, count),
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! Who may do what. Every protocol and the admin API ask here, and nothing is allowed unless it is granted.
+//!
+//! A refusal repeats only what the client has said, so it reads the same whether or not the name exists.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::snapshot::{PartitionRecord, Snapshot};
+use crate::model::auth::Principal;
+use crate::model::error::quoted;
+use crate::model::name::check_label;
+use crate::model::{ErrorCode, NamespaceName, PartitionId, Refusal, TopicName};
+
+/// Of one namespace or topic.
+const MAX_GRANTS: usize = 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Use {
+    /// Look up, list, and read statistics and schemas. Either grant allows it.
+    See,
+    Produce,
+    Consume,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Right<'a> {
+    /// Anything about the broker as a whole, or about what a tenant is allowed.
+    Operate,
+    /// Anything inside the tenant.
+    Administer(&'a str),
+    Namespace(&'a NamespaceName, Use),
+    Topic(&'a TopicName, Use),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub produce: bool,
+    pub consume: bool,
+}
+
+/// By role.
+pub type Grants = BTreeMap<String, Grant>;
+
+impl Grant {
+    pub fn of<'a>(actions: impl IntoIterator<Item = &'a str>) -> Result<Self, String> {
+        actions.into_iter().try_fold(Self::default(), |grant, action| match action {
+            "produce" => Ok(Self { produce: true, ..grant }),
+            "consume" => Ok(Self { consume: true, ..grant }),
+            other => {
+                Err(format!("{} cannot be granted; there are produce and consume", quoted(other)))
+            }
+        })
+    }
+
+    pub fn actions(self) -> Vec<&'static str> {
+        [self.produce.then_some("produce"), self.consume.then_some("consume")]
+            .into_iter()
+            .flatten()
+            .collect()
+    }
+
+    fn allows(self, wanted: Use) -> bool {
+        match wanted {
+            Use::See => self.produce || self.consume,
+            Use::Produce => self.produce,
+            Use::Consume => self.consume,
+        }
+    }
+}
+
+/// One that allows nothing is taken away.
+pub fn set_grant(grants: &mut Grants, role: String, grant: Grant) -> Result<(), Refusal> {
+    check_label("role", &role)?;
+    if grant == Grant::default() {
+        grants.remove(&role);
+    } else if grants.len() < MAX_GRANTS || grants.contains_key(&role) {
+        grants.insert(role, grant);
+    } else {
+        let message =
+            format!("a namespace or a topic may have grants for {MAX_GRANTS} roles; revoke some");
+        return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+    }
+    Ok(())
+}
+
+impl fmt::Display for Use {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::See => "see",
+            Self::Produce => "produce to",
+            Self::Consume => "consume from",
+        })
+    }
+}
+
+const ASK_FOR_GRANT: &str = "an admin of its tenant can grant that";
+
+fn forbidden(who: &Principal, rest: fmt::Arguments<'_>) -> Refusal {
+    Refusal::new(ErrorCode::Forbidden, format!("role {} {rest}", quoted(&who.role)))
+}
+
+impl Right<'_> {
+    fn refusal(self, who: &Principal) -> Refusal {
+        match self {
+            Self::Operate => forbidden(who, format_args!("may not do that; it needs a super-user")),
+            Self::Administer(tenant) => forbidden(
+                who,
+                format_args!(
+                    "is no admin of a tenant {}; a super-user can make it one",
+                    quoted(tenant)
+                ),
+            ),
+            Self::Namespace(name, wanted) => {
+                forbidden(who, format_args!("may not {wanted} {name}; {ASK_FOR_GRANT}"))
+            }
+            Self::Topic(name, wanted) => {
+                forbidden(who, format_args!("may not {wanted} {name}; {ASK_FOR_GRANT}"))
+            }
+        }
+    }
+}
+
+impl Snapshot {
+    pub fn authorize(&self, who: &Principal, right: Right<'_>) -> Result<(), Refusal> {
+        let name = match right {
+            _ if who.is_super => return Ok(()),
+            Right::Operate => return Err(right.refusal(who)),
+            Right::Administer(tenant) => tenant,
+            Right::Namespace(name, _) => name.tenant(),
+            Right::Topic(name, _) => name.namespace().tenant(),
+        };
+        let tenant = self.tenants.get(name);
+        let tenant = tenant
+            .filter(|tenant| tenant.admin_roles.contains(&who.role) || self.is_granted(who, right))
+            .ok_or_else(|| right.refusal(who))?;
+        let domains = &tenant.allowed_domains;
+        if domains.is_empty() || domains.iter().any(|domain| who.is_of(domain)) {
+            return Ok(());
+        }
+        Err(forbidden(
+            who,
+            format_args!(
+                "is not of a domain that tenant {name} allows; it needs a token with such a domain claim, a subject of the form name@domain, or a certificate with such a DNS name"
+            ),
+        ))
+    }
+
+    fn is_granted(&self, who: &Principal, right: Right<'_>) -> bool {
+        let allows = |grants: &Grants, wanted| {
+            grants.get(&who.role).is_some_and(|grant| grant.allows(wanted))
+        };
+        match right {
+            Right::Operate | Right::Administer(_) => false,
+            Right::Namespace(name, wanted) => {
+                self.namespaces.get(name).is_some_and(|found| allows(&found.grants, wanted))
+            }
+            Right::Topic(name, wanted) => {
+                self.is_granted(who, Right::Namespace(name.namespace(), wanted))
+                    || self
+                        .topics
+                        .get(&name.whole())
+                        .is_some_and(|found| allows(&found.grants, wanted))
+            }
+        }
+    }
+
+    /// What every client's request about a topic must pass: its role may, and this cluster serves the namespace.
+    pub fn admit(&self, who: &Principal, topic: &TopicName, wanted: Use) -> Result<(), Refusal> {
+        self.authorize(who, Right::Topic(topic, wanted))?;
+        self.check_served(topic.namespace())
+    }
+
+    /// The same, by a partition's id, which anybody can guess.
+    pub fn admit_to(
+        &self,
+        who: &Principal,
+        id: PartitionId,
+        wanted: Use,
+    ) -> Result<&PartitionRecord, Refusal> {
+        let may_see = |found: &&PartitionRecord| {
+            self.authorize(who, Right::Topic(&found.topic, Use::See)).is_ok()
+        };
+        match self.partition(id).filter(may_see) {
+            Some(found) => self.admit(who, &found.topic, wanted).map(|()| found),
+            None if who.is_super => Err(crate::broker::unknown_partition(id)),
+            None => Err(forbidden(
+                who,
+                format_args!(
+                    "may not {wanted} partition {id}, or its topic has been deleted; {ASK_FOR_GRANT}"
+                ),
+            )),
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Clusters, tenants and namespaces: their records, and the rules that tie them together.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::change::put;
+use super::permissions::Grants;
+use super::snapshot::Snapshot;
+use super::store::Writes;
+use crate::model::error::quoted;
+use crate::model::limits::{Budget, Limits};
+use crate::model::name::{check_identifier, check_label};
+use crate::model::policy::Policies;
+use crate::model::{ErrorCode, NamespaceName, Refusal};
+
+const MAX_CLUSTERS: usize = 1000;
+/// Of one tenant.
+const MAX_NAMESPACES: usize = 10_000;
+
+/// Where another cluster, or this one, can be reached. These are Pulsar's four kinds of URL.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cluster {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_url_tls: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker_service_url: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub broker_service_url_tls: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Tenant {
+    pub admin_roles: Vec<String>,
+    /// With none it may use any.
+    pub allowed_clusters: Vec<String>,
+    /// With none, any role may be given a grant.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowed_domains: Vec<String>,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+    #[serde(skip)]
+    pub budget: Option<Arc<Budget>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Namespace {
+    #[serde(flatten)]
+    pub policies: Policies,
+    /// Those that serve it. With none, whichever cluster has this catalog does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub clusters: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pool: Option<String>,
+    #[serde(default, skip_serializing_if = "Grants::is_empty")]
+    pub grants: Grants,
+    #[serde(default, skip_serializing_if = "Limits::is_empty")]
+    pub limits: Limits,
+    #[serde(skip)]
+    pub budget: Option<Arc<Budget>>,
+}
+
+impl Tenant {
+    fn allows(&self, cluster: &String) -> bool {
+        self.allowed_clusters.is_empty() || self.allowed_clusters.contains(cluster)
+    }
+}
+
+fn check_domain(domain: &str) -> Result<(), Refusal> {
+    let is_label = |label: &str| {
+        !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+    };
+    if domain.len() <= 253 && domain.split('.').all(is_label) {
+        return Ok(());
+    }
+    let message =
+        format!("{} is not a domain; write one like example.com, with no wildcard", quoted(domain));
+    Err(Refusal::new(ErrorCode::InvalidName, message))
+}
+
+impl Snapshot {
+    /// Those that have been registered, and this one.
+    pub fn clusters(&self) -> std::collections::BTreeSet<&String> {
+        self.clusters.keys().chain([&self.here]).collect()
+    }
+
+    pub fn cluster(&self, name: &str) -> Result<&Cluster, Refusal> {
+        self.clusters.get(name).ok_or_else(|| {
+            let shown = if check_identifier("cluster", name).is_ok() { name } else { "NAME" };
+            Refusal::not_found(format!(
+                "cluster {} does not exist; register it with `geminga clusters create {shown}`, or name this one, {}",
+                quoted(name),
+                self.here
+            ))
+        })
+    }
+
+    /// For a name that is given as a setting.
+    fn check_cluster(&self, name: &String) -> Result<(), Refusal> {
+        match self.cluster(name) {
+            Err(missing) if *name != self.here => Err(Refusal::bad_setting(missing.message)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn clusters_of<'a>(&'a self, namespace: &'a Namespace) -> &'a [String] {
+        if namespace.clusters.is_empty() {
+            std::slice::from_ref(&self.here)
+        } else {
+            &namespace.clusters
+        }
+    }
+
+    /// Refuses the traffic of a namespace that other clusters serve.
+    pub fn check_served(&self, name: &NamespaceName) -> Result<(), Refusal> {
+        match self.namespaces.get(name).map(|found| self.clusters_of(found)) {
+            Some(clusters) if !clusters.contains(&self.here) => Err(Refusal::not_allowed(format!(
+                "namespace {name} is served by cluster {}, and this is {}; connect to that one, or change its --replication-clusters",
+                clusters.join(", "),
+                self.here
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn plan_cluster(&self, name: &str, cluster: &Cluster) -> Result<Writes, Refusal> {
+        check_identifier("cluster", name)?;
+        if self.cluster(name).is_err() && self.clusters.size() >= MAX_CLUSTERS {
+            let message =
+                format!("the broker knows its limit of {MAX_CLUSTERS} clusters; delete some");
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        }
+        Ok(vec![put(format!("clusters/{name}"), cluster)])
+    }
+
+    pub(super) fn plan_delete_cluster(&self, name: &String) -> Result<Writes, Refusal> {
+        self.cluster(name)?;
+        let tenants = self.tenants.iter().filter(|(_, one)| one.allowed_clusters.contains(name));
+        let namespaces = self.namespaces.iter().filter(|(_, one)| one.clusters.contains(name));
+        let mut users = tenants
+            .map(|(tenant, _)| format!("tenant {tenant}"))
+            .chain(namespaces.map(|(namespace, _)| format!("namespace {namespace}")));
+        match users.next() {
+            Some(user) => Err(Refusal::new(
+                ErrorCode::InUse,
+                format!("{user} lists cluster {name}; take it off first"),
+            )),
+            None => Ok(vec![(format!("clusters/{name}"), None)]),
+        }
+    }
+
+    pub(super) fn plan_tenant(&self, name: &str, tenant: &Tenant) -> Result<Writes, Refusal> {
+        check_identifier("tenant", name)?;
+        tenant.admin_roles.iter().try_for_each(|role| check_label("role", role))?;
+        tenant.allowed_domains.iter().try_for_each(|domain| check_domain(domain))?;
+        let before = self.tenants.get(name).map(|found| &found.allowed_clusters);
+        if before != Some(&tenant.allowed_clusters) {
+            tenant.allowed_clusters.iter().try_for_each(|cluster| self.check_cluster(cluster))?;
+            for (namespace, found) in self.namespaces.iter().filter(|(one, _)| one.tenant() == name)
+            {
+                if let Some(cluster) =
+                    self.clusters_of(found).iter().find(|one| !tenant.allows(one))
+                {
+                    let message = format!(
+                        "{namespace} is on cluster {cluster}, so its tenant must allow that"
+                    );
+                    return Err(Refusal::new(ErrorCode::InUse, message));
+                }
+            }
+        }
+        Ok(vec![put(format!("tenants/{name}"), tenant)])
+    }
+
+    /// For one that is new, or whose clusters have changed.
+    pub fn check_namespace(
+        &self,
+        name: &NamespaceName,
+        namespace: &Namespace,
+    ) -> Result<(), Refusal> {
+        let (tenant, clusters) = (self.tenant(name.tenant())?, self.clusters_of(namespace));
+        clusters.iter().try_for_each(|cluster| self.check_cluster(cluster))?;
+        let refused = |message| Err(Refusal::bad_setting(message));
+        if clusters.iter().any(|cluster| *cluster != clusters[0]) {
+            return refused(
+                "replication between clusters is not supported yet; name one cluster".into(),
+            );
+        }
+        if let Some(cluster) = clusters.iter().find(|cluster| !tenant.allows(cluster)) {
+            return refused(format!(
+                "tenant {0} is not allowed on cluster {cluster}; add it with `geminga tenants update {0} --allowed-clusters`",
+                name.tenant()
+            ));
+        }
+        if !self.namespaces.contains_key(name)
+            && self.namespaces(name.tenant()).count() >= MAX_NAMESPACES
+        {
+            let message = format!(
+                "tenant {} has its limit of {MAX_NAMESPACES} namespaces; delete some",
+                name.tenant()
+            );
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        }
+        Ok(())
+    }
+}

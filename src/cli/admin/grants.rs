@@ -1,0 +1,83 @@
+//! `grant`, `revoke` and `permissions`, for namespaces and topics alike.
+
+use std::fmt::Display;
+
+use clap::Args;
+use serde_json::{Value, json};
+use ureq::http::Method;
+
+use super::Report;
+use super::http::{Api, segment};
+use crate::cli::Failure;
+use crate::cli::output::table;
+use crate::model::Refusal;
+use crate::model::name::check_label;
+
+fn role_name(text: &str) -> Result<String, Refusal> {
+    check_label("role", text).map(|()| text.into())
+}
+
+#[derive(Args)]
+pub struct Role {
+    /// A token's subject, a user, or a certificate's common name
+    #[arg(long, value_parser = role_name)]
+    role: String,
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Grant {
+    #[command(flatten)]
+    role: Role,
+    /// They take the place of what it had here
+    #[arg(long, required = true, value_delimiter = ',', value_parser = ["produce", "consume"])]
+    actions: Vec<String>,
+}
+
+impl Role {
+    fn path(&self, on: &str) -> String {
+        format!("{on}/permissions/{}", segment(&self.role))
+    }
+
+    pub(super) fn revoke(
+        &self,
+        api: &Api,
+        path: &str,
+        name: impl Display,
+    ) -> Result<Report, Failure> {
+        let had = !api.get(&format!("{path}/permissions"))?[&self.role].is_null();
+        api.call(Method::DELETE, &self.path(path), &Value::Null)?;
+        let text = if had {
+            format!("revoked the grant of {} on {name}", self.role)
+        } else {
+            format!("{} had no grant on {name}", self.role)
+        };
+        Ok(Report { text, json: json!({ "revoked": had }) })
+    }
+}
+
+impl Grant {
+    pub(super) fn give(
+        &self,
+        api: &Api,
+        path: &str,
+        name: impl Display,
+    ) -> Result<Report, Failure> {
+        api.call(Method::POST, &self.role.path(path), &json!(self.actions))?;
+        api.note_if_open(true);
+        let text =
+            format!("granted {} on {name} to {}", self.actions.join(" and "), self.role.role);
+        Ok(Report { text, json: json!({ "granted": self.actions, "role": self.role.role }) })
+    }
+}
+
+pub(super) fn list(api: &Api, path: &str) -> Result<Report, Failure> {
+    let json = api.get(&format!("{path}/permissions"))?;
+    let mut rows = vec![vec!["ROLE".to_owned(), "MAY".to_owned()]];
+    for (role, actions) in json.as_object().into_iter().flatten() {
+        let actions: Vec<_> =
+            actions.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+        rows.push(vec![role.clone(), actions.join(", ")]);
+    }
+    Ok(Report { text: if rows.len() > 1 { table(&rows) } else { String::new() }, json })
+}

@@ -1,0 +1,78 @@
+//! The settings that say where the broker listens and whom it lets in. One that would do nothing is refused.
+
+use std::net::IpAddr;
+
+use super::{DEFAULT_PORT, Sources, values};
+use crate::control::{Ports, Security};
+
+pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
+    let security = Security {
+        secret_keys: setting!(sources, auth_secret_key, None).unwrap_or_default(),
+        public_keys: setting!(sources, auth_public_key, None).unwrap_or_default(),
+        audience: setting!(sources, auth_audience, None),
+        password_file: setting!(sources, auth_password_file, None),
+        anonymous_role: setting!(sources, anonymous_role, None),
+        super_users: setting!(sources, super_users, None).unwrap_or_default(),
+        tls: setting!(sources, tls_cert, None).zip(setting!(sources, tls_key, None)),
+        client_ca: setting!(sources, tls_client_ca, None),
+    };
+    let tls_keys = [
+        "tls_cert",
+        "tls_key",
+        "tls_client_ca",
+        "tls_port",
+        "pulsar_tls_port",
+        "https_port",
+        "pulsar_tls_advertise",
+    ];
+    for (keys, is_met, needs) in [
+        (&tls_keys[..], security.tls.is_some(), "both tls_cert and tls_key"),
+        (&["auth_audience"], security.takes_tokens(), "auth_secret_key or auth_public_key"),
+        (
+            &["super_users", "anonymous_role"],
+            security.authenticates(),
+            "authentication, by auth_secret_key, auth_public_key, auth_password_file or tls_client_ca",
+        ),
+    ] {
+        if !is_met && keys.iter().any(|key| sources.find(key, None).is_some()) {
+            return Err(sources.blame(keys, None, format!("this needs {needs}")));
+        }
+    }
+    Ok(security)
+}
+
+pub fn load_bind(sources: &Sources<'_>, security: &Security) -> Result<IpAddr, String> {
+    let bind = setting!(sources, bind, None).unwrap_or([127, 0, 0, 1].into());
+    let is_open_to_all = !security.authenticates()
+        || security.anonymous_role.as_ref().is_some_and(|role| security.super_users.contains(role));
+    if is_open_to_all
+        && !bind.to_canonical().is_loopback()
+        && setting!(sources, allow_unauthenticated, None) != Some(true)
+    {
+        let problem = format!(
+            "whoever can reach {bind} could read, write and delete every topic; turn authentication on with --auth-secret-key, or say --allow-unauthenticated"
+        );
+        return Err(sources.blame(&["bind"], None, problem));
+    }
+    Ok(bind.to_canonical())
+}
+
+pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, String> {
+    let with_tls = |port| security.tls.as_ref().map(|_| port);
+    let ports = Ports {
+        native: setting!(sources, port, None).unwrap_or(Some(DEFAULT_PORT)),
+        native_tls: setting!(sources, tls_port, None).unwrap_or(with_tls(6641)),
+        pulsar: setting!(sources, pulsar_port, None).unwrap_or(Some(6650)),
+        pulsar_tls: setting!(sources, pulsar_tls_port, None).unwrap_or(with_tls(6651)),
+        http: setting!(sources, http_port, None).unwrap_or(Some(8080)),
+        https: setting!(sources, https_port, None).unwrap_or(with_tls(8443)),
+    };
+    if ports.http.or(ports.https).is_none() {
+        return Err(sources.blame(
+            &["http_port"],
+            None,
+            "the admin API needs http_port or https_port".into(),
+        ));
+    }
+    Ok(ports)
+}

@@ -1,0 +1,80 @@
+//! How a client proves who it is, and checks whom it has reached.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustls::ClientConfig;
+use rustls::pki_types::{CertificateDer, ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::Error;
+use crate::model::ErrorCode;
+use crate::model::auth::{Credentials, pem};
+
+#[derive(Clone, Default)]
+pub struct Security {
+    /// It is asked for each connection.
+    pub credentials: Option<Arc<dyn Fn() -> std::io::Result<Credentials> + Send + Sync>>,
+    /// All as PEM.
+    pub ca: Option<Vec<u8>>,
+    pub identity: Option<(Vec<u8>, Vec<u8>)>,
+}
+
+impl fmt::Debug for Security {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Security").finish_non_exhaustive()
+    }
+}
+
+/// Those in `ca`, or else the system's.
+pub fn authorities(ca: Option<&[u8]>) -> Result<Vec<CertificateDer<'static>>, String> {
+    match ca {
+        Some(ca) => pem::certificates(ca)
+            .map_err(|problem| format!("the authority cannot be used: {problem}")),
+        None => Ok(rustls_native_certs::load_native_certs().certs),
+    }
+}
+
+impl Security {
+    pub fn credentials(&self) -> Result<Credentials, Error> {
+        let given = self.credentials.as_ref().map(|supply| supply()).transpose();
+        given.map(Option::unwrap_or_default).map_err(|error| {
+            Error::new(ErrorCode::Unauthenticated, format!("cannot get a token: {error}"))
+        })
+    }
+
+    pub fn connector(&self) -> Result<TlsConnector, String> {
+        let builder = ClientConfig::builder_with_provider(pem::provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .with_root_certificates(pem::roots(authorities(self.ca.as_deref())?)?);
+        let config = match &self.identity {
+            None => Ok(builder.with_no_client_auth()),
+            Some((chain, key)) => {
+                pem::identity(chain, key).map(|pair| builder.with_client_cert_resolver(pair))
+            }
+        };
+        config
+            .map(|config| Arc::new(config).into())
+            .map_err(|problem| format!("the client's certificate or key cannot be used: {problem}"))
+    }
+}
+
+/// `address` is `HOST:PORT`, and the broker's certificate must be for that host.
+pub async fn secure(
+    connector: &TlsConnector,
+    address: &str,
+    socket: TcpStream,
+) -> std::io::Result<TlsStream<TcpStream>> {
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    connector
+        .connect(ServerName::try_from(host.to_owned()).map_err(std::io::Error::other)?, socket)
+        .await
+}
+
+/// Trying again does not mend it.
+pub fn tls_fault(error: &std::io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}

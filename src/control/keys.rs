@@ -1,0 +1,185 @@
+//! The files of keys, passwords and certificates: reading them, and reading them again when they change.
+
+use std::convert::Infallible;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::ServerConfig;
+use rustls::server::WebPkiClientVerifier;
+use tokio::sync::watch;
+
+use super::Admin;
+use crate::model::auth::token::Key;
+use crate::model::auth::{Authenticator, Authorities, Passwords, pem};
+
+const MAX_FILE_BYTES: u64 = 16 << 20;
+/// A change counts once two looks agree on it, so that a file which is being written is not taken.
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, Default)]
+pub struct Security {
+    /// Each is a file, or a directory of them.
+    pub secret_keys: Vec<PathBuf>,
+    pub public_keys: Vec<PathBuf>,
+    pub audience: Option<String>,
+    pub password_file: Option<PathBuf>,
+    pub anonymous_role: Option<String>,
+    pub super_users: Vec<String>,
+    /// A certificate chain, and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    pub client_ca: Option<PathBuf>,
+}
+
+pub fn read_file<T>(
+    path: &Path,
+    parse: impl FnOnce(&[u8]) -> Result<T, String>,
+) -> Result<T, String> {
+    let mut bytes = Vec::new();
+    match File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
+        Err(error) => Err(format!("cannot read {}: {error}", path.display())),
+        Ok(size) if size as u64 > MAX_FILE_BYTES => {
+            Err(format!("{} is too large to be keys or passwords", path.display()))
+        }
+        Ok(_) => parse(&bytes).map_err(|problem| format!("{}: {problem}", path.display())),
+    }
+}
+
+/// `check` says what is wrong with the file, if anything is.
+pub fn read_pem<T>(path: &Path, check: fn(&[u8]) -> Result<T, String>) -> Result<Vec<u8>, String> {
+    read_file(path, |bytes| check(bytes).and_then(|_| Ok(pem::text(bytes)?.into())))
+}
+
+/// A chain and its key as PEM, if they belong together.
+pub fn read_identity(chain_path: &Path, key_path: &Path) -> Result<(Vec<u8>, Vec<u8>), String> {
+    let (chain, key) =
+        (read_pem(chain_path, pem::certificates)?, read_pem(key_path, pem::private_key)?);
+    pem::identity(&chain, &key).map_err(|problem| {
+        format!(
+            "{} cannot be used with the key in {}: {problem}",
+            chain_path.display(),
+            key_path.display()
+        )
+    })?;
+    Ok((chain, key))
+}
+
+/// Hidden files are passed over, as editors and Kubernetes' mounts have them.
+fn files_at(paths: &[PathBuf]) -> Result<Vec<PathBuf>, String> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        let entries = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries =
+            entries.map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let shown =
+            entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+        files.extend(shown.map(fs::DirEntry::path).filter(|path| path.is_file()));
+    }
+    files.sort();
+    Ok(files)
+}
+
+impl Security {
+    pub fn takes_tokens(&self) -> bool {
+        !(self.secret_keys.is_empty() && self.public_keys.is_empty())
+    }
+
+    pub fn authenticates(&self) -> bool {
+        self.takes_tokens() || self.password_file.is_some() || self.client_ca.is_some()
+    }
+
+    pub fn load_authenticator(&self) -> Result<Authenticator, String> {
+        let mut keys = Vec::new();
+        for path in files_at(&self.secret_keys)? {
+            keys.push(read_file(&path, Key::secret)?);
+        }
+        for path in files_at(&self.public_keys)? {
+            keys.extend(read_file(&path, Key::public)?);
+        }
+        let passwords = self
+            .password_file
+            .as_ref()
+            .map(|path| read_file(path, |bytes| Passwords::parse(pem::text(bytes)?)));
+        Ok(Authenticator {
+            keys,
+            audience: self.audience.clone(),
+            passwords: passwords.transpose()?.unwrap_or_default(),
+            anonymous_role: self.anonymous_role.clone(),
+            super_users: self.super_users.clone(),
+        })
+    }
+
+    pub fn load_tls(&self) -> Result<Option<Arc<ServerConfig>>, String> {
+        let Some((chain_path, key_path)) = &self.tls else { return Ok(None) };
+        let (chain, key) = read_identity(chain_path, key_path)?;
+        let verifier = self.client_ca.as_ref().map(|path| read_file(path, Authorities::parse));
+        let config = ServerConfig::builder_with_provider(pem::provider())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
+            .with_client_cert_verifier(
+                verifier.transpose()?.unwrap_or_else(WebPkiClientVerifier::no_client_auth),
+            )
+            .with_cert_resolver(pem::identity(&chain, &key)?);
+        Ok(Some(config.into()))
+    }
+
+    /// Stands for what the files for authentication hold, and those for TLS.
+    pub fn fingerprints(&self) -> [u32; 2] {
+        let keys =
+            files_at(&[&self.secret_keys[..], &self.public_keys].concat()).unwrap_or_default();
+        let tls = self.tls.iter().flat_map(|(chain, key)| [chain, key]).chain(&self.client_ca);
+        let sum = |sum, path: &PathBuf| {
+            read_file(path, |bytes| Ok(crate::model::crc32c_append(sum, bytes))).unwrap_or(!sum)
+        };
+        [keys.iter().chain(&self.password_file).fold(1, sum), tls.fold(1, sum)]
+    }
+}
+
+/// `loaded` are the fingerprints from before the files were first read.
+pub(super) async fn keep_current(
+    admin: &Admin,
+    mut loaded: [u32; 2],
+    tls: watch::Sender<Option<Arc<ServerConfig>>>,
+) -> Infallible {
+    let mut seen = loaded;
+    while admin.site.security.authenticates() || admin.site.security.tls.is_some() {
+        tokio::time::sleep(LOOK_EVERY).await;
+        let site = admin.site.clone();
+        let look = move || {
+            let (security, now) = (&site.security, site.security.fingerprints());
+            let [keys, tls] =
+                [0, 1].map(|part| now[part] == seen[part] && now[part] != loaded[part]);
+            (now, keys.then(|| security.load_authenticator()), tls.then(|| security.load_tls()))
+        };
+        let Ok((now, authenticator, config)) = tokio::task::spawn_blocking(look).await else {
+            break;
+        };
+        seen = now;
+        if let Some(authenticator) = authenticator {
+            loaded[0] = now[0];
+            report(
+                "keys and passwords",
+                authenticator.map(|new| admin.cores.gatekeeper().replace(new)),
+            );
+            _ = admin.recheck(None).await;
+        }
+        if let Some(config) = config {
+            loaded[1] = now[1];
+            report("certificates", config.map(|new| _ = tls.send_replace(new)));
+        }
+    }
+    std::future::pending().await
+}
+
+fn report(what: &str, outcome: Result<(), String>) {
+    match outcome {
+        Ok(()) => tracing::info!("the {what} have changed, and the new ones are in use"),
+        Err(problem) => tracing::error!("{problem}; the {what} from before stay in use"),
+    }
+}

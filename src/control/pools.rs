@@ -1,0 +1,75 @@
+//! Making a pool on a running broker: its directory, then its shards, and last the catalog's record of it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::Path;
+
+use futures_util::future::join_all;
+
+use super::{Admin, answer};
+use crate::catalog::{Change, MAX_POOLS, Pool, check_pool_name};
+use crate::model::{ErrorCode, Refusal};
+use crate::shard::data_dir;
+
+/// The pools that have been begun since the start, with their locks. One that failed keeps its number, since
+/// some of its shards may be running.
+pub type Begun = BTreeMap<String, (Pool, File)>;
+
+fn make_directories(root: &Path, name: &str, pool: Pool) -> Result<(), String> {
+    pool.all().map(|id| data_dir::shard_directory(root, Some(name), id)).try_for_each(|directory| {
+        data_dir::create(&directory)
+            .map_err(|error| format!("cannot create {}: {error}", directory.display()))
+    })
+}
+
+impl Admin {
+    pub(super) async fn ensure_pool(&self, name: &str) -> Result<(), Refusal> {
+        check_pool_name(name)?;
+        let (mut begun, root) = (self.pools.lock().await, &self.site.config.data_dir);
+        let catalog = self.catalog.snapshot();
+        if catalog.pool(name).is_some() {
+            return Ok(());
+        }
+        let failed = |problem| {
+            Refusal::new(ErrorCode::BadSetting, format!("cannot make pool {name}: {problem}"))
+        };
+        if !begun.contains_key(name) {
+            let taken: Vec<_> = catalog
+                .pools()
+                .map(|(_, pool)| pool)
+                .chain(begun.values().map(|(pool, _)| *pool))
+                .collect();
+            let number = (1..=MAX_POOLS)
+                .find(|number| taken.iter().all(|pool| pool.number != *number))
+                .ok_or_else(|| {
+                    Refusal::new(
+                        ErrorCode::LimitExceeded,
+                        format!("the broker has its limit of {MAX_POOLS} pools; name one of those"),
+                    )
+                })?;
+            let (pool, root, own_name) =
+                (Pool { number, shards: self.cores.count() as u32 }, root.clone(), name.to_owned());
+            let make = move || {
+                make_directories(&root, &own_name, pool)
+                    .and_then(|()| data_dir::take_pool(&root, &own_name))
+            };
+            let lock = tokio::task::spawn_blocking(make)
+                .await
+                .map_err(|_| Refusal::shutting_down())?
+                .map_err(failed)?;
+            begun.insert(name.into(), (pool, lock));
+        }
+        let pool = begun[name].0;
+        // A backup must have every shard that its catalog lists.
+        let _no_backup = self.placement.read().await;
+        let open = |id| {
+            answer(move |reply| {
+                self.cores.open_shard(id, data_dir::shard_directory(root, Some(name), id), reply)
+            })
+        };
+        for opened in join_all(pool.all().map(open)).await {
+            opened?.map_err(failed)?;
+        }
+        self.change(Change::PutPool(name.into(), pool)).await.map(drop)
+    }
+}

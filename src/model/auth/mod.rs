@@ -1,0 +1,211 @@
+//! Who a client is: by a token, a password or a certificate. What it may do is for the catalog to say.
+//! No message here repeats a secret.
+
+mod authorities;
+mod certificate;
+mod password;
+pub mod pem;
+pub mod token;
+
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+pub use authorities::Authorities;
+pub use certificate::Certificate;
+pub use password::Passwords;
+
+use super::name::check_label;
+use super::units::format_time;
+use super::{ErrorCode, Refusal};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Principal {
+    pub role: String,
+    pub is_super: bool,
+    pub expires_ms: Option<u64>,
+    /// Its token's claim.
+    domains: Vec<String>,
+    /// Its certificate's DNS names.
+    hosts: Vec<String>,
+    /// Stands for the key or the password that vouched for it.
+    voucher: Option<u64>,
+    /// It gave no credentials.
+    pub is_anonymous: bool,
+}
+
+impl Principal {
+    /// Every client of a broker without authentication.
+    pub fn unchecked() -> Arc<Self> {
+        static UNCHECKED: LazyLock<Arc<Principal>> = LazyLock::new(|| {
+            Principal { is_super: true, is_anonymous: true, ..Principal::default() }.into()
+        });
+        UNCHECKED.clone()
+    }
+
+    pub fn is_of(&self, domain: &str) -> bool {
+        let of_subject = self.role.rsplit_once('@').map(|(_, domain)| domain);
+        let above_hosts = self.hosts.iter().flat_map(|host| {
+            std::iter::successors(Some(host.as_str()), |name| Some(name.split_once('.')?.1))
+        });
+        let mut own = self.domains.iter().map(String::as_str).chain(of_subject).chain(above_hosts);
+        own.any(|own| own.eq_ignore_ascii_case(domain))
+    }
+
+    pub fn check_expiry(&self, now_ms: u64) -> Result<(), Refusal> {
+        match self.expires_ms {
+            Some(at_ms) if at_ms <= now_ms => Err(unauthenticated(format!(
+                "the credentials expired at {}; get new ones",
+                format_time(at_ms)
+            ))),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What a client says of itself.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub enum Credentials {
+    /// Its certificate speaks for it if it has one.
+    #[default]
+    None,
+    Token(String),
+    Password {
+        user: String,
+        password: String,
+    },
+    Certificate,
+}
+
+impl Credentials {
+    /// From `user:password`.
+    pub fn basic(text: &str) -> Self {
+        let (user, password) = text.split_once(':').unwrap_or((text, ""));
+        Self::Password { user: user.into(), password: password.into() }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::None => "none",
+            Self::Token(_) => "token",
+            Self::Password { .. } => "password",
+            Self::Certificate => "certificate",
+        })
+    }
+}
+
+/// The kinds of check that take too long for a core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SlowCheck {
+    Signature,
+    Password,
+}
+
+#[derive(Default)]
+pub struct Authenticator {
+    pub keys: Vec<token::Key>,
+    /// If set, a token must name it.
+    pub audience: Option<String>,
+    pub passwords: Passwords,
+    pub anonymous_role: Option<String>,
+    pub super_users: Vec<String>,
+}
+
+pub fn unauthenticated(message: impl Into<String>) -> Refusal {
+    Refusal::new(ErrorCode::Unauthenticated, message)
+}
+
+fn fingerprint(bytes: &[u8]) -> u64 {
+    mur3::murmurhash3_x64_128(bytes, 0).0
+}
+
+impl Authenticator {
+    pub fn slow_check(&self, credentials: &Credentials) -> Option<SlowCheck> {
+        match credentials {
+            Credentials::Token(token) if token::is_signed_publicly(token) => {
+                Some(SlowCheck::Signature)
+            }
+            Credentials::Password { user, password }
+                if !self.passwords.remembers(user, password) =>
+            {
+                Some(SlowCheck::Password)
+            }
+            _ => None,
+        }
+    }
+
+    /// `certificate` is one that the connection's handshake has verified.
+    pub fn authenticate(
+        &self,
+        credentials: &Credentials,
+        certificate: Option<&Certificate>,
+        now_ms: u64,
+    ) -> Result<Arc<Principal>, Refusal> {
+        let principal = match (credentials, certificate, &self.anonymous_role) {
+            (Credentials::Token(token), ..) => {
+                token::verify(token, &self.keys, self.audience.as_deref(), now_ms)?
+            }
+            (Credentials::Password { user, password }, ..) => {
+                self.passwords.verify(user, password)?
+            }
+            (_, Some(certificate), _) => certificate.principal(),
+            (Credentials::Certificate, None, _) => {
+                return Err(unauthenticated(
+                    "the connection has no client certificate; use a TLS port, and one that the broker's authority has signed",
+                ));
+            }
+            (Credentials::None, None, Some(role)) => {
+                Principal { role: role.clone(), is_anonymous: true, ..Principal::default() }
+            }
+            (Credentials::None, None, None) => {
+                return Err(unauthenticated(
+                    "this broker needs credentials; give a token (--token), a password or a client certificate",
+                ));
+            }
+        };
+        check_label("role", &principal.role).map_err(|refusal| {
+            unauthenticated(format!("the credentials name no role that can be used: {refusal}"))
+        })?;
+        principal.check_expiry(now_ms)?;
+        Ok(Arc::new(Principal {
+            is_super: self.super_users.contains(&principal.role),
+            ..principal
+        }))
+    }
+
+    /// Whether it still has the key or the password that let the principal in.
+    pub fn vouches_for(&self, principal: &Principal) -> bool {
+        principal.voucher.is_none_or(|voucher| {
+            self.keys.iter().any(|key| key.fingerprint == voucher)
+                || self.passwords.fingerprint_of(&principal.role) == Some(voucher)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_domain_is_matched_whole_and_only_a_host_may_be_below_it() {
+        let role = |role: &str| Principal { role: role.into(), ..Principal::default() };
+        let host = |host: &str| Principal { hosts: vec![host.into()], ..role("r") };
+        let claim = |domain: &str| Principal { domains: vec![domain.into()], ..role("r") };
+        for inside in
+            [role("a@M.example"), host("m.example"), host("a.b.m.example"), claim("m.example")]
+        {
+            assert!(inside.is_of("m.example"), "{inside:?}");
+        }
+        for outside in [
+            role("m.example"),
+            role("a@m.example@evil"),
+            role("a@x.m.example"),
+            host("xm.example"),
+            host("m.example.evil"),
+            claim("example"),
+        ] {
+            assert!(!outside.is_of("m.example"), "{outside:?}");
+        }
+    }
+}

@@ -1,0 +1,340 @@
+//! Every role against every route and every command of each protocol. One that is added without a row here fails.
+
+use std::collections::BTreeSet;
+
+use super::{start_secured, token};
+use crate::harness::Broker;
+use crate::harness::pulsar::{self, Body, Code, Pulsar, wire};
+use crate::harness::wire::schema::{self, Command};
+use crate::harness::wire::{Wire, frame};
+
+/// Each role, and what it has on the topic `a/n/t`. The tenant allows only the domain `a.example`.
+const ROLES: [(&str, &str); 11] = [
+    ("admin", "SuperUser TenantAdmin List See Produce Consume"),
+    ("a-admin --domain a.example", "TenantAdmin List See Produce Consume"),
+    ("writer --domain a.example", "List See Produce"),
+    ("reader@a.example", "List See Consume"),
+    ("topic-writer --domain a.example", "See Produce"),
+    ("topic-reader --domain a.example", "See Consume"),
+    ("other-topic --domain a.example", ""),
+    ("b-admin --domain a.example", ""),
+    ("nobody --domain a.example", ""),
+    ("a-admin --domain b.example", ""),
+    ("writer", ""),
+];
+
+/// It can be run again, after a call that has deleted some of it.
+fn set_up(broker: &Broker) {
+    for (method, path, body) in [
+        ("PUT", "tenants/a", r#"{"adminRoles": ["a-admin"], "allowedDomains": ["a.example"]}"#),
+        ("PUT", "tenants/b", r#"{"adminRoles": ["b-admin"]}"#),
+        ("PUT", "namespaces/a/n", ""),
+        ("PUT", "persistent/a/n/t", ""),
+        ("PUT", "persistent/a/n/u", ""),
+        ("POST", "namespaces/a/n/permissions/writer", r#"["produce"]"#),
+        ("POST", "namespaces/a/n/permissions/reader@a.example", r#"["consume"]"#),
+        ("POST", "persistent/a/n/t/permissions/topic-writer", r#"["produce"]"#),
+        ("POST", "persistent/a/n/t/permissions/topic-reader", r#"["consume"]"#),
+        ("POST", "persistent/a/n/u/permissions/other-topic", r#"["produce", "consume"]"#),
+    ] {
+        assert!(matches!(broker.http(method, path, body).0, 204 | 409), "{path}");
+    }
+}
+
+fn start() -> (Broker, Vec<(&'static str, String, &'static str)>) {
+    let broker = start_secured(2);
+    set_up(&broker);
+    let roles = ROLES.map(|(role, has)| (role, token(&broker, role), has)).into();
+    (broker, roles)
+}
+
+fn allows(has: &str, need: &str) -> bool {
+    ["Nothing", "Login"].contains(&need) || has.split(' ').any(|one| one == need)
+}
+
+/// It has no grant of any kind in the tenant, so it must not be able to tell that the tenant exists.
+fn is_stranger(role: &str) -> bool {
+    role.starts_with("b-admin") || role.starts_with("nobody")
+}
+
+fn fill(path: &str, tenant: &str) -> String {
+    let part = |part: &'_ str| match part {
+        "{domain}" => "persistent".to_owned(),
+        "{tenant}" => tenant.into(),
+        "{namespace}" => "n".into(),
+        "{topic}" => "t".into(),
+        _ if part.starts_with('{') => "1".into(),
+        _ => part.into(),
+    };
+    path.split('/').map(part).collect::<Vec<_>>().join("/")
+}
+
+#[test]
+fn every_route_lets_in_exactly_the_roles_of_its_rule() {
+    let (broker, roles) = start();
+    for line in include_str!("routes.txt").lines() {
+        let (pattern, rules) = line.split_once(' ').unwrap();
+        for (method, need) in rules.split(' ').map(|rule| rule.split_once('=').unwrap()) {
+            let (path, missing) = (fill(pattern, "a"), fill(pattern, "zz"));
+            assert_eq!(
+                broker.http_with(&[], method, &path, "").0 == 401,
+                need != "Nothing",
+                "{method} {path}"
+            );
+            assert!(
+                pattern.contains("{tenant}") || ["Nothing", "Login", "SuperUser"].contains(&need),
+                "{line}"
+            );
+            assert!(
+                !pattern.contains("{tenant}") || !["Nothing", "Login"].contains(&need),
+                "{line}"
+            );
+            for (role, token, has) in &roles {
+                let has = if role.starts_with("topic-") && !pattern.contains("{topic}") {
+                    ""
+                } else {
+                    has
+                };
+                let call = |path| {
+                    broker.http_with(
+                        &[("authorization", &format!("Bearer {token}"))],
+                        method,
+                        path,
+                        "",
+                    )
+                };
+                let (status, answer) = call(&path);
+                assert_eq!(
+                    status == 403,
+                    !allows(has, need),
+                    "{role}: {method} {path}: {status} {answer}"
+                );
+                assert!(
+                    status != 401 && status != 500,
+                    "{role}: {method} {path}: {status} {answer}"
+                );
+                if is_stranger(role) && status == 403 {
+                    let (status, other) = call(&missing);
+                    assert_eq!(
+                        (status, other.to_string().replace("zz", "a")),
+                        (403, answer.to_string())
+                    );
+                } else if method == "DELETE" && status < 300 && pattern.ends_with('}') {
+                    set_up(&broker);
+                }
+            }
+        }
+    }
+}
+
+/// The frame that tries the command on a partition, and what it needs. `None` if it names nothing of a tenant's.
+fn native_trial(command: Command, topic: &str, partition: u64) -> Option<(Vec<u8>, &'static str)> {
+    Some(match command {
+        Command::Lookup => {
+            let lookup = frame(1, 0, command, &[], |builder| {
+                let topic = Some(builder.create_string(topic));
+                schema::Lookup::create(builder, &schema::LookupArgs { topic, auto_create: true })
+            });
+            (lookup, "See")
+        }
+        Command::OpenProducer => {
+            let arguments = schema::OpenProducerArgs { partition, id_high: 1, id_low: 1 };
+            (
+                frame(1, 1, command, &[], |builder| {
+                    schema::OpenProducer::create(builder, &arguments)
+                }),
+                "Produce",
+            )
+        }
+        Command::Subscribe => {
+            let arguments = schema::SubscribeArgs { partition, ..Default::default() };
+            (
+                frame(1, 1, command, &[], |builder| schema::Subscribe::create(builder, &arguments)),
+                "Consume",
+            )
+        }
+        Command::Locate => {
+            let arguments = schema::LocateArgs { partition, time_ms: 0 };
+            (
+                frame(1, 0, command, &[], |builder| schema::Locate::create(builder, &arguments)),
+                "Consume",
+            )
+        }
+        Command::Fetch => {
+            let arguments = schema::FetchArgs { partition, max_messages: 1, ..Default::default() };
+            (
+                frame(1, 0, command, &[], |builder| schema::Fetch::create(builder, &arguments)),
+                "Consume",
+            )
+        }
+        // They go by a handle, which one of the above has opened.
+        Command::Send
+        | Command::Flow
+        | Command::Ack
+        | Command::Nack
+        | Command::Seek
+        | Command::Unsubscribe
+        | Command::Close => return None,
+        Command::NONE | Command::Hello | Command::Ping => return None,
+        // Only the broker sends these.
+        _ if (Command::Welcome..=Command::Throttled).contains(&command) => return None,
+        other => panic!("{other:?} has no rule"),
+    })
+}
+
+#[test]
+fn every_native_command_lets_in_exactly_the_roles_of_its_rule() {
+    let (broker, roles) = start();
+    let partition = Wire::greeted(&broker).lookup("a/n/t")[0];
+    for command in Command::ENUM_VALUES {
+        for (role, token, has) in &roles {
+            let refusal = |topic, partition| {
+                let (trial, need) = native_trial(*command, topic, partition)?;
+                let mut wire = Wire::logged_in(&broker, Some(token));
+                wire.write(&trial);
+                let reply = wire.read().unwrap();
+                Some((
+                    reply
+                        .frame()
+                        .command_as_error()
+                        .map(|error| (error.code(), error.message().to_owned())),
+                    need,
+                ))
+            };
+            let Some((answer, need)) = refusal("a/n/t", partition) else { continue };
+            assert_eq!(
+                answer.as_ref().map(|(code, _)| *code),
+                (!allows(has, need)).then_some(schema::Code::Forbidden),
+                "{role}: {command:?}"
+            );
+            if is_stranger(role) {
+                let (code, message) = refusal("zz/n/t", u64::MAX).unwrap().0.unwrap();
+                assert_eq!(
+                    Some((
+                        code,
+                        message
+                            .replace("zz", "a")
+                            .replace(&u64::MAX.to_string(), &partition.to_string())
+                    )),
+                    answer
+                );
+            }
+        }
+    }
+}
+
+fn pulsar_trials(command: &str, tenant: &str) -> Vec<(Body, &'static str)> {
+    let (topic, request) = (Some(format!("persistent://{tenant}/n/t")), Some(1));
+    let open = || wire::OpenProducer {
+        topic: topic.clone(),
+        producer: Some(1),
+        request,
+        ..Default::default()
+    };
+    match command {
+        "lookup" => vec![(Body::Lookup(wire::Lookup { topic, request, listener: None }), "See")],
+        "count_partitions" => vec![(
+            Body::CountPartitions(wire::CountPartitions { topic, request, may_create: None }),
+            "See",
+        )],
+        "get_schema" => {
+            vec![(Body::GetSchema(wire::GetSchema { topic, request, version: None }), "See")]
+        }
+        "list_topics" => vec![(
+            Body::ListTopics(wire::ListTopics {
+                namespace: Some(format!("{tenant}/n")),
+                request,
+                ..Default::default()
+            }),
+            "List",
+        )],
+        "add_schema" => vec![(
+            Body::AddSchema(wire::AddSchema { topic, request, schema: Some(Default::default()) }),
+            "Produce",
+        )],
+        "subscribe" => vec![(Body::Subscribe(pulsar::subscription(&topic.unwrap(), 1)), "Consume")],
+        "open_producer" => vec![
+            (Body::OpenProducer(open()), "Produce"),
+            (
+                Body::OpenProducer(wire::OpenProducer {
+                    initial_subscription: Some("first".into()),
+                    ..open()
+                }),
+                "TenantAdmin",
+            ),
+        ],
+        other => panic!("{other} has no rule"),
+    }
+}
+
+/// Those that name nothing of a tenant's: they go by a handle, are declined, or only the broker sends them.
+const PULSAR_WITHOUT_NAMES: &str = "connect response ping pong \
+    send ack flow redeliver unsubscribe seek close_producer close_consumer get_stats get_last_id \
+    new_transaction add_partition add_subscription end_transaction connect_coordinator watch_topics unwatch_topics \
+    connected challenge receipt send_error deliver success error producer_opened partition_count location stats \
+    end_of_topic last_id active_change topic_list schema_found ack_result schema_added new_transaction_error \
+    add_partition_error add_subscription_error end_transaction_error connect_coordinator_error";
+
+#[test]
+fn every_pulsar_command_lets_in_exactly_the_roles_of_its_rule() {
+    let (broker, roles) = start();
+    let (_, bodies) =
+        include_str!("../../../schema/pulsar.proto").split_once("oneof body {").unwrap();
+    let fields = bodies
+        .split_once('}')
+        .unwrap()
+        .0
+        .lines()
+        .filter(|line| line.contains('=') && !line.trim().starts_with("//"));
+    let commands: BTreeSet<_> =
+        fields.map(|line| line.split_whitespace().nth(1).unwrap()).collect();
+    let named: Vec<_> =
+        commands.difference(&PULSAR_WITHOUT_NAMES.split(' ').collect()).copied().collect();
+    assert_eq!(named.len(), 7);
+    for command in named {
+        for (role, token, has) in &roles {
+            let refusal = |body| match Pulsar::logged_in(&broker, token).call(body) {
+                Body::Error(error) => (error.code(), error.message),
+                Body::Location(answer) => (answer.code(), answer.message().into()),
+                Body::PartitionCount(answer) => (answer.code(), answer.message().into()),
+                Body::SchemaFound(answer) => (answer.code(), answer.message().into()),
+                Body::SchemaAdded(answer) => (answer.code(), answer.message().into()),
+                _ => (Code::Unknown, String::new()),
+            };
+            for ((trial, need), (on_missing, _)) in
+                pulsar_trials(command, "a").into_iter().zip(pulsar_trials(command, "zz"))
+            {
+                let answer = refusal(trial);
+                assert_eq!(
+                    answer.0 == Code::Authorization,
+                    !allows(has, need),
+                    "{role}: {command}: {answer:?}"
+                );
+                if is_stranger(role) {
+                    let (code, message) = refusal(on_missing);
+                    assert_eq!((code, message.replace("zz", "a")), answer);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn listings_and_metrics_name_no_other_tenant() {
+    let (mut broker, _) = start();
+    broker.ok("namespaces create b/own --max-producers 5");
+    broker.ok("broker update --max-topics 100");
+    broker.token = Some(token(&broker, "b-admin"));
+    assert_eq!(
+        (broker.ok("tenants list"), broker.ok("namespaces list")),
+        ("b\n".into(), "b/own\n".into())
+    );
+    assert!(!broker.http("GET", "/metrics", "").1.as_str().unwrap().contains('{'));
+    let limits = broker.json("namespaces describe b/own")["limits"].take();
+    let used = |level: &str| {
+        limits.as_array().unwrap().iter().find(|row| row["level"] == level).unwrap()["used"]
+            .as_u64()
+    };
+    assert_eq!((used("namespace"), used("broker")), (Some(0), None));
+    assert!(broker.refused("namespaces create b/fast --pool mine").contains("super-user"));
+}
