@@ -1,11 +1,14 @@
 """Geminga alone, for the measurements that start and kill it themselves."""
 
+import json
 import re
 import subprocess
 import time
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from processes import cpu_list, cpu_seconds, pinned, remove, resident_mib, started
 from rounds import Round, Setup
@@ -16,6 +19,11 @@ class Broker:
     pid: int
     urls: list[str]
     pulsar_url: str
+
+    def admin(self, path: str) -> Any:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{self.urls[-1]}/admin/v2/{path}") as answer:
+            return json.load(answer)
 
     def idle_percent(self, seconds: float) -> float:
         before = cpu_seconds(self.pid)

@@ -9,7 +9,7 @@ import loads
 from meter import Meter
 from processes import started
 from results import Run
-from rounds import Round, Setup, spread, table
+from rounds import Round, Setup, spread, table, word
 from schedule import JIT_WARM_UP, driven, measure
 from systems import GEMINGA, GEMINGA_PULSAR
 
@@ -49,7 +49,7 @@ def report(rounds: list[Round]) -> tuple[str, bool]:
     def row(work: str, figure: Callable[[Round], float], unit: str, most: float) -> list[str]:
         values = list(map(figure, rounds))
         is_met = statistics.median(values) <= most
-        return [work, spread(values, unit), f"at most {most}", "yes" if is_met else "**no**"]
+        return [work, spread(values, unit), f"at most {most}", word(is_met)]
 
     rows = [
         row(

@@ -5,6 +5,7 @@ import re
 import statistics
 from pathlib import Path
 
+import budgets
 import experiments
 import histograms
 import install
@@ -12,6 +13,7 @@ import limits
 import protocols
 import storage
 import targets
+import tenants
 from results import Figure, Results, Run, cpu, latency, rate
 from rounds import spread, table
 from systems import GEMINGA
@@ -19,6 +21,8 @@ from workload import Workload
 
 QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999, "p99.99": 0.9999}
 SATURATED = 0.9
+# The parts that are measured in rounds. Each has `measure_round` and `report`.
+ROUNDS = {"protocols": protocols, "storage": storage, "tenants": tenants, "budgets": budgets}
 
 
 def slug(text: str) -> str:
@@ -92,7 +96,7 @@ def markdown(results: Results) -> str:
         text += [section(results, label, work) for label, work in results.workloads.items()]
     if found := results.parts.get("experiments"):
         text += ["## Experiments", experiments.report(found)]
-    for name, part in [("storage", storage), ("protocols", protocols)]:
+    for name, part in ROUNDS.items():
         if rounds := list(results.parts.get(name, {}).values()):
             text += [f"## {name.title()}", part.report(rounds)[0]]
     text += ["## Configurations"] * bool(results.systems)

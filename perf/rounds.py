@@ -42,3 +42,7 @@ def table(head: list[str], rows: list[list[str]]) -> str:
         return "| " + " | ".join(" ".join(cell.replace("|", "/").split()) for cell in cells) + " |"
 
     return "\n".join([line(head), "|" + "---|" * len(head), *map(line, rows)])
+
+
+def word(is_met: bool) -> str:
+    return "yes" if is_met else "**no**"

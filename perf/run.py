@@ -28,9 +28,7 @@ from typing import Any
 import broker
 import experiments
 import machine
-import protocols
 import report
-import storage
 import systems
 import targets
 import workload
@@ -40,7 +38,7 @@ from results import Results
 from rounds import Setup
 from schedule import Schedule, say
 
-PARTS = ["workloads", "experiments", "protocols", "storage"]
+PARTS = ["workloads", "experiments", *report.ROUNDS]
 
 
 def cpus(text: str) -> list[int]:
@@ -139,7 +137,7 @@ def measure(
     for number in range(1, schedule.rounds + 1):
         if "workloads" in parts and not (options.workload or options.only):
             step("idle", f"round {number}", partial(broker.idle, setup))
-        for name, part in [("protocols", protocols), ("storage", storage)]:
+        for name, part in report.ROUNDS.items():
             if name in parts:
                 step(name, f"round {number}", partial(part.measure_round, setup))
     for system in filter(chosen.__contains__, experiments.MODES if "experiments" in parts else []):
@@ -147,7 +145,7 @@ def measure(
 
 
 def is_all_met(results: Results) -> bool:
-    others = [(storage, results.parts.get("storage")), (protocols, results.parts.get("protocols"))]
+    others = [(part, results.parts.get(name)) for name, part in report.ROUNDS.items()]
     return (
         all(one.is_met is not False for one in targets.verdicts(results))
         and all(part.report(list(found.values()))[1] for part, found in others if found)
@@ -187,7 +185,7 @@ def main() -> int:
         ),
         *(
             (not shutil.which(tool), f"install {tool} first")
-            for tool in ("fio", "sockperf", "taskset")
+            for tool in ("fio", "sockperf", "taskset", "chrt")
         ),
     ]:
         if is_wrong:

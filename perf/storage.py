@@ -14,7 +14,7 @@ from broker import Broker, first_ack_s, running, serving
 from install import ROOT, call
 from meter import disk_counts
 from processes import forget_cache, pinned
-from rounds import Round, Setup, spread, table
+from rounds import Round, Setup, spread, table, word
 
 LOAD = ROOT / "target/release/examples/storage_load"
 MIB = 1 << 20
@@ -142,7 +142,7 @@ def report(rounds: list[Round]) -> tuple[str, bool]:
         median = statistics.median(values)
         is_met = median >= bound if is_floor else median <= bound
         target = f"at {'least' if is_floor else 'most'} {bound:g}"
-        rows.append([work, spread(values, unit, digits), target, "yes" if is_met else "**no**"])
+        rows.append([work, spread(values, unit, digits), target, word(is_met)])
 
     def ratio(name: str) -> Callable[[Round], float]:
         return lambda r: r[name] / r[f"few_{name}"]

@@ -1,0 +1,135 @@
+"""What a neighbour on the same core does to a quiet tenant."""
+
+import os
+import socket
+import statistics
+import struct
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import broker
+from broker import Broker
+from loads import LoadError
+from processes import started
+from rounds import Round, Setup, spread, table, word
+from session import Session
+
+QUIET_PER_S = 1000
+STALLED_CONNECTIONS = 500
+BACKLOG_MIB = 2048
+NEIGHBOURS = {
+    "flat_out": "produces flat out",
+    "draining": "drains a cold backlog",
+    "at_quota": "sits at its quota",
+    "stalled": f"stops reading on {STALLED_CONNECTIONS} connections",
+}
+
+
+def pulsar_frame(kind: int, fields: dict[int, int | str]) -> bytes:
+    def varint(number: int) -> bytes:
+        return (
+            bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+        )
+
+    def field(number: int, value: int | bytes) -> bytes:
+        if isinstance(value, int):
+            return varint(number << 3) + varint(value)
+        return varint(number << 3 | 2) + varint(len(value)) + value
+
+    body = b"".join(
+        field(key, one.encode() if isinstance(one, str) else one) for key, one in fields.items()
+    )
+    command = field(1, kind) + field(kind, body)
+    return struct.pack(">II", len(command) + 4, len(command)) + command
+
+
+@contextmanager
+def stalled_readers(served: Broker, topic: str) -> Iterator[None]:
+    """Each subscribes from the earliest message, asks for everything, and never reads."""
+    host, port = served.pulsar_url.removeprefix("pulsar://").split(":")
+    with ExitStack() as stack:
+        for number in range(STALLED_CONNECTIONS):
+            connect = pulsar_frame(2, {1: "stalled"})
+            subscribe = pulsar_frame(4, {1: topic, 2: f"s{number}", 3: 0, 4: 1, 5: 1, 8: 0, 13: 1})
+            peer = stack.enter_context(socket.create_connection((host, int(port))))
+            peer.sendall(connect + subscribe + pulsar_frame(11, {1: 1, 2: 10**9}))
+        yield
+
+
+def store_backlog(session: Session, topic: str) -> int:
+    lines = b"".join(os.urandom(512).hex().encode() + b"\n" for _ in range(1024))
+    mib = BACKLOG_MIB // 16 if session.setup.is_quick else BACKLOG_MIB
+    with started(
+        session.command("produce", topic), stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
+    ) as process:
+        assert process.stdin
+        for _ in range(mib):
+            os.write(process.stdin.fileno(), lines)
+        process.communicate()
+    if process.returncode != 0:
+        raise LoadError("the backlog could not be stored")
+    return mib * 1024
+
+
+def measure_round(setup: Setup) -> Round:
+    figures: Round = {}
+    with broker.serving(setup) as served:
+        session = Session(setup, served)
+
+        def quiet(name: str) -> None:
+            began, before = time.monotonic(), session.moved_bytes()
+            answer = session.bench("quiet", f"--rate={QUIET_PER_S}", "--partitions=1")
+            figures[f"{name}_us"] = answer["e2e_latency_us"]["p99"]
+            figures[f"{name}_p50_us"] = answer["e2e_latency_us"]["p50"]
+            figures[f"{name}_per_s"] = answer["consume_msgs_per_s"]
+            figures[f"{name}_mb_s"] = (
+                (session.moved_bytes() - before) / (time.monotonic() - began) / 1e6
+            )
+
+        session.add_tenant("quiet")
+        session.add_tenant("noisy")
+        session.add_tenant(
+            "capped", "--publish-byte-rate=10M", "--backlog-quota=1M", "--backlog-action=hold"
+        )
+        quiet("alone")
+        count = store_backlog(session, "noisy/n/cold")
+        with session.noise("consume", "noisy/n/cold", "--from=earliest", f"--count={count}"):
+            quiet("draining")
+        with stalled_readers(served, "noisy/n/cold"):
+            quiet("stalled")
+        session.run("subscriptions", "create", "capped/n/full", "unread")
+        with (
+            session.noise("bench", "--namespace=capped/n", "--consumers=0", "--duration=1h"),
+            session.noise("produce", "capped/n/full", "--timeout=1h", before="yes |"),
+        ):
+            quiet("at_quota")
+        with session.noise("bench", "--namespace=noisy/n", "--consumers=0", "--duration=1h"):
+            quiet("flat_out")
+    return figures
+
+
+def report(rounds: list[Round]) -> tuple[str, bool]:
+    """A table, and whether all is met."""
+
+    def of(name: str, scale: float = 1) -> list[float]:
+        return [one[name] * scale for one in rounds]
+
+    def row(name: str, title: str) -> list[str]:
+        allowed = statistics.median(
+            one[f"{name}_us"] / max(5000, 5 * one["alone_us"]) for one in rounds
+        )
+        is_met = allowed < 1 and min(of(f"{name}_per_s")) >= 0.99 * QUIET_PER_S
+        times = [spread(of(f"{name}{point}_us", 0.001)) for point in ("_p50", "")]
+        return [
+            title,
+            spread(of(f"{name}_mb_s")),
+            spread(of(f"{name}_per_s")),
+            *times,
+            word(is_met),
+        ]
+
+    rows = [row(name, title) for name, title in ({"alone": "is absent"} | NEIGHBOURS).items()]
+    head = ["The neighbour", "Disk, MB/s", "Quiet tenant, a second", "p50, ms", "p99, ms", "Met"]
+    return table(head, rows), all(one[-1] == word(True) for one in rows)
