@@ -50,7 +50,6 @@ def budgets(setup: Setup) -> Round:
         for command, (amount, figure) in BUDGETS.items():
             session.run(*command.split(), str(amount))
             answers = side_by_side(session, ["a", "a"], "--in-flight=512")
-
             figures[command] = sum(answer[figure] for answer in answers) / amount
             session.run(*command.split(), "unlimited")
     return figures

@@ -83,3 +83,10 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
     os.sync()
     time.sleep(1)
+
+
+def stolen_seconds(cpus: set[int]) -> float:
+    """How long a VM's host has kept these CPUs from running, in all."""
+    names = {f"cpu{cpu}" for cpu in cpus}
+    rows = map(str.split, Path("/proc/stat").read_text().splitlines())
+    return sum(int(row[8]) for row in rows if row[0] in names) / os.sysconf("SC_CLK_TCK")

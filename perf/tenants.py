@@ -12,13 +12,16 @@ from contextlib import ExitStack, contextmanager
 import broker
 from broker import Broker
 from loads import LoadError
-from processes import started
+from processes import started, stolen_seconds
 from rounds import Round, Setup, spread, table, word
 from session import Session
 
 QUIET_PER_S = 1000
 STALLED_CONNECTIONS = 500
 BACKLOG_MIB = 2048
+# A run is repeated while a VM's host takes more than this of the CPUs, since that stops load and broker alike.
+MOST_STOLEN = 0.01
+TRIES = 5
 NEIGHBOURS = {
     "flat_out": "produces flat out",
     "draining": "drains a cold backlog",
@@ -76,17 +79,23 @@ def store_backlog(session: Session, topic: str) -> int:
 def measure_round(setup: Setup) -> Round:
     figures: Round = {}
     with broker.serving(setup) as served:
-        session = Session(setup, served)
+        session, cpus = Session(setup, served), {*setup.broker_cpus, *setup.load_cpus}
 
         def quiet(name: str) -> None:
-            began, before = time.monotonic(), session.moved_bytes()
+            for _ in range(1 if setup.is_quick else TRIES):
+                quiet_once(name)
+                if figures[f"{name}_stolen"] <= MOST_STOLEN:
+                    return
+
+        def quiet_once(name: str) -> None:
+            began, before, stolen = time.monotonic(), session.moved_bytes(), stolen_seconds(cpus)
             answer = session.bench("quiet", f"--rate={QUIET_PER_S}", "--partitions=1")
             figures[f"{name}_us"] = answer["e2e_latency_us"]["p99"]
             figures[f"{name}_p50_us"] = answer["e2e_latency_us"]["p50"]
             figures[f"{name}_per_s"] = answer["consume_msgs_per_s"]
-            figures[f"{name}_mb_s"] = (
-                (session.moved_bytes() - before) / (time.monotonic() - began) / 1e6
-            )
+            seconds = time.monotonic() - began
+            figures[f"{name}_mb_s"] = (session.moved_bytes() - before) / seconds / 1e6
+            figures[f"{name}_stolen"] = (stolen_seconds(cpus) - stolen) / seconds / len(cpus)
 
         session.add_tenant("quiet")
         session.add_tenant("noisy")
@@ -97,8 +106,6 @@ def measure_round(setup: Setup) -> Round:
         count = store_backlog(session, "noisy/n/cold")
         with session.noise("consume", "noisy/n/cold", "--from=earliest", f"--count={count}"):
             quiet("draining")
-        with stalled_readers(served, "noisy/n/cold"):
-            quiet("stalled")
         session.run("subscriptions", "create", "capped/n/full", "unread")
         with (
             session.noise("bench", "--namespace=capped/n", "--consumers=0", "--duration=1h"),
@@ -107,6 +114,9 @@ def measure_round(setup: Setup) -> Round:
             quiet("at_quota")
         with session.noise("bench", "--namespace=noisy/n", "--consumers=0", "--duration=1h"):
             quiet("flat_out")
+        # Last, since a VM's disk can stall while the memory of these sockets goes back to its host.
+        with stalled_readers(served, "noisy/n/cold"):
+            quiet("stalled")
     return figures
 
 
@@ -127,9 +137,11 @@ def report(rounds: list[Round]) -> tuple[str, bool]:
             spread(of(f"{name}_mb_s")),
             spread(of(f"{name}_per_s")),
             *times,
+            spread(of(f"{name}_stolen", 100), "%"),
             word(is_met),
         ]
 
     rows = [row(name, title) for name, title in ({"alone": "is absent"} | NEIGHBOURS).items()]
-    head = ["The neighbour", "Disk, MB/s", "Quiet tenant, a second", "p50, ms", "p99, ms", "Met"]
+    head = ["The neighbour", "Disk, MB/s", "Quiet tenant, a second", "p50, ms", "p99, ms"]
+    head += ["Taken by the host", "Met"]
     return table(head, rows), all(one[-1] == word(True) for one in rows)

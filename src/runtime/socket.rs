@@ -4,7 +4,7 @@
 use std::future::Future;
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
@@ -14,6 +14,24 @@ use glommio::net::{TcpListener, TcpStream};
 
 use super::IoFuture;
 use super::tls::Tls;
+
+/// The kernel would otherwise take 4 MiB for each client that has stopped reading, outside every budget.
+const MAX_UNSENT_BYTES: libc::c_int = 512 << 10;
+
+/// What is in flight is not limited, so a long path still fills. A failure costs only memory.
+fn limit_unsent(socket: RawFd) {
+    let (value, size) = (MAX_UNSENT_BYTES, size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: the option takes an int, and `value` outlives the call.
+    unsafe {
+        libc::setsockopt(
+            socket,
+            libc::IPPROTO_TCP,
+            libc::TCP_NOTSENT_LOWAT,
+            (&raw const value).cast(),
+            size,
+        )
+    };
+}
 
 pub struct Listener {
     listener: Rc<TcpListener>,
@@ -34,6 +52,7 @@ impl Listener {
             Box::pin(async move {
                 let stream = listener.accept().await?;
                 stream.set_nodelay(true)?;
+                limit_unsent(stream.as_raw_fd());
                 Ok(Socket { tcp: Tcp { stream }, tls: None })
             })
         });
@@ -52,6 +71,7 @@ pub struct Detached {
 impl Detached {
     /// For one whose handshake has just ended.
     pub fn secured(socket: std::net::TcpStream, session: rustls::ServerConnection) -> Self {
+        limit_unsent(socket.as_raw_fd());
         Self { socket: socket.into(), tls: Some(Tls::new(session)) }
     }
 }
