@@ -1,4 +1,4 @@
-//! Requests that cannot be acted on yet: they need an entry from disk, or word of whether another
+//! Requests that cannot be acted on yet: they need something from disk, or word of whether another
 //! session is alive. Later requests on the same handle wait behind them, so order is kept.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -20,6 +20,8 @@ pub(super) enum Wait {
     /// For the first of these offsets to be in the cache.
     Read(PartitionId, TrackId, Range<Offset>),
     Probe(SessionId),
+    /// For a partition's backlog to have been measured.
+    Backlog,
 }
 
 struct Queue {
@@ -115,6 +117,7 @@ impl Broker {
                 }
                 self.read(Task::Deferred(id), *partition, *track, offsets.clone());
             }
+            Wait::Backlog => self.quotas.waiting.push(id),
             Wait::Probe(session) => {
                 let waiting = self.deferred.probes.entry(*session).or_default();
                 if waiting.is_empty() {
@@ -136,6 +139,7 @@ impl Broker {
                 self.partitions.get_mut(&partition)?.tasks.remove(&Task::Deferred(id));
                 Some(partition)
             }
+            Wait::Backlog => None,
             Wait::Probe(session) => {
                 self.deferred.probes.get_mut(&session)?.remove(&id);
                 None

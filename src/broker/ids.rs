@@ -42,11 +42,25 @@ impl Broker {
                     (None, None) => Ok(()),
                 }
             }
+            Op::OpenProducer { partition, .. } => self.await_backlog(*partition),
             Op::OpenNamedProducer(application) => {
+                self.await_backlog(application.partition)?;
                 self.probe(call, self.rival(application), may_probe)
             }
             Op::Admin(partition, op) => self.prepare_admin(*partition, op),
             _ => Ok(()),
+        }
+    }
+
+    fn await_backlog(&self, id: PartitionId) -> Result<(), Wait> {
+        let stocked = self
+            .partitions
+            .get(&id)
+            .filter(|found| !found.non_persistent && found.committed > found.holdings.start);
+        if stocked.and_then(|found| found.watch.as_ref()).is_some_and(|watch| watch.is_in_doubt()) {
+            Err(Wait::Backlog)
+        } else {
+            Ok(())
         }
     }
 

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::tasks::Errand;
-use super::{Broker, Partition};
+use super::{Broker, Partition, Task};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::error::quoted;
 use crate::model::limits::{Budgets, Gauge, Limit, QuotaAction};
@@ -28,9 +28,23 @@ pub struct Watch {
     reached: Option<Limit>,
     has_subscriptions: bool,
     is_listed: bool,
+    doubt: Doubt,
+}
+
+/// Whether the backlog may be larger than is known, as after a start or a seek. Producers wait to be opened meanwhile.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Doubt {
+    #[default]
+    None,
+    Raised,
+    BeingSettled,
 }
 
 impl Watch {
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt != Doubt::None
+    }
+
     /// A verdict stands only if the quotas are the same.
     pub fn after(old: Option<Box<Self>>, budgets: &Budgets) -> Option<Box<Self>> {
         let quota = |limit| {
@@ -85,6 +99,8 @@ impl Watch {
 pub struct Quotas {
     due: VecDeque<PartitionId>,
     is_looking: bool,
+    /// The deferred requests that wait for a doubt to be settled.
+    pub waiting: Vec<u64>,
     /// The broker's time at the latest call.
     time_ms: u64,
 }
@@ -111,6 +127,7 @@ impl Quotas {
     pub fn cursor_moved(&mut self, id: PartitionId, partition: &mut Partition, may_be_back: bool) {
         if let Some(watch) = &mut partition.watch {
             watch.is_stale = true;
+            watch.doubt = if may_be_back { Doubt::Raised } else { watch.doubt };
             self.consider(id, partition, may_be_back);
         }
     }
@@ -206,12 +223,19 @@ impl Broker {
         }
     }
 
+    fn wake_doubters(&mut self) {
+        std::mem::take(&mut self.quotas.waiting)
+            .into_iter()
+            .for_each(|id| self.wake(Task::Deferred(id)));
+    }
+
     /// One look runs at a time, so that consumers keep the disk.
     pub(super) fn look_at_backlogs(&mut self, time_ms: u64) {
         for _ in 0..LOOKS_PER_CALL {
             let Some(id) = self.quotas.due.pop_front_if(|_| !self.quotas.is_looking) else {
                 return;
             };
+            self.wake_doubters();
             let Some(partition) = self.partitions.get(&id) else { continue };
             let floor = partition.holdings.next_kept(self.backlog_start(partition));
             let has_subscriptions =
@@ -221,6 +245,11 @@ impl Broker {
             let limits = watch.cut(time_ms);
             (watch.is_listed, watch.is_stale, watch.has_subscriptions) =
                 (false, !is_empty, has_subscriptions);
+            watch.doubt = if is_empty || watch.doubt == Doubt::None {
+                Doubt::None
+            } else {
+                Doubt::BeingSettled
+            };
             if is_empty {
                 (watch.size_bytes, watch.oldest_ms, watch.reached) = (0, None, None);
             } else {
@@ -239,6 +268,12 @@ impl Broker {
     pub(super) fn finish_look(&mut self, look: Look, cut: Result<Cut, LogError>) {
         let Look { partition: id, track, floor, time_ms } = look;
         self.quotas.is_looking = false;
+        if let Some(watch) = self.partitions.get_mut(&id).and_then(|found| found.watch.as_mut())
+            && watch.doubt == Doubt::BeingSettled
+        {
+            watch.doubt = Doubt::None;
+        }
+        self.wake_doubters();
         let Some(partition) =
             self.partitions.get(&id).filter(|found| found.holdings.track == track)
         else {
