@@ -244,6 +244,16 @@ impl Pool {
         found.filter(|found| found.id == partition.id).unwrap_or(partition).shard
     }
 
+    /// For a handle that has been opened again. A move that ended between the lookup and that would leave all of
+    /// its traffic to be forwarded.
+    pub async fn check_shard(&self, topic: &str, partition: Placement) -> Result<(), Error> {
+        if self.shard_of(topic, partition).await == partition.shard {
+            Ok(())
+        } else {
+            Err(Error::unavailable("the partition has just moved"))
+        }
+    }
+
     /// Calls `added` for each partition that the topic gets from now on. It never returns.
     pub async fn watch_partitions(&self, mut topic: Topic, mut added: impl FnMut(Placement)) {
         if !topic.partitioned {

@@ -261,10 +261,14 @@ pub(super) async fn run(shared: Arc<Shared>, index: usize) {
 }
 
 async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
-    let (partition, start) = {
+    let (partition, start, is_again) = {
         let lane = &lock(&shared.state).lanes[index];
         let resumes = shared.subscription.is_none() && lane.generation.is_some();
-        (lane.partition, if resumes { lane.handed_out_below } else { lane.start })
+        (
+            lane.partition,
+            if resumes { lane.handed_out_below } else { lane.start },
+            lane.generation.is_some(),
+        )
     };
     let open = |connection: Arc<Connection>| async move {
         let (subscription, consumer) = (shared.subscription.clone(), shared.options.name.clone());
@@ -280,6 +284,9 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
         connection.open_handle(Op::Subscribe(subscribe)).await
     };
     let (channel, generation, offset) = shared.pool.on_shard(partition.shard.into(), open).await?;
+    if is_again {
+        shared.pool.check_shard(&shared.topic, partition).await?;
+    }
 
     let lane = &mut lock(&shared.state).lanes[index];
     lane.waiters.iter_mut().for_each(|waiter| waiter.request = None);

@@ -259,10 +259,18 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
     };
     let tenant =
         shared.topic.parse::<TopicName>().ok().map(|name| name.namespace().tenant().to_owned());
-    let (mut backoff, mut shard) = (Backoff::default(), partition.shard);
+    let (mut backoff, mut shard, mut is_first) = (Backoff::default(), partition.shard, true);
     loop {
         let line = Line { shard: Some(shard), produces_for: tenant.clone() };
-        let Err(error) = match shared.pool.on_shard(line, open).await {
+        let mut opened = shared.pool.on_shard(line, open).await;
+        if !std::mem::take(&mut is_first) && opened.is_ok() {
+            opened = shared
+                .pool
+                .check_shard(&shared.topic, Placement { shard, ..partition })
+                .await
+                .and(opened);
+        }
+        let Err(error) = match opened {
             Ok((mut channel, ..)) => {
                 let lost = exchange(shared, index, &mut channel).await;
                 // Nothing behind the last receipt of a handle that the broker closed was stored.
