@@ -7,6 +7,7 @@ from pathlib import Path
 
 import budgets
 import experiments
+import filters
 import histograms
 import install
 import limits
@@ -22,7 +23,13 @@ from workload import Workload
 QUANTILES = {"p50": 0.5, "p99": 0.99, "p99.9": 0.999, "p99.99": 0.9999}
 SATURATED = 0.9
 # The parts that are measured in rounds. Each has `measure_round` and `report`.
-ROUNDS = {"protocols": protocols, "storage": storage, "tenants": tenants, "budgets": budgets}
+ROUNDS = {
+    "protocols": protocols,
+    "storage": storage,
+    "tenants": tenants,
+    "budgets": budgets,
+    "filters": filters,
+}
 
 
 def slug(text: str) -> str:

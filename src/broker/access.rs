@@ -8,6 +8,7 @@ use super::terms::{Access, Application, NamedProducer};
 use super::{Broker, Call, EventKind, Handle, SessionId, Task};
 use crate::model::error::quoted;
 
+use crate::model::queue::Settings;
 use crate::model::{ErrorCode, PartitionId, ProducerId, Refusal};
 
 const MAX_WAITING: usize = 10_000;
@@ -141,7 +142,13 @@ impl Broker {
             && self.subscription_named(id, name).is_none()
         {
             self.check_subscription_creation(id, name)?;
-            self.create_subscription(id, name, 0, true)?;
+            self.create_subscription(
+                id,
+                name,
+                0,
+                true,
+                Settings { awaits_filter: true, ..Settings::default() },
+            )?;
         }
         self.attach_producer(call, id, producer, Some(named.clone()))?;
         self.drop_unused_sequence(id, producer);

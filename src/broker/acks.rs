@@ -68,6 +68,7 @@ impl Broker {
                     "cannot ack offsets {bad:?} of {name}: a range must not be empty, or pass {end}"
                 )));
             }
+            self.note_acks(id, consumer, &ranges);
             self.apply_acks(id, consumer, ranges);
         }
         if call.request != 0 {
@@ -78,12 +79,33 @@ impl Broker {
 
     /// `by` is the consumer that most likely holds them.
     pub(super) fn apply_acks(&mut self, id: SubscriptionId, by: u64, ranges: Vec<Range<Offset>>) {
-        let Some(subscription) = self.subscriptions.get_mut(&id).filter(|_| !ranges.is_empty())
-        else {
-            return;
-        };
+        if !ranges.is_empty() && self.settle_acks(id, by, &ranges) {
+            self.append(Change::Ack { id, ranges }.into());
+        }
+        self.announce_end(id);
+    }
+
+    /// The same in memory alone. Returns whether the subscription is stored.
+    pub(super) fn settle_acks(
+        &mut self,
+        id: SubscriptionId,
+        by: u64,
+        ranges: &[Range<Offset>],
+    ) -> bool {
+        let Some(subscription) = self.subscriptions.get_mut(&id) else { return false };
         let mut frees_messages = false;
-        for range in &ranges {
+        for range in ranges {
+            if let Some(steward) = &mut subscription.steward {
+                // Sifting may have been waiting for these to go.
+                frees_messages = true;
+                if steward.forget(range) {
+                    subscription
+                        .dispatcher
+                        .iter_mut()
+                        .flat_map(|live| live.custodies())
+                        .for_each(|(.., custody)| custody.end_probation());
+                }
+            }
             if let Some(dispatcher) = &mut subscription.dispatcher {
                 // What is below the floor has left the dispatcher already.
                 frees_messages |=
@@ -101,13 +123,11 @@ impl Broker {
                 self.quotas.cursor_moved(subscription.partition, partition, false);
             }
         }
-        if subscription.durable {
-            self.append(Change::Ack { id, ranges }.into());
-        }
+        let is_stored = subscription.durable;
         if frees_messages {
             self.wake(Task::Subscription(id));
         }
-        self.announce_end(id);
+        is_stored
     }
 
     /// Any entries that are left in `acks` lie past the end.
@@ -126,6 +146,7 @@ impl Broker {
             let held = acks.ranges.iter().flat_map(|range| consumer.held_in(range.clone()));
             let owed = held.map(|run| run.end - run.start).sum::<u64>().saturating_sub(1);
             self.flow(call, owed.try_into().unwrap_or(u32::MAX), 0)?;
+            self.take_back_for_good(id, by, &acks.ranges);
         }
         let generation = self.subscriptions[&id].generation;
         if !acks.has_missed || call.request == 0 {
@@ -141,9 +162,16 @@ impl Broker {
 
     pub(super) fn redeliver(&mut self, call: Call, ids: &[Offset]) -> Result<(), Refusal> {
         let (id, by) = self.consumer(call)?;
+        // Under a delivery limit, what was only prefetched must not be counted.
+        let is_ordered = self.dispatcher(id).kind().allows_cumulative_acks();
+        if (is_ordered || ids.is_empty()) && self.suspect_all(id, by).is_some() {
+            self.dispatcher(id).nack(by, &(0..Offset::MAX));
+        } else if is_ordered {
+            self.back_off_oldest(id, by);
+        }
         let dispatcher = self.dispatcher(id);
         let everything = 0..Offset::MAX;
-        if dispatcher.kind().allows_cumulative_acks() {
+        if is_ordered {
             // The client has emptied its queue, whichever messages it names.
             dispatcher.nack(by, &everything);
             self.wake(Task::Subscription(id));
@@ -151,7 +179,7 @@ impl Broker {
             let named = ids.iter().filter_map(|id| dispatcher.consumer(by)?.delivery_of(*id));
             let mut ranges: Vec<_> = named.chain(ids.is_empty().then_some(everything)).collect();
             ranges.sort_unstable_by_key(|range| range.start);
-            self.nack(call, self.subscriptions[&id].generation, &ranges)?;
+            self.nack(call, self.subscriptions[&id].generation, &ranges, false)?;
         }
         // It parts the deliveries from before the request from those after it.
         if call.request != 0 {
@@ -165,21 +193,13 @@ impl Broker {
         call: Call,
         generation: u64,
         ranges: &[Range<Offset>],
+        is_final: bool,
     ) -> Result<(), Refusal> {
         let (id, consumer) = self.consumer(call)?;
-        if self.subscriptions[&id].generation != generation {
-            return Ok(());
-        }
-        let dispatcher = self.dispatcher(id);
-        let ranges: Vec<_> =
-            ranges.iter().flat_map(|range| dispatcher.nack(consumer, range)).collect();
-        if !ranges.is_empty() {
-            let subscription = self.subscriptions.get_mut(&id).expect("indexed above");
-            ranges.iter().for_each(|range| subscription.cursor.count_redelivery(range.clone()));
-            if subscription.durable {
-                self.append(Change::Nack { id, ranges }.into());
-            }
-            self.wake(Task::Subscription(id));
+        match is_final {
+            _ if self.subscriptions[&id].generation != generation => {}
+            true => self.take_back_for_good(id, consumer, ranges),
+            false => self.take_back_named(id, consumer, ranges),
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use super::holdings::Look;
 use super::terms::{Place, Positions};
 use super::{Broker, Call, EventKind, MoveStep, SubscriptionId, Task};
 use crate::model::error::quoted;
+use crate::model::queue::Settings;
 use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, Refusal};
 
 #[derive(Clone, Debug)]
@@ -15,6 +16,13 @@ pub enum AdminOp {
     CreateSubscription {
         name: String,
         start: Place,
+        settings: Box<Settings>,
+    },
+    /// Replaces a subscription's settings, but for its filter unless `sets_filter`.
+    Configure {
+        name: String,
+        settings: Box<Settings>,
+        sets_filter: bool,
     },
     DeleteSubscription {
         name: String,
@@ -40,6 +48,10 @@ pub enum AdminOp {
         skip: u32,
     },
     Read {
+        offset: Offset,
+    },
+    /// Some entries, from the one that holds this offset or the next that is kept.
+    Entries {
         offset: Offset,
     },
     Positions {
@@ -79,6 +91,7 @@ impl Broker {
                 self.split_at(partition, id, to.offset());
                 return Ok(());
             }
+            AdminOp::Entries { offset } => return self.export(call, partition, false, offset),
             AdminOp::Move(step) => return self.move_step(call, partition, step, now),
             change => {
                 self.change(partition, change)?;
@@ -92,7 +105,11 @@ impl Broker {
 
     fn change(&mut self, partition: PartitionId, op: AdminOp) -> Result<(), Refusal> {
         match op {
-            AdminOp::CreateSubscription { name, start } => {
+            AdminOp::Configure { name, settings, sets_filter } => {
+                let id = self.named(partition, &name)?;
+                self.configure(id, *settings, sets_filter)?;
+            }
+            AdminOp::CreateSubscription { name, start, settings } => {
                 if let Ok(id) = self.named(partition, &name) {
                     let message = format!("{} exists already", self.describe_subscription(id));
                     return Err(Refusal::new(ErrorCode::AlreadyExists, message));
@@ -105,7 +122,8 @@ impl Broker {
                     );
                     return Err(Refusal::not_allowed(message));
                 }
-                let id = self.create_subscription(partition, &name, start.offset(), true)?;
+                let id =
+                    self.create_subscription(partition, &name, start.offset(), true, *settings)?;
                 self.split_at(partition, id, start.offset());
             }
             AdminOp::DeleteSubscription { name, force } => {

@@ -5,6 +5,7 @@ use super::holdings::Holdings;
 use super::journal::{Decoder, Encoder};
 use super::moves::Stamp;
 use super::produce::Producer;
+use super::queue::Letters;
 use super::{Broker, Cursor, Subscription, SubscriptionId};
 use crate::model::{Now, PartitionId, TrackId};
 
@@ -14,7 +15,9 @@ impl Broker {
         let mut stored = Vec::with_capacity(self.partitions.len());
         for (id, partition) in self.partitions.iter_mut().filter(|(_, found)| !found.non_persistent)
         {
-            partition.producers.retain(|_, producer| !producer.is_forgotten(now));
+            partition
+                .producers
+                .retain(|id, producer| id.is_lasting() || !producer.is_forgotten(now));
             stored.push(*id);
         }
         stored.sort_unstable();
@@ -83,8 +86,9 @@ impl Broker {
             || partition.subscriptions.iter().filter(|(_, id)| self.subscriptions[id].durable);
         out.numbers([durable().count() as u64]);
         for (name, id) in durable() {
-            let Subscription { generation, cursor, splits, properties, .. } =
-                &self.subscriptions[id];
+            let subscription @ Subscription {
+                generation, cursor, splits, properties, steward, ..
+            } = &self.subscriptions[id];
             out.numbers([id.0]).text(name).numbers([*generation, cursor.floor()]);
             out.ranges(cursor.acked_range_count(), cursor.acked_ranges().cloned());
             out.ranges(
@@ -93,6 +97,9 @@ impl Broker {
             );
             cursor.redelivery_ranges().for_each(|(_, count)| _ = out.numbers([u64::from(*count)]));
             out.numbers([u64::from(*splits)]).properties(properties);
+            out.settings(&subscription.settings());
+            out.numbers([steward.is_some().into()]);
+            steward.iter().for_each(|steward| steward.letters.encode(out));
         }
     }
 
@@ -135,6 +142,10 @@ impl Broker {
             }
             let added = self.load_subscription(partition_id, id, name, generation, cursor)?;
             (added.splits, added.properties) = (input.number()? != 0, input.properties()?);
+            added.set(input.settings()?);
+            if input.number()? != 0 {
+                added.steward.get_or_insert_default().letters = Letters::decode(input)?;
+            }
         }
         Some(())
     }

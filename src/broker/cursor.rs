@@ -12,6 +12,8 @@ pub struct Cursor {
     floor: Offset,
     /// None of these touches the floor.
     acked: RangeSet<Offset>,
+    /// How many offsets they have.
+    acked_count: u64,
     /// Only for messages that are not acked.
     redeliveries: RangeMap<Offset, u32>,
 }
@@ -49,9 +51,15 @@ impl Cursor {
             self.floor = range.end;
             return;
         }
+        let again = self
+            .acked
+            .overlapping(&range)
+            .map(|old| old.end.min(range.end) - old.start.max(range.start));
+        self.acked_count += range.end - range.start - again.sum::<u64>();
         self.acked.insert(range);
         if let Some(first) = self.acked.first().filter(|first| first.start == self.floor).cloned() {
-            self.floor = first.end;
+            (self.floor, self.acked_count) =
+                (first.end, self.acked_count - (first.end - first.start));
             self.acked.remove(first);
         }
     }
@@ -76,6 +84,9 @@ impl Cursor {
 
     /// How many messages below `end` are not acked.
     pub fn unacked_below(&self, end: Offset) -> u64 {
+        if end >= self.acked_end() {
+            return end - self.floor - self.acked_count;
+        }
         let acked = self.acked.iter().take_while(|range| range.start < end);
         end.saturating_sub(self.floor)
             - acked.map(|range| range.end.min(end) - range.start).sum::<u64>()

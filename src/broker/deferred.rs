@@ -8,6 +8,7 @@ use foldhash::HashMap;
 
 use super::terms::{Place, size_of_properties};
 use super::{Broker, Call, EventKind, Op, SessionId, Subscribe, Task};
+use crate::model::filter::MAX_FILTER_BYTES;
 use crate::model::{ErrorCode, Now, Offset, PartitionId, Refusal, TrackId};
 
 /// In bytes: what one session may have waiting, what all may, and what each may whatever the others have.
@@ -64,7 +65,8 @@ fn weight(op: &Op) -> usize {
         Op::Send(batch) => batch.footprint.size_bytes,
         Op::Subscribe(Subscribe { terms: Some(terms), .. }) => {
             let slots = terms.slots.as_deref().unwrap_or_default();
-            1024 + size_of_val(slots)
+            1024 + MAX_FILTER_BYTES
+                + size_of_val(slots)
                 + size_of_properties(&terms.properties)
                 + size_of_properties(&terms.peer.metadata)
         }

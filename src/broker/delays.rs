@@ -241,6 +241,7 @@ impl Broker {
                 if let Task::Subscription(id) = task
                     && let Some(subscription) = self.subscriptions.get_mut(id)
                     && let Some(dispatcher) = &mut subscription.dispatcher
+                    && dispatcher.kind().honours_delays()
                     && dispatcher.release(offsets.clone(), &subscription.cursor)
                     && self.busy.insert(*task)
                 {

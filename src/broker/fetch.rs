@@ -63,6 +63,7 @@ impl Broker {
         let id = self.new_id();
         let deadline_ms = now.steady_ms + u64::from(request.wait_ms.min(MAX_WAIT_MS));
         let partition = self.stored_partition(request.partition)?;
+        partition.check_readable()?;
         request.offset = request.offset.min(partition.committed);
         partition.tasks.insert(Task::Fetch(id));
         partition.fetched_until_ms = partition.fetched_until_ms.max(deadline_ms + KEEP_FOR_MS);

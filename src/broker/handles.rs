@@ -1,5 +1,6 @@
 //! Where each request goes, and how the handles of producers and consumers end.
 
+use super::post::Post;
 use super::{
     AdminOp, AfterCommit, Broker, Call, Event, EventKind, Handle, Op, Request, SessionId,
     unknown_handle,
@@ -13,10 +14,12 @@ impl Broker {
         self.act_or_defer(Call { session, request: id, handle }, op, now);
     }
 
-    /// The tenant of a producer.
-    pub fn share_of_handle(&self, session: SessionId, handle: u32) -> Share {
-        match self.handles.get(&(session, handle)) {
-            Some(Handle::Producer(partition, _)) => self.share_of(*partition),
+    /// The tenant of a producer, or of a post.
+    pub fn share_of_request(&self, session: SessionId, request: &Request) -> Share {
+        match (&request.op, self.handles.get(&(session, request.handle))) {
+            (Op::Post(Post { partition, .. }), _) | (_, Some(Handle::Producer(partition, _))) => {
+                self.share_of(*partition)
+            }
             _ => Share::default(),
         }
     }
@@ -28,6 +31,7 @@ impl Broker {
             op => op.partition().map_or(Ok(()), |id| self.check_present(id)),
         };
         self.quotas.set_time(now.unix_ms);
+        self.now = now;
         let outcome = match op {
             _ if let Err(refusal) = present => Err(refusal),
             _ if opens && self.handles.len() >= self.options.max_handles => {
@@ -46,7 +50,9 @@ impl Broker {
             Op::Subscribe(subscribe) => self.subscribe(call, subscribe),
             Op::Flow { messages, size_bytes } => self.flow(call, messages, size_bytes),
             Op::Ack { generation, below, ranges } => self.ack(call, generation, below, ranges),
-            Op::Nack { generation, ranges } => self.nack(call, generation, &ranges),
+            Op::Nack { generation, ranges, is_final } => {
+                self.nack(call, generation, &ranges, is_final)
+            }
             Op::AckEntries(acks) => self.ack_entries(call, acks),
             Op::Redeliver(ids) => self.redeliver(call, &ids),
             Op::Seek(place) => self.seek(call, &place, now),
@@ -59,6 +65,7 @@ impl Broker {
             }
             Op::Fetch(fetch) => self.fetch(call, fetch, now),
             Op::Admin(partition, op) => self.admin(call, partition, op, now),
+            Op::Post(post) => self.receive_post(call, post, now),
         };
         outcome.unwrap_or_else(|refusal| self.refuse(call, opens, refusal));
     }
@@ -74,11 +81,13 @@ impl Broker {
         self.evict(call.session, call.handle, refusal);
     }
 
-    pub fn handle_disconnect(&mut self, session: SessionId) {
+    pub fn handle_disconnect(&mut self, session: SessionId, now: Now) {
+        self.now = now;
         // Last first, so that a producer which waits behind another of the session is not promoted.
         while let Some((&(_, handle), _)) =
             self.handles.range((session, 0)..=(session, u32::MAX)).next_back()
         {
+            self.blame_for_leaving(session, handle);
             self.release(session, handle);
         }
         self.drop_deferred(session);
@@ -106,6 +115,10 @@ impl Broker {
                 return Ok(());
             }
         };
+        if let Some(relay) = self.relay_of(call.session, call.handle) {
+            self.relay_close(relay, call);
+            return Ok(());
+        }
         if let Handle::Producer(partition, producer) = handle
             && let Some(known) = self.partition(partition)?.producers.get_mut(&producer)
             && known.named.is_none()
@@ -113,12 +126,24 @@ impl Broker {
             // A producer that closes has had all its receipts, so it will resend nothing.
             known.last_sequence = None;
         }
+        self.blame_for_leaving(call.session, call.handle);
+        self.finish_closing(call);
+        Ok(())
+    }
+
+    pub(super) fn finish_closing(&mut self, call: Call) {
         self.release(call.session, call.handle);
         self.after_commit(AfterCommit::Send(
             call.session,
             Event { released: true, ..call.event(EventKind::Done) },
         ));
-        Ok(())
+    }
+
+    /// A consumer that fails on a message often closes on its way down, so that is no better than a lost connection.
+    fn blame_for_leaving(&mut self, session: SessionId, handle: u32) {
+        if let Some(&Handle::Consumer(id, consumer)) = self.handles.get(&(session, handle)) {
+            self.suspect_all(id, consumer);
+        }
     }
 
     pub(super) fn release(&mut self, session: SessionId, handle: u32) -> Option<Handle> {

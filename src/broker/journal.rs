@@ -5,8 +5,10 @@ use std::ops::Range;
 use super::SubscriptionId;
 use super::holdings::Compacted;
 use super::moves::Stamp;
+use super::queue::Doomed;
 use super::terms::Properties;
 use crate::log::Record;
+use crate::model::queue::Settings;
 use crate::model::{Offset, PartitionId, ProducerId};
 
 const SUBSCRIBE: u64 = 1;
@@ -23,13 +25,16 @@ const TRIM: u64 = 11;
 const COMPACT: u64 = 12;
 const ADOPT: u64 = 13;
 const STAMP: u64 = 14;
+const SETTINGS: u64 = 15;
+const DOOM: u64 = 16;
+const POSTED: u64 = 17;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Change {
     Subscribe {
         partition: PartitionId,
         floor: Offset,
-        subscriptions: Vec<(SubscriptionId, String)>,
+        subscriptions: Vec<(SubscriptionId, String, Settings)>,
     },
     Unsubscribe {
         id: SubscriptionId,
@@ -80,6 +85,22 @@ pub(super) enum Change {
         state: Vec<u8>,
     },
     Stamp(Stamp),
+    Settings {
+        id: SubscriptionId,
+        settings: Box<Settings>,
+    },
+    /// Acks them, and queues them as dead letters from the sequence number `first` on.
+    Doom {
+        id: SubscriptionId,
+        producer: ProducerId,
+        first: u64,
+        runs: Vec<Doomed>,
+    },
+    /// The dead letters below this sequence number are durable in their topic.
+    Posted {
+        id: SubscriptionId,
+        below: u64,
+    },
 }
 
 impl From<Change> for Record {
@@ -88,10 +109,16 @@ impl From<Change> for Record {
         match change {
             Change::Subscribe { partition, floor, subscriptions } => {
                 out.numbers([SUBSCRIBE, partition.0, floor, subscriptions.len() as u64]);
-                for (id, name) in subscriptions {
-                    out.numbers([id.0]).text(&name);
+                for (id, name, settings) in subscriptions {
+                    out.numbers([id.0]).text(&name).settings(&settings);
                 }
             }
+            Change::Settings { id, settings } => out.numbers([SETTINGS, id.0]).settings(&settings),
+            Change::Doom { id, producer, first, runs } => Doomed::encode(
+                runs.iter(),
+                out.numbers([DOOM, id.0]).producer(producer).numbers([first]),
+            ),
+            Change::Posted { id, below } => _ = out.numbers([POSTED, id.0, below]),
             Change::Unsubscribe { id } => _ = out.numbers([UNSUBSCRIBE, id.0]),
             Change::Ack { id, ranges } => out.numbers([ACK, id.0]).ranges(ranges.len(), ranges),
             Change::Nack { id, ranges } => out.numbers([NACK, id.0]).ranges(ranges.len(), ranges),
@@ -129,9 +156,20 @@ impl Change {
             (SUBSCRIBE, partition) => Self::Subscribe {
                 partition: PartitionId(partition),
                 floor: input.number()?,
-                subscriptions: input
-                    .list(|input| Some((SubscriptionId(input.number()?), input.text()?)))?,
+                subscriptions: input.list(|input| {
+                    Some((SubscriptionId(input.number()?), input.text()?, input.settings()?))
+                })?,
             },
+            (SETTINGS, id) => {
+                Self::Settings { id: SubscriptionId(id), settings: input.settings()?.into() }
+            }
+            (DOOM, id) => Self::Doom {
+                id: SubscriptionId(id),
+                producer: input.producer()?,
+                first: input.number()?,
+                runs: Doomed::decode(&mut input)?,
+            },
+            (POSTED, id) => Self::Posted { id: SubscriptionId(id), below: input.number()? },
             (UNSUBSCRIBE, id) => Self::Unsubscribe { id: SubscriptionId(id) },
             (ACK, id) => Self::Ack { id: SubscriptionId(id), ranges: input.ranges()? },
             (NACK, id) => Self::Nack { id: SubscriptionId(id), ranges: input.ranges()? },
@@ -200,6 +238,15 @@ impl Encoder {
         properties.iter().for_each(|(name, value)| _ = self.text(name).text(value));
     }
 
+    /// As JSON, unless they ask for nothing.
+    pub fn settings(&mut self, settings: &Settings) {
+        if settings.are_plain() {
+            self.numbers([settings.awaits_filter.into()]);
+        } else {
+            self.numbers([2]).text(&serde_json::to_string(settings).expect("settings serialise"));
+        }
+    }
+
     /// Each range is its distance from the end of the one before, modulo 2^64, and its length.
     pub fn ranges(&mut self, count: usize, ranges: impl IntoIterator<Item = Range<Offset>>) {
         self.numbers([count as u64]);
@@ -237,6 +284,17 @@ impl Decoder<'_> {
 
     pub fn properties(&mut self) -> Option<Properties> {
         self.list(|input| Some((input.text()?, input.text()?)))
+    }
+
+    pub fn settings(&mut self) -> Option<Settings> {
+        match self.number()? {
+            2 => serde_json::from_str(&self.text()?)
+                .ok()
+                .filter(|settings: &Settings| settings.policy.check().is_ok()),
+            flag => {
+                (flag < 2).then(|| Settings { awaits_filter: flag == 1, ..Settings::default() })
+            }
+        }
     }
 
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {

@@ -20,18 +20,23 @@ mod journal;
 mod moves;
 mod outlet;
 mod partition;
+pub mod post;
 mod produce;
+mod queue;
 mod quota;
+mod relay;
 mod request;
 mod restore;
 mod retention;
 #[cfg(test)]
 pub mod rig;
 mod salvage;
+mod schedule;
 mod seek;
 mod sieve;
 mod stats;
 mod subscribe;
+mod subscription;
 mod tasks;
 pub mod terms;
 #[cfg(test)]
@@ -45,12 +50,14 @@ pub use admin::{AdminOp, no_subscription, subscription_in_use};
 pub use compaction::CompactionStatus;
 pub use moves::{MoveStep, Stamp};
 pub use partition::PartitionSpec;
+pub use queue::QueueCounts;
+pub use relay::RouterCounts;
 pub use request::{
     Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, SessionId, Subscribe,
 };
 pub use restore::Restore;
 pub use salvage::{Loss, Salvage, Salvaged};
-pub use stats::{ConsumerStats, PartitionStats, SubscriptionStats};
+pub use stats::{ConsumerStats, PartitionStats, QueueStats, SubscriptionStats};
 
 use crate::log::{LogError, Query, Record};
 
@@ -64,20 +71,16 @@ use cursor::Cursor;
 use deferred::Deferred;
 use moves::{Arrival, Returning};
 use partition::Partition;
+use post::{Loans, Post, Sender};
 use quota::Quotas;
+use relay::Relay;
 use retention::Reviews;
 use tasks::{Errand, Read};
 
-use dispatch::Dispatcher;
 use fetch::Fetch;
 use outlet::Outlet;
 
-use terms::Properties;
-
-/// Tasks run by one call of [`Broker::dispatch`], so that a call is short.
-const TASKS_PER_CALL: usize = 64;
-/// What running a task costs beyond what it delivers, as if in bytes.
-const TASK_COST: u64 = 1024;
+use subscription::Subscription;
 
 #[derive(Clone, Copy, Debug)]
 pub struct BrokerOptions {
@@ -89,6 +92,7 @@ pub struct BrokerOptions {
     pub send_bytes: usize,
     /// Producers, consumers and readers, over all sessions.
     pub max_handles: usize,
+    pub max_message_bytes: usize,
     /// The most that an entry is decompressed to, for consumers that cannot take it as it is.
     pub max_converted_bytes: usize,
     /// For the keys of a compaction. One that has more takes several rounds.
@@ -132,53 +136,10 @@ enum Task {
     Subscription(SubscriptionId),
     Fetch(u64),
     Deferred(u64),
-}
-
-/// A named subscription, or a reader, which is one with no name and one consumer.
-struct Subscription {
-    partition: PartitionId,
-    name: Option<String>,
-    /// Whether it is stored.
-    durable: bool,
-    /// The others count a message as done once it is sent.
-    takes_acks: bool,
-    /// Set for good once something that goes by offsets may have taken a part of a batch. Consumers of
-    /// entries then get each message under its own offset: no id is ambiguous, and no client is left
-    /// with the rest of a batch that it could ack only whole.
-    splits: bool,
-    properties: Properties,
-    /// Until when one that is not stored waits for the consumers that its seek closed.
-    lingers_until_ms: u64,
-    /// Changes at each seek, so that acks for earlier deliveries can be told apart.
-    generation: u64,
-    cursor: Cursor,
-    /// Nothing is delivered until its creation or its last seek is committed.
-    ready_at: RecordNumber,
-    /// Present while it has consumers.
-    dispatcher: Option<Box<Dispatcher>>,
-}
-
-impl Subscription {
-    fn stored(
-        partition: PartitionId,
-        name: Option<String>,
-        generation: u64,
-        cursor: Cursor,
-    ) -> Self {
-        Self {
-            partition,
-            name,
-            durable: true,
-            takes_acks: true,
-            splits: false,
-            properties: Properties::new(),
-            lingers_until_ms: 0,
-            generation,
-            cursor,
-            ready_at: 0,
-            dispatcher: None,
-        }
-    }
+    /// A subscription's dead letters.
+    Letters(SubscriptionId),
+    /// A router's producer.
+    Relay(u64),
 }
 
 #[derive(Clone, Copy)]
@@ -195,11 +156,13 @@ enum AfterCommit {
     Review(PartitionId),
     Send(SessionId, Event),
     Wake(Task),
+    /// Those below this sequence number may be posted.
+    Letters(SubscriptionId, u64),
     Command(LogCommand),
 }
 
 /// Give it inputs with `handle_*`, in any order. Then call [`Broker::maintain`] and [`Broker::dispatch`], and
-/// drain [`Broker::poll_command`] and [`Broker::poll_event`]. Repeat while [`Broker::has_work`].
+/// drain [`Broker::poll_command`], [`Broker::poll_post`] and [`Broker::poll_event`]. Repeat while [`Broker::has_work`].
 pub struct Broker {
     /// Boxed, since a table is half empty and is copied when it grows.
     partitions: HashMap<PartitionId, Box<Partition>>,
@@ -223,6 +186,14 @@ pub struct Broker {
     departed: foldhash::HashSet<PartitionId>,
     returning: Returning,
     stamp: Option<Stamp>,
+    stewards: std::rc::Rc<()>,
+    loans: Loans,
+    relays: HashMap<u64, Relay>,
+    posts: VecDeque<(Sender, Post)>,
+    /// What tasks have done other than deliver, as if in bytes copied, in this call of [`Broker::dispatch`].
+    work_bytes: usize,
+    /// As of the latest input that had it.
+    now: Now,
     /// What the queries with a ticket are for.
     errands: HashMap<u64, Errand>,
     /// Numbers subscriptions, their generations, consumers, fetches, errands and tracks.
@@ -272,6 +243,12 @@ impl Broker {
             departed: Default::default(),
             returning: Returning::default(),
             stamp: None,
+            stewards: Default::default(),
+            loans: Loans::default(),
+            relays: HashMap::default(),
+            posts: VecDeque::new(),
+            work_bytes: 0,
+            now: Now::default(),
             errands: HashMap::default(),
             next_id: 1,
             last_append_ms: 0,
@@ -309,6 +286,7 @@ impl Broker {
                 AfterCommit::Review(id) => self.touch(id),
                 AfterCommit::Send(session, event) => self.outlet.send(session, event),
                 AfterCommit::Wake(task) => self.wake(task),
+                AfterCommit::Letters(id, below) => self.letters_are_durable(id, below),
                 AfterCommit::Command(command) => self.commands.push_back(command),
             }
         }
@@ -335,51 +313,11 @@ impl Broker {
         self.rivalry
     }
 
-    /// Delivers what can be delivered, for a bounded time. Returns whether it has asked the log anything.
-    pub fn dispatch(&mut self, now: Now) -> bool {
-        while let Some(&(at_ms, task)) = self.timers.first()
-            && at_ms <= now.steady_ms
-        {
-            self.timers.pop_first();
-            self.wake(task);
-        }
-        self.release_delays(now);
-        let mut spent = 0;
-        for _ in 0..self.runnable.len().min(TASKS_PER_CALL) {
-            let Some((share, task)) = self.runnable.pop() else { break };
-            self.busy.remove(&task);
-            let before = (self.outlet.delivered_bytes, self.cache.converted_lately_bytes());
-            let read = match task {
-                Task::Subscription(id) => self.run_subscription(id, now),
-                Task::Deferred(id) => self.run_deferred(id, now),
-                Task::Fetch(id) => self.run_fetch(id, now),
-            };
-            read.into_iter().for_each(|partition| self.discard_passed(partition, now));
-            let delivered_bytes = self.outlet.delivered_bytes - before.0;
-            let cost = TASK_COST
-                + delivered_bytes
-                + (self.cache.converted_lately_bytes() - before.1) as u64;
-            self.runnable.charge(share, cost as usize);
-            spent += cost;
-            if delivered_bytes > 0 {
-                self.rivalry.note(share, now.steady_ms);
-            }
-            if self.cache.has_converted_enough()
-                || (self.is_contended && spent >= allowance::TURN_BYTES)
-            {
-                break;
-            }
-        }
-        let asked_before = self.queries_asked;
-        self.ask_queries();
-        self.cache.shrink();
-        self.queries_asked > asked_before
-    }
-
     pub fn has_work(&self) -> bool {
         !self.runnable.is_empty()
             || !self.commands.is_empty()
             || self.outlet.has_events()
+            || !self.posts.is_empty()
             || (!self.queries.is_empty() && self.queries_asked < self.max_queries())
             || self.quotas.has_work()
             || self.has_due_delays

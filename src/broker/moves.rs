@@ -134,6 +134,7 @@ impl Broker {
             }
             MoveStep::Thaw => {
                 self.partition(id)?.movement = None;
+                self.employ_all(id);
                 self.touch(id);
             }
             MoveStep::Import(entries) => self.import(id, entries)?,
@@ -145,9 +146,7 @@ impl Broker {
             }
             MoveStep::Drop => {
                 self.drop_arrival(id);
-                if self.partitions.get(&id).is_some_and(|found| {
-                    matches!(found.movement, Some(Movement::Frozen | Movement::Adopted))
-                }) {
+                if self.partitions.get(&id).is_some_and(|found| found.is_away()) {
                     self.handle_deleted(id);
                     self.departed.insert(id);
                 }
@@ -187,7 +186,7 @@ impl Broker {
         }
     }
 
-    fn export(
+    pub(super) fn export(
         &mut self,
         call: Call,
         id: PartitionId,

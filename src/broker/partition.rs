@@ -9,12 +9,14 @@ use super::holdings::Holdings;
 use super::moves::Movement;
 use super::produce::Producer;
 use super::quota::Watch;
+use super::relay::Routing;
 use super::retention::Review;
 use super::terms::Shape;
 use super::{AfterCommit, Broker, LogCommand, SubscriptionId, Task};
 use crate::model::fair::Share;
 use crate::model::limits::{Budgets, Chain, Gauge, Limit, Meter, Tally};
 use crate::model::policy::Rules;
+use crate::model::queue::Settings;
 use crate::model::{EntryHeader, Offset, PartitionId, ProducerId, Refusal};
 
 /// What the catalog says of a partition.
@@ -28,7 +30,7 @@ pub struct PartitionSpec<'a> {
     pub rules: Rules,
     pub budgets: Chain<'a>,
     /// Subscriptions that its topic had when it was added. They start at its first message.
-    pub inherited: &'a [String],
+    pub inherited: &'a [(String, Settings)],
 }
 
 #[derive(Default)]
@@ -59,6 +61,11 @@ pub(super) struct Partition {
     pub gate: Gate,
     pub producers: BTreeMap<ProducerId, Producer>,
     pub subscriptions: BTreeMap<String, SubscriptionId>,
+    /// Those of them that refuse sends at a maximum length.
+    pub refusers: Vec<SubscriptionId>,
+    /// Its subscriptions have been given work since it was loaded.
+    pub is_employed: bool,
+    pub routing: Option<Box<Routing>>,
     pub tasks: BTreeSet<Task>,
     pub delays: Delays,
     /// Until then new entries are cached for fetches, which leave no task between two of them.
@@ -70,7 +77,23 @@ pub(super) struct Partition {
 impl Partition {
     /// Whether a named producer's resends are stored once.
     pub fn deduplicates(&self) -> bool {
-        self.rules.deduplicates && !self.non_persistent
+        self.rules.deduplicates && !self.non_persistent && !self.rules.routes
+    }
+
+    /// Whether its state has been handed to another shard, or has yet to be this one's.
+    pub fn is_away(&self) -> bool {
+        matches!(self.movement, Some(Movement::Frozen | Movement::Adopted))
+    }
+
+    /// Refuses whoever would read a router.
+    pub fn check_readable(&self) -> Result<(), Refusal> {
+        if self.rules.routes {
+            return Err(Refusal::not_allowed(format!(
+                "{} is a router, and keeps no messages; consume a topic that is bound to it",
+                self.name
+            )));
+        }
+        Ok(())
     }
 
     pub fn share(&self) -> Share {
@@ -121,6 +144,7 @@ impl Broker {
         let before = std::mem::replace(&mut partition.rules, spec.rules);
         partition.index = spec.index;
         partition.movement.take_if(|movement| *movement == Movement::Adopted);
+        let was_employed = std::mem::replace(&mut partition.is_employed, true);
         if before != spec.rules {
             partition.reset_review();
             self.touch(spec.id);
@@ -133,6 +157,9 @@ impl Broker {
         }
         if is_new && spec.persistent && !spec.inherited.is_empty() {
             self.create_subscriptions(spec.id, spec.inherited, 0);
+        }
+        if !was_employed || before.message_ttl_ms != spec.rules.message_ttl_ms {
+            self.employ_all(spec.id);
         }
         let has_new_budgets = !self.partitions[&spec.id].tally.budgets().is(spec.budgets);
         if has_new_budgets {

@@ -25,6 +25,8 @@ pub struct Producer {
     pub attached: Option<(SessionId, u32)>,
     /// Present while a producer that goes by a name is attached.
     pub named: Option<Arc<NamedProducer>>,
+    /// Present while it is attached to a router.
+    pub relay: Option<u64>,
 }
 
 impl Producer {
@@ -64,12 +66,42 @@ impl Broker {
         producer: ProducerId,
         named: Option<Arc<NamedProducer>>,
     ) -> Result<(), Refusal> {
+        let (now_ms, partition) = (self.now.steady_ms, self.partition(id)?);
+        if let Some(refusal) =
+            partition.routing.as_mut().and_then(|routing| routing.take_owed(producer, now_ms))
+        {
+            return Err(refusal);
+        }
+        let budgets = partition.tally.budgets();
+        budgets.check_count(Limit::PartitionProducers, partition.gate.attached, || {
+            partition.name.to_string()
+        })?;
+        partition.tally.try_add(Gauge::Producers)?;
+        self.remember_producer(id, producer)
+            .inspect_err(|_| self.partition_or_new(id).tally.add(Gauge::Producers, -1))?;
+        let relay = self.partition(id)?.rules.routes.then(|| self.open_relay(call, id, producer));
+        let partition = self.partition(id)?;
+        let known = partition.producers.entry(producer).or_default();
+        (known.attached, known.named, known.relay) =
+            (Some((call.session, call.handle)), named, relay);
+        partition.gate.attached += 1;
+        self.handles.insert((call.session, call.handle), Handle::Producer(id, producer));
+        Ok(())
+    }
+
+    pub(super) fn remember_producer(
+        &mut self,
+        id: PartitionId,
+        producer: ProducerId,
+    ) -> Result<(), Refusal> {
         let partition = self.partition(id)?;
         if partition.producers.len() >= MAX_PRODUCERS
             && !partition.producers.contains_key(&producer)
         {
             let gone = partition.producers.iter().filter(|(_, known)| known.attached.is_none());
-            let Some((&oldest, _)) = gone.min_by_key(|(_, known)| known.last_append_ms) else {
+            let Some((&oldest, _)) =
+                gone.min_by_key(|(id, known)| (id.is_lasting(), known.last_append_ms))
+            else {
                 let message = format!(
                     "{} has its limit of {MAX_PRODUCERS} producers; close some",
                     partition.name
@@ -78,20 +110,13 @@ impl Broker {
             };
             partition.producers.remove(&oldest);
         }
-        let budgets = partition.tally.budgets();
-        budgets.check_count(Limit::PartitionProducers, partition.gate.attached, || {
-            partition.name.to_string()
-        })?;
-        partition.tally.try_add(Gauge::Producers)?;
-        let known = partition.producers.entry(producer).or_default();
-        (known.attached, known.named) = (Some((call.session, call.handle)), named);
-        partition.gate.attached += 1;
-        self.handles.insert((call.session, call.handle), Handle::Producer(id, producer));
+        partition.producers.entry(producer).or_default();
         Ok(())
     }
 
     pub(super) fn detach_producer(&mut self, id: PartitionId, producer: ProducerId) {
         let Some(partition) = self.partitions.get_mut(&id) else { return };
+        let relay = partition.producers.get_mut(&producer).and_then(|known| known.relay.take());
         match partition.producers.get_mut(&producer) {
             Some(known) if known.last_sequence.is_some() => {
                 (known.attached, known.named) = (None, None)
@@ -104,6 +129,7 @@ impl Broker {
         }
         (partition.gate.attached, partition.gate.exclusive) = (partition.gate.attached - 1, None);
         partition.tally.add(Gauge::Producers, -1);
+        relay.into_iter().for_each(|relay| self.drop_relay(relay));
         self.promote(id);
     }
 
@@ -142,6 +168,10 @@ impl Broker {
         refusal: Refusal,
     ) -> Result<(), Refusal> {
         let (id, _) = self.producer(call)?;
+        if let Some(relay) = self.relay_of(call.session, call.handle) {
+            self.relay_answer(relay, EventKind::Rejected { sequence, refusal });
+            return Ok(());
+        }
         self.answer_producer(call, id, EventKind::Rejected { sequence, refusal: refusal.clone() });
         // A batch that was damaged on its way will be sent again, and must not then look like a duplicate.
         if refusal.code == ErrorCode::Damaged && self.partitions[&id].deduplicates() {
@@ -162,7 +192,10 @@ impl Broker {
             })?),
             Some(envelope) => envelope.last_sequence.filter(|_| partition.deduplicates()),
         };
-        let stored = partition.producers[&producer].last_sequence;
+        let Producer { last_sequence: stored, relay, .. } = partition.producers[&producer];
+        if let Some(relay) = relay {
+            return self.relay_batch(relay, batch);
+        }
         let first_offset = if last_sequence.is_some() && stored >= Some(sequence) {
             if envelope.is_none() && stored < last_sequence {
                 return Err(Refusal::malformed(format!(
@@ -197,7 +230,7 @@ impl Broker {
         Ok(())
     }
 
-    fn store(
+    pub(super) fn store(
         &mut self,
         id: PartitionId,
         batch: Batch,

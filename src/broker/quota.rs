@@ -166,19 +166,21 @@ impl Broker {
         else {
             return Ok(());
         };
+        let has_refusers = !partition.refusers.is_empty();
         if let Some((0, budget)) = partition.tally.budgets().room(Gauge::Storage) {
             self.reviews.touch(id, &mut partition.review);
             return Err(budget.refusal(Limit::Storage, &budget.level));
         }
-        let Some(watch) = &mut partition.watch else { return Ok(()) };
-
-        if !watch.is_stale {
-            watch.reached =
-                watch.passes(2, false, partition.uncommitted_bytes, self.quotas.time_ms);
+        if let Some(watch) = &mut partition.watch {
+            if !watch.is_stale {
+                watch.reached =
+                    watch.passes(2, false, partition.uncommitted_bytes, self.quotas.time_ms);
+            }
+            let reached = watch.reached;
+            self.quotas.consider(id, partition, false);
+            reached.map_or(Ok(()), |limit| Err(self.over_quota(id, limit)))?;
         }
-        let reached = watch.reached;
-        self.quotas.consider(id, partition, false);
-        reached.map_or(Ok(()), |limit| Err(self.over_quota(id, limit)))
+        if has_refusers { self.check_lengths(id) } else { Ok(()) }
     }
 
     #[cold]
@@ -301,7 +303,7 @@ impl Broker {
             && partition.watch.as_deref().is_some_and(evicts)
             && partition.movement.is_none()
         {
-            self.counters.evicted_messages += self.ack_for_all(id, cut.end);
+            self.counters.evicted_messages += self.ack_for_all(id, cut.end, |_| true);
         }
         let partition = self.partitions.get_mut(&id).expect("found above");
         let Some(watch) = &mut partition.watch else { return };

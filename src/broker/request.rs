@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::post::{Post, Posted};
 use super::terms::{Application, EntryAcks, Envelope, Place, Positions, Terms, WholeEntry};
 use super::{AdminOp, PartitionStats, SubscriptionStats};
 use crate::log::Record;
@@ -51,6 +52,8 @@ pub struct Subscribe {
     pub consumer: String,
     /// It takes only the latest message of each key, as far as the partition has been compacted.
     pub reads_compacted: bool,
+    /// For a reader or a new subscription. One that exists must have the same.
+    pub filter: Option<String>,
     /// Present for a consumer that takes entries.
     pub terms: Option<Box<Terms>>,
 }
@@ -90,6 +93,8 @@ pub enum Op {
     Nack {
         generation: u64,
         ranges: Vec<Range<Offset>>,
+        /// They are not to come again.
+        is_final: bool,
     },
     AckEntries(EntryAcks),
     /// Gives back these deliveries, or with none all that the consumer holds.
@@ -109,6 +114,7 @@ pub enum Op {
     },
     Fetch(FetchRequest),
     Admin(PartitionId, AdminOp),
+    Post(Post),
 }
 
 impl Op {
@@ -120,6 +126,7 @@ impl Op {
             | Self::Subscribe(Subscribe { partition, .. })
             | Self::Locate { partition, .. }
             | Self::Fetch(FetchRequest { partition, .. })
+            | Self::Post(Post { partition, .. })
             | Self::Admin(partition, _) => Some(*partition),
             _ => None,
         }
@@ -130,6 +137,7 @@ impl Op {
         match self {
             Self::Send(batch) => Some(batch.body.len() + Record::MAX_OVERHEAD_BYTES),
             Self::Admin(_, AdminOp::Move(step)) => step.stored_bytes(),
+            Self::Post(post) => Some(post.stored_bytes()),
             _ => None,
         }
     }
@@ -175,7 +183,7 @@ pub enum EventKind {
         last_sequence: Option<u64>,
         epoch: Option<u64>,
     },
-    /// `first_offset` is `None` for a batch that had been stored before.
+    /// `first_offset` is `None` for a batch that had been stored before, or has been routed.
     Receipt {
         sequence: u64,
         highest_sequence: u64,
@@ -215,13 +223,14 @@ pub enum EventKind {
         end_offset: Offset,
     },
     Described(Box<PartitionStats>),
-    /// Entries for the shard that their partition moves to, and where their track now ends.
+    /// Some entries from an offset on, and where their track now ends.
     Exported {
         entries: Vec<Entry>,
         end: Offset,
     },
-    /// The state for that shard.
+    /// The state for the shard that a partition moves to.
     Frozen(Vec<u8>),
+    Posted(Posted),
     Done,
     Refused(Refusal),
     Closed(Refusal),

@@ -78,9 +78,20 @@ impl Broker {
         let subscriptions = &mut self.subscriptions;
         match Change::decode(bytes)? {
             Change::Subscribe { partition, floor, subscriptions } => {
-                for (id, name) in subscriptions {
-                    self.load_subscription(partition, id, name, id.0, Cursor::new(floor))?;
+                for (id, name, settings) in subscriptions {
+                    self.load_subscription(partition, id, name, id.0, Cursor::new(floor))?
+                        .set(settings);
                 }
+            }
+            Change::Settings { id, settings } => subscriptions.get_mut(&id)?.set(*settings),
+            Change::Doom { id, producer, first, runs } => {
+                let subscription = subscriptions.get_mut(&id)?;
+                let letters = &mut subscription.steward.as_mut()?.letters;
+                runs.iter().for_each(|run| subscription.cursor.ack(run.offsets()));
+                letters.replay(producer, first, runs)?;
+            }
+            Change::Posted { id, below } => {
+                subscriptions.get_mut(&id)?.steward.as_mut()?.letters.remove_below(below)
             }
             Change::Split { id } => subscriptions.get_mut(&id)?.splits = true,
             Change::Properties { id, properties } => {
@@ -147,9 +158,9 @@ impl<F: Fn(PartitionId) -> bool> Replay for Restore<F> {
     fn tracks(&mut self) -> Result<Vec<(TrackId, Offset)>, String> {
         let Broker { partitions, subscriptions, .. } = &self.broker;
         let is_possible = |partition: &Partition| {
-            let mut cursors = partition.subscriptions.values().map(|id| &subscriptions[id].cursor);
+            let mut own = partition.subscriptions.values().map(|id| &subscriptions[id]);
             partition.holdings.fits_below(partition.appended)
-                && cursors.all(|cursor| cursor.acked_end() <= partition.appended)
+                && own.all(|one| one.known_end() <= partition.appended)
         };
         match partitions.iter().find(|(_, partition)| !is_possible(partition)) {
             Some((id, _)) => Err(format!("partition {id} comes to offsets that cannot be")),

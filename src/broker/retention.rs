@@ -8,7 +8,7 @@ use std::collections::{BTreeSet, VecDeque};
 use super::compaction::Purpose;
 use super::journal::Change;
 use super::tasks::Errand;
-use super::{AfterCommit, Broker, LogCommand, Partition};
+use super::{AfterCommit, Broker, LogCommand, Partition, Subscription};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::policy::Rules;
 use crate::model::{Now, Offset, PartitionId, TrackId};
@@ -156,6 +156,13 @@ impl Broker {
             .fold(partition.committed, Offset::min)
     }
 
+    /// The same, or the first that a dead letter on its way still needs.
+    fn needed_start(&self, partition: &Partition) -> Offset {
+        let letters =
+            partition.subscriptions.values().filter_map(|id| self.subscriptions[id].letters_span());
+        letters.map(|span| span.start).fold(self.backlog_start(partition), Offset::min)
+    }
+
     fn review(&mut self, id: PartitionId, time_ms: u64, sizes: &dyn Sizes) {
         let Some(partition) = self.partitions.get_mut(&id) else { return };
         partition.review.is_touched = false;
@@ -206,16 +213,27 @@ impl Broker {
 
     /// Acks what is known to have outlived the TTL.
     fn expire(&mut self, id: PartitionId) {
+        // One with a dead-letter topic finds them itself.
+        let is_plain = |one: &Subscription| {
+            one.steward.as_ref().is_none_or(|steward| steward.settings.dead_letters.is_none())
+        };
         self.counters.expired_messages +=
-            self.ack_for_all(id, self.partitions[&id].review.expired.0);
+            self.ack_for_all(id, self.partitions[&id].review.expired.0, is_plain);
     }
 
-    /// Acks what is below an offset for every durable subscription, and returns how many acks that is.
-    pub(super) fn ack_for_all(&mut self, id: PartitionId, below: Offset) -> u64 {
+    /// Acks what is below an offset for the durable subscriptions that are `chosen`, and returns how many acks that is.
+    pub(super) fn ack_for_all(
+        &mut self,
+        id: PartitionId,
+        below: Offset,
+        chosen: fn(&Subscription) -> bool,
+    ) -> u64 {
         let partition = &self.partitions[&id];
         let (below, mut count) = (below.min(partition.committed), 0);
         let is_behind = |id: &&_| {
-            self.subscriptions.get(*id).is_some_and(|one| one.durable && one.cursor.floor() < below)
+            self.subscriptions
+                .get(*id)
+                .is_some_and(|one| one.durable && one.cursor.floor() < below && chosen(one))
         };
         for id in partition.subscriptions.values().filter(is_behind).copied().collect::<Vec<_>>() {
             let cursor = &self.subscriptions[&id].cursor;
@@ -243,7 +261,7 @@ impl Broker {
 
     fn review_retention(&mut self, id: PartitionId, time_ms: u64, sizes: &dyn Sizes) {
         let partition = &self.partitions[&id];
-        let (retention, passed) = (partition.rules.retention, self.backlog_start(partition));
+        let (retention, passed) = (partition.rules.retention, self.needed_start(partition));
         let (track, start, oldest_ms) =
             (partition.holdings.track, partition.holdings.start, partition.holdings.oldest_ms);
         let limits = if retention.keeps_nothing() {
@@ -331,7 +349,7 @@ impl Broker {
 
         // A subscription may have been made, or moved back, during the search.
         let partition = &self.partitions[&id];
-        if self.backlog_start(partition) < cut.end {
+        if self.needed_start(partition) < cut.end {
             return self.touch(id);
         }
         let (holdings, horizon) = (&partition.holdings, partition.holdings.horizon());

@@ -4,10 +4,13 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::post::{Directory, Posted};
 use super::*;
 use crate::log::{Answer, Cut, RecordView, Replay, Sizes};
 use crate::model::batch::MessageView;
 use crate::model::policy::Rules;
+use crate::model::queue::Destination;
+use crate::model::routing::Table;
 use crate::model::{Footprint, SubscriptionType, crc32c};
 
 pub const PARTITION: PartitionId = PartitionId(7);
@@ -17,6 +20,7 @@ pub const OPTIONS: BrokerOptions = BrokerOptions {
     cache_bytes: 1 << 20,
     send_bytes: 64 << 20,
     max_handles: 1000,
+    max_message_bytes: 1 << 20,
     max_converted_bytes: 1 << 20,
     compaction_bytes: 1 << 20,
     grace_ms: 0,
@@ -30,6 +34,7 @@ pub struct Rig {
     pub rules: Rules,
     /// A topic's, a namespace's, a tenant's and the broker's.
     pub budgets: [Option<std::sync::Arc<crate::model::limits::Budget>>; 4],
+    pub topics: Topics,
     pub records: Vec<Record>,
     pub now: Now,
     pub events: Vec<Event>,
@@ -69,6 +74,38 @@ pub fn batch<'a>(sequence: u64, keys: impl IntoIterator<Item = &'a [u8]>, payloa
     }
 }
 
+/// The other topics. Each is named for the id of its one partition.
+#[derive(Default)]
+pub struct Topics {
+    pub table: Option<std::sync::Arc<Table>>,
+    pub posts: Vec<Post>,
+    pub refusal: Option<Refusal>,
+}
+
+impl Topics {
+    fn take(&mut self, post: Post) -> Posted {
+        self.refusal.clone().map_or_else(
+            || {
+                self.posts.push(post);
+                Posted::default()
+            },
+            Posted::from,
+        )
+    }
+}
+
+impl Directory for Topics {
+    fn table(&self, _: PartitionId) -> Option<std::sync::Arc<Table>> {
+        self.table.clone()
+    }
+
+    fn partitions(&self, _: PartitionId, to: &Destination) -> Result<Vec<PartitionId>, Refusal> {
+        Ok(vec![PartitionId(
+            to.topic.local().parse().map_err(|_| Refusal::not_found("no such topic"))?,
+        )])
+    }
+}
+
 /// Retention is the simulation's to test, since it has the real log.
 struct NoSizes;
 
@@ -87,6 +124,7 @@ impl Rig {
             index: None,
             rules: Rules::default(),
             budgets: Default::default(),
+            topics: Topics::default(),
             records: Vec::new(),
             now: Now::default(),
             events: Vec::new(),
@@ -133,30 +171,36 @@ impl Rig {
     }
 
     pub fn run(&mut self) {
-        loop {
-            while let Some(command) = self.broker.poll_command() {
-                match command {
-                    LogCommand::Append(record) => self.records.push(record),
-                    LogCommand::Ask(query) => self.answer(query),
-                    LogCommand::Forget(_) | LogCommand::Trim(..) => {}
-                }
+        self.run_once();
+        while self.broker.has_work() {
+            self.run_once();
+        }
+    }
+
+    pub fn run_once(&mut self) {
+        while let Some(command) = self.broker.poll_command() {
+            match command {
+                LogCommand::Append(record) => self.records.push(record),
+                LogCommand::Ask(query) => self.answer(query),
+                LogCommand::Forget(_) | LogCommand::Trim(..) => {}
             }
-            if self.commits {
-                self.committed = self.records.len();
-                self.broker.handle_committed((self.forgotten + self.committed) as u64, self.now);
+        }
+        if self.commits {
+            self.committed = self.records.len();
+            self.broker.handle_committed((self.forgotten + self.committed) as u64, self.now);
+        }
+        self.broker.maintain(self.now, &NoSizes);
+        self.broker.handle_room();
+        self.broker.dispatch(&self.topics, self.now);
+        while let Some((sender, post)) = self.broker.poll_post() {
+            let posted = self.topics.take(post);
+            self.broker.handle_posted(sender, posted, self.now);
+        }
+        while let Some((session, event)) = self.broker.poll_event() {
+            if self.writes && event.cost_bytes > 0 {
+                self.broker.handle_written(session, event.cost_bytes);
             }
-            self.broker.maintain(self.now, &NoSizes);
-            self.broker.handle_room();
-            self.broker.dispatch(self.now);
-            while let Some((session, event)) = self.broker.poll_event() {
-                if self.writes && event.cost_bytes > 0 {
-                    self.broker.handle_written(session, event.cost_bytes);
-                }
-                self.events.push(event);
-            }
-            if !self.broker.has_work() {
-                return;
-            }
+            self.events.push(event);
         }
     }
 
@@ -219,6 +263,7 @@ impl Rig {
             start: 0,
             consumer: String::new(),
             reads_compacted: false,
+            filter: None,
             terms: None,
         };
         self.call(handle, Op::Subscribe(subscribe));
@@ -240,7 +285,7 @@ impl Rig {
     }
 
     pub fn leave(&mut self, handle: u32) {
-        self.broker.handle_disconnect(session(handle));
+        self.broker.handle_disconnect(session(handle), self.now);
         self.run();
     }
 

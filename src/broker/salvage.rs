@@ -17,6 +17,7 @@ const OPTIONS: BrokerOptions = BrokerOptions {
     cache_bytes: 0,
     send_bytes: 0,
     max_handles: 0,
+    max_message_bytes: 0,
     max_converted_bytes: 0,
     compaction_bytes: 0,
     grace_ms: 0,
@@ -109,7 +110,7 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         }
         // An ack proves that its message was there, and its offset must not be given out again.
         let (holdings, cursors) = (&mut partition.holdings, partition.subscriptions.values());
-        let acked = cursors.map(|id| broker.subscriptions[id].cursor.acked_end());
+        let acked = cursors.map(|id| broker.subscriptions[id].known_end());
         partition.appended =
             acked.chain([holdings.start, holdings.horizon()]).fold(partition.appended, Offset::max);
 
@@ -140,6 +141,11 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
 
     /// Call after [`Salvage::give_up`].
     pub fn state(&mut self) -> Result<Salvaged, String> {
+        let Broker { subscriptions, last_append_ms, .. } = &mut self.restore.broker;
+        subscriptions
+            .values_mut()
+            .filter_map(|one| one.steward.as_mut())
+            .for_each(|steward| steward.letters.start_afresh(*last_append_ms));
         Ok((self.restore.broker.checkpoint(Now::default()), self.restore.tracks()?))
     }
 }

@@ -47,9 +47,11 @@ impl Broker {
         let generation = self.new_id();
         let subscription = self.subscriptions.get_mut(&id).expect("indexed above");
         (subscription.generation, subscription.cursor) = (generation, Cursor::new(floor));
+        subscription.steward.iter_mut().for_each(|steward| steward.restart());
         let mut consumers = Vec::new();
         if let Some(dispatcher) = &mut subscription.dispatcher {
             dispatcher.restart(floor, horizon);
+            dispatcher.custodies().for_each(|(.., custody)| custody.end_probation());
             consumers.extend(
                 dispatcher.consumers().map(|one| (one.session, one.handle, one.takes_entries())),
             );

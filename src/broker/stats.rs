@@ -5,8 +5,12 @@ use std::sync::Arc;
 
 use super::dispatch::{Consumer, Dispatcher};
 use super::terms::{NamedProducer, Peer, Properties};
-use super::{Broker, Call, CompactionStatus, EventKind, Partition, Subscription, Task};
+use super::{
+    Broker, Call, CompactionStatus, EventKind, Partition, QueueCounts, RouterCounts, Subscription,
+    Task,
+};
 use crate::log::Sizes;
+use crate::model::queue::Settings;
 use crate::model::{Offset, PartitionId, Refusal, SubscriptionType, TrackId};
 
 #[derive(Clone, Debug)]
@@ -36,6 +40,8 @@ pub struct PartitionStats {
     /// `None` for each native one.
     pub producers: Vec<Option<Arc<NamedProducer>>>,
     pub waiting_producers: usize,
+    /// All zero, unless it is a router's.
+    pub routed: RouterCounts,
     pub readers: usize,
     pub subscriptions: Vec<SubscriptionStats>,
 }
@@ -76,6 +82,18 @@ pub struct SubscriptionStats {
     /// Messages that had gone before it took them: out of memory, by retention or in a repair.
     pub dropped: u64,
     pub consumers: Vec<ConsumerStats>,
+    /// Present if it has a filter or a queue policy.
+    pub queue: Option<Box<QueueStats>>,
+    pub awaits_filter: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct QueueStats {
+    pub settings: Settings,
+    pub counts: QueueCounts,
+    /// The dead letters that are on their way, and what holds them up.
+    pub letters: u64,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -125,6 +143,7 @@ impl Broker {
             epoch: partition.gate.epoch,
             producers: attached.map(|producer| producer.named.clone()).collect(),
             waiting_producers: partition.gate.waiting.len(),
+            routed: partition.routing.as_ref().map(|routing| routing.counts).unwrap_or_default(),
             readers: partition.tasks.iter().filter(is_reader).count(),
             subscriptions: subscriptions.collect(),
         })
@@ -170,6 +189,15 @@ impl Subscription {
             acked_ranges: self.cursor.acked_range_count(),
             dropped: dispatcher.map_or(0, |live| live.dropped()),
             consumers: dispatcher.into_iter().flat_map(consumers).map(Consumer::stats).collect(),
+            awaits_filter: self.awaits_filter,
+            queue: self.steward.as_ref().map(|steward| {
+                Box::new(QueueStats {
+                    settings: self.settings(),
+                    counts: steward.counts,
+                    letters: steward.letters.count(),
+                    error: steward.letters.error.clone(),
+                })
+            }),
         }
     }
 }

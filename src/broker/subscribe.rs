@@ -8,8 +8,10 @@ use super::{
     Subscription, SubscriptionId, Task,
 };
 use crate::model::error::quoted;
+use crate::model::filter::Filter;
 use crate::model::limits::{Gauge, Limit};
 use crate::model::name::check_label;
+use crate::model::queue::Settings;
 use crate::model::{ErrorCode, Offset, PartitionId, Refusal, SubscriptionType};
 
 const MAX_SUBSCRIPTIONS: usize = 10_000;
@@ -35,9 +37,14 @@ impl Broker {
             start,
             consumer,
             reads_compacted,
+            filter,
             terms,
         } = request;
+        let filter = filter.as_deref().map(Filter::parse).transpose()?;
+        let own =
+            Settings { filter: filter.clone().and_then(Filter::effective), ..Settings::default() };
         let found = self.partition(partition)?;
+        found.check_readable()?;
         let (index, topic, horizon) = (found.index, found.name.clone(), found.holdings.horizon());
         if reads_compacted && (found.non_persistent || !kind.allows_cumulative_acks()) {
             return Err(Refusal::not_allowed(
@@ -51,9 +58,9 @@ impl Broker {
             Consumer::new(call.session, call.handle, consumer, kind, terms.as_deref(), &topic)?;
         consumer.compacted_since = reads_compacted.then_some(horizon);
         let id = match &name {
-            Some(name) => self.find_or_create(partition, name, start, terms.as_deref())?,
+            Some(name) => self.find_or_create(partition, name, start, terms.as_deref(), own)?,
             None if kind == SubscriptionType::Exclusive => {
-                self.add_subscription(partition, None, start, false)
+                self.add_subscription(partition, None, start, false, own)
             }
             None => {
                 return Err(Refusal::not_allowed(format!(
@@ -61,6 +68,7 @@ impl Broker {
                 )));
             }
         };
+        self.check_filter(id, filter.as_ref())?;
         if let Some(dispatcher) = &self.subscriptions[&id].dispatcher
             && let Some((code, why)) = dispatcher.objection(kind, &consumer)
         {
@@ -74,6 +82,7 @@ impl Broker {
                 self.describe_subscription(id)
             })?;
         }
+        self.adopt_filter(id, filter);
         match terms {
             Some(terms) => self.adopt_properties(id, terms.properties),
             None => self.begin_splitting(id),
@@ -99,7 +108,9 @@ impl Broker {
             })
             .join(consumer_id, consumer);
         let opened = EventKind::Opened { generation: subscription.generation, offset: floor };
-        if subscription.ready_at <= self.committed {
+        let is_ready = subscription.ready_at <= self.committed;
+        self.take_into_custody(id, consumer_id);
+        if is_ready {
             self.outlet.send(call.session, call.event(opened));
             self.wake(task);
         } else {
@@ -116,6 +127,7 @@ impl Broker {
         name: &str,
         start: Offset,
         terms: Option<&Terms>,
+        settings: Settings,
     ) -> Result<SubscriptionId, Refusal> {
         let found = &self.partitions[&partition];
         let durable = !found.non_persistent && !terms.is_some_and(|terms| terms.is_transient);
@@ -138,9 +150,9 @@ impl Broker {
         } else if let Some(floor) =
             self.returning.take(partition, name).filter(|_| start == Offset::MAX)
         {
-            return self.create_subscription(partition, name, floor, false);
+            return self.create_subscription(partition, name, floor, false, settings);
         }
-        self.create_subscription(partition, name, start, durable)
+        self.create_subscription(partition, name, start, durable, settings)
     }
 
     pub(super) fn check_subscription_creation(
@@ -179,7 +191,7 @@ impl Broker {
     }
 
     /// Stores a change that must be durable before anything more is delivered.
-    fn record_first(&mut self, id: SubscriptionId, change: Change) {
+    pub(super) fn record_first(&mut self, id: SubscriptionId, change: Change) {
         if self.subscriptions[&id].durable {
             self.append(change.into());
             self.hold_until_committed(id);
@@ -223,8 +235,10 @@ impl Broker {
         name: &str,
         start: Offset,
         durable: bool,
+        settings: Settings,
     ) -> Result<SubscriptionId, Refusal> {
         check_label("subscription", name)?;
+        self.partition(id)?.check_readable()?;
         if self.subscriptions.len() >= MAX_SHARD_SUBSCRIPTIONS {
             let message = format!(
                 "a shard has its limit of {MAX_SHARD_SUBSCRIPTIONS} subscriptions; delete some"
@@ -245,29 +259,39 @@ impl Broker {
         })?;
         tally.try_add(Gauge::Subscriptions)?;
         if !durable {
-            return Ok(self.add_subscription(id, Some(name), start, false));
+            return Ok(self.add_subscription(id, Some(name), start, false, settings));
         }
-        Ok(self.create_subscriptions(id, &[name.to_owned()], start)[0])
+        Ok(self.create_subscriptions(id, &[(name.to_owned(), settings)], start)[0])
     }
 
     /// Makes durable subscriptions with one record, so that a crash leaves all of them or none.
     pub(super) fn create_subscriptions(
         &mut self,
         partition: PartitionId,
-        names: &[String],
+        named: &[(String, Settings)],
         start: Offset,
     ) -> Vec<SubscriptionId> {
-        let ids: Vec<_> = names
+        let ids: Vec<_> = named
             .iter()
-            .map(|name| self.add_subscription(partition, Some(name), start, true))
+            .map(|(name, settings)| {
+                self.add_subscription(partition, Some(name), start, true, settings.clone())
+            })
             .collect();
         let floor = self.partitions[&partition].clamp(start);
         self.touch(partition);
-        let subscriptions = ids.iter().copied().zip(names.iter().cloned()).collect();
+        let subscriptions = ids
+            .iter()
+            .zip(named)
+            .map(|(id, (name, settings))| (*id, name.clone(), settings.clone()))
+            .collect();
         self.append(Change::Subscribe { partition, floor, subscriptions }.into());
-        ids.iter().for_each(|id| {
-            self.subscriptions.get_mut(id).expect("just added").ready_at = self.appended
-        });
+        for id in &ids {
+            let subscription = self.subscriptions.get_mut(id).expect("just added");
+            subscription.ready_at = self.appended;
+            if subscription.steward.is_some() {
+                self.employ(*id);
+            }
+        }
         ids
     }
 
@@ -277,6 +301,7 @@ impl Broker {
         name: Option<&str>,
         start: Offset,
         durable: bool,
+        settings: Settings,
     ) -> SubscriptionId {
         let id = SubscriptionId(self.new_id());
         let partition = self.partition_or_new(partition_id);
@@ -284,11 +309,12 @@ impl Broker {
             if partition.non_persistent { partition.committed } else { partition.clamp(start) };
         partition.subscriptions.extend(name.map(|name| (name.to_owned(), id)));
         partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
-        let subscription = Subscription {
+        let mut subscription = Subscription {
             durable,
             takes_acks: name.is_some() && !partition.non_persistent,
             ..Subscription::stored(partition_id, name.map(str::to_owned), id.0, Cursor::new(floor))
         };
+        subscription.set(settings);
         self.subscriptions.insert(id, subscription);
         id
     }
@@ -333,6 +359,9 @@ impl Broker {
         }
         left.into_iter().for_each(|left| self.outlet.forget_task(left.session, task));
         subscription.dispatcher = None;
+        if subscription.durable && subscription.steward.is_some() {
+            return self.wake(task);
+        }
         let (partition_id, stays) =
             (subscription.partition, subscription.durable || subscription.lingers_until_ms > 0);
         if let Some(partition) = self.partitions.get_mut(&partition_id) {
@@ -356,6 +385,10 @@ impl Broker {
             (&subscription.name, self.partitions.get_mut(&subscription.partition))
         {
             partition.subscriptions.remove(name);
+            partition.refusers.retain(|other| *other != id);
+            [Task::Subscription(id), Task::Letters(id)]
+                .iter()
+                .for_each(|task| _ = partition.tasks.remove(task));
             partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
         }
         Some(subscription)

@@ -6,6 +6,7 @@ use super::allowance::{self, Allowance};
 use super::dispatch::{Progress, Source};
 use super::fetch::Locate;
 use super::holdings::Look;
+use super::post::Directory;
 use super::quota;
 use super::retention::Search;
 use super::{
@@ -15,6 +16,11 @@ use crate::log::{Answer, LogError, Query};
 use crate::model::fair::Share;
 use crate::model::{Entry, Now, Offset, PartitionId, Refusal, TrackId};
 
+/// Tasks run by one call of [`Broker::dispatch`], and what they may do other than deliver, so that a call is short.
+const TASKS_PER_CALL: usize = 64;
+const WORK_PER_CALL: usize = 512 << 10;
+/// What running a task costs beyond what it delivers, as if in bytes.
+const TASK_COST: u64 = 1024;
 /// Queries at the disk at once.
 const MAX_QUERIES: usize = 4;
 /// The same while tenants compete, since one's commits wait behind another's reads.
@@ -39,6 +45,52 @@ pub enum Errand {
 }
 
 impl Broker {
+    /// Delivers what can be delivered, for a bounded time. Returns whether it has asked the log anything.
+    pub fn dispatch(&mut self, directory: &dyn Directory, now: Now) -> bool {
+        self.now = now;
+        while let Some(&(at_ms, task)) = self.timers.first()
+            && at_ms <= now.steady_ms
+        {
+            self.timers.pop_first();
+            self.wake(task);
+        }
+        self.release_delays(now);
+        let mut spent = 0;
+        self.work_bytes = 0;
+        for _ in 0..self.runnable.len().min(TASKS_PER_CALL) {
+            let Some((share, task)) = self.runnable.pop() else { break };
+            self.busy.remove(&task);
+            let done = |this: &Self| {
+                this.outlet.delivered_bytes
+                    + (this.work_bytes + this.cache.converted_lately_bytes()) as u64
+            };
+            let before = done(self);
+            let read = match task {
+                Task::Subscription(id) => self.run_subscription(id, now),
+                Task::Deferred(id) => self.run_deferred(id, now),
+                Task::Fetch(id) => self.run_fetch(id, now),
+                Task::Letters(id) => self.run_letters(id, directory, now),
+                Task::Relay(id) => self.run_relay(id, directory, now).and(None),
+            };
+            read.into_iter().for_each(|partition| self.discard_passed(partition, now));
+            let cost = done(self) - before;
+            self.runnable.charge(share, (TASK_COST + cost) as usize);
+            spent += TASK_COST + cost;
+            if cost > 0 {
+                self.rivalry.note(share, now.steady_ms);
+            }
+            let has_had_turn = self.is_contended && spent >= allowance::TURN_BYTES;
+            if has_had_turn || self.work_bytes >= WORK_PER_CALL || self.cache.has_converted_enough()
+            {
+                break;
+            }
+        }
+        let asked_before = self.queries_asked;
+        self.ask_queries();
+        self.cache.shrink();
+        self.queries_asked > asked_before
+    }
+
     pub(super) fn wake(&mut self, task: Task) {
         if self.busy.insert(task) {
             self.runnable.push_back(self.share_of_task(task), task);
@@ -47,7 +99,10 @@ impl Broker {
 
     fn share_of_task(&self, task: Task) -> Share {
         let partition = match task {
-            Task::Subscription(id) => self.subscriptions.get(&id).map(|one| one.partition),
+            Task::Subscription(id) | Task::Letters(id) => {
+                self.subscriptions.get(&id).map(|one| one.partition)
+            }
+            Task::Relay(id) => self.router_of(id),
             Task::Fetch(id) => self.fetches.get(&id).map(|one| one.request.partition),
             Task::Deferred(_) => None,
         };
@@ -66,7 +121,31 @@ impl Broker {
     pub(super) fn run_subscription(&mut self, id: SubscriptionId, now: Now) -> Option<PartitionId> {
         self.end_lingering(id, now);
         let subscription =
-            self.subscriptions.get_mut(&id).filter(|found| found.ready_at <= self.committed)?;
+            self.subscriptions.get(&id).filter(|found| found.ready_at <= self.committed)?;
+        let (task, partition) = (Task::Subscription(id), subscription.partition);
+        match if subscription.steward.is_some() {
+            self.run_queue(id, now)?
+        } else {
+            self.deliver(id, now)?
+        } {
+            Progress::Idle => {}
+            Progress::More => self.wake(task),
+            Progress::Until(at_ms) => _ = self.timers.insert((at_ms, task)),
+            Progress::Needs(track, offsets) => {
+                let is_following = offsets.end == Offset::MAX;
+                self.read(task, partition, track, offsets)
+                    .following
+                    .extend(is_following.then_some(id));
+            }
+        }
+        self.read_ahead(id);
+        Some(partition)
+    }
+
+    /// Runs the subscription's dispatcher, if it has one.
+    pub(super) fn deliver(&mut self, id: SubscriptionId, now: Now) -> Option<Progress> {
+        let subscription = self.subscriptions.get_mut(&id)?;
+        let steward = subscription.steward.as_deref();
         let partition = self.partitions.get_mut(&subscription.partition)?;
         let dispatcher = subscription.dispatcher.as_mut()?;
         // Messages may have been given back since the last run.
@@ -82,12 +161,15 @@ impl Broker {
             allowance: given,
             holdings: &partition.holdings,
             compacted_since: None,
-            end: partition.committed,
+            end: steward.map_or(partition.committed, |steward| steward.sifted()),
             stored: !partition.non_persistent,
             splits: subscription.splits,
             now_ms: now.steady_ms,
             cursor: &subscription.cursor,
             delays: dispatcher.kind().honours_delays().then_some(&partition.delays),
+            is_paused: dispatcher.kind().allows_cumulative_acks()
+                && steward.is_some_and(|steward| steward.resting.runs() > 0),
+            resting: steward.map(|steward| &steward.resting),
             cache: &self.cache,
             outlet: &mut self.outlet,
         };
@@ -103,24 +185,17 @@ impl Broker {
         } else {
             dispatcher.retry.succeed();
         }
-        let partition = subscription.partition;
         if subscription.takes_acks {
             self.apply_acks(id, 0, skipped);
+        } else if steward.is_some() {
+            // What a filter has passed over would otherwise pile up between the messages that were sent.
+            subscription.cursor.ack(0..dispatcher.lowest_needed());
         }
-        match progress {
-            Progress::Idle if is_held_back && !given.is_spent() => self.wake(task),
-            Progress::Idle => {}
-            Progress::More => self.wake(task),
-            Progress::Until(at_ms) => _ = self.timers.insert((at_ms, task)),
-            Progress::Needs(track, offsets) => {
-                let is_following = offsets.end == Offset::MAX;
-                self.read(task, partition, track, offsets)
-                    .following
-                    .extend(is_following.then_some(id));
-            }
-        }
-        self.read_ahead(id);
-        Some(partition)
+        Some(if progress == Progress::Idle && is_held_back && !given.is_spent() {
+            Progress::More
+        } else {
+            progress
+        })
     }
 
     /// Puts the task to sleep until the first of `offsets` is in the cache. More of them may come too.
@@ -306,7 +381,11 @@ impl Broker {
         if self.cache.get(track, offset).is_none() && !waiting.is_empty() {
             let refusal = cached.err().unwrap_or_else(|| missing_offset(&partition.name, offset));
             tracing::error!("{refusal}");
-            waiting.into_iter().for_each(|task| self.fail_task(task, &refusal));
+            for task in waiting {
+                if !self.rest_after_failed_read(task, &refusal) {
+                    self.fail_task(task, &refusal);
+                }
+            }
         }
     }
 
@@ -319,6 +398,7 @@ impl Broker {
                 }
             }
             Task::Deferred(id) => self.fail_deferred(id, reason),
+            Task::Letters(_) | Task::Relay(_) => {}
             Task::Fetch(id) => {
                 if let Some(fetch) = self.remove_fetch(id) {
                     self.outlet.send(
@@ -342,8 +422,18 @@ impl Broker {
         partition.runs = 0;
         let needed = partition.tasks.iter().filter_map(|task| match task {
             Task::Subscription(id) => {
-                Some(self.subscriptions.get(id)?.dispatcher.as_ref()?.lowest_needed())
+                let subscription = self.subscriptions.get(id)?;
+                let sifted = subscription.steward.as_ref().map(|steward| steward.sifted());
+                subscription
+                    .dispatcher
+                    .as_ref()
+                    .map(|live| live.lowest_needed())
+                    .into_iter()
+                    .chain(sifted)
+                    .min()
             }
+            Task::Letters(id) => self.subscriptions.get(id)?.steward.as_ref()?.letters.next(),
+            Task::Relay(_) => None,
             Task::Fetch(id) => Some(self.fetches.get(id)?.request.offset),
             Task::Deferred(id) => self.deferred.needed(*id),
         });

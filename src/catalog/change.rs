@@ -5,12 +5,15 @@ use serde::Serialize;
 use super::budgets::{LIMITS_KEY, LimitChanges, change_limits};
 use super::permissions::{Grant, set_grant};
 use super::pools::Pool;
+use super::routers::RouterRecord;
 use super::schemas::SchemaUse;
 use super::snapshot::{BROKER_KEY, BrokerRecord, Extent, Labels, Snapshot, Topic};
 use super::store::{Json, Writes};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use crate::model::limits::Level;
 use crate::model::policy::Policies;
+use crate::model::queue::Settings;
+use crate::model::routing::{Binding, Rule, Unroutable};
 use crate::model::schema::Schema;
 use crate::model::{ErrorCode, NamespaceName, PartitionId, Refusal, ShardId, TopicName};
 
@@ -69,9 +72,14 @@ pub enum Change {
     GrowTopic {
         name: TopicName,
         partitions: u32,
-        subscriptions: Vec<String>,
+        subscriptions: Vec<(String, Settings)>,
     },
+    /// Or a router, with its bindings.
     DeleteTopic(TopicName),
+    CreateRouter(TopicName, RouterRecord),
+    SetUnroutable(TopicName, Unroutable),
+    Bind(TopicName, Vec<Binding>),
+    Unbind(TopicName, Vec<(TopicName, Rule)>),
     /// Commits a move. The shard has all of the partition already.
     MovePartition(PartitionId, ShardId),
     /// Checks a schema, and stores it if that is what its use calls for.
@@ -185,8 +193,9 @@ impl Change {
             Self::DeleteNamespace(name) => {
                 now.namespace(&name)?;
                 if let Some((topic, _)) = now.topics(&name).next() {
+                    let kind = if now.is_router(topic) { "routers" } else { "topics" };
                     let message = format!(
-                        "namespace {name} still has topics, such as {topic}; delete them first"
+                        "namespace {name} still has {kind}, such as {topic}; delete them first"
                     );
                     return Err(Refusal::new(ErrorCode::InUse, message));
                 }
@@ -226,8 +235,23 @@ impl Change {
                 let schemas = now
                     .topic(&twin)
                     .map_or_else(|_| now.schemas.plan_delete(&name, None), |_| Writes::new());
-                [vec![(format!("topics/{name}"), None)], schemas].concat()
+                [vec![(format!("topics/{name}"), None)], schemas, now.plan_delete_router(&name)]
+                    .concat()
             }
+            Self::CreateRouter(name, record) => {
+                must_be_new(now.router(&name), format_args!("router {name}"))?;
+                [
+                    create_topic(now, &name, None, Labels::new(), None)?,
+                    vec![put(format!("routers/{name}"), record)],
+                ]
+                .concat()
+            }
+            Self::SetUnroutable(name, unroutable) => vec![put(
+                format!("routers/{name}"),
+                RouterRecord { unroutable, kind: now.router(&name)?.record.kind },
+            )],
+            Self::Bind(name, bindings) => now.plan_bind(&name, bindings)?,
+            Self::Unbind(name, bindings) => now.plan_unbind(&name, &bindings)?,
             Self::MovePartition(id, to) => {
                 let moved =
                     now.partition(id).ok_or_else(|| crate::broker::unknown_partition(id))?;
@@ -340,7 +364,7 @@ fn add_partitions(
     name: &TopicName,
     mut topic: Topic,
     total: u32,
-    subscriptions: Vec<String>,
+    subscriptions: Vec<(String, Settings)>,
     shard: Option<ShardId>,
 ) -> Result<Writes, Refusal> {
     let limit = |message| Err(Refusal::new(ErrorCode::LimitExceeded, message));

@@ -6,6 +6,7 @@ mod change;
 mod file_store;
 mod permissions;
 mod pools;
+mod routers;
 mod schemas;
 mod snapshot;
 mod store;
@@ -19,6 +20,7 @@ pub use change::{Change, MAX_PARTITIONS, Scope};
 pub use file_store::FileStore;
 pub use permissions::{Grant, Grants, Right, Use, set_grant};
 pub use pools::{MAX_POOLS, Pool, check_pool_name};
+pub use routers::RouterRecord;
 pub use schemas::SchemaUse;
 pub use snapshot::{Labels, Placement, Resolved, Snapshot};
 pub use store::{Store, StoreError};
@@ -117,12 +119,14 @@ impl Catalog {
 impl Snapshot {
     pub fn of(items: store::Items) -> Result<Self, StoreError> {
         let mut snapshot = Self::default();
-        // A topic is counted in its tenant's and its namespace's budgets, so it comes after them.
-        let (topics, others): (Vec<_>, Vec<_>) =
-            items.into_iter().partition(|(key, _)| key.starts_with("topics/"));
+        // A topic is counted in its tenant's and its namespace's budgets, so it comes after them. So does a binding after its router.
+        let (topics, others): (Vec<_>, Vec<_>) = items
+            .into_iter()
+            .partition(|(key, _)| key.starts_with("topics/") || key.starts_with("bindings/"));
         for (key, value) in others.into_iter().chain(topics) {
             snapshot.apply(&key, Some(&value), &mut Vec::new()).map_err(StoreError::Unreadable)?;
         }
+        snapshot.arrange_routers();
         Ok(snapshot)
     }
 }
@@ -145,6 +149,7 @@ impl Published {
             });
             replies.push((reply, outcome));
         }
+        next.arrange_routers();
         let next = Arc::new(next);
         if !writes.is_empty() {
             match store.compare_and_swap(self.revision.load(Ordering::Acquire), writes) {

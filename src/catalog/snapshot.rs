@@ -10,11 +10,13 @@ use serde_json::value::RawValue;
 use super::budgets::LIMITS_KEY;
 use super::permissions::Grants;
 use super::pools::Pool;
+use super::routers::Router;
 use super::schemas::Schemas;
 use super::tenancy::{Cluster, Namespace, Tenant};
 use crate::model::error::quoted;
 use crate::model::limits::{Budget, Level, Limits, Meter};
 use crate::model::policy::{Policies, Rules};
+use crate::model::queue::Settings;
 use crate::model::{NamespaceName, PartitionId, Refusal, ShardId, TopicName, key_hash};
 
 pub const BROKER_KEY: &str = "broker";
@@ -49,7 +51,7 @@ pub struct Extent {
     /// One for each partition.
     pub shards: Vec<u32>,
     /// The subscriptions that the topic had when these were added.
-    pub subscriptions: Vec<String>,
+    pub subscriptions: Vec<(String, Settings)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -111,7 +113,7 @@ pub struct PartitionRecord {
     pub topic: Arc<TopicName>,
     /// Its place in the topic, if that has partitions.
     pub index: Option<u32>,
-    pub inherited: Arc<[String]>,
+    pub inherited: Arc<[(String, Settings)]>,
     /// For the rates that it has to itself. Its producers, on any core, take clones as they open.
     pub(super) publish_meters: Mutex<Box<[Meter]>>,
 }
@@ -144,6 +146,9 @@ pub struct Snapshot {
     pub(super) pools: RedBlackTreeMapSync<String, Pool>,
     pub(super) namespaces: RedBlackTreeMapSync<NamespaceName, Namespace>,
     pub schemas: Schemas,
+    pub(super) routers: RedBlackTreeMapSync<TopicName, Router>,
+    /// Those whose tables are yet to be made.
+    pub(super) changed_routers: Vec<TopicName>,
     pub(super) topics: RedBlackTreeMapSync<TopicName, Topic>,
     /// By the account of a namespace, a tenant or the broker.
     pub(super) partition_counts: HashTrieMapSync<u32, u64>,
@@ -234,6 +239,7 @@ impl Snapshot {
             requires_encryption: policies.encryption_required == Some(true),
             requires_schema: policies.schema_required == Some(true)
                 && self.schemas.latest(topic).is_some(),
+            routes: self.is_router(topic),
             requires_subscription: policies.subscription_creation == Some(false),
             retention: policies.retention.unwrap_or_default(),
             message_ttl_ms: policies.message_ttl_ms.filter(|ttl_ms| *ttl_ms > 0),
@@ -264,7 +270,7 @@ impl Snapshot {
         pool.shard(key_hash(name.to_string().as_bytes()) % pool.shards)
     }
 
-    /// Each partition of the namespace's topics whose names start with `prefix`, in one domain or both.
+    /// Each partition of the namespace's topics whose names start with `prefix`, in one domain or both. Routers are left out.
     pub fn partitions_in<'a>(
         &'a self,
         namespace: &'a NamespaceName,
@@ -283,7 +289,10 @@ impl Snapshot {
                 },
             )
         });
-        topics.flat_map(|(_, topic)| topic.partitions()).filter_map(|one| self.partition(one.id))
+        topics
+            .filter(|(name, _)| !self.is_router(name))
+            .flat_map(|(_, topic)| topic.partitions())
+            .filter_map(|one| self.partition(one.id))
     }
 
     pub fn partition(&self, id: PartitionId) -> Option<&PartitionRecord> {
@@ -336,6 +345,8 @@ impl Snapshot {
                 );
             }
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
+            (("routers", name), value) => self.apply_router(name, value).map_err(|e| bad(&e))?,
+            (("bindings", key), value) => self.apply_binding(key, value).map_err(|e| bad(&e))?,
             (("schemas", name), value) => self.schemas.apply(name, value).map_err(|e| bad(&e))?,
             (("namespaces", name), Some(value)) => {
                 let name: NamespaceName = name.parse().map_err(|e| bad(&e))?;
@@ -376,7 +387,7 @@ impl Snapshot {
         );
         let (mut placements, shared_name) = (topic.partitions(), Arc::new(name.clone()));
         for extent in &topic.extents {
-            let inherited: Arc<[String]> = extent.subscriptions.as_slice().into();
+            let inherited: Arc<[_]> = extent.subscriptions.as_slice().into();
             for Placement { id, shard, index } in placements.by_ref().take(extent.shards.len()) {
                 if self.partitions.get(&id).is_some_and(|known| known.shard == shard) {
                     continue;

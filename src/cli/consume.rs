@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 use futures_util::future::select;
 use serde_json::{Map, Value, json};
 
+use super::filter::FilterFlags;
 use super::output::{ignore_closed_pipe, note};
 use super::printer::Printer;
 use super::{Endpoints, Failure, finish, position, stop_signal};
@@ -53,6 +54,8 @@ pub struct Arguments {
     /// Print only the latest message of each key, as far as the topic has been compacted
     #[arg(long)]
     compacted: bool,
+    #[command(flatten)]
+    filter: FilterFlags,
     /// Exit after this many messages
     #[arg(long, short = 'n', value_name = "N")]
     count: Option<u64>,
@@ -81,7 +84,11 @@ enum Source {
 }
 
 impl Source {
-    async fn open(client: &Client, arguments: &Arguments) -> Result<Self, client::Error> {
+    async fn open(
+        client: &Client,
+        arguments: &Arguments,
+        filter: Option<String>,
+    ) -> Result<Self, client::Error> {
         let kind = match arguments.kind.unwrap_or(Kind::Exclusive) {
             Kind::Exclusive => SubscriptionType::Exclusive,
             Kind::Failover => SubscriptionType::Failover,
@@ -99,6 +106,7 @@ impl Source {
                     .start(arguments.from)
                     .prefetch_messages(prefetch);
                 let options = options.name(format!("geminga-consume-{}", std::process::id()));
+                let options = filter.into_iter().fold(options, ConsumerOptions::filter);
                 Self::Subscription(client.consumer(&arguments.topic, name, options).await?)
             }
             None => {
@@ -106,6 +114,7 @@ impl Source {
                     .compacted(arguments.compacted)
                     .start(arguments.from)
                     .prefetch_messages(prefetch);
+                let options = filter.into_iter().fold(options, ReaderOptions::filter);
                 Self::Reader(client.reader(&arguments.topic, options).await?)
             }
         })
@@ -139,7 +148,8 @@ impl Source {
 }
 
 pub async fn run(arguments: Arguments) -> Result<(), Failure> {
-    let source = Source::open(&arguments.endpoints.connect().await?, &arguments).await?;
+    let filter = arguments.filter.text()?;
+    let source = Source::open(&arguments.endpoints.connect().await?, &arguments, filter).await?;
 
     if io::stdout().is_terminal()
         && arguments.subscription.is_none()

@@ -5,6 +5,7 @@ mod bench;
 mod config;
 mod consume;
 mod credentials;
+mod filter;
 mod lines;
 mod output;
 mod position;

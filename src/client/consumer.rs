@@ -115,6 +115,12 @@ impl Consumer {
             .with_lane(message, |lane| lane.nack(message.offset(), self.feed.options().nack_delay));
     }
 
+    /// Gives a message up, without waiting. It goes to the subscription's dead-letter topic, or with none counts as
+    /// acked. If the connection breaks first, it comes again.
+    pub fn reject(&self, message: &Message) {
+        self.feed.with_lane(message, |lane| lane.reject(message.offset()));
+    }
+
     /// Moves the subscription, durably and for all its consumers. Everything before the position
     /// then counts as acked, and nothing from it on does. Partitions move one by one, so after a
     /// failure some may have moved.

@@ -184,8 +184,8 @@ impl Message {
         self.offset
     }
 
-    /// How often it has been given back with a negative ack. A consumer that leaves does not raise
-    /// this, since most of what it held was only prefetched.
+    /// How often it has been given back with a negative ack, or has missed its ack deadline. Most of what a consumer
+    /// holds is only prefetched, so its leaving counts only under a delivery limit, and then for one message.
     pub fn redelivery_count(&self) -> u32 {
         self.redelivery_count
     }

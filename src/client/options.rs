@@ -136,6 +136,7 @@ pub struct ReaderOptions {
     pub(super) prefetch_messages: u32,
     pub(super) prefetch_bytes: u32,
     pub(super) compacted: bool,
+    pub(super) filter: Option<String>,
 }
 
 impl Default for ReaderOptions {
@@ -145,6 +146,7 @@ impl Default for ReaderOptions {
             prefetch_messages: 1000,
             prefetch_bytes: 4 * MIB as u32,
             compacted: false,
+            filter: None,
         }
     }
 }
@@ -159,6 +161,13 @@ impl ReaderOptions {
     /// Those outlast its retention. The default is to take every message that it still has.
     pub fn compacted(self, compacted: bool) -> Self {
         Self { compacted, ..self }
+    }
+
+    /// Has the broker send only the messages that match: a set of tags such as `created || paid`, which looks at the
+    /// property `tag`, or an SQL condition such as `region = 'eu' AND total > 100`. One with a fault is refused
+    /// when the reader is opened.
+    pub fn filter(self, filter: impl Into<String>) -> Self {
+        Self { filter: Some(filter.into()), ..self }
     }
 
     /// How many messages of each partition the broker may send ahead: 1,000 by default, and at
@@ -211,6 +220,12 @@ impl ConsumerOptions {
     /// failover types.
     pub fn compacted(self, compacted: bool) -> Self {
         Self { reading: self.reading.compacted(compacted), ..self }
+    }
+
+    /// See [`ReaderOptions::filter`]. It belongs to the subscription, where what does not match counts as acked. A
+    /// consumer that gives none takes the subscription's, and one that gives another is refused.
+    pub fn filter(self, filter: impl Into<String>) -> Self {
+        Self { reading: self.reading.filter(filter), ..self }
     }
 
     /// A name to show in the subscription's statistics.

@@ -25,7 +25,7 @@ use crate::catalog::FileStore;
 use crate::log::backup::{Contents, Files};
 use crate::model::{ErrorCode, Refusal};
 use crate::runtime::files::read_uncached;
-use crate::shard::{Hold, data_dir};
+use crate::shard::{Hold, Stillness, data_dir};
 
 const PIECE_BYTES: u64 = 4 << 20;
 const LEASE: Duration = Duration::from_secs(60);
@@ -117,8 +117,10 @@ async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
         .shards()
         .map(|(pool, id)| (data_dir::shard_directory("".as_ref(), pool, id), id))
         .unzip();
+    let still = Stillness::new(cores);
     let shards = ids.into_iter().map(|id| answer(move |reply| cores.begin_backup(id, reply)));
     let (files, holds): (Vec<_>, _) = try_join_all(shards).await?.into_iter().unzip();
+    drop(still);
     let files = directories.into_iter().zip(files).collect();
     let parts = tokio::task::spawn_blocking(move || list_parts(&data_dir, files))
         .await

@@ -73,11 +73,20 @@ impl Target {
     }
 
     pub fn topic(&self) -> Api<TopicName> {
-        Ok(TopicName::new(self.is_persistent()?, self.namespace()?, self.part("topic"))?)
+        // The path of a schema or a router names no domain.
+        Ok(TopicName::new(
+            !self.has("domain") || self.is_persistent()?,
+            self.namespace()?,
+            self.part("topic"),
+        )?)
     }
 
     pub fn query(&self, name: &str) -> Option<&str> {
         self.query.get(name).map(String::as_str)
+    }
+
+    pub fn queries(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.query.iter()
     }
 
     pub fn flag(&self, name: &str) -> bool {

@@ -22,7 +22,7 @@ use super::{Admin, Api, ApiError, answer};
 use crate::catalog::{Right, Use};
 use crate::model::auth::{Certificate, Credentials, Principal, unauthenticated};
 use crate::model::error::quoted;
-use crate::model::{ErrorCode, Refusal, TopicName};
+use crate::model::{ErrorCode, Refusal};
 use crate::shard::Origin;
 
 const MAX_AUDITED_CHARS: usize = 2000;
@@ -143,13 +143,7 @@ impl Admin {
             Some(wanted) if need == Need::List || !target.has("topic") => {
                 catalog.authorize(who, Right::Namespace(&target.namespace()?, wanted))
             }
-            Some(wanted) => {
-                // The path of a schema names no domain.
-                let is_persistent = !target.has("domain") || target.is_persistent()?;
-                let topic =
-                    TopicName::new(is_persistent, target.namespace()?, target.part("topic"))?;
-                catalog.authorize(who, Right::Topic(&topic, wanted))
-            }
+            Some(wanted) => catalog.authorize(who, Right::Topic(&target.topic()?, wanted)),
         }?)
     }
 

@@ -17,8 +17,11 @@ mod messages;
 mod policies;
 mod pools;
 mod pulsar_limits;
+mod queues;
 mod rebalance;
+mod routers;
 mod routes;
+mod scan;
 mod schemas;
 mod stats;
 mod subscriptions;
@@ -97,7 +100,7 @@ struct Admin {
     /// They outlive their connections, so they have a bound of their own.
     changes: Arc<Semaphore>,
     pools: Arc<tokio::sync::Mutex<pools::Begun>>,
-    /// Held to write while a topic grows, and to read while a subscription is made or deleted.
+    /// Held to write while a topic grows or a subscription's policy changes, and to read while a subscription is made or deleted.
     growth: Arc<tokio::sync::RwLock<()>>,
     /// Held to read while the catalog commits a move or a pool, and to write while a backup takes its files.
     placement: Arc<tokio::sync::RwLock<()>>,

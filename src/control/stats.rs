@@ -175,6 +175,7 @@ fn of_subscription(parts: &[&SubscriptionStats], target: &Target) -> Value {
         "msgDropped": sum(|part| part.dropped),
         "consumers": consumers().filter(|_| !target.flag("excludeConsumers")).map(of_consumer).collect::<Vec<_>>(),
     });
+    super::queues::add_stats(&mut value, parts);
     if let Some(active) = consumers().find(|consumer| consumer.is_active) {
         value["activeConsumerName"] = active.name.as_str().into();
     }

@@ -1,6 +1,6 @@
 //! Subscriptions. One on a partitioned topic is a subscription of that name on every partition.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use axum::Json;
 use axum::extract::State;
@@ -8,7 +8,7 @@ use axum::http::StatusCode;
 use futures_util::future::join_all;
 use serde_json::Value;
 
-use super::extract::{Body, Target, integer};
+use super::extract::{Body, Target, integer, parse};
 use super::routes::Need::Consume;
 use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
@@ -17,7 +17,9 @@ use crate::broker::terms::{Part, Place};
 use crate::broker::{AdminOp, no_subscription, subscription_in_use};
 use crate::catalog::{Change, Placement, Resolved};
 use crate::model::error::quoted;
+use crate::model::filter::Filter;
 use crate::model::name::check_label;
+use crate::model::queue::Settings;
 use crate::model::{Clock, ErrorCode, Offset, Refusal, TopicName};
 use crate::protocol::pulsar::ids::Ledger;
 use crate::runtime::clock;
@@ -53,6 +55,21 @@ impl Admin {
         Ok(names.into_iter().collect())
     }
 
+    /// The durable ones, as a new partition gets them.
+    pub(super) async fn inheritance(
+        &self,
+        topic: &TopicName,
+    ) -> Result<BTreeMap<String, Settings>, Refusal> {
+        let partitions = self.describe(&self.catalog.snapshot().resolve(topic)?.partitions).await?;
+        let durable = partitions
+            .into_iter()
+            .rev()
+            .flat_map(|stats| stats.subscriptions)
+            .filter(|one| one.is_durable);
+
+        Ok(durable.map(|one| (one.name.clone(), one.settings())).collect())
+    }
+
     /// Does something on every partition, and returns whether it changed any. Those that refuse with
     /// `as_it_should_be` are passed over, so that a call which a crash cut short can be repeated.
     async fn on_partitions(
@@ -76,15 +93,17 @@ impl Admin {
         topic: &Resolved,
         name: &str,
         start: &Id,
+        settings: &Settings,
     ) -> Result<bool, Refusal> {
         self.on_partitions(topic, ErrorCode::AlreadyExists, |index| AdminOp::CreateSubscription {
             name: name.into(),
             start: start.place(topic.partitions[index]),
+            settings: settings.clone().into(),
         })
         .await
     }
 
-    async fn on_existing(
+    pub(super) async fn on_existing(
         &self,
         topic: &Resolved,
         name: &str,
@@ -161,12 +180,26 @@ async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Vec<String
     Ok(Json(admin.subscription_names(&target.topic()?, false).await?))
 }
 
+/// The body is where it starts. It may also have a `policy`, and Pulsar's `properties` with a filter.
 async fn create(State(admin): State<Admin>, target: Target, Body(id): Body) -> Api<StatusCode> {
-    let (topic, name, start) = (target.topic()?, target.part("subscription"), Id::parse(&id)?);
+    let has_no_id = id.get("policy").is_some() && id.get("entryId").is_none();
+    let (topic, name, start) = (
+        target.topic()?,
+        target.part("subscription"),
+        Id::parse(if has_no_id { &Value::Null } else { &id })?,
+    );
     check_label("subscription", name)?;
+    let filter =
+        Filter::among(parse::<BTreeMap<_, _>>(&id["properties"], "the properties")?.iter())?;
+    let settings = Settings {
+        awaits_filter: filter.is_none(),
+        filter: filter.and_then(Filter::effective),
+        ..Settings::default()
+    };
+    let (settings, _) = admin.changed_settings(&target, settings, &id["policy"]).await?;
     let _not_growing = admin.growth.read().await;
     let topic = admin.change(Change::EnsureTopic(topic.clone(), None)).await?.resolve(&topic)?;
-    if admin.create_subscription(&topic, name, &start.check(&topic)?).await? {
+    if admin.create_subscription(&topic, name, &start.check(&topic)?, &settings).await? {
         return DONE;
     }
     let message = format!("subscription {} of {} exists already", quoted(name), topic.name);
@@ -311,7 +344,7 @@ async fn expire_to_id(
 async fn properties(
     State(admin): State<Admin>,
     target: Target,
-) -> Api<Json<std::collections::BTreeMap<String, String>>> {
+) -> Api<Json<BTreeMap<String, String>>> {
     let (topic, name) = named(&admin, &target)?;
     let mut all =
         admin.describe(&topic.partitions).await?.into_iter().flat_map(|stats| stats.subscriptions);

@@ -194,24 +194,23 @@ async fn grow(State(admin): State<Admin>, target: Target, Body(body): Body) -> A
         .into());
     }
     // The new partitions inherit these in the same step, or their first messages could be missed.
-    let subscriptions = admin.subscription_names(&name, true).await?;
-    let grow =
-        Change::GrowTopic { name: name.clone(), partitions, subscriptions: subscriptions.clone() };
+    let subscriptions = admin.inheritance(&name).await?;
+    let grow = Change::GrowTopic {
+        name: name.clone(),
+        partitions,
+        subscriptions: subscriptions.clone().into_iter().collect(),
+    };
     let unprocessable =
         ApiError::with_status(ErrorCode::NotAllowed, StatusCode::UNPROCESSABLE_ENTITY);
     let mut added = admin.change(grow).await.map_err(unprocessable)?.resolve(&name)?;
     added.partitions = added.partitions.into_iter().skip(had.len()).collect();
     // A consumer may have made another meanwhile.
-    for late in admin
-        .subscription_names(&name, true)
-        .await?
-        .into_iter()
-        .filter(|one| subscriptions.binary_search(one).is_err())
-    {
-        if name.is_persistent() {
-            admin.create_subscription(&added, &late, &Id::Offset(0)).await?;
+    for (late, settings) in admin.inheritance(&name).await? {
+        if name.is_persistent() && !subscriptions.contains_key(&late) {
+            admin.create_subscription(&added, &late, &Id::Offset(0), &settings).await?;
         }
     }
+
     DONE
 }
 
@@ -223,7 +222,11 @@ async fn delete_partitioned(State(admin): State<Admin>, target: Target) -> Api<S
     delete_topic(&admin, &target, true).await
 }
 
-async fn delete_topic(admin: &Admin, target: &Target, partitioned: bool) -> Api<StatusCode> {
+pub(super) async fn delete_topic(
+    admin: &Admin,
+    target: &Target,
+    partitioned: bool,
+) -> Api<StatusCode> {
     let name = target.topic()?;
     let topic = admin.catalog.snapshot().resolve(&name)?;
     if let Some((whole, _)) = name.as_partition() {

@@ -2,6 +2,7 @@
 //! `tests/fuzz/run` gives them to libFuzzer, and `cargo test` runs each on a fixed set of inputs.
 
 mod entries;
+mod filters;
 mod frames;
 mod schemas;
 mod segments;
@@ -15,6 +16,7 @@ pub struct Target {
 
 pub const TARGETS: &[Target] = &[
     Target { name: "entries", run: entries::entries, seeds: entries::seeds },
+    Target { name: "filters", run: filters::filters, seeds: filters::seeds },
     Target { name: "frames", run: frames::frames, seeds: frames::seeds },
     Target { name: "schemas", run: schemas::schemas, seeds: schemas::seeds },
     Target { name: "segments", run: segments::segments, seeds: segments::seeds },

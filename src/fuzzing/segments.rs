@@ -175,6 +175,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
             start: 0,
             consumer,
             reads_compacted,
+            filter: None,
             terms: None,
         };
         ops.extend([
@@ -189,7 +190,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
         let now = Now { unix_ms: 1 << 40, steady_ms: 200 * round };
         broker.maintain(now, &log);
         broker.handle_room();
-        broker.dispatch(now);
+        broker.dispatch(&crate::broker::rig::Topics::default(), now);
         while let Some(command) = broker.poll_command() {
             match command {
                 LogCommand::Append(record) => log.append(record, 0),

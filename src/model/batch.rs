@@ -96,6 +96,20 @@ impl<'a> MessageView<'a> {
         (flags & !KNOWN_FLAGS == 0).then_some(message)
     }
 
+    /// The same as [`MessageView::properties`], for less.
+    #[inline]
+    pub fn raw_properties(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> + use<'a> {
+        let mut rest = self.properties;
+        std::iter::from_fn(move || take_field(&mut rest).zip(take_field(&mut rest)))
+    }
+
+    /// Of two with the name, the last.
+    pub fn property(&self, name: &str) -> Option<&'a str> {
+        let (_, value) =
+            self.raw_properties().filter(|(known, _)| *known == name.as_bytes()).last()?;
+        str::from_utf8(value).ok()
+    }
+
     pub fn properties(&self) -> impl Iterator<Item = (&'a str, &'a str)> + use<'a> {
         let mut rest = self.properties;
         std::iter::from_fn(move || take_property(&mut rest))

@@ -12,6 +12,18 @@ use super::{Offset, PartitionId, TrackId};
 pub struct ProducerId(pub u128);
 
 impl ProducerId {
+    /// The top bits of those that are never forgotten for their age.
+    const LASTING: u128 = 0x4445_4144 << 96;
+
+    /// For dead letters, which may be sent again after an outage of any length.
+    pub fn lasting(name: &str) -> Self {
+        Self(Self::LASTING | Self::of_name(name).0 >> 32)
+    }
+
+    pub fn is_lasting(self) -> bool {
+        self.0 >> 96 << 96 == Self::LASTING
+    }
+
     /// For a producer that goes by a name instead.
     pub fn of_name(name: &str) -> Self {
         let (high, low) = mur3::murmurhash3_x64_128(name.as_bytes(), 0);

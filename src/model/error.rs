@@ -58,6 +58,8 @@ pub enum ErrorCode {
     Held,
     /// A limit on producers, consumers or connections was reached.
     TooManyClients,
+    /// A router has no topic for a message, or may not write to one. Later sends may succeed.
+    Unroutable,
     /// A newer broker gave a cause that this client does not know.
     Other,
 }

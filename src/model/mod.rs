@@ -5,13 +5,18 @@ pub mod auth;
 pub mod batch;
 mod checksum;
 pub mod compression;
+pub mod dead_letter;
 pub mod entry;
 pub mod error;
 pub mod fair;
+pub mod filter;
 pub mod limits;
 pub mod name;
+pub mod parcel;
 pub mod policy;
 pub mod pulsar;
+pub mod queue;
+pub mod routing;
 pub mod schema;
 pub mod units;
 

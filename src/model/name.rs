@@ -4,6 +4,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::error::{ErrorCode, Refusal, quoted};
 
 pub const MAX_NAME_BYTES: usize = 255;
@@ -172,6 +174,18 @@ impl FromStr for TopicName {
                  [non-]persistent://tenant/namespace/topic",
             )),
         }
+    }
+}
+
+impl Serialize for TopicName {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
+    }
+}
+
+impl<'a> Deserialize<'a> for TopicName {
+    fn deserialize<D: Deserializer<'a>>(input: D) -> Result<Self, D::Error> {
+        String::deserialize(input)?.parse().map_err(serde::de::Error::custom)
     }
 }
 

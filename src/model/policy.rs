@@ -110,6 +110,8 @@ pub struct Rules {
     pub deduplicates: bool,
     pub requires_encryption: bool,
     pub requires_schema: bool,
+    /// It is a router's, and stores nothing itself.
+    pub routes: bool,
     /// Subscribing does not create a subscription.
     pub requires_subscription: bool,
     pub retention: Retention,

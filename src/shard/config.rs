@@ -37,6 +37,7 @@ impl Config {
             send_bytes: core.send_bytes() / shards,
             // A handle takes 2 to 4 KiB. The least lets a producer and a consumer use the largest topic.
             max_handles: (core.memory_bytes / shards / 4096).max(20_000),
+            max_message_bytes: self.max_message_bytes,
             max_converted_bytes: self.max_converted_bytes(),
             compaction_bytes: core.compaction_bytes() / shards,
             grace_ms: self.retention_grace.as_millis() as u64,

@@ -162,6 +162,7 @@ impl Core {
             self.parked.first().map(|(at_ms, _)| *at_ms).filter(|_| self.stop_by_ms.is_none());
         let accepts = self.ports.iter().filter_map(|port| port.accept_at_ms);
         let own = self.stop_by_ms.into_iter().chain(accepts).chain(sweep_at_ms).chain(parked);
+        let own = own.chain(self.wiring.router.courier.deadline_ms());
         let deadlines =
             self.wiring.router.shards.iter().filter_map(LocalShard::deadline_ms).chain(own);
         self.context.wake_at(deadlines.min().unwrap_or(u64::MAX));
@@ -284,8 +285,7 @@ impl Core {
     fn run_shards(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
         let mut started = Started::default();
         for index in 0..self.wiring.router.shards.len() {
-            let router = &mut self.wiring.router;
-            let Started { write, read } = router.shards[index].poll(cx, now)?;
+            let Started { write, read } = self.wiring.router.poll_shard(index, cx, now)?;
             started = Started { write: started.write || write, read: started.read || read };
             while let Some((shard, session, event)) = self.wiring.router.poll_event(index) {
                 self.deliver(shard, session, event, now);

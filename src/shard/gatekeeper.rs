@@ -7,7 +7,7 @@ use std::sync::{Arc, PoisonError, RwLock, mpsc};
 
 use serde_json::{Value, json};
 
-use crate::model::auth::{Authenticator, Certificate, Credentials, Principal, SlowCheck};
+use crate::model::auth::{Authenticator, Author, Certificate, Credentials, Principal, SlowCheck};
 use crate::model::{ErrorCode, Refusal};
 use crate::runtime::{Audit, clock, host};
 
@@ -20,6 +20,8 @@ type Job = Box<dyn FnOnce() + Send>;
 struct Checks {
     authenticator: RwLock<Arc<Authenticator>>,
     checkers: Vec<mpsc::SyncSender<Job>>,
+    /// They are not read again, so a core needs no lock for them.
+    super_users: Vec<String>,
 }
 
 pub struct Gatekeeper {
@@ -55,7 +57,12 @@ impl Gatekeeper {
     pub fn new(authenticator: Option<Authenticator>, audit: Option<Audit>) -> io::Result<Self> {
         let checks = authenticator.map(|authenticator| {
             let checkers = CHECKERS.into_iter().map(start_checker).collect::<io::Result<_>>()?;
-            io::Result::Ok(Checks { authenticator: RwLock::new(authenticator.into()), checkers })
+            let super_users = authenticator.super_users.clone();
+            io::Result::Ok(Checks {
+                super_users,
+                authenticator: RwLock::new(authenticator.into()),
+                checkers,
+            })
         });
         Ok(Self { checks: checks.transpose()?, audit })
     }
@@ -69,6 +76,14 @@ impl Gatekeeper {
                 .unwrap_or_else(PoisonError::into_inner)
                 .clone(),
         )
+    }
+
+    /// The rights that an author has now.
+    pub fn principal_of(&self, author: &Author) -> Principal {
+        match &self.checks {
+            Some(checks) => author.principal(&checks.super_users),
+            None => Author::default().principal(&[]),
+        }
     }
 
     /// Follow it with [`super::Cores::recheck`].

@@ -9,6 +9,7 @@ use std::task::Context;
 use super::budget::Credit;
 use super::intake::Intake;
 use super::message::{Input, ShardStats};
+use crate::broker::post::Directory;
 use crate::broker::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
 use crate::catalog::Snapshot;
 use crate::log::{Log, LogError, LogOptions, PendingBackup, backup};
@@ -94,8 +95,12 @@ impl LocalShard {
         if can_pass {
             return self.give(session, input, now);
         }
-        let handle = if let Input::Request(request, _) = &input { request.handle } else { 0 };
-        self.intake.push(self.broker.share_of_handle(session, handle), session, input);
+        let share = if let Input::Request(request, _) = &input {
+            self.broker.share_of_request(session, request)
+        } else {
+            Default::default()
+        };
+        self.intake.push(share, session, input);
     }
 
     /// On a full disk the broker refuses it, which needs none.
@@ -109,10 +114,14 @@ impl LocalShard {
     fn give(&mut self, session: SessionId, input: Input, now: Now) {
         match input {
             Input::Request(request, credit) => {
+                let handle = request.handle;
                 let appended = self.broker.appended();
                 let waits =
                     !matches!(request.op, Op::Flow { .. }) && self.log.committed() < appended;
                 self.broker.handle_request(session, request, now);
+                credit.iter().for_each(|credit| {
+                    self.broker.hold_for_router(session, handle, || credit.clone())
+                });
                 if let Some(credit) = credit.filter(|_| waits || self.broker.appended() > appended)
                 {
                     self.hold(credit);
@@ -120,7 +129,7 @@ impl LocalShard {
             }
             Input::Written { cost_bytes } => self.broker.handle_written(session, cost_bytes),
             Input::Alive => self.broker.handle_alive(session),
-            Input::Disconnect => self.broker.handle_disconnect(session),
+            Input::Disconnect => self.broker.handle_disconnect(session, now),
         }
     }
 
@@ -134,7 +143,12 @@ impl LocalShard {
     }
 
     /// Moves the log and the broker along.
-    pub fn poll(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        directory: &dyn Directory,
+        now: Now,
+    ) -> Result<Started, LogError> {
         let mut started = self.poll_log(cx, now)?;
         if self.log.is_full() != self.is_full {
             self.is_full = !self.is_full;
@@ -157,7 +171,7 @@ impl LocalShard {
         if self.use_room(now) {
             started |= self.poll_log(cx, now)?;
         }
-        let read = self.broker.dispatch(now);
+        let read = self.broker.dispatch(directory, now);
         if read {
             self.pass_commands(now);
             self.take_answers(cx);

@@ -5,6 +5,7 @@ mod budget;
 mod config;
 mod connection;
 mod core;
+mod courier;
 pub mod data_dir;
 mod gatekeeper;
 mod inlet;
@@ -34,6 +35,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 pub use config::{Config, CoreConfig};
+pub use courier::Stillness;
 pub use gatekeeper::{Gatekeeper, Origin};
 pub use message::CoreStats;
 pub use peer::Protocol;
@@ -59,6 +61,7 @@ struct Shared {
     gatekeeper: Arc<Gatekeeper>,
     inboxes: Vec<Inbox<Message>>,
     connections: AtomicUsize,
+    stillnesses: AtomicUsize,
     /// When the log may next say that connections are refused.
     warn_at_ms: AtomicU64,
 }
@@ -240,6 +243,7 @@ impl Running {
             catalog: catalog.clone(),
             gatekeeper,
             connections: 0.into(),
+            stillnesses: 0.into(),
             warn_at_ms: 0.into(),
         });
         let watcher = Arc::downgrade(&shared);

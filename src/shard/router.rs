@@ -2,20 +2,25 @@
 //! owner's inbox. So correctness never depends on a client having been steered.
 
 use std::sync::Arc;
+use std::task::Context;
 
 use foldhash::HashMap;
 
 use super::Shared;
 use super::connection::{Connection, Wiring};
-use super::local::LocalShard;
+use super::courier::{Addresses, Courier};
+use super::local::{LocalShard, Started};
 use super::message::{Changed, CoreStats, Input, Message, ShardWork};
 use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::{Change, View};
+use crate::log::LogError;
 use crate::model::fair::Rivalry;
-use crate::model::{Now, Refusal, ShardId};
+use crate::model::limits::Budgets;
+use crate::model::{ErrorCode, Now, Refusal, ShardId};
 
-/// The serial of the session that stands for the control thread. No connection has it.
-pub const CONTROL_SERIAL: u64 = 0;
+/// Sessions below this serial are the broker's own, since no connection has one: 0 for the control thread, and a
+/// tenant's number for the posts to it, which take their turn for the log as its producers do.
+const OWN_SERIALS: u64 = 1 << 32;
 
 type Call = Box<dyn FnOnce(EventKind) + Send>;
 
@@ -29,6 +34,7 @@ pub struct Router {
     pub stats: CoreStats,
     /// Once set, no request is taken.
     pub stopping: bool,
+    pub courier: Courier,
     calls: HashMap<u64, Call>,
     next_call: u64,
 }
@@ -45,6 +51,7 @@ impl Router {
             shards,
             stats,
             stopping: false,
+            courier: Courier::default(),
             calls: HashMap::default(),
             next_call: 1,
         }
@@ -125,16 +132,45 @@ impl Router {
         local.handle(session, input, now);
     }
 
-    /// Starts an operation for the control thread, on a shard of this core.
+    /// Starts an operation for the control thread or a courier, on a shard of this core.
     pub fn call(&mut self, shard: ShardId, op: Op, reply: Call, now: Now) {
         if self.stopping {
             return reply(EventKind::Refused(Refusal::shutting_down()));
         }
+
+        let catalog = self.catalog.latest();
+        let posted_to =
+            if let Op::Post(post) = &op { catalog.partition(post.partition) } else { None };
+        let serial = posted_to
+            .map_or(0, |found| Budgets::share_of(catalog.chain(&found.topic)).tenant.into());
+        // The broker would take it for deleted.
+        if let Some(found) = posted_to.filter(|found| found.shard != shard) {
+            return reply(EventKind::Refused(Refusal::new(
+                ErrorCode::Unavailable,
+                format!("{} has just moved", found.name),
+            )));
+        }
         let id = self.next_call;
         self.next_call += 1;
         self.calls.insert(id, reply);
-        let session = SessionId { core: self.core as u32, serial: CONTROL_SERIAL };
+        let session = SessionId { core: self.core as u32, serial };
         self.send(shard, session, Input::Request(Request { id, handle: 0, op }, None), now);
+    }
+
+    /// Moves the shard at `index` along, and sends on what it has posted.
+    pub fn poll_shard(
+        &mut self,
+        index: usize,
+        cx: &mut Context<'_>,
+        now: Now,
+    ) -> Result<Started, LogError> {
+        let (local, catalog) = (&mut self.shards[index], self.catalog.latest());
+        let started = local.poll(cx, &Addresses { catalog, shared: &self.shared }, now)?;
+        while let Some(post) = local.broker.poll_post() {
+            self.courier.take(local.id, post, catalog, now);
+        }
+        self.courier.send_due(&self.shared, catalog, now);
+        Ok(started)
     }
 
     /// Takes the next event of the shard at `index` that is for a connection on this core. The
@@ -150,7 +186,7 @@ impl Router {
                     session,
                     event,
                 });
-            } else if session.serial != CONTROL_SERIAL {
+            } else if session.serial >= OWN_SERIALS {
                 return Some((local.id, session, event));
             } else if let Some(reply) = self.calls.remove(&event.request) {
                 reply(event.kind);

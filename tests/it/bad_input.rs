@@ -118,6 +118,7 @@ fn randomly_damaged_conversations_never_stop_the_broker() {
             schema::Subscribe::create(
                 b,
                 &schema::SubscribeArgs {
+                    filter: None,
                     partition,
                     subscription,
                     type_,
@@ -132,7 +133,7 @@ fn randomly_damaged_conversations_never_stop_the_broker() {
         }),
         wire::frame(0, 2, Command::Nack, &[], |b| {
             let ranges = ranges(b);
-            schema::Nack::create(b, &schema::NackArgs { generation: 1, ranges })
+            schema::Nack::create(b, &schema::NackArgs { generation: 1, ranges, reject: false })
         }),
         wire::frame(1, 2, Command::Ack, &[], |b| {
             let ranges = ranges(b);

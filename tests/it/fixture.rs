@@ -64,6 +64,9 @@ fn every_format_opens_whole_also_twice_in_a_row() {
         broker.launch();
         check_contents(&broker);
         assert_eq!(broker.ok("consume shop/eu/work -s s --type shared --count 4"), "1\n3\n5\n6\n");
+        broker.ok("topics create shop/eu/dead");
+        broker.pipe("produce shop/eu/orders --key order.2 --property tag=paid", b"paid 2\n");
+        assert_eq!(broker.ok("consume shop/eu/dead --from earliest --count 2"), "paid 0\npaid 1\n");
     }
 }
 

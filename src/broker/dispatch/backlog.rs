@@ -37,7 +37,7 @@ impl Backlog {
             if run.is_empty() {
                 return Err(Progress::Idle);
             }
-            match source.delays.map_or((false, run.end), |delays| delays.look(run.start)) {
+            match source.is_waiting(run.start) {
                 (true, until) => self.next = until.min(source.end),
                 (false, until) => return Ok(run.start..run.end.min(until)),
             }

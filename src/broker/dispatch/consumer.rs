@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::{single, slots};
+use super::{Custody, single, slots};
 use crate::broker::terms::{Peer, Terms};
 use crate::broker::{ConsumerStats, SessionId};
 use crate::model::{Offset, Refusal, SubscriptionType};
@@ -49,6 +49,8 @@ pub struct Consumer {
     forgotten_below: Offset,
     /// Chunks that wait for it, since it has earlier ones of their message.
     pub(super) reserved: RangeSet<Offset>,
+    /// Present under a queue policy.
+    pub custody: Option<Box<Custody>>,
     /// What it was last told, among exclusive and failover consumers.
     pub(super) is_active: Option<bool>,
     pub(super) knows_of_end: bool,
@@ -90,6 +92,7 @@ impl Consumer {
             batches: BTreeMap::new(),
             forgotten_below: 0,
             reserved: RangeSet::new(),
+            custody: None,
             is_active: None,
             knows_of_end: false,
             messages_out: 0,
@@ -118,7 +121,8 @@ impl Consumer {
     pub fn permits(&self) -> u64 {
         let asked =
             if self.permit_bytes > 0 && !self.is_blocked { self.permits.max(0) as u64 } else { 0 };
-        asked.min(self.max_unacked.saturating_sub(self.unacked))
+        let window = self.custody.as_ref().map_or(u64::MAX, |custody| custody.window());
+        asked.min(self.max_unacked.min(window).saturating_sub(self.unacked))
     }
 
     pub fn stats(&self) -> ConsumerStats {
@@ -138,6 +142,10 @@ impl Consumer {
     pub(super) fn grant(&mut self, messages: u32, size_bytes: u32) {
         self.permits = self.permits.saturating_add(messages.into());
         self.permit_bytes = self.permit_bytes.saturating_add(size_bytes.into());
+    }
+
+    pub fn unacked(&self) -> u64 {
+        self.unacked
     }
 
     pub(super) fn holds_any(&self) -> bool {
@@ -162,13 +170,16 @@ impl Consumer {
         }
     }
 
-    pub(super) fn take(&mut self, run: Range<Offset>, size_bytes: usize) {
+    pub(super) fn take(&mut self, run: Range<Offset>, size_bytes: usize, now_ms: u64) {
         let count = run.end - run.start;
         (self.permits, self.permit_bytes) =
             (self.permits - count as i64, self.permit_bytes - size_bytes as i64);
         (self.messages_out, self.bytes_out) =
             (self.messages_out + count, self.bytes_out + size_bytes as u64);
         if self.takes_acks {
+            if let Some(custody) = &mut self.custody {
+                custody.take(run.clone(), self.unacked, now_ms);
+            }
             self.pending.insert(run);
             self.unacked += count;
             self.all_unacked.update(|all| all + count);
@@ -193,6 +204,9 @@ impl Consumer {
         self.unacked -= count;
         self.all_unacked.update(|all| all - count);
         self.pending.remove(range.clone());
+        if let Some(custody) = &mut self.custody {
+            custody.release(&range);
+        }
         if !self.batches.is_empty() {
             let from = self
                 .batches

@@ -3,6 +3,7 @@
 
 mod backlog;
 mod consumer;
+mod custody;
 mod key_owners;
 mod key_shared;
 mod shared;
@@ -15,7 +16,10 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::rc::Rc;
 
+use rangemap::RangeSet;
+
 pub use consumer::Consumer;
+pub use custody::Custody;
 pub use source::{Bookmark, Source};
 
 use super::allowance::Retry;
@@ -135,6 +139,30 @@ impl Dispatcher {
 
     pub fn consumer(&self, id: u64) -> Option<&Consumer> {
         self.consumers.get(&id)
+    }
+
+    pub fn consumer_mut(&mut self, id: u64) -> Option<&mut Consumer> {
+        self.consumers.get_mut(&id)
+    }
+
+    /// Each consumer that has one, by its id, and how many messages it holds.
+    pub fn custodies(&mut self) -> impl Iterator<Item = (u64, u64, &mut Custody)> {
+        self.consumers
+            .iter_mut()
+            .filter_map(|(id, one)| Some((*id, one.unacked(), one.custody.as_deref_mut()?)))
+    }
+
+    /// Puts every consumer in custody. What they hold has a new deadline from now.
+    pub fn watch(&mut self, deadline_ms: Option<u64>, now_ms: u64) {
+        for one in self.consumers.values_mut() {
+            let held = Vec::from_iter(one.held_in(0..Offset::MAX));
+            one.custody.get_or_insert_default().set_deadline(deadline_ms, held, now_ms);
+        }
+    }
+
+    /// Those of the messages that some consumer holds.
+    pub fn held_in(&self, range: &Range<Offset>) -> RangeSet<Offset> {
+        self.consumers().flat_map(|one| one.held_in(range.clone())).collect()
     }
 
     pub fn next_offset(&self) -> Offset {
@@ -267,10 +295,10 @@ impl Dispatcher {
             .collect()
     }
 
-    /// Delayed messages have become due. Returns whether it had stepped over any of them.
+    /// Messages have waited long enough. Returns whether it had stepped over any of them.
     pub fn release(&mut self, offsets: Range<Offset>, cursor: &Cursor) -> bool {
         let passed = offsets.start..offsets.end.min(self.backlog.next);
-        if !self.kind.honours_delays() || passed.is_empty() {
+        if passed.is_empty() {
             return false;
         }
         let mut run = cursor.unacked_from(passed.start);

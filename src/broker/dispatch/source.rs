@@ -10,6 +10,7 @@ use crate::broker::cache::{Cache, Cached, Readable};
 use crate::broker::delays::Delays;
 use crate::broker::holdings::{Holdings, Look};
 use crate::broker::outlet::Outlet;
+use crate::broker::schedule::Schedule;
 use crate::broker::terms::{Shape, WholeEntry};
 use crate::broker::{Cursor, Event, EventKind, Task};
 use crate::model::batch::MessageView;
@@ -27,7 +28,7 @@ pub struct Source<'a> {
     pub holdings: &'a Holdings,
     /// Set by a rule whose consumer reads compacted.
     pub compacted_since: Option<Offset>,
-    /// The end of what is committed.
+    /// The end of what is committed, and has been sifted if it needs to be.
     pub end: Offset,
     /// Whether an entry that is not in memory is on disk.
     pub stored: bool,
@@ -37,6 +38,10 @@ pub struct Source<'a> {
     pub cursor: &'a Cursor,
     /// What to step over, if the subscription waits for delayed messages.
     pub delays: Option<&'a Delays>,
+    /// A cumulative ack would cover a message that had been stepped over, so it waits with one that backs off.
+    pub is_paused: bool,
+    /// What waits out a back-off, to be stepped over too.
+    pub resting: Option<&'a Schedule>,
     pub cache: &'a Cache,
     pub outlet: &'a mut Outlet,
 }
@@ -70,9 +75,19 @@ impl<'a> Source<'a> {
         Ok(self.look(offset, until)?.0)
     }
 
+    /// Whether the message at `offset` is to be stepped over, and an offset up to which the others are alike.
+    pub(super) fn is_waiting(&self, offset: Offset) -> (bool, Offset) {
+        let delayed = self.delays.map_or((false, Offset::MAX), |delays| delays.look(offset));
+        match self.resting.map(|resting| resting.look(offset)) {
+            Some((is_resting, until)) if !delayed.0 => (is_resting, until.min(delayed.1)),
+            _ => delayed,
+        }
+    }
+
     /// Whether the consumer has permits and room on its socket, and the subscription may send more.
     pub(super) fn is_ready(&mut self, consumer: &Consumer) -> bool {
         consumer.permits() > 0
+            && !self.is_paused
             && !self.allowance.is_spent()
             && self.outlet.has_room(consumer.session, self.share, self.task)
     }
@@ -115,7 +130,7 @@ impl<'a> Source<'a> {
         body: Bytes,
     ) {
         let count = run.end - run.start;
-        to.take(run.clone(), body.len());
+        to.take(run.clone(), body.len(), self.now_ms);
         self.allowance.spend(count, body.len());
         let mut cost_bytes =
             self.outlet.charge(to.session, count, body.len(), from.entry.footprint);
@@ -142,7 +157,7 @@ impl<'a> Source<'a> {
             indexes.for_each(|index| mask[index / 64] |= 1 << (index % 64));
         }
         for run in runs {
-            to.take(run.clone(), if count == 0 { entry.body.len() } else { 0 });
+            to.take(run.clone(), if count == 0 { entry.body.len() } else { 0 }, self.now_ms);
             count += run.end - run.start;
         }
         to.remember_batch(offsets.clone());
@@ -202,6 +217,28 @@ impl Bookmark {
         };
         *self = Self { entry: marked, offset: run.end, position: end };
         start..end
+    }
+
+    /// Shows `visit` the messages `run` in turn, until it returns false. Returns the offset behind the last that it saw.
+    #[inline]
+    pub fn walk(
+        &mut self,
+        readable: Readable<'_>,
+        run: Range<Offset>,
+        mut visit: impl FnMut(Offset, &MessageView<'_>) -> bool,
+    ) -> Offset {
+        let (body, mut next) = (&readable.entry.body, run.start);
+        let mut rest = &body[self.locate(readable, run.start..run.start + 1).start..];
+        while next < run.end {
+            next += 1;
+            if !visit(next - 1, &MessageView::take(&mut rest).unwrap_or_default()) {
+                break;
+            }
+        }
+        (self.offset, self.position) = (next, body.len() - rest.len());
+        // A converted entry has its own list of places, and leaves the mark for no entry.
+        self.entry = if readable.converted.is_some() { Default::default() } else { self.entry };
+        next
     }
 
     pub fn slice(&mut self, readable: Readable<'_>, run: Range<Offset>) -> Bytes {

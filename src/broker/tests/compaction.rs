@@ -12,6 +12,7 @@ impl Rig {
 
     fn join_compacted(&mut self, handle: u32, name: Option<&str>, terms: Option<Terms>) {
         let subscribe = Subscribe {
+            filter: None,
             partition: PARTITION,
             subscription: name.map(Into::into),
             kind: Exclusive,

@@ -40,6 +40,7 @@ impl Rig {
         self.call(
             handle,
             Op::Subscribe(Subscribe {
+                filter: None,
                 reads_compacted: false,
                 partition: PARTITION,
                 subscription: Some("s".into()),

@@ -4,11 +4,14 @@ mod access;
 mod compaction;
 mod delays;
 mod entries;
+mod filters;
 mod mixed;
 mod model;
 mod producers;
+mod queues;
 mod reading;
 mod retention;
+mod routers;
 mod subscriptions;
 mod tenants;
 

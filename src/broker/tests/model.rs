@@ -101,7 +101,10 @@ impl World {
             (45..53, Some(handle), Some(offset)) => {
                 self.consumers.get_mut(&handle).unwrap().1.remove(&offset);
                 let ranges = std::iter::once(offset..offset + 1).collect();
-                self.rig.cast(handle, Op::Nack { generation: self.generation, ranges });
+                self.rig.cast(
+                    handle,
+                    Op::Nack { generation: self.generation, ranges, is_final: false },
+                );
             }
             // Any consumer may ack any message, as one does that has reconnected.
             (53..56, Some(handle), _) if !self.keys.is_empty() => {

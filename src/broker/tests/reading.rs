@@ -109,7 +109,7 @@ fn the_reads_of_a_session_that_has_gone_are_not_made() {
             rig.broker.handle_request(session(9), Request { id: 1, handle: 9, op }, rig.now);
         }
     }
-    rig.broker.dispatch(rig.now);
+    rig.broker.dispatch(&rig.topics, rig.now);
     rig.leave(9);
     assert_eq!(rig.reads, 4);
     assert!(

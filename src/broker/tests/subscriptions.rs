@@ -5,6 +5,7 @@ use crate::model::SubscriptionType::{self, Exclusive, Failover, KeyShared, Share
 fn try_join(rig: &mut Rig, handle: u32, kind: SubscriptionType) {
     let subscribe = Subscribe {
         reads_compacted: false,
+        filter: None,
         terms: None,
         partition: PARTITION,
         subscription: Some("s".into()),
@@ -93,7 +94,7 @@ fn acked_holes_and_redelivery_counts_survive_restart() {
         rig.send(b"abcdefgh");
         let generation = rig.join(1, Shared, 8);
         rig.cast(1, Op::Ack { generation, below: 0, ranges: vec![6..7, 0..1, 2..4] });
-        rig.cast(1, Op::Nack { generation, ranges: vec![3..5, 100..200] });
+        rig.cast(1, Op::Nack { generation, ranges: vec![3..5, 100..200], is_final: false });
         if with_checkpoint {
             rig.checkpoint();
         }

@@ -1,4 +1,4 @@
-//! The commands for clusters, tenants, namespaces, topics and subscriptions. They go through the admin API.
+//! The commands for clusters, tenants, namespaces, topics, routers and subscriptions. They go through the admin API.
 
 mod clusters;
 mod grants;
@@ -6,6 +6,9 @@ pub mod http;
 mod lifetime;
 mod limits;
 mod namespaces;
+mod peek;
+mod queue;
+mod routers;
 mod subscriptions;
 mod tenants;
 pub mod topics;
@@ -27,9 +30,11 @@ pub enum Command {
     Tenants(Group<tenants::Action>),
     /// Create, list, describe, update and delete namespaces, and grant their use
     Namespaces(Group<namespaces::Action>),
-    /// Create, list, describe, update, compact and delete topics, and grant their use
+    /// Create, list, describe, update, peek at, compact and delete topics, and grant their use
     Topics(Group<topics::Action>),
-    /// Create, list, describe, move and delete subscriptions
+    /// Create, bind, test and delete routers, which copy each message to the topics that it matches
+    Routers(Group<routers::Action>),
+    /// Create, list, describe, update, move and delete subscriptions, and send their dead letters back
     Subscriptions(Group<subscriptions::Action>),
 }
 
@@ -93,6 +98,10 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Clusters(group) => group.run(clusters::clusters),
         Command::Tenants(group) => group.run(tenants::run),
         Command::Namespaces(group) => group.run(namespaces::run),
+        Command::Routers(group) => group.run(routers::run),
+        Command::Topics(Group { action: topics::Action::Peek(peek), json, endpoints }) => {
+            peek.run(&Api::new(&endpoints)?, json)
+        }
         Command::Topics(group) => group.run(topics::run),
         Command::Subscriptions(group) => group.run(subscriptions::run),
     }

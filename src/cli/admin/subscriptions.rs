@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::http::{Api, segment, topic_path};
+use super::queue::{self, QueueFlags};
 use super::{Report, topics};
 use crate::broker::no_subscription;
 use crate::cli::output::{counted, table};
@@ -31,10 +32,30 @@ pub enum Action {
         #[arg(long, value_name = "POSITION", default_value = "latest", allow_hyphen_values = true, value_parser = position::parse,
             help = format!("Where it starts: {}", position::HELP))]
         from: Position,
+        #[command(flatten)]
+        queue: Box<QueueFlags>,
+    },
+    /// Change a subscription's filter or queue policy
+    Update {
+        #[command(flatten)]
+        named: Named,
+        #[command(flatten)]
+        queue: Box<QueueFlags>,
+    },
+    /// Send its dead letters back, to this subscription alone. None is sent back twice
+    Redrive {
+        #[command(flatten)]
+        named: Named,
+        /// Only the oldest so many
+        #[arg(long, short = 'n', value_name = "N")]
+        count: Option<u64>,
+        /// Take them from this topic [default: its dead-letter topic]
+        #[arg(long, value_name = "TOPIC")]
+        from_topic: Option<TopicName>,
     },
     /// List a topic's subscriptions
     List { topic: TopicName },
-    /// Show a subscription's backlog, position and consumers
+    /// Show a subscription's backlog, position, policy and consumers
     Describe(Named),
     /// Move a subscription, forwards or back
     Seek {
@@ -62,6 +83,26 @@ impl Named {
             topic_path(&self.topic),
             segment(&segment(&self.subscription))
         )
+    }
+
+    fn redrive(
+        &self,
+        api: &Api,
+        count: Option<u64>,
+        from: Option<TopicName>,
+    ) -> Result<Report, Failure> {
+        let (mut sent, mut rest) = (0, Value::Null);
+        loop {
+            let body = json!({ "count": count.map(|count| count.saturating_sub(sent)), "rest": rest, "from": from });
+            let mut answer = api.call(Method::POST, &format!("{}/redrive", self.path()), &body)?;
+            (sent, rest) = (sent + answer["redriven"].as_u64().unwrap_or(0), answer["rest"].take());
+            if rest.is_null() {
+                return Ok(Report {
+                    text: format!("sent back {}", counted(sent, "dead letter")),
+                    json: json!({ "redriven": sent }),
+                });
+            }
+        }
     }
 
     fn seek(&self, api: &Api, to: Position) -> Result<Value, Failure> {
@@ -93,8 +134,26 @@ fn message_id(position: Position) -> Value {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { named, from } => {
-            api.call(Method::PUT, &named.path(), &message_id(from))?;
+        Action::Update { named, queue } => {
+            let changes = queue.changes()?;
+            if changes.is_empty() {
+                return Err(Failure::usage(
+                    "say what to change, such as --delivery-limit 5 or --filter \"region = 'eu'\"",
+                ));
+            }
+            queue::note_if_dropping(&api.call(
+                Method::POST,
+                &format!("{}/policy", named.path()),
+                &changes.into(),
+            )?);
+            Report::done("updated", "subscription", named.subscription)
+        }
+        Action::Redrive { named, count, from_topic } => named.redrive(api, count, from_topic)?,
+        Action::Create { named, from, queue } => {
+            let mut body = message_id(from);
+            body["policy"] = queue.changes()?.into();
+            api.call(Method::PUT, &named.path(), &body)?;
+            queue::note_if_dropping(&body["policy"]);
             if let Position::Time(_) = from {
                 named.seek(api, from)?;
             }
@@ -154,7 +213,9 @@ fn describe(Named { topic, subscription: name }: &Named, stats: &Value) -> Resul
         );
     }
     let backlog = counted(json["msgBacklog"].as_u64().unwrap_or(0), "message");
-    let text = format!("subscription {name} of {topic}\nbacklog of {backlog}\n\n{}", table(&rows));
+    let policy = queue::describe(&json).map(|lines| format!("{lines}\n\n")).unwrap_or_default();
+    let text =
+        format!("subscription {name} of {topic}\nbacklog of {backlog}\n\n{policy}{}", table(&rows));
     json["name"] = name.as_str().into();
     json["topic"] = topic.to_string().into();
     json["partitions"] = partitions.into_iter().cloned().collect();

@@ -36,6 +36,8 @@ pub enum Action {
     },
     /// Show a topic's size, partitions, subscriptions and limits, and when its messages go
     Describe { topic: TopicName },
+    /// Print the messages that a topic has, partition by partition, without consuming them
+    Peek(super::peek::Peek),
     /// Add partitions, or change its limits or how long its messages live
     Update {
         topic: TopicName,
@@ -82,6 +84,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             limits::set(api, &topic_path(&topic), &limits)?;
             lifetime.apply(api, &topic_path(&topic), Report::done("created", "topic", &topic))?
         }
+        Action::Peek(_) => unreachable!("it prints for itself"),
         Action::List { namespace } => Report::list(list(api, &namespace)?),
         Action::Describe { topic } => {
             let json = stats(api, &topic)?;

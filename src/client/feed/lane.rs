@@ -1,6 +1,7 @@
 //! One partition of a consumer or a reader, and the task that keeps it attached.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::client::connection::{Channel, Connection};
 use crate::client::message::Origin;
 use crate::client::pool::Backoff;
 use crate::client::{Error, Message, ReaderOptions, lock};
+use crate::model::parcel::extend_runs;
 use crate::model::{ErrorCode, Offset};
 use crate::protocol::native::MAX_RANGES;
 use crate::protocol::native::client::Reply;
@@ -56,6 +58,7 @@ pub struct Lane {
     spent: (u32, u32),
     acks: Acks,
     nacks: VecDeque<(Instant, Offset)>,
+    rejects: Vec<Range<Offset>>,
     waiters: Vec<Waiter>,
     link: Link,
     wake: Arc<Notify>,
@@ -71,6 +74,7 @@ impl Lane {
             spent: (0, 0),
             acks: Acks::default(),
             nacks: VecDeque::new(),
+            rejects: Vec::new(),
             waiters: Vec::new(),
             link: Link::Down { since: Instant::now(), why: None },
             wake: Arc::default(),
@@ -122,6 +126,11 @@ impl Lane {
         self.wake();
     }
 
+    pub fn reject(&mut self, offset: Offset) {
+        extend_runs(&mut self.rejects, offset..offset + 1);
+        self.wake();
+    }
+
     pub fn command(&mut self, command: Command) -> Answer {
         let (answer, receiver) = oneshot::channel();
         let is_done = match command {
@@ -159,6 +168,7 @@ impl Lane {
         (self.generation, self.acks, self.handed_out_below) =
             (Some(generation), Acks::default(), offset);
         self.nacks.clear();
+        self.rejects.clear();
         let moved = Err(Error::new(
             ErrorCode::Superseded,
             "the subscription was moved before the acks were confirmed",
@@ -168,7 +178,7 @@ impl Lane {
         });
     }
 
-    /// Sends acks, due nacks, commands and permits, in that order. Returns when a nack is next due.
+    /// Sends rejections, acks, due nacks, commands and permits, in that order. Returns when a nack is next due.
     fn send_due(&mut self, channel: &Channel, options: &ReaderOptions) -> Option<Instant> {
         let generation = self.generation.unwrap_or_default();
         self.answer(&Ok(()), |waiter| waiter.command == Command::Attach);
@@ -177,6 +187,10 @@ impl Lane {
             .waiters
             .iter()
             .any(|waiter| waiter.request.is_none() && waiter.command == Command::ConfirmAcks);
+        // First, since a cumulative ack may cover them.
+        for ranges in std::mem::take(&mut self.rejects).chunks(MAX_RANGES) {
+            channel.send(Op::Nack { generation, ranges: ranges.to_vec(), is_final: true }, false);
+        }
         let confirmation = self.acks.send(channel, generation, confirm);
 
         if !self.nacks.is_empty() {
@@ -185,7 +199,8 @@ impl Lane {
             for ranges in
                 due.map(|(_, offset)| offset..offset + 1).collect::<Vec<_>>().chunks(MAX_RANGES)
             {
-                channel.send(Op::Nack { generation, ranges: ranges.to_vec() }, false);
+                channel
+                    .send(Op::Nack { generation, ranges: ranges.to_vec(), is_final: false }, false);
             }
         }
         for waiter in self.waiters.iter_mut().filter(|waiter| waiter.request.is_none()) {
@@ -280,6 +295,7 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
             start,
             consumer,
             reads_compacted: shared.options.reading.compacted,
+            filter: shared.options.reading.filter.clone(),
         };
         connection.open_handle(Op::Subscribe(subscribe)).await
     };
@@ -295,6 +311,7 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
     {
         lane.acks.reconnect(lane.handed_out_below);
         lane.nacks.clear();
+        lane.rejects.clear();
     } else {
         lane.begin_generation(generation, offset);
     }

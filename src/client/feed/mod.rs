@@ -20,6 +20,7 @@ use super::pool::Pool;
 use super::{ConsumerOptions, Error, Message, Position, lock};
 use crate::broker::Delivery;
 use crate::catalog::Placement;
+use crate::model::filter::Filter;
 use crate::model::name::check_label;
 use crate::model::{ErrorCode, Offset};
 
@@ -64,6 +65,8 @@ impl Feed {
         if !options.name.is_empty() {
             check_label("consumer", &options.name)?;
         }
+        // The broker would refuse it too, but one that is far too long would cost the connection.
+        options.reading.filter.as_deref().map(Filter::parse).transpose()?;
         let topic = pool.lookup(topic, true).await?;
         let starts = try_join_all(
             topic.partitions.iter().map(|one| pool.resolve(*one, options.reading.start)),

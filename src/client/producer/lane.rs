@@ -285,8 +285,8 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
             }
             Err(error) => Err(error),
         };
-        if error.code() == ErrorCode::QuotaExceeded {
-            // What is queued fails now, and later sends go through once there is room.
+        if matches!(error.code(), ErrorCode::QuotaExceeded | ErrorCode::Unroutable) {
+            // What is queued fails now, and later sends go through once there is room, or a way.
             lock(&shared.state).fail_lane(index, &error);
             shared.settled.notify_waiters();
         } else if !error.is_retryable() {

@@ -104,7 +104,7 @@ impl Outcome {
 pub struct Receipt {
     /// Its partition, which is 0 in a topic without partitions.
     pub partition: u32,
-    /// Its offset, or `None` if this answers a resend of a message that was stored already.
+    /// Its offset, or `None` if this answers a resend of a message that was stored already, or the topic is a router.
     pub offset: Option<u64>,
 }
 

@@ -50,13 +50,14 @@ fn native_reads(kind: SubscriptionType) -> Vec<Piece> {
         start: 0,
         consumer,
         reads_compacted: false,
+        filter: None,
         terms: None,
     };
     let fetch = FetchRequest { partition, offset: 1, max_messages: 9, max_bytes: 999, wait_ms: 5 };
     vec![
         native(2, 2, Op::Subscribe(subscribe)),
         native(0, 2, Op::Flow { messages: 9, size_bytes: 999 }),
-        native(0, 2, Op::Nack { generation: 1, ranges: vec![0..1, 4..5] }),
+        native(0, 2, Op::Nack { generation: 1, ranges: vec![0..1, 4..5], is_final: false }),
         native(3, 2, Op::Ack { generation: 1, below: 0, ranges: vec![1..2, 3..4] }),
         native(4, 2, Op::Seek(Place::Offset(1))),
         native(5, 0, Op::Locate { partition, clock: Clock::Append, time_ms: 7 }),

@@ -321,7 +321,11 @@ impl Server {
     fn close(&mut self, which: usize) {
         self.connections[which].is_closed = true;
         for partition in std::mem::take(&mut self.connections[which].partitions) {
-            self.rigs.get_mut(&partition).unwrap().broker.handle_disconnect(session(which as u32));
+            self.rigs
+                .get_mut(&partition)
+                .unwrap()
+                .broker
+                .handle_disconnect(session(which as u32), self.now);
         }
     }
 

@@ -10,6 +10,8 @@ pub mod token;
 use std::fmt;
 use std::sync::{Arc, LazyLock};
 
+use serde::{Deserialize, Serialize};
+
 pub use authorities::Authorities;
 pub use certificate::Certificate;
 pub use password::Passwords;
@@ -31,6 +33,30 @@ pub struct Principal {
     voucher: Option<u64>,
     /// It gave no credentials.
     pub is_anonymous: bool,
+}
+
+/// Who has set up something that goes on writing, as it is stored. It may write only what they still may.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Author {
+    /// Empty if the broker had no authentication.
+    pub role: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    domains: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    hosts: Vec<String>,
+}
+
+impl Author {
+    pub fn of(who: &Principal) -> Self {
+        Self { role: who.role.clone(), domains: who.domains.clone(), hosts: who.hosts.clone() }
+    }
+
+    pub fn principal(&self, super_users: &[String]) -> Principal {
+        let Self { role, domains, hosts } = self.clone();
+        let is_super = role.is_empty() || super_users.contains(&role);
+        Principal { role, is_super, domains, hosts, ..Principal::default() }
+    }
 }
 
 impl Principal {

@@ -3,6 +3,7 @@
 
 mod convert;
 mod fields;
+pub mod repack;
 #[cfg(test)]
 pub mod tests;
 mod thin;
@@ -227,7 +228,7 @@ fn check_encryption_key(bytes: &[u8]) -> Option<()> {
 
 /// Takes the next message off the front of an uncompressed batch.
 #[inline]
-fn take_message<'a>(batch: &mut &'a [u8]) -> Option<(Labels<'a>, &'a [u8])> {
+pub(super) fn take_message<'a>(batch: &mut &'a [u8]) -> Option<(Labels<'a>, &'a [u8])> {
     let metadata = take_sized(batch)?;
     let (mut labels, mut size) = (Labels { properties: (metadata, 1), ..Labels::default() }, None);
     fields::each(metadata, |field, value| {

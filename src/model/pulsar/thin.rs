@@ -29,6 +29,11 @@ impl<'a> OpenBatch<'a> {
         (batch.places().count() == body.batch_size? as usize).then_some(batch)
     }
 
+    /// Its messages end to end, if they had to be decompressed.
+    pub fn into_decompressed(self) -> Option<Vec<u8>> {
+        if let Cow::Owned(bytes) = self.payload { Some(bytes) } else { None }
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.payload.len()
     }

@@ -113,14 +113,14 @@ impl Encoder {
                     wire::AckArgs { generation, below, ranges: ranges(acked) }
                 );
             }
-            Op::Nack { generation, ranges: nacked } => {
+            Op::Nack { generation, ranges: nacked, is_final: reject } => {
                 frame!(
                     self,
                     out,
                     to,
                     0,
                     Nack,
-                    wire::NackArgs { generation, ranges: ranges(nacked) }
+                    wire::NackArgs { generation, ranges: ranges(nacked), reject }
                 );
             }
             Op::OpenProducer { partition, producer } => {
@@ -143,6 +143,7 @@ impl Encoder {
                     type_: to_wire(&TYPES, subscribe.kind),
                     start: subscribe.start,
                     compacted: subscribe.reads_compacted,
+                    filter: subscribe.filter.map(|text| self.builder.create_string(&text)),
                     consumer: Some(self.builder.create_string(&subscribe.consumer)),
                 };
                 frame!(self, out, to, 0, Subscribe, arguments);

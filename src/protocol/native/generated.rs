@@ -13,10 +13,10 @@ pub mod wire {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 18;
+pub const ENUM_MAX_CODE: u16 = 19;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 19] = [
+pub const ENUM_VALUES_CODE: [Code; 20] = [
   Code::Other,
   Code::Malformed,
   Code::UnsupportedVersion,
@@ -36,6 +36,7 @@ pub const ENUM_VALUES_CODE: [Code; 19] = [
   Code::Unauthenticated,
   Code::Forbidden,
   Code::QuotaExceeded,
+  Code::Unroutable,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -62,9 +63,10 @@ impl Code {
   pub const Unauthenticated: Self = Self(16);
   pub const Forbidden: Self = Self(17);
   pub const QuotaExceeded: Self = Self(18);
+  pub const Unroutable: Self = Self(19);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 18;
+  pub const ENUM_MAX: u16 = 19;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Other,
     Self::Malformed,
@@ -85,6 +87,7 @@ impl Code {
     Self::Unauthenticated,
     Self::Forbidden,
     Self::QuotaExceeded,
+    Self::Unroutable,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -108,6 +111,7 @@ impl Code {
       Self::Unauthenticated => Some("Unauthenticated"),
       Self::Forbidden => Some("Forbidden"),
       Self::QuotaExceeded => Some("QuotaExceeded"),
+      Self::Unroutable => Some("Unroutable"),
       _ => None,
     }
   }
@@ -1560,6 +1564,7 @@ impl<'a> Subscribe<'a> {
   pub const VT_START: ::flatbuffers::VOffsetT = 10;
   pub const VT_CONSUMER: ::flatbuffers::VOffsetT = 12;
   pub const VT_COMPACTED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_FILTER: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1573,6 +1578,7 @@ impl<'a> Subscribe<'a> {
     let mut builder = SubscribeBuilder::new(_fbb);
     builder.add_start(args.start);
     builder.add_partition(args.partition);
+    if let Some(x) = args.filter { builder.add_filter(x); }
     if let Some(x) = args.consumer { builder.add_consumer(x); }
     if let Some(x) = args.subscription { builder.add_subscription(x); }
     builder.add_compacted(args.compacted);
@@ -1628,6 +1634,14 @@ impl<'a> Subscribe<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Subscribe::VT_COMPACTED, Some(false)).unwrap()}
   }
+  /// A set of tags, or an SQL condition. A subscription that exists must have the same.
+  #[inline]
+  pub fn filter(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Subscribe::VT_FILTER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Subscribe<'_> {
@@ -1642,6 +1656,7 @@ impl ::flatbuffers::Verifiable for Subscribe<'_> {
      .visit_field::<u64>("start", Self::VT_START, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("consumer", Self::VT_CONSUMER, false)?
      .visit_field::<bool>("compacted", Self::VT_COMPACTED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("filter", Self::VT_FILTER, false)?
      .finish();
     Ok(())
   }
@@ -1653,6 +1668,7 @@ pub struct SubscribeArgs<'a> {
     pub start: u64,
     pub consumer: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub compacted: bool,
+    pub filter: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SubscribeArgs<'a> {
   #[inline]
@@ -1664,6 +1680,7 @@ impl<'a> Default for SubscribeArgs<'a> {
       start: 0,
       consumer: None,
       compacted: false,
+      filter: None,
     }
   }
 }
@@ -1698,6 +1715,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubscribeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Subscribe::VT_COMPACTED, compacted, false);
   }
   #[inline]
+  pub fn add_filter(&mut self, filter: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Subscribe::VT_FILTER, filter);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubscribeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubscribeBuilder {
@@ -1721,6 +1742,7 @@ impl ::core::fmt::Debug for Subscribe<'_> {
       ds.field("start", &self.start());
       ds.field("consumer", &self.consumer());
       ds.field("compacted", &self.compacted());
+      ds.field("filter", &self.filter());
       ds.finish()
   }
 }
@@ -1991,6 +2013,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Nack<'a> {
 impl<'a> Nack<'a> {
   pub const VT_GENERATION: ::flatbuffers::VOffsetT = 4;
   pub const VT_RANGES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REJECT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2004,6 +2027,7 @@ impl<'a> Nack<'a> {
     let mut builder = NackBuilder::new(_fbb);
     builder.add_generation(args.generation);
     if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.add_reject(args.reject);
     builder.finish()
   }
 
@@ -2022,6 +2046,14 @@ impl<'a> Nack<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, OffsetRange>>>(Nack::VT_RANGES, None)}
   }
+  /// They are not to come again, and go to the subscription's dead-letter topic if it has one.
+  #[inline]
+  pub fn reject(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Nack::VT_REJECT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Nack<'_> {
@@ -2032,6 +2064,7 @@ impl ::flatbuffers::Verifiable for Nack<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("generation", Self::VT_GENERATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, OffsetRange>>>("ranges", Self::VT_RANGES, false)?
+     .visit_field::<bool>("reject", Self::VT_REJECT, false)?
      .finish();
     Ok(())
   }
@@ -2039,6 +2072,7 @@ impl ::flatbuffers::Verifiable for Nack<'_> {
 pub struct NackArgs<'a> {
     pub generation: u64,
     pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, OffsetRange>>>,
+    pub reject: bool,
 }
 impl<'a> Default for NackArgs<'a> {
   #[inline]
@@ -2046,6 +2080,7 @@ impl<'a> Default for NackArgs<'a> {
     NackArgs {
       generation: 0,
       ranges: None,
+      reject: false,
     }
   }
 }
@@ -2062,6 +2097,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NackBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , OffsetRange>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Nack::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn add_reject(&mut self, reject: bool) {
+    self.fbb_.push_slot::<bool>(Nack::VT_REJECT, reject, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NackBuilder<'a, 'b, A> {
@@ -2083,6 +2122,7 @@ impl ::core::fmt::Debug for Nack<'_> {
     let mut ds = f.debug_struct("Nack");
       ds.field("generation", &self.generation());
       ds.field("ranges", &self.ranges());
+      ds.field("reject", &self.reject());
       ds.finish()
   }
 }
@@ -3123,7 +3163,7 @@ impl<'a> Receipt<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Receipt::VT_SEQUENCE, Some(0)).unwrap()}
   }
-  /// Absent if the batch had been stored before.
+  /// Absent if the batch had been stored before, or went through a router.
   #[inline]
   pub fn first_offset(&self) -> Option<u64> {
     // Safety:
@@ -3258,7 +3298,7 @@ impl<'a> Deliver<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Deliver::VT_APPEND_TIME_MS, Some(0)).unwrap()}
   }
-  /// How often these messages have been given back with `Nack`.
+  /// How often these messages have failed: by `Nack`, or as a queue policy counts.
   #[inline]
   pub fn redelivery_count(&self) -> u32 {
     // Safety:

@@ -144,7 +144,7 @@ macro_rules! frame {
 }
 use frame;
 
-const CODES: [(ErrorCode, wire::Code); 26] = [
+const CODES: [(ErrorCode, wire::Code); 27] = [
     (ErrorCode::Malformed, wire::Code::Malformed),
     (ErrorCode::UnsupportedVersion, wire::Code::UnsupportedVersion),
     (ErrorCode::TooLarge, wire::Code::TooLarge),
@@ -163,6 +163,7 @@ const CODES: [(ErrorCode, wire::Code); 26] = [
     (ErrorCode::Unauthenticated, wire::Code::Unauthenticated),
     (ErrorCode::Forbidden, wire::Code::Forbidden),
     (ErrorCode::QuotaExceeded, wire::Code::QuotaExceeded),
+    (ErrorCode::Unroutable, wire::Code::Unroutable),
     // The wire tells these apart only by their messages.
     (ErrorCode::Fenced, wire::Code::InUse),
     (ErrorCode::KeysTaken, wire::Code::InUse),

@@ -10,6 +10,7 @@ use crate::broker::terms::Place;
 use crate::broker::{Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, Subscribe};
 use crate::catalog::Resolved;
 use crate::model::auth::Credentials;
+use crate::model::filter::MAX_FILTER_BYTES;
 use crate::model::{
     Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch, crc32c,
 };
@@ -140,6 +141,10 @@ fn decode_op(header: &wire::Frame<'_>) -> Option<Op> {
                 start: subscribe.start(),
                 consumer: subscribe.consumer().unwrap_or_default().into(),
                 reads_compacted: subscribe.compacted(),
+                // One more byte than is allowed says as much, and costs less while it waits.
+                filter: subscribe
+                    .filter()
+                    .map(|text| text[..text.ceil_char_boundary(MAX_FILTER_BYTES + 1)].into()),
                 terms: None,
             })
         }
@@ -157,7 +162,11 @@ fn decode_op(header: &wire::Frame<'_>) -> Option<Op> {
         }
         wire::Command::Nack => {
             let nack = header.command_as_nack()?;
-            Op::Nack { generation: nack.generation(), ranges: ranges(nack.ranges()) }
+            Op::Nack {
+                generation: nack.generation(),
+                ranges: ranges(nack.ranges()),
+                is_final: nack.reject(),
+            }
         }
         wire::Command::Seek => Op::Seek(Place::Offset(header.command_as_seek()?.offset())),
         wire::Command::Unsubscribe => Op::Unsubscribe { force: false },

@@ -25,6 +25,7 @@ fn ops() -> Vec<(u64, Op)> {
     let partition = PartitionId(u64::MAX - 1);
     let subscribe = Subscribe {
         reads_compacted: false,
+        filter: None,
         terms: None,
         partition,
         subscription: Some("ü".into()),
@@ -42,7 +43,7 @@ fn ops() -> Vec<(u64, Op)> {
             }),
         ),
         (0, Op::Flow { messages: 1, size_bytes: 2 }),
-        (0, Op::Nack { generation: 1, ranges: vec![2..3, 4..5] }),
+        (0, Op::Nack { generation: 1, ranges: vec![2..3, 4..5], is_final: false }),
         (
             9,
             Op::Ack {

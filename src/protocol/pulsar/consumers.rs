@@ -12,6 +12,7 @@ use super::{Action, Context, NO_REQUEST, deliver, label, lookup, need, propertie
 use crate::broker::terms::{MAX_KEY_RANGES, Part, Place, Positions, Terms};
 use crate::broker::{AdminOp, EventKind, Op, Request, Subscribe};
 use crate::catalog::{SchemaUse, Use};
+use crate::model::filter::Filter;
 use crate::model::schema::Schema;
 use crate::model::units::format_time;
 use crate::model::{Clock, Offset, PartitionId, Refusal, SubscriptionType, TopicName};
@@ -105,6 +106,8 @@ impl Session {
         };
         let subscription =
             Some(need(label("subscription", asked.subscription)?, "SUBSCRIBE", "subscription")?);
+        let given = terms.properties.iter().chain(&terms.peer.metadata);
+        let filter = Filter::among(given.map(|(name, value)| (name, value)))?.map(String::from);
         let opening = Opening {
             topic,
             may_create,
@@ -122,6 +125,7 @@ impl Session {
                 start,
                 consumer: label("consumer", asked.name)?.unwrap_or_default(),
                 reads_compacted,
+                filter,
                 terms: None,
             },
             terms,

@@ -284,7 +284,8 @@ fn code_of(refusal: &Refusal) -> Code {
         ErrorCode::Unauthenticated => Code::Authentication,
         ErrorCode::Forbidden => Code::Authorization,
         ErrorCode::Held => Code::QuotaHold,
-        ErrorCode::QuotaExceeded => Code::QuotaExceeded,
+        // Only at this code do all clients fail the sends that they have queued, and keep the producer.
+        ErrorCode::QuotaExceeded | ErrorCode::Unroutable => Code::QuotaExceeded,
         ErrorCode::NeedsEncryption => Code::Metadata,
         ErrorCode::Damaged => Code::Persistence,
         ErrorCode::Terminated => Code::TopicTerminated,

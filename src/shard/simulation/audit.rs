@@ -25,7 +25,7 @@ impl World {
         op: AdminOp,
     ) -> oneshot::Receiver<Result<EventKind, Refusal>> {
         let ((reply, answer), client, shard) =
-            (oneshot::channel(), self.next_serial(), self.topics[&id].shard);
+            (oneshot::channel(), self.next_serial(), self.shard_of(id).expect("it exists"));
         self.clients.insert(client, Client::caller(id, shard, reply));
         self.request(shard, client, 1, Op::Admin(id, op));
         answer
@@ -34,7 +34,7 @@ impl World {
     /// No request may be waiting for room, and no move be under way.
     pub fn describe(&mut self, id: PartitionId) -> PartitionStats {
         let mut answer = self.call(id, AdminOp::Describe);
-        let shard = self.topics[&id].shard;
+        let shard = self.shard_of(id).expect("it exists");
         while let Some((session, event)) = self.shards[shard].poll_event() {
             self.receive(shard, session.serial as u32, event);
         }

@@ -33,6 +33,8 @@ pub enum Role {
     Producer,
     Consumer(Consumer),
     Caller(Reply),
+    /// Its script looks at what it has been sent.
+    Recorder(Vec<EventKind>),
 }
 
 pub struct Client {
@@ -50,8 +52,8 @@ impl Client {
 }
 
 impl World {
-    fn connect(&mut self, partition: PartitionId, role: Role, op: Op) -> u32 {
-        let (client, shard) = (self.next_serial(), self.topics[&partition].shard);
+    pub fn connect(&mut self, partition: PartitionId, role: Role, op: Op) -> u32 {
+        let (client, shard) = (self.next_serial(), self.shard_of(partition).expect("it exists"));
         self.clients.insert(client, Client { partition, shard, role, closed: None });
         self.request(shard, client, 1, op);
         client
@@ -63,7 +65,7 @@ impl World {
         }
     }
 
-    fn tell(&mut self, client: u32, id: u64, op: Op) {
+    pub fn tell(&mut self, client: u32, id: u64, op: Op) {
         self.request(self.clients[&client].shard, client, id, op);
     }
 
@@ -173,6 +175,7 @@ impl World {
                 start: 0,
                 consumer,
                 reads_compacted,
+                filter: None,
                 terms: None,
             }),
         )
@@ -261,6 +264,10 @@ impl World {
                     || (refusal.code == ErrorCode::Damaged && self.has_fault);
                 assert!(is_expected, "{refusal}");
                 (found.role, found.closed) = (role, Some(refusal));
+            }
+            (Role::Recorder(mut events), kind) => {
+                events.push(kind);
+                found.role = Role::Recorder(events);
             }
             (Role::Consumer(mut consumer), kind) => {
                 self.consumer_receives(found.partition, &mut consumer, event.request, kind);

@@ -18,9 +18,8 @@ struct Findings {
 
 impl World {
     fn survey(&self, shard: usize) -> Findings {
-        let (disk, topics) = (&self.disks[shard], &self.topics);
-        let mut salvage =
-            Salvage::new(|id| topics.get(&id).is_some_and(|topic| topic.shard == shard));
+        let disk = &self.disks[shard];
+        let mut salvage = Salvage::new(|id| self.shard_of(id) == Some(shard));
         let survey = disk.run(log::survey(disk, &disk.names(), &mut salvage, &|_| {})).unwrap();
         Findings {
             survey,

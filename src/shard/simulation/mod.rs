@@ -6,6 +6,7 @@
 
 mod audit;
 mod clients;
+mod copies;
 mod damage;
 mod model;
 mod script;
@@ -105,4 +106,16 @@ fn a_full_disk_refuses_producers_lets_consumers_go_on_and_recovers_unaided() {
 #[test]
 fn a_full_disk_recovers_when_retention_waits_for_a_compaction() {
     (0..12).for_each(|seed| script::fill_compacted(&mut World::new(seed)));
+}
+
+#[test]
+fn dead_letters_and_routed_copies_are_stored_once_whatever_crashes() {
+    let fails = |seed: &u64| catch_unwind(|| copies::history(*seed)).is_err();
+    let failed: Vec<_> = seeds().step_by(2).filter(fails).take(5).collect();
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn a_power_cut_at_any_step_of_a_dead_letter_move_loses_and_repeats_nothing() {
+    crash_everywhere(copies::reject_and_push_out, |world| world.plain.len() == 1);
 }

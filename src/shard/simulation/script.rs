@@ -9,7 +9,7 @@ use crate::broker::AdminOp;
 use crate::model::policy::{Retention, Rules};
 use crate::model::{PartitionId, SubscriptionType};
 
-const NOTHING: Retention = Retention { time_ms: Some(0), size_bytes: Some(0) };
+pub const NOTHING: Retention = Retention { time_ms: Some(0), size_bytes: Some(0) };
 
 /// Of each thousand actions, how many are each kind of fault.
 #[derive(Clone, Copy, Default)]
@@ -28,7 +28,7 @@ impl Weather {
 }
 
 impl World {
-    fn create_topic(&mut self, shard: usize, rules: Rules) -> PartitionId {
+    pub fn create_topic(&mut self, shard: usize, rules: Rules) -> PartitionId {
         let id = PartitionId(self.next_serial().into());
         self.topics.insert(id, Topic::new(shard, rules));
         id
@@ -84,7 +84,7 @@ impl World {
         }
     }
 
-    fn suffer(&mut self, weather: Weather) {
+    pub fn suffer(&mut self, weather: Weather) {
         if self.random.u32(..1000) < weather.crashes {
             let recovery_steps: Vec<_> =
                 (0..self.random.u8(..6).saturating_sub(3)).map(|_| self.random.u64(..80)).collect();

@@ -13,11 +13,14 @@ use tokio::sync::oneshot;
 
 use super::clients::Client;
 use super::model::Topic;
+use crate::broker::post::{Posted, Sender};
+use crate::broker::rig::Topics;
 use crate::broker::{
     AdminOp, BrokerOptions, EventKind, MoveStep, Op, PartitionSpec, Request, Restore, SessionId,
 };
 use crate::log::memory_disk::MemoryDisk;
 use crate::log::{Log, LogError, LogOptions};
+use crate::model::policy::Rules;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
 use crate::shard::local::LocalShard;
 use crate::shard::message::Input;
@@ -75,6 +78,11 @@ pub struct World {
     pub shards: Vec<LocalShard>,
     /// The catalog, which is durable at once, along with what the clients know of each topic.
     pub topics: BTreeMap<PartitionId, Topic>,
+    /// The partitions that only the broker writes to, and routers: the shard of each, and its rules.
+    pub plain: BTreeMap<PartitionId, (usize, Rules)>,
+    pub directory: Topics,
+    /// The posts on their way, with the shards that they are from.
+    posts: Vec<(usize, Sender, oneshot::Receiver<Result<EventKind, Refusal>>)>,
     /// By session, which is also the number of its one handle.
     pub clients: BTreeMap<u32, Client>,
     moving: Option<Move>,
@@ -105,6 +113,7 @@ impl World {
             cache_bytes: [0, 16 << 10][random.usize(..2)],
             send_bytes: 1 << 20,
             max_handles: 1000,
+            max_message_bytes: 1 << 20,
             max_converted_bytes: 1 << 20,
             compaction_bytes: [200, 1 << 20][random.usize(..2)],
             grace_ms: 500,
@@ -132,6 +141,9 @@ impl World {
             disks,
             shards: Vec::new(),
             topics,
+            plain: BTreeMap::new(),
+            directory: Topics::default(),
+            posts: Vec::new(),
             clients: BTreeMap::new(),
             moving: None,
             serial: 0,
@@ -163,9 +175,14 @@ impl World {
     pub fn start(&mut self, most_steps: Option<u64>) -> Result<bool, LogError> {
         let left = Cell::new(most_steps.unwrap_or(u64::MAX));
         for (index, disk) in self.disks.iter().enumerate() {
-            let restore = Restore::new(self.options, |id| {
-                self.topics.get(&id).is_some_and(|topic| topic.shard == index)
-            });
+            let own: Vec<_> = self
+                .topics
+                .keys()
+                .chain(self.plain.keys())
+                .copied()
+                .filter(|id| self.shard_of(*id) == Some(index))
+                .collect();
+            let restore = Restore::new(self.options, |id| own.contains(&id));
             let opening = LocalShard::open(
                 ShardId(index as u32),
                 Rc::new(disk.clone()),
@@ -196,6 +213,7 @@ impl World {
         (self.moving, self.has_fault) = (None, false);
         self.shards.clear();
         self.clients.clear();
+        self.posts.clear();
         for disk in &self.disks {
             if cuts_power { disk.cut_power(&mut self.random) } else { disk.kill(&mut self.random) }
         }
@@ -225,18 +243,30 @@ impl World {
         self.check_recovery();
     }
 
+    pub fn shard_of(&self, id: PartitionId) -> Option<usize> {
+        self.topics
+            .get(&id)
+            .map(|topic| topic.shard)
+            .or(self.plain.get(&id).map(|(shard, _)| *shard))
+    }
+
     pub fn introduce(&mut self, id: PartitionId) {
-        if let Some(Topic { shard, rules, .. }) = self.topics.get(&id) {
+        if let Some((shard, rules)) = self
+            .topics
+            .get(&id)
+            .map(|topic| (topic.shard, topic.rules))
+            .or(self.plain.get(&id).copied())
+        {
             let spec = PartitionSpec {
                 budgets: Default::default(),
                 id,
                 name: &"t".into(),
                 persistent: true,
                 index: None,
-                rules: *rules,
+                rules,
                 inherited: &[],
             };
-            self.shards[*shard].broker.handle_partition(&spec);
+            self.shards[shard].broker.handle_partition(&spec);
         }
     }
 
@@ -245,13 +275,10 @@ impl World {
     }
 
     pub fn request(&mut self, shard: usize, client: u32, id: u64, op: Op) {
-        if let Some(partition) = op
-            .partition()
-            .filter(|id| self.topics.get(id).is_some_and(|topic| topic.shard == shard))
-        {
+        if let Some(partition) = op.partition().filter(|id| self.shard_of(*id) == Some(shard)) {
             self.introduce(partition);
         }
-        let handle = if matches!(op, Op::Admin(..)) { 0 } else { client };
+        let handle = if matches!(op, Op::Admin(..) | Op::Post(_)) { 0 } else { client };
         self.give(shard, client, Input::Request(Request { id, handle, op }, None));
     }
 
@@ -259,9 +286,9 @@ impl World {
     pub fn poll(&mut self) {
         let cx = &mut Context::from_waker(Waker::noop());
         for _ in 0..10_000 {
-            let mut is_busy = self.poll_move(cx);
+            let mut is_busy = self.poll_move(cx) | self.carry_posts();
             for index in 0..self.shards.len() {
-                if let Err(error) = self.shards[index].poll(cx, self.now) {
+                if let Err(error) = self.shards[index].poll(cx, &self.directory, self.now) {
                     assert!(self.has_fault, "{error}");
                     let cuts_power = self.random.bool();
                     return self.crash(cuts_power, &[]);
@@ -276,6 +303,36 @@ impl World {
             }
         }
         panic!("a shard spins");
+    }
+
+    /// Returns whether it has done anything. Now and then an answer is lost, and its sender is told to try again.
+    fn carry_posts(&mut self) -> bool {
+        let mut is_busy = false;
+        for from in 0..self.shards.len() {
+            while let Some((sender, post)) = self.shards[from].broker.poll_post() {
+                let ((reply, answer), client, shard) =
+                    (oneshot::channel(), self.next_serial(), self.plain[&post.partition].0);
+                self.clients.insert(client, Client::caller(post.partition, shard, reply));
+                self.posts.push((from, sender, answer));
+                self.request(shard, client, 1, Op::Post(post));
+                is_busy = true;
+            }
+        }
+        for (from, sender, mut answer) in std::mem::take(&mut self.posts) {
+            let posted = match answer.try_recv() {
+                Err(oneshot::error::TryRecvError::Empty) => {
+                    self.posts.push((from, sender, answer));
+                    continue;
+                }
+                Ok(outcome) if self.random.u8(..10) > 0 => {
+                    outcome.map_or_else(Posted::from, Posted::from)
+                }
+                _ => Refusal::shutting_down().into(),
+            };
+            self.shards[from].broker.handle_posted(sender, posted, self.now);
+            is_busy = true;
+        }
+        is_busy
     }
 
     /// Lets a disk finish one operation, or fail it with an error number. Returns false if none has any.

@@ -1,6 +1,7 @@
 //! Tenants: who may do what, their limits, and their pools.
 
 mod clusters;
+mod copies;
 mod http;
 mod limits;
 mod login;

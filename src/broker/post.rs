@@ -1,0 +1,243 @@
+//! Entries that the broker itself sends to a partition, on this shard or another: dead letters, and a router's copies.
+//! The driver carries them, and brings the answer back.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use foldhash::HashMap;
+
+use super::terms::{Envelope, NamedProducer};
+use super::{Batch, Broker, Call, EventKind, SubscriptionId};
+use crate::log::Record;
+
+use crate::model::fair::Share;
+use crate::model::parcel::Parcel;
+use crate::model::pulsar::Body;
+use crate::model::queue::Destination;
+use crate::model::routing::Table;
+use crate::model::{Layout, Now, PartitionId, ProducerId, ProducerMark, Refusal};
+
+/// On one shard, give or take a post.
+const TENANT_LOAN_BYTES: usize = 8 << 20;
+
+/// What the catalog says of other topics.
+pub trait Directory {
+    fn table(&self, router: PartitionId) -> Option<Arc<Table>>;
+
+    /// Those of a topic that `source` may copy messages to. There is at least one.
+    fn partitions(
+        &self,
+        source: PartitionId,
+        to: &Destination,
+    ) -> Result<Vec<PartitionId>, Refusal>;
+}
+
+#[derive(Clone, Debug)]
+pub struct Post {
+    pub partition: PartitionId,
+    /// Whose sequence numbers its parcels have.
+    pub producer: ProducerId,
+    pub parcels: Vec<Parcel>,
+    /// The other subscriptions have them acked at once.
+    pub only_for: Option<String>,
+    /// Once this is gone, so is its sender, and it need be neither carried nor answered.
+    pub awaited: Option<Weak<Loan>>,
+}
+
+/// Memory that a post holds beyond any frame's credit. It counts until this is dropped.
+#[derive(Debug, Default)]
+pub struct Loan {
+    /// Its tenant's total.
+    total_bytes: Arc<AtomicUsize>,
+    size_bytes: AtomicUsize,
+}
+
+impl Loan {
+    pub fn raise(&self, size_bytes: usize) {
+        [&*self.total_bytes, &self.size_bytes]
+            .iter()
+            .for_each(|count| _ = count.fetch_add(size_bytes, Ordering::Relaxed));
+    }
+
+    /// Whether its tenant may have more.
+    pub fn has_room(&self) -> bool {
+        self.total_bytes.load(Ordering::Relaxed) < TENANT_LOAN_BYTES
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        self.total_bytes.fetch_sub(*self.size_bytes.get_mut(), Ordering::Relaxed);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Loans(HashMap<u32, Arc<AtomicUsize>>);
+
+impl Loans {
+    pub fn open(&mut self, share: Share) -> Arc<Loan> {
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|_, total| Arc::strong_count(total) > 1);
+        }
+        Arc::new(Loan {
+            total_bytes: self.0.entry(share.tenant).or_default().clone(),
+            size_bytes: 0.into(),
+        })
+    }
+}
+
+impl Post {
+    pub fn is_abandoned(&self) -> bool {
+        self.awaited.as_ref().is_some_and(|loan| loan.strong_count() == 0)
+    }
+
+    /// Its messages and its bytes.
+    pub fn size(&self) -> (u64, usize) {
+        self.parcels.iter().fold((0, 0), |(count, size), one| {
+            (count + u64::from(one.count), size + one.body.len())
+        })
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        self.size().1 + self.parcels.len() * Record::MAX_OVERHEAD_BYTES
+    }
+}
+
+/// All that it says is durable.
+#[derive(Clone, Debug, Default)]
+pub struct Posted {
+    /// The parcels that are stored, now or from before. Those behind them are not.
+    pub taken: usize,
+    /// The messages that are stored for the first time.
+    pub fresh: u64,
+    /// The partition has none of the producer's from this number on.
+    pub next_sequence: u64,
+    pub refusal: Option<Refusal>,
+}
+
+impl From<Refusal> for Posted {
+    fn from(refusal: Refusal) -> Self {
+        Self { refusal: Some(refusal), ..Self::default() }
+    }
+}
+
+impl From<EventKind> for Posted {
+    fn from(answer: EventKind) -> Self {
+        match answer {
+            EventKind::Posted(posted) => posted,
+            EventKind::Refused(refusal) => refusal.into(),
+            other => unreachable!("a shard answered a post with {other:?}"),
+        }
+    }
+}
+
+/// Where the answer to a post goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Sender {
+    pub partition: PartitionId,
+
+    kind: SenderKind,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum SenderKind {
+    Letters(SubscriptionId),
+    Relay(u64, PartitionId),
+}
+
+impl Sender {
+    pub(super) fn letters(id: SubscriptionId, partition: PartitionId) -> Self {
+        Self { partition, kind: SenderKind::Letters(id) }
+    }
+
+    pub(super) fn relay(id: u64, to: PartitionId, partition: PartitionId) -> Self {
+        Self { partition, kind: SenderKind::Relay(id, to) }
+    }
+
+    pub fn has_dead_letters(&self) -> bool {
+        matches!(self.kind, SenderKind::Letters(_))
+    }
+}
+
+impl Broker {
+    /// Each must be answered with [`Broker::handle_posted`].
+    pub fn poll_post(&mut self) -> Option<(Sender, Post)> {
+        self.posts.pop_front()
+    }
+
+    pub fn handle_posted(&mut self, sender: Sender, posted: Posted, now: Now) {
+        self.now = now;
+        match sender.kind {
+            SenderKind::Letters(id) => self.letters_posted(id, posted),
+            SenderKind::Relay(id, to) => self.copies_posted(id, to, posted),
+        };
+    }
+
+    pub(super) fn receive_post(&mut self, call: Call, post: Post, now: Now) -> Result<(), Refusal> {
+        let Post { partition: id, producer, parcels, only_for, .. } = post;
+        let (mut posted, start) = (Posted::default(), self.partition(id)?.appended);
+        for parcel in parcels {
+            let next = self.next_sequence(id, producer);
+            if let Some(parcel) = parcel.without_below(next, self.options.max_message_bytes) {
+                let count = u64::from(parcel.count);
+                if let Err(refusal) = self.store_parcel(id, producer, parcel, now) {
+                    posted.refusal = Some(refusal);
+                    break;
+                }
+                posted.fresh += count;
+            }
+            posted.taken += 1;
+        }
+        let partition = &self.partitions[&id];
+        if let Some(name) = only_for.filter(|_| start < partition.appended) {
+            let others = partition
+                .subscriptions
+                .iter()
+                .filter(|(other, id)| **other != name && self.subscriptions[id].durable);
+            let (offsets, others) =
+                (start..partition.appended, Vec::from_iter(others.map(|(_, id)| *id)));
+            others.into_iter().for_each(|other| self.apply_acks(other, 0, vec![offsets.clone()]));
+        }
+        posted.next_sequence = self.next_sequence(id, producer);
+        self.answer_producer(call, id, EventKind::Posted(posted));
+        Ok(())
+    }
+
+    fn next_sequence(&self, id: PartitionId, producer: ProducerId) -> u64 {
+        let last =
+            self.partitions[&id].producers.get(&producer).and_then(|known| known.last_sequence);
+        last.map_or(0, |last| last.saturating_add(1))
+    }
+
+    /// It passes every check that a producer's would.
+    fn store_parcel(
+        &mut self,
+        id: PartitionId,
+        producer: ProducerId,
+        parcel: Parcel,
+        now: Now,
+    ) -> Result<(), Refusal> {
+        let Parcel { layout, count, body, checksum, footprint, deliver_at_ms, sequences } = parcel;
+        let pulsar = Body::parse(&body).filter(|_| layout != Layout::Native);
+        let (encrypts, has_schema) = pulsar
+            .map_or((false, false), |body| (body.is_encrypted, body.schema_version.is_some()));
+        let envelope = pulsar.map(|body| Envelope {
+            layout,
+            publish_time_ms: body.publish_time_ms,
+            highest_sequence: 0,
+            last_sequence: None,
+        });
+        self.check_producer(
+            id,
+            Some(&NamedProducer { encrypts, has_schema, ..Default::default() }),
+        )?;
+        let last = sequences.last().filter(|_| !self.partitions[&id].non_persistent);
+        let mark = last.map(|run| ProducerMark { id: producer, last_sequence: run.end - 1 });
+        if mark.is_some() {
+            self.remember_producer(id, producer)?;
+        }
+        let batch =
+            Batch { sequence: 0, count, checksum, deliver_at_ms, envelope, footprint, body };
+        self.store(id, batch, mark, now)
+    }
+}

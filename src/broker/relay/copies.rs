@@ -1,0 +1,164 @@
+//! Which partitions get a copy of each message of a batch, and packing those.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+
+use super::{Round, RouterCounts};
+use crate::broker::Batch;
+use crate::broker::post::Directory;
+use crate::model::batch::MessageView;
+use crate::model::error::quoted;
+use crate::model::parcel::{Opened, Parcel, extend_runs};
+use crate::model::routing::{Matches, Table, Target};
+use crate::model::{ErrorCode, PartitionId, Refusal, key_hash};
+
+/// The work of one run, as if in bytes copied, give or take a message.
+pub const TURN_BYTES: usize = 512 << 10;
+const STEP_COST: usize = 64;
+const PARCEL_COST: usize = 512;
+
+/// One run's look at the catalog.
+pub struct Routes<'a> {
+    router: PartitionId,
+    table: &'a Table,
+    directory: &'a dyn Directory,
+    /// Empty for a topic that has been deleted.
+    partitions: HashMap<Target, Vec<PartitionId>>,
+    matches: Matches,
+    pub counts: RouterCounts,
+    pub work_bytes: usize,
+}
+
+impl<'a> Routes<'a> {
+    pub fn new(router: PartitionId, table: &'a Table, directory: &'a dyn Directory) -> Self {
+        let (partitions, matches, counts) = Default::default();
+        Self { router, table, directory, partitions, matches, counts, work_bytes: 0 }
+    }
+
+    fn add(
+        &mut self,
+        target: Target,
+        hash: &mut impl FnMut() -> u32,
+        found: &mut Vec<PartitionId>,
+    ) -> Result<(), Refusal> {
+        if !self.partitions.contains_key(&target) {
+            let all = match self
+                .directory
+                .partitions(self.router, &self.table.destinations[target as usize])
+            {
+                Err(refusal) if refusal.code == ErrorCode::NotFound => Vec::new(),
+                outcome => outcome?,
+            };
+            self.work_bytes += 4 * PARCEL_COST + 8 * all.len();
+            self.partitions.insert(target, all);
+        }
+        match &self.partitions[&target][..] {
+            [] => {}
+            [only] => found.push(*only),
+            all => found.push(all[hash() as usize % all.len()]),
+        }
+        Ok(())
+    }
+
+    /// The partitions that get a copy. One without a key goes by `spread`. Returns whether a binding has taken it.
+    fn find(
+        &mut self,
+        message: &MessageView<'_>,
+        spread: u32,
+        found: &mut Vec<PartitionId>,
+    ) -> Result<bool, Refusal> {
+        let mut known = None;
+        let mut hash = || *known.get_or_insert_with(|| message.key.map_or(spread, key_hash));
+        found.clear();
+        self.table.find(message, &mut self.matches)?;
+        self.work_bytes += STEP_COST * (1 + self.matches.steps);
+        for index in 0..self.matches.targets.len() {
+            self.add(self.matches.targets[index], &mut hash, found)?;
+        }
+        found.sort_unstable();
+        found.dedup();
+        let is_routed = !found.is_empty();
+        match self.table.alternate {
+            _ if is_routed => {}
+            Some(target) => self.add(target, &mut hash, found)?,
+            None => {}
+        }
+        if found.is_empty() && (self.table.refuses_unroutable || self.table.alternate.is_some()) {
+            let key = message.key.map_or("no key".into(), |key| {
+                format!("the key {}", quoted(&String::from_utf8_lossy(&key[..key.len().min(400)])))
+            });
+            let alternate = if self.table.alternate.is_some() {
+                ", and its alternate topic has been deleted"
+            } else {
+                ""
+            };
+            self.counts.unroutable += 1;
+            let message = format!(
+                "the router has no binding for a message with {key}{alternate}; add one with `geminga routers bind`"
+            );
+            return Err(Refusal::new(ErrorCode::Unroutable, message));
+        }
+        Ok(is_routed)
+    }
+
+    /// Routes a turn's worth of the batch from a unit on, and returns the next unit. A refusal adds nothing to the round.
+    pub(super) fn copy(
+        &mut self,
+        batch: &Batch,
+        opened: &Opened,
+        from: usize,
+        salt: u32,
+        round: &mut Round,
+    ) -> Result<usize, Refusal> {
+        if opened.is_closed() && self.table.reads_labels() {
+            let message = "the router cannot read the keys and properties in a batch that is encrypted, damaged or larger than a message may be; turn batching off";
+            return Err(Refusal::new(ErrorCode::Unroutable, message));
+        }
+        let spread = opened.pulsar().map_or_else(
+            || key_hash(&(batch.sequence ^ u64::from(salt)).to_le_bytes()),
+            |body| body.key_hash(),
+        );
+        let (mut runs, mut found) =
+            (HashMap::<PartitionId, Vec<Range<usize>>>::default(), Vec::new());
+        let (mut unit, mut counts, mut size_bytes) = (from, RouterCounts::default(), 0);
+        while unit < opened.len() && (unit == from || self.work_bytes + size_bytes < TURN_BYTES) {
+            let is_routed =
+                opened.with_labels(unit, |message| self.find(message, spread, &mut found))?;
+            let copies_bytes = opened.size_bytes(unit) * found.len();
+            // A large message goes alone, so that its copies share its bytes.
+            if unit > from && copies_bytes > TURN_BYTES {
+                break;
+            }
+            found.iter().for_each(|to| extend_runs(runs.entry(*to).or_default(), unit..unit + 1));
+            *if is_routed { &mut counts.routed } else { &mut counts.unroutable } +=
+                opened.unit_messages();
+            counts.copies += opened.unit_messages() * found.len() as u64;
+            (unit, size_bytes) = (unit + 1, size_bytes + copies_bytes);
+        }
+        let mut last: Option<(&Vec<Range<usize>>, Parcel)> = None;
+        for (to, runs) in &runs {
+            last.take_if(|(same, _)| *same != runs);
+            let (_, parcel) = last.get_or_insert_with(|| {
+                let numbered = runs.iter().filter(|_| batch.envelope.is_none());
+                let sequences = numbered
+                    .map(|run| batch.sequence + run.start as u64..batch.sequence + run.end as u64)
+                    .collect();
+                (
+                    runs,
+                    Parcel {
+                        sequences,
+                        deliver_at_ms: batch.deliver_at_ms,
+                        ..opened.pack(runs, None)
+                    },
+                )
+            });
+            round.parcels.entry(*to).or_default().push(parcel.clone());
+        }
+        size_bytes += PARCEL_COST * runs.len();
+        (round.size_bytes, self.work_bytes) =
+            (round.size_bytes + size_bytes, self.work_bytes + size_bytes);
+        self.counts.add(counts);
+        Ok(unit)
+    }
+}

@@ -1,0 +1,150 @@
+//! Sending through a router.
+
+use super::*;
+use crate::model::compression::Compression;
+use crate::model::parcel::Opened;
+use crate::model::pulsar::Body;
+use crate::model::queue::Destination;
+use crate::model::routing::{Binding, Kind, Rule, Table, Unroutable};
+use crate::protocol::pulsar::wire::EntryMetadata;
+
+fn to(topic: &str) -> Destination {
+    Destination { topic: topic.parse().unwrap(), author: Default::default() }
+}
+
+/// Topic 1 takes the keys a and b, and topic 2 takes b. The key z is bound to one that has been deleted.
+fn router(unroutable: Unroutable) -> Rig {
+    let bindings = [("a", "1"), ("b", "1"), ("b", "2"), ("z", "gone")].map(|(key, topic)| {
+        Binding { rule: Rule { key: Some(key.into()), ..Rule::default() }, to: to(topic) }
+    });
+    let mut rig = rig();
+    (rig.rules.routes, rig.topics.table) =
+        (true, Some(Table::new(Kind::Direct, &unroutable, bindings.iter()).into()));
+    rig.open_producer(PRODUCER);
+    rig
+}
+
+/// The keys that a topic has been posted.
+fn keys(rig: &Rig, topic: u64) -> String {
+    let mut keys = String::new();
+    for parcel in rig
+        .topics
+        .posts
+        .iter()
+        .filter(|post| post.partition.0 == topic)
+        .flat_map(|post| &post.parcels)
+    {
+        let opened =
+            Opened::new(parcel.layout, parcel.count, (&parcel.body, parcel.footprint), 1 << 20);
+        keys.extend(
+            (0..opened.len())
+                .map(|unit| opened.with_labels(unit, |message| message.key.unwrap()[0] as char)),
+        );
+    }
+    keys
+}
+
+#[test]
+fn each_message_of_a_batch_goes_its_own_way_in_its_own_layout() {
+    let mut rig = router(Unroutable::Alternate(to("3")));
+    rig.send(b"abcbz");
+    let plain = pulsar::messages(b"cba");
+    let metadata = EntryMetadata {
+        compression: Some(Compression::Lz4 as i32),
+        uncompressed_size: Some(plain.len() as u32),
+        batch_size: Some(3),
+        schema_version: Some(vec![7]),
+        ..pulsar::metadata()
+    };
+    rig.cast(PRODUCER, Op::Send(entry(0, &metadata, &pulsar::compress(Compression::Lz4, &plain))));
+    assert_eq!([1, 2, 3].map(|topic| keys(&rig, topic)), ["abbba", "bbb", "czc"]);
+    let last = &rig.topics.posts.last().unwrap().parcels[0];
+    let body = Body::parse(&last.body).unwrap();
+    assert_eq!(
+        (body.check(1 << 20), body.producer, body.schema_version),
+        (Ok(last.layout), &b"p"[..], None)
+    );
+    let stats = rig.broker.describe(PARTITION).unwrap();
+    assert_eq!(
+        (stats.routed.routed, stats.routed.unroutable, stats.routed.copies, stats.end_offset),
+        (5, 3, 11, 0)
+    );
+}
+
+#[test]
+fn a_receipt_and_a_close_wait_for_every_copy() {
+    let mut rig = router(Unroutable::Drop);
+    rig.topics.refusal = Some(Refusal::shutting_down());
+    rig.send(b"b");
+    rig.send(b"c");
+    rig.call(PRODUCER, Op::Close);
+    assert!(rig.take(PRODUCER).is_empty());
+    (rig.topics.refusal, rig.now.steady_ms) = (None, 100);
+    rig.run();
+    assert!(matches!(
+        rig.take(PRODUCER)[..],
+        [
+            EventKind::Receipt { sequence: 0, .. },
+            EventKind::Receipt { sequence: 1, .. },
+            EventKind::Done
+        ]
+    ));
+    assert_eq!([1, 2].map(|topic| keys(&rig, topic)), ["b", "b"]);
+    assert!(rig.broker.relays.is_empty());
+}
+
+#[test]
+fn a_refused_batch_is_copied_nowhere_and_nor_is_what_follows_it() {
+    let mut rig = router(Unroutable::Refuse);
+    [&b"a"[..], b"bc", b"b"].into_iter().for_each(|batch| rig.send(batch));
+    assert!(matches!(
+        rig.take(PRODUCER)[..],
+        [
+            EventKind::Receipt { .. },
+            EventKind::Closed(Refusal { code: ErrorCode::Unroutable, .. }),
+            ..
+        ]
+    ));
+    assert_eq!([1, 2].map(|topic| keys(&rig, topic)), ["a", ""]);
+}
+
+#[test]
+fn a_copy_that_is_cut_elsewhere_the_second_time_is_stored_once() {
+    let mut from = router(Unroutable::Drop);
+    from.send(b"acbcab");
+    let (whole, mut rig) = (Post { partition: PARTITION, ..from.topics.posts.remove(0) }, rig());
+    let mut start = whole.clone();
+    let parcel = &whole.parcels[0];
+    start.parcels[0] =
+        Opened::new(parcel.layout, parcel.count, (&parcel.body, parcel.footprint), 1 << 20)
+            .pack(std::slice::from_ref(&(0..2)), None);
+    start.parcels[0].sequences = vec![0..1, 2..3];
+    [start, whole.clone(), whole].into_iter().for_each(|post| rig.call(0, Op::Post(post)));
+    let fresh = |answer| post::Posted::from(answer).fresh;
+    assert_eq!(rig.take(0).into_iter().map(fresh).collect::<Vec<_>>(), [2, 2, 0]);
+}
+
+#[test]
+fn a_round_that_stalls_gives_its_frames_back_and_what_follows_it_is_sent_again() {
+    let (mut rig, credit) = (router(Unroutable::Drop), std::sync::Arc::new(()));
+    rig.topics.refusal = Some(Refusal::new(ErrorCode::Held, "wait"));
+    for (batch, at_ms, holders) in [(b"a", 0, 2), (b"b", 999, 3), (b"b", 1000, 1), (b"b", 1001, 1)]
+    {
+        rig.now.steady_ms = at_ms;
+        rig.send(batch);
+        rig.broker.hold_for_router(session(PRODUCER), PRODUCER, || credit.clone());
+        rig.run();
+        assert_eq!(std::sync::Arc::strong_count(&credit), holders);
+    }
+    (rig.topics.refusal, rig.now.steady_ms) = (None, 2000);
+    rig.run();
+    assert!(matches!(
+        rig.take(PRODUCER)[..],
+        [
+            EventKind::Receipt { sequence: 0, .. },
+            EventKind::Closed(Refusal { code: ErrorCode::Unavailable, .. })
+        ]
+    ));
+    assert_eq!([1, 2].map(|topic| keys(&rig, topic)), ["a", ""]);
+    assert!(rig.topics.posts[0].is_abandoned());
+}

@@ -1,0 +1,193 @@
+//! Routers and their bindings. A router is a topic too, so it has a name, grants and limits like any other.
+//! Each binding is an item of its own in the store, so that adding one writes only that.
+
+use std::sync::Arc;
+
+use rpds::RedBlackTreeMapSync;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::change::put;
+use super::permissions::Use;
+use super::snapshot::Snapshot;
+use super::store::Writes;
+use crate::model::auth::Principal;
+use crate::model::routing::{Binding, Kind, Rule, Table, Unroutable};
+use crate::model::{ErrorCode, NamespaceName, PartitionId, ProducerId, Refusal, TopicName};
+
+/// Of one router. A change arranges them all again.
+const MAX_BINDINGS: usize = 50_000;
+/// Of all of a tenant's routers.
+const MAX_TENANT_BINDINGS: usize = 200_000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouterRecord {
+    pub kind: Kind,
+    pub unroutable: Unroutable,
+}
+
+#[derive(Clone)]
+pub struct Router {
+    pub record: RouterRecord,
+    /// By the last part of their keys.
+    pub bindings: RedBlackTreeMapSync<String, Binding>,
+    /// Absent only between a change and the snapshot that has it.
+    table: Option<Arc<Table>>,
+}
+
+impl Router {
+    pub fn table(&self) -> Option<&Arc<Table>> {
+        self.table.as_ref()
+    }
+}
+
+/// The same for two bindings that differ only in who made them.
+fn binding_id(topic: &TopicName, rule: &Rule) -> String {
+    format!("{:032x}", ProducerId::of_name(&serde_json::json!([topic, rule]).to_string()).0)
+}
+
+impl Snapshot {
+    pub fn is_router(&self, name: &TopicName) -> bool {
+        self.routers.contains_key(name)
+    }
+
+    pub fn router(&self, name: &TopicName) -> Result<&Router, Refusal> {
+        self.namespace(name.namespace())?;
+        let missing = || {
+            Refusal::not_found(format!(
+                "router {name} does not exist; create it with `geminga routers create`"
+            ))
+        };
+        self.routers.get(name).ok_or_else(missing)
+    }
+
+    pub fn routers<'a>(
+        &'a self,
+        namespace: &'a NamespaceName,
+    ) -> impl Iterator<Item = &'a TopicName> {
+        self.topics(namespace).map(|(name, _)| name).filter(|name| self.is_router(name))
+    }
+
+    /// Refuses what cannot take the copies that `source` makes on somebody's authority. It need not exist.
+    pub fn check_destination(
+        &self,
+        who: &Principal,
+        source: &TopicName,
+        topic: &TopicName,
+    ) -> Result<(), Refusal> {
+        self.admit(who, source, Use::Consume)?;
+        self.admit(who, topic, Use::Produce)?;
+        if self.is_router(topic) {
+            return Err(Refusal::not_found(format!(
+                "{topic} is a router; copies go only to topics, which also keeps routers from forming a loop"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The partitions that such copies go to.
+    pub fn destination(
+        &self,
+        who: &Principal,
+        source: PartitionId,
+        topic: &TopicName,
+    ) -> Result<Vec<PartitionId>, Refusal> {
+        let source = self
+            .partition(source)
+            .ok_or_else(|| Refusal::new(ErrorCode::Unavailable, "the topic has been deleted"))?;
+        self.check_destination(who, &source.topic, topic)?;
+        Ok(self.resolve(topic)?.partitions.iter().map(|one| one.id).collect())
+    }
+
+    pub(super) fn plan_bind(
+        &self,
+        name: &TopicName,
+        bindings: Vec<Binding>,
+    ) -> Result<Writes, Refusal> {
+        let (router, mut writes, mut added) = (self.router(name)?, Writes::new(), 0);
+        for binding in bindings {
+            binding.rule.check(router.record.kind)?;
+            let id = binding_id(&binding.to.topic, &binding.rule);
+            added += usize::from(!router.bindings.contains_key(&id));
+            writes.push(put(format!("bindings/{name}/{id}"), binding));
+        }
+        let tenant = name.namespace().tenant();
+        let own = self.routers.iter().filter(|(other, _)| other.namespace().tenant() == tenant);
+        if router.bindings.size() + added > MAX_BINDINGS
+            || own.map(|(_, one)| one.bindings.size()).sum::<usize>() + added > MAX_TENANT_BINDINGS
+        {
+            let message = format!(
+                "a router may have {MAX_BINDINGS} bindings, and a tenant {MAX_TENANT_BINDINGS}; unbind some"
+            );
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        }
+        Ok(writes)
+    }
+
+    pub(super) fn plan_unbind(
+        &self,
+        name: &TopicName,
+        bindings: &[(TopicName, Rule)],
+    ) -> Result<Writes, Refusal> {
+        let router = self.router(name)?;
+        let write = |(topic, rule): &(TopicName, Rule)| match binding_id(topic, rule) {
+            id if router.bindings.contains_key(&id) => Ok((format!("bindings/{name}/{id}"), None)),
+            _ => Err(Refusal::not_found(format!(
+                "router {name} has no such binding to {topic}; `geminga routers describe` lists them"
+            ))),
+        };
+        bindings.iter().map(write).collect()
+    }
+
+    /// What goes with the topic, if it is a router.
+    pub(super) fn plan_delete_router(&self, name: &TopicName) -> Writes {
+        let Some(router) = self.routers.get(name) else { return Writes::new() };
+        let bindings = router.bindings.keys().map(|id| format!("bindings/{name}/{id}"));
+        bindings.chain([format!("routers/{name}")]).map(|key| (key, None)).collect()
+    }
+
+    pub(super) fn apply_router(
+        &mut self,
+        name: &str,
+        value: Option<&RawValue>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let name: TopicName = name.parse()?;
+        let Some(value) = value else { return Ok(_ = self.routers.remove_mut(&name)) };
+        let bindings = self.routers.get(&name).map(|old| old.bindings.clone()).unwrap_or_default();
+        self.routers.insert_mut(
+            name.clone(),
+            Router { record: serde_json::from_str(value.get())?, bindings, table: None },
+        );
+        self.changed_routers.push(name);
+        Ok(())
+    }
+
+    pub(super) fn apply_binding(
+        &mut self,
+        key: &str,
+        value: Option<&RawValue>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let (name, id) = key.rsplit_once('/').ok_or("it names no router")?;
+        let name: TopicName = name.parse()?;
+        let router = self.routers.get_mut(&name).ok_or("its router is missing")?;
+        match value {
+            Some(value) => {
+                router.bindings.insert_mut(id.into(), serde_json::from_str(value.get())?)
+            }
+            None => _ = router.bindings.remove_mut(id),
+        }
+        self.changed_routers.extend(router.table.take().map(|_| name));
+        Ok(())
+    }
+
+    /// It must be called before a snapshot is published, so that no core does this work.
+    pub(super) fn arrange_routers(&mut self) {
+        for name in std::mem::take(&mut self.changed_routers) {
+            if let Some(Router { record, bindings, table }) = self.routers.get_mut(&name) {
+                table.get_or_insert_with(|| {
+                    Table::new(record.kind, &record.unroutable, bindings.values()).into()
+                });
+            }
+        }
+    }
+}

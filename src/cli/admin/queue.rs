@@ -1,0 +1,152 @@
+//! The flags that make a subscription behave as a queue, and what is shown of that.
+
+use clap::{Args, ValueEnum};
+use serde_json::{Value, json};
+
+use super::facts;
+use crate::cli::Failure;
+use crate::cli::filter::FilterFlags;
+use crate::model::TopicName;
+use crate::model::units::{format_millis, parse_millis};
+
+/// Null for `off`.
+fn or_off<T: serde::Serialize>(
+    text: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Value, String> {
+    if text.trim().eq_ignore_ascii_case("off") {
+        return Ok(Value::Null);
+    }
+    parse(text).map(|value| json!(value)).map_err(|problem| format!("{problem}, or off"))
+}
+
+fn duration(text: &str) -> Result<Value, String> {
+    or_off(text, parse_millis)
+}
+
+fn count(text: &str) -> Result<Value, String> {
+    or_off(text, |text| {
+        text.trim()
+            .parse::<std::num::NonZeroU64>()
+            .map_err(|_| "write a whole number from 1".into())
+    })
+}
+
+#[derive(Clone, Copy, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+enum Overflow {
+    DropOldest,
+    Refuse,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Filter and queue policy (`off` unsets one, and '*' a filter)")]
+pub struct QueueFlags {
+    #[command(flatten)]
+    filter: FilterFlags,
+    /// Where a message goes that is rejected, expired, pushed out or over its limit. Without one it is dropped
+    #[arg(long, value_name = "TOPIC", value_parser = |text: &str| or_off(text, |text| text.parse::<TopicName>().map_err(|why| why.message)))]
+    dead_letter_topic: Option<Value>,
+    /// Give a message up once so many of its deliveries have failed
+    #[arg(long, value_name = "N", value_parser = count)]
+    delivery_limit: Option<Value>,
+    /// Wait this long after a message's first failure, and twice as long after each further one
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    backoff: Option<Value>,
+    /// The longest of those waits [default: 64 times the first]
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    max_backoff: Option<Value>,
+    /// Take a message back if it is not acked within this time
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    ack_deadline: Option<Value>,
+    /// How many messages may wait in each partition
+    #[arg(long, value_name = "N", value_parser = count)]
+    max_length: Option<Value>,
+    /// What happens at that length [default: drop-oldest]
+    #[arg(long, value_name = "ACTION")]
+    overflow: Option<Overflow>,
+    /// Expire each message that has waited this long
+    #[arg(long, value_name = "DURATION", value_parser = duration)]
+    expire_after: Option<Value>,
+    /// The property in which a message may give its own time to live, in milliseconds or like 30s
+    #[arg(long, value_name = "NAME", value_parser = |text: &str| or_off(text, |text| Ok(text.to_owned())))]
+    expiry_property: Option<Value>,
+}
+
+impl QueueFlags {
+    /// Those that were given, as the API takes them.
+    pub(super) fn changes(self) -> Result<serde_json::Map<String, Value>, Failure> {
+        let all = [
+            ("filter", self.filter.text()?.map(Value::from)),
+            ("deadLetterTopic", self.dead_letter_topic),
+            ("deliveryLimit", self.delivery_limit),
+            ("backoffMs", self.backoff),
+            ("maxBackoffMs", self.max_backoff),
+            ("ackDeadlineMs", self.ack_deadline),
+            ("maxLength", self.max_length),
+            ("overflow", self.overflow.map(|action| json!(action))),
+            ("expireAfterMs", self.expire_after),
+            ("expiryProperty", self.expiry_property),
+        ];
+        Ok(all.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect())
+    }
+}
+
+pub(super) fn note_if_dropping(policy: &Value) {
+    let drops_oldest = !policy["maxLength"].is_null() && policy["overflow"] != "refuse";
+    let gives_up = ["deliveryLimit", "expireAfterMs", "expiryProperty"]
+        .iter()
+        .any(|name| !policy[name].is_null());
+    if (drops_oldest || gives_up) && policy["deadLetterTopic"].is_null() {
+        crate::cli::output::note(
+            "note: the messages that it gives up are dropped; --dead-letter-topic would keep them",
+        );
+    }
+}
+
+/// The lines for a subscription's policy and what has come of it, if it has one.
+pub(super) fn describe(stats: &Value) -> Option<String> {
+    let policy = stats.get("policy")?;
+    let shown = |(label, field): (&'static str, &str), from: &Value| {
+        let text = match from.get(field).filter(|value| **value != 0)? {
+            Value::String(text) => {
+                text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
+            }
+            millis if field.ends_with("Ms") => format_millis(millis.as_u64()?),
+            number => number.to_string(),
+        };
+        Some((label, Value::String(text)))
+    };
+    let settings = [
+        ("filter", "filter"),
+        ("dead-letter topic", "deadLetterTopic"),
+        ("delivery limit", "deliveryLimit"),
+        ("back-off", "backoffMs"),
+        ("longest back-off", "maxBackoffMs"),
+        ("ack deadline", "ackDeadlineMs"),
+        ("maximum length", "maxLength"),
+        ("on overflow", "overflow"),
+        ("expires after", "expireAfterMs"),
+        ("expiry property", "expiryProperty"),
+    ];
+    let counts = [
+        ("filtered out", "msgFiltered"),
+        ("sent unjudged", "msgUnjudged"),
+        ("rejected", "msgRejected"),
+        ("over the limit", "msgOverDeliveryLimit"),
+        ("expired", "msgExpired"),
+        ("pushed out", "msgPushedOut"),
+        ("dead-lettered", "msgDeadLettered"),
+        ("stopped in a loop", "msgDeadLetterLoops"),
+        ("dead letters on the way", "msgDeadLettersPending"),
+        ("they wait because", "deadLetterError"),
+    ];
+    let rows: Vec<_> = settings
+        .map(|row| shown(row, policy))
+        .into_iter()
+        .chain(counts.map(|row| shown(row, stats)))
+        .flatten()
+        .collect();
+    (!rows.is_empty())
+        .then(|| facts(&rows.iter().map(|(label, value)| (*label, value)).collect::<Vec<_>>()))
+}

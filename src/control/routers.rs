@@ -1,0 +1,239 @@
+//! Routers: making them, binding topics to them, and asking where a message would go.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::extract::{Body, Target, parse};
+use super::routes::Need::{List, TenantAdmin};
+use super::routes::Routes;
+use super::{Admin, Api, ApiError, DONE};
+use crate::catalog::{Change, RouterRecord};
+use crate::model::batch::{MessageView, put_property};
+use crate::model::queue::Destination;
+use crate::model::routing::{Binding, Kind, Matches, Rule, Unroutable};
+use crate::model::{ErrorCode, Refusal, TopicName};
+
+const ROUTERS: &str = "/routers/{tenant}/{namespace}";
+/// Room for ten thousand bindings.
+const MAX_BODY_BYTES: usize = 2 << 20;
+
+pub(super) fn routes(routes: &mut Routes) {
+    let router = |end: &str| format!("{ROUTERS}/{{topic}}{end}");
+    routes.at(ROUTERS).get(List, list);
+    routes
+        .at(router(""))
+        .get(TenantAdmin, describe)
+        .put(TenantAdmin, create)
+        .post(TenantAdmin, update)
+        .delete(TenantAdmin, delete);
+    routes.at(router("/test")).get(TenantAdmin, test);
+    routes.max_body_bytes = MAX_BODY_BYTES;
+    routes.at(router("/bind")).post(TenantAdmin, bind);
+    routes.at(router("/unbind")).post(TenantAdmin, unbind);
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Drop,
+    Refuse,
+    Alternate,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+struct Asked {
+    #[serde(rename = "type")]
+    kind: Option<Kind>,
+    unroutable: Option<Action>,
+    alternate_topic: Option<TopicName>,
+}
+
+impl Asked {
+    async fn unroutable(self, admin: &Admin, target: &Target) -> Api<Unroutable> {
+        match (self.unroutable, self.alternate_topic) {
+            (None | Some(Action::Alternate), Some(topic)) if topic != target.topic()? => {
+                Ok(Unroutable::Alternate(admin.destination(target, topic).await?))
+            }
+            (None | Some(Action::Drop), None) => Ok(Unroutable::Drop),
+            (Some(Action::Refuse), None) => Ok(Unroutable::Refuse),
+            _ => Err(ApiError::refused(
+                "an unroutable message is dropped, is refused, or goes to an alternate topic, which cannot be the router; choose one",
+            )),
+        }
+    }
+}
+
+async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
+    catalog.namespace(&namespace)?;
+    Ok(Json(json!(catalog.routers(&namespace).collect::<Vec<_>>())))
+}
+
+async fn create(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
+    let asked: Asked = parse(&body, "the router")?;
+    let kind = asked.kind.ok_or_else(|| {
+        Refusal::malformed("a router needs a type: direct, fanout, topic or headers")
+    })?;
+    let record = RouterRecord { kind, unroutable: asked.unroutable(&admin, &target).await? };
+    target.caller.note(body);
+    admin.change(Change::CreateRouter(target.topic()?, record)).await?;
+    DONE
+}
+
+async fn update(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
+    let (asked, name): (Asked, _) = (parse(&body, "the router")?, target.topic()?);
+    let kind = admin.catalog.snapshot().router(&name)?.record.kind;
+    if asked.kind.is_some_and(|asked| asked != kind) {
+        return Err(ApiError::refused("a router's type cannot be changed; create another"));
+    }
+    let unroutable = asked.unroutable(&admin, &target).await?;
+    target.caller.note(body);
+    admin.change(Change::SetUnroutable(name, unroutable)).await?;
+    DONE
+}
+
+async fn delete(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    admin.catalog.snapshot().router(&target.topic()?)?;
+    super::topics::delete_topic(&admin, &target, false).await
+}
+
+/// One object or a list of them, each a rule with its `topic`.
+fn bindings_in(body: Value) -> Api<Vec<(TopicName, Rule)>> {
+    let one = |mut item: Value| {
+        let topic =
+            item.as_object_mut().and_then(|fields| fields.remove("topic")).unwrap_or_default();
+        let topic = parse::<Option<_>>(&topic, "the topic")?
+            .ok_or_else(|| Refusal::malformed("a binding needs a topic"))?;
+        Ok((topic, parse(&item, "a binding")?))
+    };
+    if let Value::Array(items) = body {
+        items.into_iter().map(one).collect()
+    } else {
+        Ok(vec![one(body)?])
+    }
+}
+
+fn note_topics(target: &Target, asked: &[(TopicName, Rule)]) {
+    let topics: BTreeSet<_> = asked.iter().map(|(topic, _)| topic).collect();
+    target.caller.note(
+        json!({ "bindings": asked.len(), "topics": topics.iter().take(100).collect::<Vec<_>>() }),
+    );
+}
+
+async fn bind(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
+    let (asked, name) = (bindings_in(body)?, target.topic()?);
+    let kind = admin.catalog.snapshot().router(&name)?.record.kind;
+    // Before any topic is created.
+    asked.iter().try_for_each(|(_, rule)| rule.check(kind))?;
+    note_topics(&target, &asked);
+    let mut bindings = Vec::new();
+    for (topic, rule) in asked {
+        bindings.push(Binding { rule, to: admin.destination(&target, topic).await? });
+    }
+    admin.change(Change::Bind(name, bindings)).await?;
+    DONE
+}
+
+async fn unbind(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
+    let asked = bindings_in(body)?;
+    note_topics(&target, &asked);
+    admin.change(Change::Unbind(target.topic()?, asked)).await?;
+    DONE
+}
+
+impl Admin {
+    /// `None` if copies can go there now.
+    fn fault_of(&self, router: &TopicName, to: &Destination) -> Option<&'static str> {
+        let (catalog, who) =
+            (self.catalog.snapshot(), self.cores.gatekeeper().principal_of(&to.author));
+        match catalog
+            .check_destination(&who, router, &to.topic)
+            .and_then(|()| catalog.resolve(&to.topic))
+            .err()?
+            .code
+        {
+            ErrorCode::NotFound => Some("the topic has been deleted, so it matches nothing"),
+            _ => Some("its role may no longer write there, so what it matches is refused"),
+        }
+    }
+}
+
+async fn describe(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, name) = (admin.catalog.snapshot(), target.topic()?);
+    let (router, mut faults) = (catalog.router(&name)?, BTreeMap::new());
+    let stats = admin.describe(&catalog.resolve(&name)?.partitions).await?.remove(0);
+    let mut bindings: Vec<_> = router.bindings.values().collect();
+    bindings.sort_by_key(|one| (&one.to.topic, &one.rule.key, &one.rule.headers));
+    let bindings = bindings.into_iter().map(|Binding { rule, to }| {
+        let mut value = json!(rule);
+        (value["topic"], value["role"]) = (json!(to.topic), json!(to.author.role));
+        faults
+            .entry(to)
+            .or_insert_with(|| admin.fault_of(&name, to))
+            .inspect(|fault| value["fault"] = json!(fault));
+        value
+    });
+    let (unroutable, alternate) = match &router.record.unroutable {
+        Unroutable::Drop => ("drop", None),
+        Unroutable::Refuse => ("refuse", None),
+        Unroutable::Alternate(to) => ("alternate", Some(&to.topic)),
+    };
+    Ok(Json(json!({
+        "name": name,
+        "type": router.record.kind,
+        "unroutable": unroutable,
+        "alternateTopic": alternate,
+        "producerCount": stats.producers.len(),
+        "msgRouted": stats.routed.routed,
+        "msgUnroutable": stats.routed.unroutable,
+        "msgCopies": stats.routed.copies,
+        "bindings": bindings.collect::<Vec<_>>(),
+    })))
+}
+
+/// The query has the message's `key`, and its `properties` as a JSON object.
+async fn test(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, name) = (admin.catalog.snapshot(), target.topic()?);
+    let table = catalog.router(&name)?.table().expect("a published router has one");
+    let pairs: BTreeMap<String, String> =
+        serde_json::from_str(target.query("properties").unwrap_or("{}")).map_err(|error| {
+            Refusal::malformed(format!("properties must be a JSON object of texts: {error}"))
+        })?;
+    let (mut properties, mut found) = (Vec::new(), Matches::default());
+    pairs.iter().for_each(|(name, value)| put_property(&mut properties, name, value));
+    let message = MessageView {
+        key: target.query("key").map(str::as_bytes),
+        properties: &properties,
+        ..Default::default()
+    };
+    table.find(&message, &mut found).map_err(|refusal| ApiError::refused(refusal.message))?;
+    let topics = |targets: &[u32]| -> Result<BTreeSet<_>, Refusal> {
+        let mut topics = BTreeSet::new();
+        for to in targets.iter().map(|target| &table.destinations[*target as usize]) {
+            let who = admin.cores.gatekeeper().principal_of(&to.author);
+            match catalog
+                .check_destination(&who, &name, &to.topic)
+                .and_then(|()| catalog.resolve(&to.topic))
+            {
+                Err(missing) if missing.code == ErrorCode::NotFound => {}
+                outcome => _ = topics.insert(outcome?.name),
+            }
+        }
+        Ok(topics)
+    };
+    let (outcome, topics) = match (topics(&found.targets), topics(table.alternate.as_slice())) {
+        (Ok(bound), _) if !bound.is_empty() => ("routed", bound),
+        (Ok(_), Ok(alternate)) if !alternate.is_empty() => ("alternate", alternate),
+        (Ok(none), _) if !table.refuses_unroutable && table.alternate.is_none() => {
+            ("dropped", none)
+        }
+        _ => ("refused", BTreeSet::new()),
+    };
+    Ok(Json(json!({ "outcome": outcome, "topics": topics })))
+}

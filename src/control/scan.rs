@@ -1,0 +1,348 @@
+//! Going through a topic's messages without a subscription: to show them, or to send dead letters back.
+//!
+//! A call does a bounded part. Its answer has `rest`, which the next call is given, until that is null.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use axum::Json;
+use axum::extract::State;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Map, Value, json};
+
+use super::extract::{Body, Target, parse};
+use super::routes::Need::Consume;
+use super::routes::Routes;
+use super::topics::TOPIC;
+use super::{Admin, Api, ApiError};
+use crate::broker::post::{Post, Posted};
+use crate::broker::{AdminOp, EventKind, Op};
+use crate::catalog::{Placement, Resolved};
+use crate::model::batch::MessageView;
+use crate::model::filter::Filter;
+use crate::model::parcel::{Opened, Packer, Parcel};
+use crate::model::pulsar::Converted;
+use crate::model::{Clock, Entry, Layout, Offset, ProducerId, Refusal, TopicName, dead_letter};
+use crate::runtime::clock;
+
+/// What one call reads, and what a peek answers with, each give or take an entry.
+const CALL_BYTES: usize = 16 << 20;
+const ANSWER_BYTES: usize = 1 << 20;
+const DEFAULT_COUNT: u64 = 100;
+
+pub(super) fn routes(routes: &mut Routes) {
+    routes.at(format!("{TOPIC}/peek")).get(Consume, peek);
+    routes.at(format!("{TOPIC}/subscription/{{subscription}}/redrive")).post(Consume, redrive);
+}
+
+/// The partitions in turn, each up to where it ended when its turn came.
+struct Scan<'a> {
+    admin: &'a Admin,
+    partitions: &'a [Placement],
+    /// Where each starts.
+    from: Start,
+    index: usize,
+    /// What is left of the one whose turn it is, once it has begun.
+    left: Option<Range<Offset>>,
+    work_bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Start {
+    Offset(Offset),
+    Time(u64),
+}
+
+fn number(target: &Target, name: &str) -> Result<Option<u64>, Refusal> {
+    let parsed = target.query(name).map(str::parse).transpose();
+    parsed.map_err(|_| Refusal::malformed(format!("{name} must be a whole number")))
+}
+
+impl<'a> Scan<'a> {
+    fn new(
+        admin: &'a Admin,
+        topic: &'a Resolved,
+        from: Start,
+        rest: Option<&str>,
+    ) -> Result<Self, Refusal> {
+        let numbers = rest.into_iter().flat_map(|rest| rest.split('-')).map(str::parse);
+        let (index, left) = match numbers.collect::<Result<Vec<u64>, _>>().as_deref() {
+            Ok([]) => (0, None),
+            Ok([index]) => (*index as usize, None),
+            Ok([index, start, end]) => (*index as usize, Some(*start..*end)),
+            _ => return Err(Refusal::malformed("rest must be what the last call answered with")),
+        };
+        Ok(Self { admin, partitions: &topic.partitions, from, index, left, work_bytes: 0 })
+    }
+
+    fn rest(&self) -> Option<String> {
+        let left = self.left.as_ref().map(|left| format!("-{}-{}", left.start, left.end));
+        (self.index < self.partitions.len())
+            .then(|| format!("{}{}", self.index, left.unwrap_or_default()))
+    }
+
+    /// The next entries and their partition, unless this call has done its part. Follow it with [`Scan::take`].
+    async fn next(&mut self) -> Result<Option<(Placement, Vec<Entry>)>, Refusal> {
+        while let Some(&partition) =
+            self.partitions.get(self.index).filter(|_| self.work_bytes < CALL_BYTES)
+        {
+            let offset = match (&self.left, self.from) {
+                (Some(left), _) => left.start,
+                (None, Start::Offset(offset)) => offset,
+                (None, Start::Time(time_ms)) => {
+                    self.admin.locate(&[partition], Clock::Append, time_ms).await?[0]
+                }
+            };
+            let EventKind::Exported { mut entries, end } =
+                self.admin.on(partition, AdminOp::Entries { offset }).await?
+            else {
+                unreachable!("that is how a shard answers");
+            };
+            let left = self.left.get_or_insert(offset..end);
+            entries.retain(|entry| entry.header.first_offset < left.end && left.start < left.end);
+            self.work_bytes +=
+                entries.iter().map(|entry| 256 + entry.body.len()).sum::<usize>() + 4096;
+            if !entries.is_empty() {
+                return Ok(Some((partition, entries)));
+            }
+            (self.index, self.left) = (self.index + 1, None);
+        }
+        Ok(None)
+    }
+
+    /// Moves past the offsets, and returns whether they were still to come.
+    fn take(&mut self, offsets: Range<Offset>) -> bool {
+        self.left
+            .as_mut()
+            .filter(|left| left.contains(&(offsets.end - 1)))
+            .map(|left| left.start = offsets.end)
+            .is_some()
+    }
+}
+
+fn to_json(message: &MessageView<'_>) -> Value {
+    let properties: Map<_, _> =
+        message.properties().map(|(name, value)| (name.to_owned(), value.into())).collect();
+    let mut object = json!({ "properties": properties, "event_time_ms": message.event_time_ms });
+    for (name, bytes) in [("key", message.key), ("payload", message.payload)] {
+        match bytes.map(|bytes| str::from_utf8(bytes).map_err(|_| bytes)).transpose() {
+            Ok(text) => object[name] = text.into(),
+            Err(bytes) => object[format!("{name}_base64")] = BASE64_STANDARD.encode(bytes).into(),
+        }
+    }
+    object
+}
+
+async fn peek(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, name) = (admin.catalog.snapshot(), target.topic()?);
+    if catalog.is_router(&name) {
+        return Err(Refusal::not_allowed(format!(
+            "{name} is a router, and keeps no messages; peek at a topic that is bound to it"
+        ))
+        .into());
+    }
+    let (topic, filter) = (catalog.resolve(&name)?, Filter::among(target.queries())?);
+    let from = number(&target, "fromTime")?
+        .map_or(Start::Offset(number(&target, "from")?.unwrap_or(0)), Start::Time);
+    let (count, mut scan) = (
+        number(&target, "count")?.unwrap_or(DEFAULT_COUNT),
+        Scan::new(&admin, &topic, from, target.query("rest"))?,
+    );
+    let (mut messages, mut size_bytes) = (Vec::new(), 0);
+    let _turn = admin.reads.acquire().await.expect("it is never closed");
+    'call: while let Some((partition, entries)) = scan.next().await? {
+        for entry in &entries {
+            let header = &entry.header;
+            let converted = (header.layout != Layout::Native)
+                .then(|| Converted::new(entry, admin.site.config.max_converted_bytes()));
+            let is_judged = converted.as_ref().is_none_or(|made| made.is_faithful)
+                || matches!(header.layout, Layout::Pulsar(pulsar) if !pulsar.is_batch);
+            let mut rest = &converted.as_ref().map_or(entry, |made| &made.entry).body[..];
+            scan.work_bytes += rest.len();
+            for (offset, message) in
+                header.offsets().zip(std::iter::from_fn(|| MessageView::take(&mut rest)))
+            {
+                if messages.len() as u64 >= count
+                    || size_bytes >= ANSWER_BYTES
+                    || scan.work_bytes >= 4 * CALL_BYTES
+                {
+                    break 'call;
+                }
+                if !scan.take(offset..offset + 1) {
+                    continue;
+                }
+                scan.work_bytes += filter.as_ref().map_or(0, |filter| filter.cost(&message));
+                if filter.as_ref().is_none_or(|filter| !is_judged || filter.matches(&message)) {
+                    let mut object = to_json(&message);
+                    (object["partition"], object["offset"]) =
+                        (partition.index.into(), offset.into());
+                    object["append_time_ms"] = header.append_time_ms.into();
+                    object["publish_time_ms"] = converted
+                        .as_ref()
+                        .map_or(header.append_time_ms, |made| made.publish_time_ms)
+                        .into();
+                    messages.push(object);
+                    size_bytes += 256 + message.size_bytes();
+                }
+            }
+        }
+    }
+    Ok(Json(json!({ "messages": messages, "rest": scan.rest() })))
+}
+
+/// Dead letters go back under their offsets as sequence numbers. So what a partition remembers of its producers
+/// is also the record of which have been sent back, and none is twice.
+struct Redrive<'a> {
+    admin: &'a Admin,
+    subscription: &'a str,
+    /// The subscription's partitions, by name.
+    origins: BTreeMap<String, Placement>,
+    /// For each of those and each of the dead-letter topic's, the first offset that has not been sent back.
+    next: BTreeMap<(u32, u32), Offset>,
+    left: u64,
+    sent: u64,
+}
+
+impl Redrive<'_> {
+    async fn post(
+        &mut self,
+        from: Placement,
+        to: Placement,
+        parcels: Vec<Parcel>,
+    ) -> Result<Offset, Refusal> {
+        let producer = ProducerId::lasting(&format!("{} {}", from.id, self.subscription));
+        let post = Post {
+            partition: to.id,
+            producer,
+            parcels,
+            only_for: Some(self.subscription.into()),
+            awaited: None,
+        };
+        let (catalog, (count, size_bytes), since_ms) =
+            (self.admin.catalog.snapshot(), post.size(), clock::now().steady_ms);
+        for meter in
+            catalog.partition(to.id).map(|found| catalog.publish_meters(found)).unwrap_or_default()
+        {
+            let wait_ms = meter
+                .pay(0, count, size_bytes as u64, since_ms)
+                .saturating_sub(clock::now().steady_ms);
+            if wait_ms > 0 {
+                tokio::time::sleep(std::time::Duration::from_millis(wait_ms)).await;
+            }
+        }
+        let posted = Posted::from(self.admin.call(to, || Op::Post(post.clone())).await?);
+        self.sent += posted.fresh;
+        self.next.insert((from.index, to.index), posted.next_sequence);
+        posted.refusal.map_or(Ok(posted.next_sequence), Err)
+    }
+
+    /// Adds the entry's letters to `out`, by where they go.
+    async fn pack(
+        &mut self,
+        scan: &mut Scan<'_>,
+        from: Placement,
+        entry: &Entry,
+        out: &mut BTreeMap<u32, (Placement, Vec<Parcel>)>,
+    ) -> Result<(), Refusal> {
+        let header = &entry.header;
+        let config = &self.admin.site.config;
+        let opened = Opened::within(
+            config.max_converted_bytes(),
+            header.layout,
+            header.count,
+            (&entry.body, entry.footprint),
+            config.max_message_bytes,
+        );
+        scan.work_bytes += opened.work_bytes();
+        let mut packers = BTreeMap::new();
+        for unit in 0..opened.len() {
+            let start = header.first_offset + unit as u64;
+            let offsets = start..start + opened.unit_messages();
+            if self.left == 0 || !scan.take(offsets.clone()) {
+                continue;
+            }
+            let origin = opened.with_labels(unit, |letter| {
+                letter
+                    .property(dead_letter::SUBSCRIPTION)
+                    .filter(|name| *name == self.subscription)?;
+                Some((
+                    *self.origins.get(letter.property(dead_letter::TOPIC)?)?,
+                    dead_letter::schema_of(letter),
+                ))
+            });
+            let Some((to, schema)) = origin else { continue };
+            let next = match self.next.get(&(from.index, to.index)) {
+                Some(next) => *next,
+                None => self.post(from, to, Vec::new()).await?,
+            };
+            if start >= next {
+                self.left = self.left.saturating_sub(opened.unit_messages());
+                let (_, packer) =
+                    packers.entry(to.index).or_insert_with(|| (to, Packer::new(&opened, schema)));
+                packer.push(unit, offsets, (dead_letter::PREFIX, &[]));
+            }
+        }
+        for (index, (to, packer)) in packers {
+            out.entry(index).or_insert((to, Vec::new())).1.extend(packer.finish());
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Asked {
+    count: Option<u64>,
+    rest: Option<String>,
+    /// The dead-letter topic, if it is no longer the subscription's.
+    from: Option<TopicName>,
+}
+
+async fn redrive(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<Json<Value>> {
+    let (Asked { count, rest, from }, catalog) =
+        (parse(&body, "the body")?, admin.catalog.snapshot());
+    let (topic, subscription, who) =
+        (catalog.resolve(&target.topic()?)?, target.part("subscription"), &target.caller.principal);
+    let own = admin.settings(&topic, subscription).await?.dead_letters.map(|dead| dead.to.topic);
+    let from = from.or(own).ok_or_else(|| {
+        ApiError::refused(
+            "the subscription has no dead-letter topic; name the one that it had with --from-topic",
+        )
+    })?;
+    catalog.check_destination(who, &from, &topic.name)?;
+
+    let origins = topic
+        .partitions
+        .iter()
+        .filter_map(|one| Some((catalog.partition(one.id)?.name.to_string(), *one)))
+        .collect();
+    let mut job = Redrive {
+        admin: &admin,
+        subscription,
+        origins,
+        next: BTreeMap::new(),
+        left: count.unwrap_or(u64::MAX),
+        sent: 0,
+    };
+    let (letters, began) = (catalog.resolve(&from)?, std::time::Instant::now());
+    let mut scan = Scan::new(&admin, &letters, Start::Offset(0), rest.as_deref())?;
+    // Under a rate limit, a call's worth of bytes could take longer than its client waits.
+    while job.left > 0
+        && began.elapsed().as_secs() < 1
+        && let Some((from, entries)) = scan.next().await?
+    {
+        let mut out = BTreeMap::new();
+        for entry in &entries {
+            job.pack(&mut scan, from, entry, &mut out).await?;
+        }
+        for (to, parcels) in out.into_values() {
+            job.post(from, to, parcels).await.map_err(|refusal| {
+                ApiError::refused(format!(
+                    "{refusal}; a later redrive goes on where this one has stopped"
+                ))
+            })?;
+        }
+    }
+    target.caller.note(json!({ "redriven": job.sent }));
+    Ok(Json(json!({ "redriven": job.sent, "rest": scan.rest().filter(|_| job.left > 0) })))
+}

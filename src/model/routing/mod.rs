@@ -1,0 +1,232 @@
+//! Routers: their bindings, and which topics a message goes to.
+
+#[cfg(test)]
+mod tests;
+mod words;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+
+use super::batch::MessageView;
+use super::queue::Destination;
+use super::{ErrorCode, Refusal};
+use words::Patterns;
+
+/// As in AMQP.
+pub const MAX_KEY_BYTES: usize = 255;
+const MAX_HEADERS: usize = 16;
+/// What matching one message may take. Only tens of thousands of bindings that all fit it in part come near.
+const MAX_STEPS: usize = 250_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Direct,
+    Fanout,
+    Topic,
+    Headers,
+}
+
+/// What becomes of a message that no binding matches.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Unroutable {
+    #[default]
+    Drop,
+    Refuse,
+    Alternate(Destination),
+}
+
+/// Which messages a binding takes. The admin API uses these names too.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Rule {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub headers: BTreeMap<String, String>,
+    /// One of the headers is enough.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub match_any: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Binding {
+    pub rule: Rule,
+    pub to: Destination,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["direct", "fanout", "topic", "headers"][*self as usize])
+    }
+}
+
+impl Rule {
+    pub fn check(&self, kind: Kind) -> Result<(), Refusal> {
+        let has_headers = !self.headers.is_empty();
+        let mut texts =
+            self.key.iter().chain(self.headers.iter().flat_map(|(name, value)| [name, value]));
+        let is_mixed = |word: &str| word.len() > 1 && word.contains(['*', '#']);
+        let problem = match (kind, &self.key) {
+            (Kind::Direct | Kind::Topic, None) => "needs a key",
+            (Kind::Fanout | Kind::Headers, Some(_)) => "takes no key",
+            (Kind::Headers, _) if !has_headers => "needs a header",
+            (Kind::Direct | Kind::Topic | Kind::Fanout, _) if has_headers || self.match_any => {
+                "takes no headers"
+            }
+            (Kind::Topic, Some(key)) if key.split('.').any(is_mixed) => {
+                "takes * and # only as whole words, as in orders.*.paid"
+            }
+            _ if self.headers.len() > MAX_HEADERS => &format!("may have {MAX_HEADERS} headers"),
+            _ if texts.any(|text| text.len() > MAX_KEY_BYTES) => {
+                &format!("takes texts of up to {MAX_KEY_BYTES} bytes")
+            }
+            _ => return Ok(()),
+        };
+        Err(Refusal::bad_setting(format!("a binding of a {kind} router {problem}")))
+    }
+}
+
+/// A place among a table's destinations.
+pub type Target = u32;
+type ByText<T> = HashMap<Box<[u8]>, T>;
+
+#[derive(Debug)]
+enum Index {
+    Fanout(Vec<Target>),
+    Direct(ByText<Vec<Target>>),
+    Topic(Patterns),
+    /// The bindings that ask for each value of each name. Then each binding's target, and how many it needs.
+    Headers(ByText<ByText<Vec<u32>>>, Vec<(Target, usize)>),
+}
+
+/// A router's bindings, arranged so that a message costs about the same however many there are.
+#[derive(Debug)]
+pub struct Table {
+    index: Index,
+    pub destinations: Vec<Destination>,
+    pub alternate: Option<Target>,
+    pub refuses_unroutable: bool,
+}
+
+/// What a match has found, and the memory that the next one uses again.
+#[derive(Default)]
+pub struct Matches {
+    /// In order, and each once.
+    pub targets: Vec<Target>,
+    /// The work that it took.
+    pub steps: usize,
+    lists: [Vec<u32>; 2],
+}
+
+impl Matches {
+    fn spend(&mut self, steps: usize) -> Result<(), Refusal> {
+        self.steps += steps;
+        if self.steps <= MAX_STEPS {
+            return Ok(());
+        }
+        let message = format!(
+            "routing a message would take over {MAX_STEPS} steps; give the router fewer bindings that overlap"
+        );
+        Err(Refusal::new(ErrorCode::Unroutable, message))
+    }
+}
+
+impl Table {
+    pub fn new<'a>(
+        kind: Kind,
+        unroutable: &'a Unroutable,
+        bindings: impl Iterator<Item = &'a Binding>,
+    ) -> Self {
+        let mut places = BTreeMap::<&Destination, Target>::new();
+        let mut destinations = Vec::new();
+        let mut target_of = |to: &'a Destination| {
+            *places.entry(to).or_insert_with(|| {
+                destinations.push(to.clone());
+                destinations.len() as Target - 1
+            })
+        };
+        let mut index = match kind {
+            Kind::Fanout => Index::Fanout(Vec::new()),
+            Kind::Direct => Index::Direct(ByText::default()),
+            Kind::Topic => Index::Topic(Patterns::default()),
+            Kind::Headers => Index::Headers(ByText::default(), Vec::new()),
+        };
+        for Binding { rule, to } in bindings {
+            let (target, key) = (target_of(to), rule.key.as_deref().unwrap_or_default().as_bytes());
+            match &mut index {
+                Index::Fanout(targets) => targets.push(target),
+                Index::Direct(by_key) => by_key.entry(key.into()).or_default().push(target),
+                Index::Topic(patterns) => patterns.add(key, target),
+                Index::Headers(by_name, needs) => {
+                    for (name, value) in &rule.headers {
+                        let by_value = by_name.entry(name.as_bytes().into()).or_default();
+                        by_value
+                            .entry(value.as_bytes().into())
+                            .or_default()
+                            .push(needs.len() as u32);
+                    }
+                    needs.push((target, if rule.match_any { 1 } else { rule.headers.len() }));
+                }
+            }
+        }
+        let alternate =
+            if let Unroutable::Alternate(to) = unroutable { Some(target_of(to)) } else { None };
+        Self {
+            index,
+            destinations,
+            alternate,
+            refuses_unroutable: *unroutable == Unroutable::Refuse,
+        }
+    }
+
+    pub fn reads_labels(&self) -> bool {
+        !matches!(self.index, Index::Fanout(_))
+    }
+
+    /// A message without a key has the empty one.
+    pub fn find(&self, message: &MessageView<'_>, found: &mut Matches) -> Result<(), Refusal> {
+        let key = message.key.unwrap_or_default();
+        found.targets.clear();
+        found.steps = 0;
+        match &self.index {
+            Index::Fanout(targets) => found.targets.extend(targets),
+            Index::Direct(by_key) => found.targets.extend(by_key.get(key).into_iter().flatten()),
+            Index::Topic(_) if key.len() > MAX_KEY_BYTES => {
+                let message = format!(
+                    "a topic router takes keys of up to {MAX_KEY_BYTES} bytes, and one has {}",
+                    key.len()
+                );
+                return Err(Refusal::new(ErrorCode::Unroutable, message));
+            }
+            Index::Topic(patterns) => patterns.find(key, found)?,
+            Index::Headers(by_name, needs) => {
+                // Of two properties with one name, the last counts.
+                let asked = message
+                    .raw_properties()
+                    .filter_map(|(name, value)| Some((name, by_name.get(name)?.get(value))));
+                let mut hits = Vec::new();
+                for bindings in asked.collect::<HashMap<_, _>>().into_values().flatten() {
+                    found.spend(bindings.len())?;
+                    hits.extend_from_slice(bindings);
+                }
+                hits.sort_unstable();
+                let counted =
+                    hits.chunk_by(u32::eq).map(|same| (needs[same[0] as usize], same.len()));
+                found.targets.extend(
+                    counted
+                        .filter(|((_, needed), count)| count >= needed)
+                        .map(|((target, _), _)| target),
+                );
+            }
+        }
+        found.steps += found.targets.len();
+        found.targets.sort_unstable();
+        found.targets.dedup();
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! Carries what a core's brokers post to other partitions, once it is within their rates, and brings the answers back.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::message::Message;
+use super::{Cores, Shared};
+use crate::broker::post::{Directory, Post, Posted, Sender};
+use crate::broker::{Op, unknown_partition};
+use crate::catalog::{Snapshot, Use};
+use crate::model::limits::Meter;
+use crate::model::queue::Destination;
+use crate::model::routing::Table;
+use crate::model::{ErrorCode, Now, PartitionId, Refusal, ShardId};
+
+/// How long a post whose sender has gone may keep its memory.
+const SWEEP_MS: u64 = 20;
+
+/// The catalog, as a broker asks it.
+pub struct Addresses<'a> {
+    pub catalog: &'a Snapshot,
+    pub shared: &'a Shared,
+}
+
+impl Directory for Addresses<'_> {
+    fn table(&self, router: PartitionId) -> Option<Arc<Table>> {
+        self.catalog.router(&self.catalog.partition(router)?.topic).ok()?.table().cloned()
+    }
+
+    fn partitions(
+        &self,
+        source: PartitionId,
+        to: &Destination,
+    ) -> Result<Vec<PartitionId>, Refusal> {
+        let who = self.shared.gatekeeper.principal_of(&to.author);
+        self.catalog.destination(&who, source, &to.topic).map_err(|refusal| match refusal.code {
+            ErrorCode::Forbidden => {
+                let may_read = self.catalog.admit_to(&who, source, Use::Consume).is_ok();
+                let lost = if may_read { "produce where its copies go" } else { "consume it" };
+                Refusal::new(refusal.code, format!("the role that set it up may no longer {lost}; grant that, or set it up again as another"))
+            }
+            _ => discreet(refusal, self.catalog.partition(source).is_some_and(|found| found.topic.namespace().tenant() == to.topic.namespace().tenant())),
+        })
+    }
+}
+
+/// A refusal goes to people of the sender's tenant, so it names nothing of another.
+fn discreet(refusal: Refusal, is_same_tenant: bool) -> Refusal {
+    let why = match refusal.code {
+        _ if is_same_tenant => return refusal,
+        ErrorCode::QuotaExceeded | ErrorCode::Held => "is at a quota",
+        ErrorCode::NotFound => "does not exist",
+        _ => "refuses them",
+    };
+    Refusal::new(refusal.code, format!("a topic of another tenant, where copies go, {why}"))
+}
+
+/// A post that is paying its partition's rates, each once the last is due, as a producer's send does.
+struct Paying {
+    from: ShardId,
+    sender: Sender,
+    post: Post,
+    meters: std::vec::IntoIter<Meter>,
+    since_ms: u64,
+}
+
+#[derive(Default)]
+pub struct Courier {
+    /// By when each may go on.
+    waiting: BTreeMap<(u64, u64), Paying>,
+    serial: u64,
+    swept_ms: u64,
+}
+
+/// While one lives, no dead letter is sent or taken for sent. Shards that are copied meanwhile, each at its own
+/// moment, then have each letter exactly once between them.
+pub struct Stillness(Cores);
+
+impl Stillness {
+    pub fn new(cores: &Cores) -> Self {
+        cores.0.stillnesses.fetch_add(1, Ordering::SeqCst);
+        Self(cores.clone())
+    }
+}
+
+impl Drop for Stillness {
+    fn drop(&mut self) {
+        self.0.0.stillnesses.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+fn stillness(shared: &Shared, sender: Sender) -> Option<Posted> {
+    let is_held = sender.has_dead_letters() && shared.stillnesses.load(Ordering::SeqCst) > 0;
+    is_held.then(|| Refusal::new(ErrorCode::Unavailable, "a backup is being started").into())
+}
+
+fn answer(shared: &Shared, from: ShardId, sender: Sender, posted: Posted) {
+    shared.inboxes[shared.core_of(from)].push(Message::OnShard(
+        from,
+        Box::new(move |local, _, now| local.broker.handle_posted(sender, posted, now)),
+    ));
+}
+
+impl Courier {
+    pub fn deadline_ms(&self) -> Option<u64> {
+        self.waiting.first_key_value().map(|((at_ms, _), _)| *at_ms)
+    }
+
+    /// Follow it with [`Courier::send_due`].
+    pub fn take(
+        &mut self,
+        from: ShardId,
+        (sender, post): (Sender, Post),
+        catalog: &Snapshot,
+        now: Now,
+    ) {
+        let meters = catalog
+            .partition(post.partition)
+            .map(|found| catalog.publish_meters(found))
+            .unwrap_or_default();
+        self.wait(
+            0,
+            Paying { from, sender, post, meters: meters.into_iter(), since_ms: now.steady_ms },
+        );
+    }
+
+    fn wait(&mut self, until_ms: u64, paying: Paying) {
+        self.serial += 1;
+        self.waiting.insert((until_ms, self.serial), paying);
+    }
+
+    pub fn send_due(&mut self, shared: &Arc<Shared>, catalog: &Snapshot, now: Now) {
+        if self.swept_ms + SWEEP_MS <= now.steady_ms {
+            self.swept_ms = now.steady_ms;
+            self.waiting.retain(|_, paying| !paying.post.is_abandoned());
+        }
+        while let Some(first) =
+            self.waiting.first_entry().filter(|first| first.key().0 <= now.steady_ms)
+        {
+            let mut paying = first.remove();
+            let (core, (count, size_bytes)) = (shared.core_of(paying.from), paying.post.size());
+            let mut dues = paying
+                .meters
+                .by_ref()
+                .map(|meter| meter.pay(core, count, size_bytes as u64, paying.since_ms));
+            match dues.find(|due_ms| *due_ms > now.steady_ms) {
+                Some(due_ms) => self.wait(due_ms, paying),
+                None => send(paying, shared, catalog),
+            }
+        }
+    }
+}
+
+fn send(Paying { from, sender, post, .. }: Paying, shared: &Arc<Shared>, catalog: &Snapshot) {
+    let Some(target) = catalog.partition(post.partition) else {
+        return answer(shared, from, sender, unknown_partition(post.partition).into());
+    };
+    if let Some(held) = stillness(shared, sender) {
+        return answer(shared, from, sender, held);
+    }
+    let tenant_of = |id| catalog.partition(id).map(|found| found.topic.namespace().tenant());
+    let (is_same_tenant, way_back) =
+        (tenant_of(sender.partition) == tenant_of(post.partition), shared.clone());
+    let reply = Box::new(move |event| {
+        let mut posted = stillness(&way_back, sender).unwrap_or_else(|| Posted::from(event));
+        posted.refusal = posted.refusal.map(|refusal| discreet(refusal, is_same_tenant));
+        answer(&way_back, from, sender, posted);
+    });
+    shared.inboxes[shared.core_of(target.shard)].push(Message::Call {
+        shard: target.shard,
+        op: Op::Post(post),
+        reply,
+    });
+}
