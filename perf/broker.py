@@ -39,14 +39,14 @@ def running(setup: Setup, *flags: str) -> Iterator[Broker]:
     """It is killed at the end, and its data stays."""
     command = [setup.binary, "serve", "--data-dir", str(setup.data), "--log-level", "warn", *flags]
     command += ["--cores", cpu_list(setup.broker_cpus)]
-    command += ["--port", "0", "--pulsar-port", "0", "--http-port", "0"]
+    command += ["--port", "0", "--pulsar-port", "0", "--kafka-port", "0", "--http-port", "0"]
     with started(pinned(setup.broker_cpus, command)) as process:
         assert process.stdout is not None
-        banner = "".join(process.stdout.readline() for _ in range(4))
+        banner = "".join(process.stdout.readline() for _ in range(5))
         urls = re.findall(r"\w+://\S+", banner)
-        if len(urls) != 3:
+        if len(urls) != 4:
             raise RuntimeError("the broker did not start")
-        yield Broker(process.pid, ["--url", urls[0], "--admin-url", urls[2]], urls[1])
+        yield Broker(process.pid, ["--url", urls[0], "--admin-url", urls[3]], urls[1])
 
 
 @contextmanager

@@ -10,6 +10,7 @@ import experiments
 import filters
 import histograms
 import install
+import kafka_tools
 import limits
 import protocols
 import storage
@@ -29,6 +30,7 @@ ROUNDS = {
     "tenants": tenants,
     "budgets": budgets,
     "filters": filters,
+    "kafka": kafka_tools,
 }
 
 

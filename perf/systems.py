@@ -102,10 +102,12 @@ def configure(name: str, directory: Path, ports: list[int], **values: object) ->
 def geminga(system: System, setup: Setup, ports: list[int]) -> Recipe:
     cores = cpu_list(setup.broker_cpus * system.shards_per_cpu)
     command = [setup.binary, "serve", "--data-dir", str(setup.data), "--cores", cores]
-    for flag, port in zip(("--port", "--http-port", "--pulsar-port"), ports, strict=True):
+    flags = ("--port", "--http-port", "--pulsar-port", "--kafka-port")
+    for flag, port in zip(flags, ports, strict=True):
         command += [flag, str(port)]
-    native, admin, pulsar = (f"{HOST}:{port}" for port in ports)
-    url = f"geminga://{native}" if system.client == "native" else f"pulsar://{pulsar}"
+    native, admin, pulsar, kafka = (f"{HOST}:{port}" for port in ports)
+    urls = {"native": f"geminga://{native}", "pulsar": f"pulsar://{pulsar}", "kafka": kafka}
+    url = urls[system.client]
     return Recipe([*command, *system.flags], url, admin_url=f"http://{admin}")
 
 
@@ -206,7 +208,7 @@ class Server:
 
     def __init__(self, system: System, setup: Setup) -> None:
         setup.data.mkdir()
-        self.system, self.setup, self.ports = system, setup, free_ports(3)
+        self.system, self.setup, self.ports = system, setup, free_ports(4)
         self.recipe = RECIPES[system.product](system, setup, self.ports)
         self.log = setup.directory / "broker.log"
         self.log.write_text("")

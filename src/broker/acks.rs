@@ -164,7 +164,7 @@ impl Broker {
         let (id, by) = self.consumer(call)?;
         // Under a delivery limit, what was only prefetched must not be counted.
         let is_ordered = self.dispatcher(id).kind().allows_cumulative_acks();
-        if (is_ordered || ids.is_empty()) && self.suspect_all(id, by).is_some() {
+        if (is_ordered || ids.is_empty()) && self.suspect_all(id, by, false).is_some() {
             self.dispatcher(id).nack(by, &(0..Offset::MAX));
         } else if is_ordered {
             self.back_off_oldest(id, by);

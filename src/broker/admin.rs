@@ -58,6 +58,17 @@ pub enum AdminOp {
         name: Option<String>,
         found: Positions,
     },
+    /// Where a Kafka group stands, and its note. With `None` it is forgotten.
+    Commit {
+        name: String,
+        place: Option<(Offset, String)>,
+    },
+    Committed {
+        name: String,
+    },
+    Bounds,
+    /// Gives up the messages below an offset, acked or not, or with `None` all. It answers with the new bounds.
+    DeleteBelow(Option<Offset>),
     Terminate,
     /// Closes every producer and consumer, which then come back.
     Unload,
@@ -74,7 +85,19 @@ impl Broker {
         op: AdminOp,
         now: Now,
     ) -> Result<(), Refusal> {
-        let answer = match op {
+        let answer = match self.for_group(partition, op) {
+            AdminOp::Bounds => self.bounds(partition)?,
+            AdminOp::DeleteBelow(offset) => {
+                self.delete_below(partition, offset)?;
+                let bounds = self.bounds(partition)?;
+                self.answer_after_commit(call, bounds);
+                return Ok(());
+            }
+            AdminOp::Committed { name } => {
+                let commit = self.partition(partition)?.groups.get(&name).cloned();
+                self.answer_after_commit(call, EventKind::Committed(commit));
+                return Ok(());
+            }
             AdminOp::Describe => EventKind::Described(Box::new(self.describe(partition)?)),
             AdminOp::Peek { name, from, .. } => {
                 self.named(partition, &name)?;
@@ -141,6 +164,7 @@ impl Broker {
                 let id = self.named(partition, &name)?;
                 self.ack_below(partition, id, self.after_backlog(&self.subscriptions[&id], count))?;
             }
+            AdminOp::Commit { name, place } => self.commit_group(partition, name, place)?,
             AdminOp::Terminate => self.terminate(partition)?,
             AdminOp::Compact => self.compact(partition, Purpose::Keep)?,
             AdminOp::Unload => {
@@ -162,6 +186,11 @@ impl Broker {
             other => unreachable!("{other:?} is answered with what it finds"),
         }
         Ok(())
+    }
+
+    fn bounds(&mut self, id: PartitionId) -> Result<EventKind, Refusal> {
+        self.stored_partition(id)
+            .map(|found| EventKind::Bounds(found.holdings.earliest()..found.committed))
     }
 
     fn split_at(&mut self, partition: PartitionId, id: SubscriptionId, offset: Offset) {

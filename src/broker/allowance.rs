@@ -20,7 +20,7 @@ pub struct Allowance {
     pub messages: u64,
     pub size_bytes: u64,
     /// If there is none, no sooner than this will there be.
-    until_ms: u64,
+    pub until_ms: u64,
 }
 
 impl Allowance {

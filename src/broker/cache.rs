@@ -10,9 +10,10 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::Delivery;
+use crate::model::converted::Converted;
 use crate::model::fair::Share;
-use crate::model::pulsar::Converted;
-use crate::model::{Entry, Layout, Offset, TrackId};
+use crate::model::kafka::{self, OpenBatch, Served};
+use crate::model::{Entry, Footprint, Layout, Offset, TrackId};
 
 /// An entry's share of the maps.
 const ENTRY_OVERHEAD_BYTES: usize = 256;
@@ -31,6 +32,8 @@ pub struct Cached {
     kept: Box<[Range<Offset>]>,
     /// Made when a consumer first needs it, and shared by all.
     converted: OnceCell<Box<Converted>>,
+    /// Likewise, for Kafka clients.
+    encoded: OnceCell<Box<Served>>,
 }
 
 impl Cached {
@@ -171,7 +174,14 @@ impl Cache {
                     + size_of_val(&*kept)
                     + if *slices == 0 { entry.footprint.size_bytes } else { 0 };
                 *slices += 1;
-                slot.insert(Cached { tenant, entry, from, kept, converted: OnceCell::new() });
+                slot.insert(Cached {
+                    tenant,
+                    entry,
+                    from,
+                    kept,
+                    converted: OnceCell::new(),
+                    encoded: OnceCell::new(),
+                });
                 if self.shelves.len() >= MANY_SHELVES && !self.shelves.contains_key(&tenant) {
                     self.shelves.retain(|_, shelf| !shelf.order.is_empty());
                 }
@@ -195,20 +205,62 @@ impl Cache {
     }
 
     pub fn readable<'a>(&self, cached: &'a Cached) -> Readable<'a> {
-        let Layout::Pulsar(layout) = cached.header.layout else {
+        if cached.header.layout == Layout::Native {
             return Readable { entry: cached, converted: None };
-        };
+        }
         let converted = cached.converted.get_or_init(|| {
             let converted = Box::new(Converted::new(cached, self.max_converted_bytes));
             self.count(cached.tenant, converted.size_bytes() as isize);
             // A failure may have decompressed a lot, and has little to show for it.
-            let most =
-                layout.compression.most_from(cached.body.len()).min(self.max_converted_bytes);
+            let most = match cached.header.layout {
+                Layout::Pulsar(layout) => {
+                    layout.compression.most_from(cached.body.len()).min(self.max_converted_bytes)
+                }
+                _ => self.max_converted_bytes,
+            };
             let work = converted.size_bytes().max(if converted.is_faithful { 0 } else { most });
             self.converted_lately_bytes.update(|done| done + work);
             converted
         });
         Readable { entry: &converted.entry, converted: Some(converted) }
+    }
+
+    /// The entry as Kafka's batch, without the records below `start`, and the buffer that holds that.
+    pub fn served(&self, cached: &Cached, start: Offset) -> (Served, Footprint) {
+        let (whole, first) = (self.served_whole(cached), cached.header.first_offset);
+        let is_cut = start > first && !cached.is_compacted();
+        let Some(batch) =
+            is_cut.then(|| OpenBatch::new(&whole.0.body, self.max_converted_bytes)).flatten()
+        else {
+            return whole;
+        };
+        self.converted_lately_bytes.update(|done| done + batch.bytes.len());
+        let rest = Served::new(first, batch.thinned(|index| first + index as u64 >= start));
+        (rest.clone(), Footprint::of(&rest.body))
+    }
+
+    fn served_whole(&self, cached: &Cached) -> (Served, Footprint) {
+        let header = &cached.header;
+        if header.layout == Layout::Kafka {
+            return (
+                Served {
+                    first_offset: header.first_offset,
+                    checksum: header.checksum,
+                    body: cached.body.clone(),
+                },
+                cached.footprint,
+            );
+        }
+        let served = cached.encoded.get_or_init(|| {
+            let Readable { entry, converted } = self.readable(cached);
+            let time_ms = converted.map_or(header.append_time_ms, |from| from.publish_time_ms);
+            let served =
+                kafka::encode(entry, time_ms, |offset| cached.kept_from(offset).start == offset);
+            self.count(cached.tenant, served.size_bytes() as isize);
+            self.converted_lately_bytes.update(|done| done + served.size_bytes());
+            Box::new(served)
+        });
+        (Served::clone(served), Footprint::of(&served.body))
     }
 
     pub fn converted_lately_bytes(&self) -> usize {
@@ -240,11 +292,12 @@ impl Cache {
     }
 
     fn remove(&mut self, key: Key) {
-        let Cached { tenant, entry: Entry { footprint, .. }, kept, converted, .. } =
+        let Cached { tenant, entry: Entry { footprint, .. }, kept, converted, encoded, .. } =
             self.entries.remove(&key).expect("only what is there is removed");
         let mut size_bytes = ENTRY_OVERHEAD_BYTES
             + size_of_val(&*kept)
-            + converted.get().map_or(0, |one| one.size_bytes());
+            + converted.get().map_or(0, |one| one.size_bytes())
+            + encoded.get().map_or(0, |one| one.size_bytes());
         let slices = self
             .buffers
             .get_mut(&(footprint.buffer, tenant))

@@ -1,7 +1,9 @@
 //! A broker's durable state as bytes: all of it for a checkpoint, or one partition's for a move.
 
 use super::delays::Delay;
+use super::groups::Commit;
 use super::holdings::Holdings;
+use super::idempotence::Recent;
 use super::journal::{Decoder, Encoder};
 use super::moves::Stamp;
 use super::produce::Producer;
@@ -77,6 +79,9 @@ impl Broker {
         out.numbers([producers().count() as u64]);
         for (id, last_sequence, last_append_ms) in producers() {
             out.producer(id).numbers([last_sequence, last_append_ms]);
+            if id.is_kafka() {
+                partition.producers[&id].recent.encode(out);
+            }
         }
         out.ranges(partition.delays.count(), partition.delays.entries().map(Delay::offsets));
         for delay in partition.delays.entries() {
@@ -101,6 +106,8 @@ impl Broker {
             out.numbers([steward.is_some().into()]);
             steward.iter().for_each(|steward| steward.letters.encode(out));
         }
+        out.numbers([partition.groups.len() as u64]);
+        partition.groups.iter().for_each(|(name, commit)| commit.encode(out.text(name)));
     }
 
     /// Replaces any state that the partition has. Its delays are counted from `time_ms`.
@@ -120,9 +127,11 @@ impl Broker {
         for _ in 0..input.number()? {
             let id = input.producer()?;
             let (last_sequence, last_append_ms) = (Some(input.number()?), input.number()?);
-            partition
-                .producers
-                .insert(id, Producer { last_sequence, last_append_ms, ..Producer::default() });
+            let recent = if id.is_kafka() { Recent::decode(input)? } else { Recent::default() };
+            partition.producers.insert(
+                id,
+                Producer { last_sequence, last_append_ms, recent, ..Producer::default() },
+            );
         }
         partition.holdings.tracks().try_for_each(|track| self.note_track(track))?;
         for offsets in input.ranges()? {
@@ -146,6 +155,9 @@ impl Broker {
             if input.number()? != 0 {
                 added.steward.get_or_insert_default().letters = Letters::decode(input)?;
             }
+        }
+        for _ in 0..input.number()? {
+            self.put_commit(partition_id, input.text()?, Some(Commit::decode(input)?));
         }
         Some(())
     }

@@ -293,11 +293,11 @@ impl Broker {
             && let Some(entry) = round.input.pop_front_if(|entry| entry.header.first_offset < end)
         {
             round.next = entry.header.offsets().end;
-            let Round { phase, sieve, result, output, .. } = &mut *round;
+            let Round { phase, sieve, result, output, from, .. } = &mut *round;
             match phase {
                 Phase::Noting => sieve.note(&entry),
                 Phase::SiftingNew => {
-                    sieve.sift(&entry, &Remains::all_of(&entry.header), result.track, output)
+                    sieve.sift(&entry, &Remains::all_of(&entry.header, *from), result.track, output)
                 }
                 Phase::SiftingOld => match sieve::unwrap(entry) {
                     Some((entry, had)) => sieve.sift(&entry, &had, result.track, output),

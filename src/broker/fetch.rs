@@ -12,12 +12,12 @@ use crate::model::{Clock, ErrorCode, Now, Offset, PartitionId, Refusal, TrackId,
 
 const MAX_FETCHES_PER_SESSION: usize = 10_000;
 
-const MAX_WAIT_MS: u32 = 60_000;
+pub const MAX_WAIT_MS: u32 = 60_000;
 /// How long past its own wait a fetch waits for a rate, before it is answered with nothing.
 const RATE_WAIT_MS: u64 = 1000;
 const MAX_RUNS: usize = 1024;
 /// How long after a fetch new entries are kept in memory for the next one.
-const KEEP_FOR_MS: u64 = 10_000;
+pub const KEEP_FOR_MS: u64 = 10_000;
 
 pub struct Fetch {
     pub(super) call: Call,
@@ -40,7 +40,7 @@ impl Broker {
         Ok(partition)
     }
 
-    fn check_waiting(&mut self, call: Call) -> Result<(), Refusal> {
+    pub(super) fn check_waiting(&mut self, call: Call) -> Result<(), Refusal> {
         if self.outlet.fetches(call.session).len() < MAX_FETCHES_PER_SESSION {
             return Ok(());
         }

@@ -64,6 +64,11 @@ impl Broker {
                 self.locate(call, partition, clock, time_ms)
             }
             Op::Fetch(fetch) => self.fetch(call, fetch, now),
+            Op::Poll(poll) => self.poll(call, poll, now),
+            Op::Hurry(_) => {
+                self.hurry_polls(call.session);
+                Ok(())
+            }
             Op::Admin(partition, op) => self.admin(call, partition, op, now),
             Op::Post(post) => self.receive_post(call, post, now),
         };
@@ -93,6 +98,7 @@ impl Broker {
         self.drop_deferred(session);
         for id in self.outlet.remove_session(session) {
             self.remove_fetch(id);
+            self.remove_poll(id);
             self.errands.remove(&id);
         }
         self.wake_unblocked();
@@ -142,7 +148,7 @@ impl Broker {
     /// A consumer that fails on a message often closes on its way down, so that is no better than a lost connection.
     fn blame_for_leaving(&mut self, session: SessionId, handle: u32) {
         if let Some(&Handle::Consumer(id, consumer)) = self.handles.get(&(session, handle)) {
-            self.suspect_all(id, consumer);
+            self.suspect_all(id, consumer, true);
         }
     }
 

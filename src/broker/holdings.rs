@@ -13,7 +13,7 @@ const MAX_OFFSET: Offset = 1 << 62;
 #[derive(Debug, Default)]
 pub struct Holdings {
     pub track: TrackId,
-    /// Where the track's first entry starts. What is below it has gone by retention.
+    /// What is below it has gone. It is inside an entry only if a client has asked for that.
     pub start: Offset,
     /// That entry was appended at this time or later.
     pub oldest_ms: u64,
@@ -146,7 +146,8 @@ impl Compacted {
         out.numbers([self.track.0, self.horizon, self.messages, self.last.is_some().into()]);
         if let Some((offset, shape)) = self.last {
             let layout = match shape.layout {
-                Layout::Native => 0,
+                // Only ids depend on it, which are alike for these.
+                Layout::Native | Layout::Kafka => 0,
                 Layout::Pulsar(pulsar) => {
                     1 | u64::from(pulsar.is_batch) << 1 | u64::from(pulsar.is_sealed) << 2
                 }

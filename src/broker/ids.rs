@@ -80,6 +80,11 @@ impl Broker {
     fn prepare_admin(&self, partition: PartitionId, op: &mut AdminOp) -> Result<(), Wait> {
         let named = |name: &str| self.subscriptions.get(&self.subscription_named(partition, name)?);
         match op {
+            AdminOp::ResetCursor { name, to } | AdminOp::AckBelow { name, end: to }
+                if self.has_group(partition, name) =>
+            {
+                self.settle(partition, true, to)
+            }
             AdminOp::CreateSubscription { start, .. } => self.settle_cut(partition, false, start),
             AdminOp::Skip { name, count } => named(name).map_or(Ok(()), |found| {
                 self.shape(partition, self.after_backlog(found, *count), 0).map(drop)
@@ -173,7 +178,7 @@ impl Broker {
                 self.shape(partition, *id, 0)?.map(|shape| shape.unit(*id, splits).end)
             }
             Place::At(EntryRef { id, part }) => self.shape(partition, *id, 0)?.map(|shape| {
-                if shape.first_offset == *id && shape.layout != Layout::Native {
+                if shape.first_offset == *id && shape.layout.is_pulsar() {
                     id.saturating_add(part.first_index()).min(shape.offsets().end)
                 } else if shape.goes_whole(splits) {
                     shape.offsets().end

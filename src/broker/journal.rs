@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::SubscriptionId;
+use super::groups::Commit;
 use super::holdings::Compacted;
 use super::moves::Stamp;
 use super::queue::Doomed;
@@ -28,6 +29,7 @@ const STAMP: u64 = 14;
 const SETTINGS: u64 = 15;
 const DOOM: u64 = 16;
 const POSTED: u64 = 17;
+const GROUP: u64 = 18;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Change {
@@ -101,6 +103,12 @@ pub(super) enum Change {
         id: SubscriptionId,
         below: u64,
     },
+    /// A Kafka group's commit, or the end of that.
+    Group {
+        partition: PartitionId,
+        name: String,
+        commit: Option<Commit>,
+    },
 }
 
 impl From<Change> for Record {
@@ -119,6 +127,10 @@ impl From<Change> for Record {
                 out.numbers([DOOM, id.0]).producer(producer).numbers([first]),
             ),
             Change::Posted { id, below } => _ = out.numbers([POSTED, id.0, below]),
+            Change::Group { partition, name, commit } => {
+                out.numbers([GROUP, partition.0]).text(&name).numbers([commit.is_some().into()]);
+                commit.inspect(|commit| commit.encode(&mut out));
+            }
             Change::Unsubscribe { id } => _ = out.numbers([UNSUBSCRIBE, id.0]),
             Change::Ack { id, ranges } => out.numbers([ACK, id.0]).ranges(ranges.len(), ranges),
             Change::Nack { id, ranges } => out.numbers([NACK, id.0]).ranges(ranges.len(), ranges),
@@ -170,6 +182,11 @@ impl Change {
                 runs: Doomed::decode(&mut input)?,
             },
             (POSTED, id) => Self::Posted { id: SubscriptionId(id), below: input.number()? },
+            (GROUP, id) => Self::Group {
+                partition: PartitionId(id),
+                name: input.text()?,
+                commit: if input.number()? != 0 { Some(Commit::decode(&mut input)?) } else { None },
+            },
             (UNSUBSCRIBE, id) => Self::Unsubscribe { id: SubscriptionId(id) },
             (ACK, id) => Self::Ack { id: SubscriptionId(id), ranges: input.ranges()? },
             (NACK, id) => Self::Nack { id: SubscriptionId(id), ranges: input.ranges()? },

@@ -13,13 +13,16 @@ mod deferred;
 mod delays;
 mod dispatch;
 mod fetch;
+mod groups;
 mod handles;
 mod holdings;
+mod idempotence;
 mod ids;
 mod journal;
 mod moves;
 mod outlet;
 mod partition;
+pub mod poll;
 pub mod post;
 mod produce;
 mod queue;
@@ -48,6 +51,8 @@ use foldhash::HashMap;
 
 pub use admin::{AdminOp, no_subscription, subscription_in_use};
 pub use compaction::CompactionStatus;
+pub use dispatch::Desks;
+pub use groups::Commit;
 pub use moves::{MoveStep, Stamp};
 pub use partition::PartitionSpec;
 pub use queue::QueueCounts;
@@ -135,6 +140,7 @@ struct SubscriptionId(u64);
 enum Task {
     Subscription(SubscriptionId),
     Fetch(u64),
+    Poll(u64),
     Deferred(u64),
     /// A subscription's dead letters.
     Letters(SubscriptionId),
@@ -169,6 +175,9 @@ pub struct Broker {
     subscriptions: HashMap<SubscriptionId, Subscription>,
     handles: BTreeMap<(SessionId, u32), Handle>,
     fetches: HashMap<u64, Fetch>,
+    polls: HashMap<u64, poll::Poll>,
+    /// Commits, over all partitions.
+    group_count: usize,
     /// When to wake which task, by the steady clock.
     timers: BTreeSet<(u64, Task)>,
     deferred: Deferred,
@@ -230,6 +239,8 @@ impl Broker {
             subscriptions: HashMap::default(),
             handles: BTreeMap::new(),
             fetches: HashMap::default(),
+            polls: HashMap::default(),
+            group_count: 0,
             timers: BTreeSet::new(),
             deferred: Deferred::default(),
             delay_timers: BTreeSet::new(),

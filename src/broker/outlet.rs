@@ -204,7 +204,7 @@ impl Outlet {
     pub fn forget_task(&mut self, id: SessionId, task: Task) {
         if let Some(session) = self.sessions.get_mut(&id) {
             session.blocked.remove(&task);
-            if let Task::Fetch(fetch) = task {
+            if let Task::Fetch(fetch) | Task::Poll(fetch) = task {
                 session.fetches.remove(&fetch);
             }
         }

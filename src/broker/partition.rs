@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::access::{self, Gate};
 use super::delays::Delays;
+use super::groups::Commit;
 use super::holdings::Holdings;
 use super::moves::Movement;
 use super::produce::Producer;
@@ -12,9 +13,9 @@ use super::quota::Watch;
 use super::relay::Routing;
 use super::retention::Review;
 use super::terms::Shape;
-use super::{AfterCommit, Broker, LogCommand, SubscriptionId, Task};
+use super::{AfterCommit, Broker, Desks, LogCommand, SubscriptionId, Task};
 use crate::model::fair::Share;
-use crate::model::limits::{Budgets, Chain, Gauge, Limit, Meter, Tally};
+use crate::model::limits::{Budgets, Chain, Limit, Meter, Tally};
 use crate::model::policy::Rules;
 use crate::model::queue::Settings;
 use crate::model::{EntryHeader, Offset, PartitionId, ProducerId, Refusal};
@@ -31,6 +32,8 @@ pub struct PartitionSpec<'a> {
     pub budgets: Chain<'a>,
     /// Subscriptions that its topic had when it was added. They start at its first message.
     pub inherited: &'a [(String, Settings)],
+    /// Present if its topic has partitions.
+    pub desks: Option<&'a Arc<Desks>>,
 }
 
 #[derive(Default)]
@@ -39,6 +42,7 @@ pub(super) struct Partition {
     pub name: Arc<str>,
     pub non_persistent: bool,
     pub index: Option<u32>,
+    pub desks: Option<Arc<Desks>>,
     pub rules: Rules,
     pub tally: Tally,
     /// Its own, and then the totals'.
@@ -63,6 +67,7 @@ pub(super) struct Partition {
     pub subscriptions: BTreeMap<String, SubscriptionId>,
     /// Those of them that refuse sends at a maximum length.
     pub refusers: Vec<SubscriptionId>,
+    pub groups: BTreeMap<String, Commit>,
     /// Its subscriptions have been given work since it was loaded.
     pub is_employed: bool,
     pub routing: Option<Box<Routing>>,
@@ -143,6 +148,9 @@ impl Broker {
         (partition.name, partition.non_persistent) = (spec.name.clone(), !spec.persistent);
         let before = std::mem::replace(&mut partition.rules, spec.rules);
         partition.index = spec.index;
+        if partition.desks.is_none() {
+            partition.desks = spec.desks.cloned();
+        }
         partition.movement.take_if(|movement| *movement == Movement::Adopted);
         let was_employed = std::mem::replace(&mut partition.is_employed, true);
         if before != spec.rules {
@@ -176,7 +184,7 @@ impl Broker {
         partition.dispatch_meters =
             budgets.own_meters(own, &partition.dispatch_meters).into_iter().chain(totals).collect();
         partition.watch = Watch::after(partition.watch.take(), &budgets);
-        partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
+        partition.count_subscriptions();
         partition.tally.rebind(budgets, self.options.core);
         self.quotas.cursor_moved(id, partition, true);
         for task in partition.tasks.clone() {
@@ -228,6 +236,7 @@ impl Broker {
         let mut partition = self.partitions.remove(&id)?;
         partition.subscriptions.values().for_each(|id| _ = self.subscriptions.remove(id));
         self.reviews.forget(id, &mut partition.review);
+        self.group_count -= partition.groups.len();
         Some(partition)
     }
 }

@@ -11,6 +11,7 @@ use super::{Batch, Broker, Call, EventKind, SubscriptionId};
 use crate::log::Record;
 
 use crate::model::fair::Share;
+use crate::model::kafka::Head;
 use crate::model::parcel::Parcel;
 use crate::model::pulsar::Body;
 use crate::model::queue::Destination;
@@ -218,12 +219,18 @@ impl Broker {
         now: Now,
     ) -> Result<(), Refusal> {
         let Parcel { layout, count, body, checksum, footprint, deliver_at_ms, sequences } = parcel;
-        let pulsar = Body::parse(&body).filter(|_| layout != Layout::Native);
+        let pulsar = Body::parse(&body).filter(|_| layout.is_pulsar());
         let (encrypts, has_schema) = pulsar
             .map_or((false, false), |body| (body.is_encrypted, body.schema_version.is_some()));
-        let envelope = pulsar.map(|body| Envelope {
+        let publish_time_ms = match layout {
+            Layout::Kafka => {
+                Some(Head::parse(&body).map_or(0, |(head, _)| head.latest_time_ms.max(0) as u64))
+            }
+            _ => pulsar.map(|body| body.publish_time_ms),
+        };
+        let envelope = publish_time_ms.map(|publish_time_ms| Envelope {
             layout,
-            publish_time_ms: body.publish_time_ms,
+            publish_time_ms,
             highest_sequence: 0,
             last_sequence: None,
         });

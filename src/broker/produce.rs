@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::delays::{Delay, MAX_DELAYED, MAX_DELAYED_BATCH};
+use super::idempotence::Recent;
 use super::journal::Change;
 use super::terms::{NamedProducer, Shape};
 use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, SessionId};
@@ -27,6 +28,8 @@ pub struct Producer {
     pub named: Option<Arc<NamedProducer>>,
     /// Present while it is attached to a router.
     pub relay: Option<u64>,
+    /// Empty unless it is Kafka's.
+    pub recent: Recent,
 }
 
 impl Producer {
@@ -195,6 +198,9 @@ impl Broker {
         let Producer { last_sequence: stored, relay, .. } = partition.producers[&producer];
         if let Some(relay) = relay {
             return self.relay_batch(relay, batch);
+        }
+        if envelope.is_some_and(|envelope| envelope.layout == Layout::Kafka) {
+            return self.send_records(call, (id, producer), batch, highest_sequence, now);
         }
         let first_offset = if last_sequence.is_some() && stored >= Some(sequence) {
             if envelope.is_none() && stored < last_sequence {

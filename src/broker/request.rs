@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::groups::Commit;
+use super::poll::{PollRequest, Polled};
 use super::post::{Post, Posted};
 use super::terms::{Application, EntryAcks, Envelope, Place, Positions, Terms, WholeEntry};
 use super::{AdminOp, PartitionStats, SubscriptionStats};
@@ -113,6 +115,9 @@ pub enum Op {
         time_ms: u64,
     },
     Fetch(FetchRequest),
+    Poll(PollRequest),
+    /// The session's polls on this partition's shard are to wait no longer.
+    Hurry(PartitionId),
     Admin(PartitionId, AdminOp),
     Post(Post),
 }
@@ -127,9 +132,16 @@ impl Op {
             | Self::Locate { partition, .. }
             | Self::Fetch(FetchRequest { partition, .. })
             | Self::Post(Post { partition, .. })
+            | Self::Hurry(partition)
             | Self::Admin(partition, _) => Some(*partition),
             _ => None,
         }
+    }
+
+    /// The same, with all those of a poll.
+    pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
+        let polled = if let Self::Poll(poll) = self { &poll.parts[..] } else { &[] };
+        self.partition().into_iter().chain(polled.iter().map(|part| part.partition))
     }
 
     /// The most that it appends in entries, which need room in the log.
@@ -222,6 +234,10 @@ pub enum EventKind {
         next_offset: Offset,
         end_offset: Offset,
     },
+    Polled(Polled),
+    /// The offsets that can be read.
+    Bounds(Range<Offset>),
+    Committed(Option<Commit>),
     Described(Box<PartitionStats>),
     /// Some entries from an offset on, and where their track now ends.
     Exported {

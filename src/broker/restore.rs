@@ -2,7 +2,7 @@
 
 use super::delays::Delay;
 use super::journal::{Change, Decoder};
-use super::produce::Producer;
+
 use super::{Broker, BrokerOptions, Cursor, Partition};
 use crate::log::{RecordView, Replay};
 use crate::model::{EntryHeader, Offset, PartitionId, RecordNumber, TrackId};
@@ -61,10 +61,12 @@ impl Broker {
         }
         partition.extend(header);
         if let Some(mark) = header.producer {
-            let (last_sequence, last_append_ms) = (Some(mark.last_sequence), header.append_time_ms);
-            partition
-                .producers
-                .insert(mark.id, Producer { last_sequence, last_append_ms, ..Producer::default() });
+            let known = partition.producers.entry(mark.id).or_default();
+            (known.last_sequence, known.last_append_ms) =
+                (Some(mark.last_sequence), header.append_time_ms);
+            if mark.id.is_kafka() {
+                known.recent.push(mark.last_sequence, header.first_offset);
+            }
         }
         self.last_append_ms = self.last_append_ms.max(header.append_time_ms);
         Delay::of(header)
@@ -130,6 +132,7 @@ impl Broker {
             }
             Change::Adopt { state, .. } => self.load_state(&mut Decoder(&state), false)?,
             Change::Stamp(stamp) => self.stamp = Some(stamp),
+            Change::Group { partition, name, commit } => self.put_commit(partition, name, commit),
         }
         Some(())
     }

@@ -11,7 +11,7 @@ use super::tasks::Errand;
 use super::{AfterCommit, Broker, LogCommand, Partition, Subscription};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::policy::Rules;
-use crate::model::{Now, Offset, PartitionId, TrackId};
+use crate::model::{Now, Offset, PartitionId, Refusal, TrackId};
 
 /// The least time between two looks at a partition. The wall clock can be set, so a wait for it is
 /// checked this often too.
@@ -368,6 +368,43 @@ impl Broker {
             self.compact_unasked(id, Purpose::Free, time_ms);
         }
         self.trim(id, horizon, None);
+    }
+
+    pub(super) fn delete_below(
+        &mut self,
+        id: PartitionId,
+        offset: Option<Offset>,
+    ) -> Result<(), Refusal> {
+        let is_compacting = self.compactions.is_running(id);
+        let partition = self.stored_partition(id)?;
+        let (topic, end, start) =
+            (&partition.name, partition.committed, offset.unwrap_or(partition.committed));
+        if partition.movement.is_some() {
+            return Err(super::moves::moving(topic));
+        }
+        if is_compacting
+            || partition.holdings.compacted.is_some()
+            || partition.rules.compaction_threshold_bytes.is_some()
+        {
+            return Err(Refusal::not_allowed(format!(
+                "{topic} is compacted; delete a key by sending it with a null value"
+            )));
+        }
+        if start > end {
+            return Err(Refusal::bad_setting(format!(
+                "{topic} ends at offset {end}, before {start}"
+            )));
+        }
+        let subscriptions: Vec<_> = partition.subscriptions.values().copied().collect();
+        // The cut may be inside a Pulsar batch, which clients could then no longer ack whole.
+        for subscription in subscriptions.into_iter().filter(|_| start < end) {
+            if self.subscriptions[&subscription].cursor.floor() < start {
+                self.begin_splitting(subscription);
+            }
+        }
+        self.ack_for_all(id, start, |_| true);
+        self.trim(id, start, None);
+        Ok(())
     }
 
     /// Gives up the entries below `start`. The one there was appended at `oldest_ms`, if that is known.

@@ -31,6 +31,7 @@ pub struct Rig {
     pub options: BrokerOptions,
     pub persistent: bool,
     pub index: Option<u32>,
+    pub desks: Option<std::sync::Arc<Desks>>,
     pub rules: Rules,
     /// A topic's, a namespace's, a tenant's and the broker's.
     pub budgets: [Option<std::sync::Arc<crate::model::limits::Budget>>; 4],
@@ -122,6 +123,7 @@ impl Rig {
             options,
             persistent,
             index: None,
+            desks: None,
             rules: Rules::default(),
             budgets: Default::default(),
             topics: Topics::default(),
@@ -163,6 +165,7 @@ impl Rig {
                 rules: self.rules,
                 budgets: self.budgets.each_ref().map(Option::as_ref),
                 inherited: &[],
+                desks: self.desks.as_ref(),
             };
             self.broker.handle_partition(&spec);
         }
@@ -261,7 +264,7 @@ impl Rig {
             subscription: Some(name.into()),
             kind,
             start: 0,
-            consumer: String::new(),
+            consumer: format!("client {handle}"),
             reads_compacted: false,
             filter: None,
             terms: None,

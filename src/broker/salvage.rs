@@ -165,7 +165,7 @@ impl<F: Fn(PartitionId) -> bool> Witness for Salvage<F> {
             if header.track.is_compacted() {
                 Remains::take(header, &mut body)
             } else {
-                Some(Remains::all_of(header))
+                Some(Remains::all_of(header, 0))
             }
         });
         let Some(Remains { kept, .. }) = remains else { return seen.bad.insert(header.offsets()) };

@@ -2,7 +2,7 @@
 //! entry without the others.
 //!
 //! An entry on a compacted track starts with the ranges of the offsets that it has kept and a flag, in
-//! the journal's encoding. A native batch is cut into runs. A Pulsar batch keeps its span, and so its ids.
+//! the journal's encoding. A native batch is cut into runs. The others keep their spans, and so their ids.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use super::journal::{Decoder, Encoder};
 use crate::model::batch::MessageView;
 use crate::model::compression::Compression;
 use crate::model::pulsar::{Body, OpenBatch};
-use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, TrackId, crc32c};
+use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, TrackId, crc32c, kafka};
 
 /// What one key costs while it is remembered, with the table half empty.
 pub const KEY_BYTES: usize = 64;
@@ -37,8 +37,13 @@ pub struct Remains {
 }
 
 impl Remains {
-    pub fn all_of(header: &EntryHeader) -> Self {
-        Self { kept: vec![header.offsets()], is_unfinished: true }
+    /// Its messages from `start` on.
+    pub fn all_of(header: &EntryHeader, start: Offset) -> Self {
+        let offsets = header.offsets();
+        Self {
+            kept: Vec::from_iter(std::iter::once(offsets.start.max(start)..offsets.end)),
+            is_unfinished: true,
+        }
     }
 
     /// Takes it off the front of the body of an entry on a compacted track.
@@ -78,6 +83,7 @@ enum Contents<'a> {
     /// Each message's key, whether it deletes that, and its bytes.
     Native(Vec<Message<'a>>),
     Batch(Box<OpenBatch<'a>>),
+    Records(kafka::OpenBatch<'a>),
     Single(Option<Hash>, bool),
     /// A chunk before its message's last, with the message's name.
     Piece(Hash),
@@ -103,6 +109,10 @@ impl<'a> Contents<'a> {
                 ))
             });
             return Self::Native(messages.collect());
+        }
+        if entry.header.layout == Layout::Kafka {
+            return kafka::OpenBatch::new(&entry.body, max_bytes)
+                .map_or(Self::Closed, Self::Records);
         }
         let Some(body) = Body::parse(&entry.body) else { return Self::Closed };
         let key = body.labels.key().map(|key| hash(&key));
@@ -133,6 +143,14 @@ impl<'a> Contents<'a> {
                         labels.key().map(|key| hash(&key)),
                         labels.payload_is_null || payload.is_empty(),
                     );
+                })
+            }
+            // As in Kafka, an empty value is a value.
+            Self::Records(batch) => {
+                (first..).zip(batch.places()).for_each(|(offset, (record, _))| {
+                    record.inspect(|record| {
+                        visit(offset, record.key.map(hash), record.value.is_none())
+                    });
                 })
             }
             Self::Single(key, deletes) => visit(first, *key, *deletes),
@@ -173,6 +191,7 @@ impl Sieve {
             + 64 * entry.header.count as usize
             + match &contents {
                 Contents::Batch(batch) => batch.size_bytes(),
+                Contents::Records(batch) => batch.bytes.len(),
                 // A failure may have decompressed a lot.
                 Contents::Closed => entry.body.len() * 64,
                 _ => 0,
@@ -253,6 +272,14 @@ impl Sieve {
                 };
                 wrap(header, track, Remains { kept: vec![run], is_unfinished }, &body)
             })),
+            Contents::Records(batch)
+                if kept.iter().map(|run| run.end - run.start).sum::<u64>()
+                    < batch.head.count.into() =>
+            {
+                let thinned =
+                    batch.thinned(|index| is_in(&kept, header.first_offset + index as u64));
+                out.push(wrap(header, track, Remains { kept, is_unfinished }, &thinned));
+            }
             Contents::Batch(batch) if kept != had.kept => {
                 let thinned =
                     batch.thinned(|index| is_in(&kept, header.first_offset + index as u64));

@@ -63,10 +63,13 @@ impl PartitionStats {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct SubscriptionStats {
     pub name: String,
+    /// It is stored, and keeps its backlog from going.
     pub is_durable: bool,
+    /// It is Kafka's: stored, and not durable in that sense.
+    pub is_group: bool,
     /// `None` while it has no consumers.
     pub kind: Option<SubscriptionType>,
     pub properties: Properties,
@@ -96,7 +99,7 @@ pub struct QueueStats {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ConsumerStats {
     pub name: String,
     pub peer: Option<Arc<Peer>>,
@@ -145,7 +148,7 @@ impl Broker {
             waiting_producers: partition.gate.waiting.len(),
             routed: partition.routing.as_ref().map(|routing| routing.counts).unwrap_or_default(),
             readers: partition.tasks.iter().filter(is_reader).count(),
-            subscriptions: subscriptions.collect(),
+            subscriptions: subscriptions.chain(partition.group_stats()).collect(),
         })
     }
 
@@ -179,6 +182,7 @@ impl Subscription {
         SubscriptionStats {
             name: self.name.clone().unwrap_or_default(),
             is_durable: self.durable,
+            is_group: false,
             kind: dispatcher.map(|live| live.kind()),
             properties: self.properties.clone(),
             next_offset: dispatcher.map_or(floor, |live| live.next_offset().max(floor)),

@@ -228,6 +228,31 @@ impl Broker {
         }
     }
 
+    /// Counts one more subscription or group, unless that would pass a limit.
+    pub(super) fn admit_subscription(
+        &mut self,
+        id: PartitionId,
+        name: &str,
+    ) -> Result<(), Refusal> {
+        check_label("subscription", name)?;
+        self.partition(id)?.check_readable()?;
+        if self.subscriptions.len() + self.group_count >= MAX_SHARD_SUBSCRIPTIONS {
+            let message = format!(
+                "a shard has its limit of {MAX_SHARD_SUBSCRIPTIONS} subscriptions; delete some"
+            );
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        }
+        let Partition { name: topic, tally, subscriptions, groups, .. } = self.partition(id)?;
+        let count = subscriptions.len() + groups.len();
+        if count >= MAX_SUBSCRIPTIONS {
+            let message =
+                format!("{topic} has its limit of {MAX_SUBSCRIPTIONS} subscriptions; delete some");
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        }
+        tally.budgets().check_count(Limit::PartitionSubscriptions, count, || topic.to_string())?;
+        tally.try_add(Gauge::Subscriptions)
+    }
+
     /// Makes a subscription under a name that the partition does not have.
     pub(super) fn create_subscription(
         &mut self,
@@ -237,27 +262,10 @@ impl Broker {
         durable: bool,
         settings: Settings,
     ) -> Result<SubscriptionId, Refusal> {
-        check_label("subscription", name)?;
-        self.partition(id)?.check_readable()?;
-        if self.subscriptions.len() >= MAX_SHARD_SUBSCRIPTIONS {
-            let message = format!(
-                "a shard has its limit of {MAX_SHARD_SUBSCRIPTIONS} subscriptions; delete some"
-            );
-            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        if self.has_group(id, name) {
+            return Err(self.partitions[&id].name_is_taken(name, "a Kafka group"));
         }
-        let partition = self.partition(id)?;
-        if partition.subscriptions.len() >= MAX_SUBSCRIPTIONS {
-            let message = format!(
-                "{} has its limit of {MAX_SUBSCRIPTIONS} subscriptions; delete some",
-                partition.name
-            );
-            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
-        }
-        let Partition { name: topic, tally, subscriptions, .. } = partition;
-        tally.budgets().check_count(Limit::PartitionSubscriptions, subscriptions.len(), || {
-            topic.to_string()
-        })?;
-        tally.try_add(Gauge::Subscriptions)?;
+        self.admit_subscription(id, name)?;
         if !durable {
             return Ok(self.add_subscription(id, Some(name), start, false, settings));
         }
@@ -308,7 +316,7 @@ impl Broker {
         let floor =
             if partition.non_persistent { partition.committed } else { partition.clamp(start) };
         partition.subscriptions.extend(name.map(|name| (name.to_owned(), id)));
-        partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
+        partition.count_subscriptions();
         let mut subscription = Subscription {
             durable,
             takes_acks: name.is_some() && !partition.non_persistent,
@@ -389,7 +397,7 @@ impl Broker {
             [Task::Subscription(id), Task::Letters(id)]
                 .iter()
                 .for_each(|task| _ = partition.tasks.remove(task));
-            partition.tally.set(Gauge::Subscriptions, partition.subscriptions.len() as u64);
+            partition.count_subscriptions();
         }
         Some(subscription)
     }

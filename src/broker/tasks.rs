@@ -33,6 +33,8 @@ pub struct Read {
     waiting: Vec<Task>,
     /// Those that will go on to what follows it, whether or not they wait.
     following: Vec<SubscriptionId>,
+    /// It is for a request that has yet to come.
+    pub is_ahead: bool,
 }
 
 /// What a query is for, when that is not the cache.
@@ -69,6 +71,7 @@ impl Broker {
                 Task::Subscription(id) => self.run_subscription(id, now),
                 Task::Deferred(id) => self.run_deferred(id, now),
                 Task::Fetch(id) => self.run_fetch(id, now),
+                Task::Poll(id) => self.run_poll(id, now).and(None),
                 Task::Letters(id) => self.run_letters(id, directory, now),
                 Task::Relay(id) => self.run_relay(id, directory, now).and(None),
             };
@@ -104,6 +107,7 @@ impl Broker {
             }
             Task::Relay(id) => self.router_of(id),
             Task::Fetch(id) => self.fetches.get(&id).map(|one| one.request.partition),
+            Task::Poll(id) => self.polls.get(&id).and_then(|one| one.partitions().next()),
             Task::Deferred(_) => None,
         };
         partition.map_or_else(Share::default, |id| self.share_of(id))
@@ -212,7 +216,7 @@ impl Broker {
         read
     }
 
-    fn begin_read(
+    pub(super) fn begin_read(
         &mut self,
         partition: PartitionId,
         track: TrackId,
@@ -222,7 +226,7 @@ impl Broker {
         let share = self.share_of(partition);
         self.reads.entry((track, offset)).or_insert_with(|| {
             self.queries.push_back(share, Query::Entries { track, offset, until, ticket: None });
-            Read { partition, waiting: Vec::new(), following: Vec::new() }
+            Read { partition, waiting: Vec::new(), following: Vec::new(), is_ahead: false }
         })
     }
 
@@ -289,12 +293,12 @@ impl Broker {
     }
 
     fn is_wanted(&self, track: TrackId, offset: Offset) -> bool {
-        let Read { partition, waiting, following } = &self.reads[&(track, offset)];
+        let Read { partition, waiting, following, is_ahead } = &self.reads[&(track, offset)];
         let is_live =
             |task| self.partitions.get(partition).is_some_and(|found| found.tasks.contains(&task));
         let mut tasks =
             waiting.iter().copied().chain(following.iter().copied().map(Task::Subscription));
-        self.cache.get(track, offset).is_none() && tasks.any(is_live)
+        self.cache.get(track, offset).is_none() && (*is_ahead || tasks.any(is_live))
     }
 
     /// They go ahead of the others, so that the entries are used before the cache next shrinks.
@@ -341,7 +345,7 @@ impl Broker {
         offset: Offset,
         entries: Result<Vec<Entry>, LogError>,
     ) {
-        let Read { partition: id, waiting, following } = self.resume_readers(track, offset);
+        let Read { partition: id, waiting, following, .. } = self.resume_readers(track, offset);
         let Some(partition) = self.partitions.get(&id) else { return };
         // What has gone since it was asked for is stepped over when the tasks run.
         let holdings = &partition.holdings;
@@ -399,6 +403,8 @@ impl Broker {
             }
             Task::Deferred(id) => self.fail_deferred(id, reason),
             Task::Letters(_) | Task::Relay(_) => {}
+            // It finds out which of its partitions that is.
+            Task::Poll(_) => self.wake(task),
             Task::Fetch(id) => {
                 if let Some(fetch) = self.remove_fetch(id) {
                     self.outlet.send(
@@ -433,6 +439,7 @@ impl Broker {
                     .min()
             }
             Task::Letters(id) => self.subscriptions.get(id)?.steward.as_ref()?.letters.next(),
+            Task::Poll(_) => Some(0),
             Task::Relay(_) => None,
             Task::Fetch(id) => Some(self.fetches.get(id)?.request.offset),
             Task::Deferred(id) => self.deferred.needed(*id),

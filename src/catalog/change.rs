@@ -65,6 +65,8 @@ pub enum Change {
     DeleteNamespace(NamespaceName),
     /// With `None`, a topic without partitions.
     CreateTopic(TopicName, Option<u32>, Labels),
+    /// With so many partitions, and policies from its first moment.
+    CreateTopicWith(TopicName, u32, Box<Policies>),
     /// Creates a topic as its namespace says, unless the name stands for something already. One without
     /// partitions goes on the shard, if one is given.
     EnsureTopic(TopicName, Option<ShardId>),
@@ -109,6 +111,11 @@ fn must_be_new<T>(found: Result<T, Refusal>, what: std::fmt::Arguments<'_>) -> R
 }
 
 impl Change {
+    /// Whether it would be taken now.
+    pub fn check(self, now: &Snapshot) -> Result<(), Refusal> {
+        self.plan(now).map(drop)
+    }
+
     /// The writes that carry the change out.
     pub(super) fn plan(self, now: &Snapshot) -> Result<Writes, Refusal> {
         Ok(match self {
@@ -205,9 +212,20 @@ impl Change {
                 ]
                 .concat()
             }
-            Self::CreateTopic(name, partitions, properties) => {
-                create_topic(now, &name, partitions, properties, None)?
-            }
+            Self::CreateTopic(name, partitions, properties) => create_topic(
+                now,
+                &name,
+                partitions,
+                Topic { properties, ..Topic::default() },
+                None,
+            )?,
+            Self::CreateTopicWith(name, partitions, policies) => create_topic(
+                now,
+                &name,
+                Some(partitions),
+                Topic { policies: *policies, ..Topic::default() },
+                None,
+            )?,
             Self::EnsureTopic(name, _) if now.resolve(&name).is_ok() => Writes::new(),
             Self::EnsureTopic(name, shard) => {
                 let partitions = now.creation(&name)?;
@@ -215,7 +233,7 @@ impl Change {
                     now,
                     &name,
                     partitions,
-                    Labels::new(),
+                    Topic::default(),
                     shard.filter(|_| partitions.is_none()),
                 )?
             }
@@ -238,14 +256,11 @@ impl Change {
                 [vec![(format!("topics/{name}"), None)], schemas, now.plan_delete_router(&name)]
                     .concat()
             }
-            Self::CreateRouter(name, record) => {
-                must_be_new(now.router(&name), format_args!("router {name}"))?;
-                [
-                    create_topic(now, &name, None, Labels::new(), None)?,
-                    vec![put(format!("routers/{name}"), record)],
-                ]
-                .concat()
-            }
+            Self::CreateRouter(name, record) => [
+                create_topic(now, &name, None, Topic::default(), None)?,
+                vec![put(format!("routers/{name}"), record)],
+            ]
+            .concat(),
             Self::SetUnroutable(name, unroutable) => vec![put(
                 format!("routers/{name}"),
                 RouterRecord { unroutable, kind: now.router(&name)?.record.kind },
@@ -344,18 +359,19 @@ fn create_topic(
     now: &Snapshot,
     name: &TopicName,
     partitions: Option<u32>,
-    properties: Labels,
+    topic: Topic,
     shard: Option<ShardId>,
 ) -> Result<Writes, Refusal> {
     now.namespace(name.namespace())?;
     now.check_served(name.namespace())?;
+    must_be_new(now.router(name), format_args!("router {name}"))?;
     must_be_new(now.resolve(name), format_args!("topic {name}"))?;
     if name.as_partition().is_some() {
         let message = format!("{name} has the form of a partition's name; choose another");
         return Err(Refusal::new(ErrorCode::InvalidName, message));
     }
-    check_properties(name, &properties)?;
-    let topic = Topic { partitioned: partitions.is_some(), properties, ..Topic::default() };
+    check_properties(name, &topic.properties)?;
+    let topic = Topic { partitioned: partitions.is_some(), ..topic };
     add_partitions(now, name, topic, partitions.unwrap_or(1), Vec::new(), shard)
 }
 

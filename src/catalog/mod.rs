@@ -22,7 +22,7 @@ pub use permissions::{Grant, Grants, Right, Use, set_grant};
 pub use pools::{MAX_POOLS, Pool, check_pool_name};
 pub use routers::RouterRecord;
 pub use schemas::SchemaUse;
-pub use snapshot::{Labels, Placement, Resolved, Snapshot};
+pub use snapshot::{Labels, Placement, Resolved, Snapshot, Topic};
 pub use store::{Store, StoreError};
 pub use tenancy::{Cluster, Namespace, Tenant};
 

@@ -51,6 +51,15 @@ impl Snapshot {
         self.routers.contains_key(name)
     }
 
+    /// For what is asked of a topic, and means something else or nothing for a router.
+    pub fn check_not_router(&self, name: &TopicName) -> Result<(), Refusal> {
+        if self.is_router(name) {
+            Err(Refusal::not_allowed(format!("{name} is a router; use `geminga routers`")))
+        } else {
+            Ok(())
+        }
+    }
+
     pub fn router(&self, name: &TopicName) -> Result<&Router, Refusal> {
         self.namespace(name.namespace())?;
         let missing = || {

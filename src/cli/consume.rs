@@ -18,8 +18,8 @@ use crate::client::{
     self, Client, Consumer, ConsumerOptions, Message, Position, Reader, ReaderOptions,
     SubscriptionType,
 };
+use crate::model::converted::UNREADABLE;
 use crate::model::error::quoted;
-use crate::model::pulsar::UNREADABLE;
 use crate::model::units::parse_duration;
 
 /// Messages are printed, and then acked, this much at a time.

@@ -68,13 +68,19 @@ async fn serve(mut settings: Settings) -> Result<(), Failure> {
         .map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))?;
     let site = settings.site;
     warn_of_risks(&site);
-    let running =
-        Running::start(site.config.clone(), catalog.clone(), Arc::new(gatekeeper), for_cores)
-            .map_err(Failure::failed)?;
+    let (to_control, errands) = tokio::sync::mpsc::unbounded_channel();
+    let running = Running::start(
+        site.config.clone(),
+        catalog.clone(),
+        Arc::new(gatekeeper),
+        for_cores,
+        to_control,
+    )
+    .map_err(Failure::failed)?;
     print(banner(&site, catalog.snapshot().shards().count()))?;
 
     tokio::select! {
-        never = control::serve(for_control, catalog, running.cores(), site, loaded) => match never {},
+        never = control::serve(for_control, errands, catalog, running.cores(), site, loaded) => match never {},
         () = stop => {}
     }
     running.stop().map_err(Failure::failed)?;
@@ -87,7 +93,9 @@ fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site) {
         tracing::warn!(
             "there is no authentication: whoever can reach {bind} can read, write and delete every topic"
         );
-    } else if !bind.is_loopback() && ports.native.or(ports.pulsar).or(ports.http).is_some() {
+    } else if !bind.is_loopback()
+        && ports.native.or(ports.pulsar).or(ports.kafka).or(ports.http).is_some()
+    {
         tracing::warn!(
             "tokens and passwords cross the network in the clear on the ports without TLS; set those to off"
         );
@@ -137,13 +145,16 @@ fn listen_on_all(bind: IpAddr, ports: &mut Ports) -> Result<Listeners, Failure> 
     let plain = [
         (Protocol::Native, on(&mut ports.native, "--port")?),
         (Protocol::Pulsar, on(&mut ports.pulsar, "--pulsar-port")?),
+        (Protocol::Kafka, on(&mut ports.kafka, "--kafka-port")?),
     ];
     let for_control = Ports {
         native: None,
         pulsar: None,
+        kafka: None,
         http: on_control(&mut ports.http, "--http-port")?,
         native_tls: on_control(&mut ports.native_tls, "--tls-port")?,
         pulsar_tls: on_control(&mut ports.pulsar_tls, "--pulsar-tls-port")?,
+        kafka_tls: on_control(&mut ports.kafka_tls, "--kafka-tls-port")?,
         https: on_control(&mut ports.https, "--https-port")?,
     };
     Ok((
@@ -204,6 +215,7 @@ fn banner(site: &Site, shards: usize) -> String {
     };
     let native = urls([("geminga", ports.native), ("geminga+tls", ports.native_tls)]);
     let pulsar = urls([("pulsar", ports.pulsar), ("pulsar+ssl", ports.pulsar_tls)]);
+    let kafka = urls([("PLAINTEXT", ports.kafka), ("SSL", ports.kafka_tls)]);
     let admin = urls([("http", ports.http), ("https", ports.https)]);
     let first = native.split(' ').next().filter(|url| *url != super::DEFAULT_URL);
     let url = first.map(|url| format!(" --url {url}")).unwrap_or_default()
@@ -212,6 +224,7 @@ fn banner(site: &Site, shards: usize) -> String {
         "Geminga {} is serving\n  \
            native  {native}\n  \
            pulsar  {pulsar}\n  \
+         kafka   {kafka}\n  \
            admin   {admin}\n  \
            data    {}\n  \
            cores   {} on CPUs {}, within {memory}\n\

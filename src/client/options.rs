@@ -228,7 +228,8 @@ impl ConsumerOptions {
         Self { reading: self.reading.filter(filter), ..self }
     }
 
-    /// A name to show in the subscription's statistics.
+    /// A name to show in the subscription's statistics, by default a random one. A queue policy takes the
+    /// consumers of one name, on a topic's partitions, to share one queue.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }

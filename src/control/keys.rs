@@ -1,8 +1,10 @@
 //! The files of keys, passwords and certificates: reading them, and reading them again when they change.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -129,6 +131,32 @@ impl Security {
         Ok(Some(config.into()))
     }
 
+    /// By address, the names without a dot that the certificate has in place of that address. Java does not say in its
+    /// handshake that it has dialled such a name, and would refuse the certificate when it is sent to the address.
+    pub fn short_names(&self) -> HashMap<IpAddr, String> {
+        let chain = self
+            .tls
+            .as_ref()
+            .and_then(|(path, _)| read_file(path, pem::certificates).ok())
+            .unwrap_or_default();
+        let Some(own) = chain.first().and_then(|first| webpki::EndEntityCert::try_from(first).ok())
+        else {
+            return HashMap::new();
+        };
+        let resolved = own.valid_dns_names().filter(|name| !name.contains('.')).flat_map(|name| {
+            (name, 0)
+                .to_socket_addrs()
+                .into_iter()
+                .flatten()
+                .map(|address| (address.ip(), name.to_owned()))
+        });
+        resolved
+            .filter(|(address, _)| {
+                own.verify_is_valid_for_subject_name(&(*address).into()).is_err()
+            })
+            .collect()
+    }
+
     /// Stands for what the files for authentication hold, and those for TLS.
     pub fn fingerprints(&self) -> [u32; 2] {
         let keys =
@@ -148,6 +176,7 @@ pub(super) async fn keep_current(
     tls: watch::Sender<Option<Arc<ServerConfig>>>,
 ) -> Infallible {
     let mut seen = loaded;
+    find_short_names(admin);
     while admin.site.security.authenticates() || admin.site.security.tls.is_some() {
         tokio::time::sleep(LOOK_EVERY).await;
         let site = admin.site.clone();
@@ -172,9 +201,19 @@ pub(super) async fn keep_current(
         if let Some(config) = config {
             loaded[1] = now[1];
             report("certificates", config.map(|new| _ = tls.send_replace(new)));
+            find_short_names(admin);
         }
     }
     std::future::pending().await
+}
+
+/// On a thread of its own, since a resolver can take any time.
+fn find_short_names(admin: &Admin) {
+    let (site, names) = (admin.site.clone(), admin.short_names.clone());
+    if site.ports.kafka_tls.is_some() && site.kafka_tls_advertise.is_none() {
+        _ = std::thread::Builder::new()
+            .spawn(move || names.send_replace(site.security.short_names()));
+    }
 }
 
 fn report(what: &str, outcome: Result<(), String>) {

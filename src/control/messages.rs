@@ -21,6 +21,7 @@ use crate::broker::{AdminOp, EventKind};
 use crate::catalog::Placement;
 use crate::model::batch::{MessageView, prefix_len};
 use crate::model::compression::Compression;
+use crate::model::converted::Converted;
 use crate::model::pulsar::{self, Body};
 use crate::model::units::format_time;
 use crate::model::{Clock, Layout, Offset, Refusal};
@@ -178,7 +179,7 @@ async fn read(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Byt
         .await
 }
 
-/// A stored Pulsar entry whole, or one native message. With `id`, only one that goes by it.
+/// A stored Pulsar entry whole, or one message of another. With `id`, only one that goes by it.
 async fn show(
     admin: &Admin,
     partition: Placement,
@@ -190,6 +191,9 @@ async fn show(
     let found = admin.on(partition, find).await?;
     let missing = || Refusal::not_found("there is no such message");
     let EventKind::Found(Some((offset, entry))) = found else { return Err(missing().into()) };
+    let converted = (entry.header.layout == Layout::Kafka)
+        .then(|| Converted::new(&entry, admin.site.config.max_converted_bytes()));
+    let entry = converted.as_ref().map_or(&*entry, |made| &made.entry);
     let (offset, bytes) = if entry.header.layout == Layout::Native {
         let (mut alone, start) =
             (Vec::new(), prefix_len(&entry.body, offset - entry.header.first_offset));

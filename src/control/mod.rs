@@ -9,6 +9,7 @@ mod extract;
 mod grants;
 mod guard;
 mod handshake;
+mod kafka;
 mod keys;
 mod lifetime;
 mod limits;
@@ -28,7 +29,7 @@ mod subscriptions;
 mod tenants;
 mod topics;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -40,7 +41,7 @@ use axum::Json;
 use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::sync::{Semaphore, oneshot, watch};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
 pub use keys::{Security, read_file, read_identity, read_pem};
 pub use lifetime::{retention, retention_json};
@@ -51,7 +52,7 @@ use crate::catalog::{Catalog, Change, Placement, Scope, Snapshot};
 use crate::model::limits::Level;
 use crate::model::policy::Policies;
 use crate::model::{Clock, ErrorCode, Offset, Refusal, ShardId};
-use crate::shard::{Config, Cores, Protocol};
+use crate::shard::{Config, Cores, Errand, Protocol};
 use handshake::Handshakes;
 use routes::{Routes, Rules};
 
@@ -67,6 +68,8 @@ pub struct Ports<T = u16> {
     pub native_tls: Option<T>,
     pub pulsar: Option<T>,
     pub pulsar_tls: Option<T>,
+    pub kafka: Option<T>,
+    pub kafka_tls: Option<T>,
     pub http: Option<T>,
     pub https: Option<T>,
 }
@@ -80,6 +83,8 @@ pub struct Site {
     pub ports: Ports,
     pub pulsar_advertise: Option<String>,
     pub pulsar_tls_advertise: Option<String>,
+    pub kafka_advertise: Option<String>,
+    pub kafka_tls_advertise: Option<String>,
     /// In lower case.
     pub http_hosts: Vec<String>,
 }
@@ -106,11 +111,15 @@ struct Admin {
     placement: Arc<tokio::sync::RwLock<()>>,
     rebalance: Arc<rebalance::Job>,
     backups: Arc<backups::Backups>,
+    groups: Arc<kafka::Groups>,
+    /// See [`Security::short_names`].
+    short_names: Arc<watch::Sender<HashMap<IpAddr, String>>>,
 }
 
 /// The listeners without TLS for the binary protocols are the cores' own.
 pub async fn serve(
     listeners: Ports<TcpListener>,
+    errands: mpsc::UnboundedReceiver<Errand>,
     catalog: Catalog,
     cores: Cores,
     site: Site,
@@ -130,6 +139,8 @@ pub async fn serve(
         placement: Arc::default(),
         rebalance: Arc::default(),
         backups: Arc::default(),
+        groups: Arc::default(),
+        short_names: Arc::default(),
     };
     let guarding = admin.clone();
     let router = router
@@ -138,13 +149,16 @@ pub async fn serve(
         }))
         .fallback(async || ApiError::no_such_path())
         .with_state(admin.clone());
-    for (protocol, listener) in
-        [(Protocol::Native, listeners.native_tls), (Protocol::Pulsar, listeners.pulsar_tls)]
-    {
+    for (protocol, listener) in [
+        (Protocol::Native, listeners.native_tls),
+        (Protocol::Pulsar, listeners.pulsar_tls),
+        (Protocol::Kafka, listeners.kafka_tls),
+    ] {
         listener.map(|listener| tokio::spawn(handshakes.clone().serve(protocol, listener)));
     }
     tokio::select! {
         never = listener::serve([listeners.http, listeners.https], router, handshakes) => never,
+        never = kafka::serve(&admin, errands) => never,
         never = keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }
 }
@@ -253,13 +267,15 @@ impl Admin {
     }
 
     async fn describe(&self, partitions: &[Placement]) -> Result<Vec<PartitionStats>, Refusal> {
-        try_join_all(partitions.iter().map(|partition| async {
+        let mut all = try_join_all(partitions.iter().map(|partition| async {
             match self.on(*partition, AdminOp::Describe).await? {
-                EventKind::Described(stats) => Ok(*stats),
+                EventKind::Described(stats) => Ok::<_, Refusal>(*stats),
                 other => unreachable!("a shard answered Describe with {other:?}"),
             }
         }))
-        .await
+        .await?;
+        self.groups.add_members(&self.catalog.snapshot(), partitions, &mut all);
+        Ok(all)
     }
 }
 

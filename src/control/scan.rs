@@ -19,9 +19,9 @@ use crate::broker::post::{Post, Posted};
 use crate::broker::{AdminOp, EventKind, Op};
 use crate::catalog::{Placement, Resolved};
 use crate::model::batch::MessageView;
+use crate::model::converted::Converted;
 use crate::model::filter::Filter;
 use crate::model::parcel::{Opened, Packer, Parcel};
-use crate::model::pulsar::Converted;
 use crate::model::{Clock, Entry, Layout, Offset, ProducerId, Refusal, TopicName, dead_letter};
 use crate::runtime::clock;
 
@@ -156,7 +156,7 @@ async fn peek(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
             let converted = (header.layout != Layout::Native)
                 .then(|| Converted::new(entry, admin.site.config.max_converted_bytes()));
             let is_judged = converted.as_ref().is_none_or(|made| made.is_faithful)
-                || matches!(header.layout, Layout::Pulsar(pulsar) if !pulsar.is_batch);
+                || !header.layout.may_hide_labels();
             let mut rest = &converted.as_ref().map_or(entry, |made| &made.entry).body[..];
             scan.work_bytes += rest.len();
             for (offset, message) in

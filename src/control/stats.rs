@@ -16,6 +16,7 @@ use crate::model::units::format_time;
 use crate::model::{Offset, Refusal, SubscriptionType};
 
 pub(super) async fn of_topic(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    admin.catalog.snapshot().check_not_router(&target.topic()?)?;
     let (partition, _) = admin.one_partition(&target, StatusCode::NOT_FOUND)?;
     let stats = admin.describe(&[partition]).await?;
     let mut value = of_partition(partition, &stats[0], &target);
@@ -159,10 +160,10 @@ fn of_subscription(parts: &[&SubscriptionStats], target: &Target) -> Value {
     let consumers = || parts.iter().flat_map(|part| &part.consumers);
     let sum = |field: fn(&SubscriptionStats) -> u64| parts.iter().copied().map(field).sum::<u64>();
     let mut value = json!({
-        "type": parts.iter().find_map(|part| part.kind).map_or("None", SubscriptionType::pulsar_name),
+        "type": if parts[0].is_group { "Kafka" } else { parts.iter().find_map(|part| part.kind).map_or("None", SubscriptionType::pulsar_name) },
         "consumersAfterMarkDeletePosition": {},
-        "isDurable": parts[0].is_durable,
-        "durable": parts[0].is_durable,
+        "isDurable": parts[0].is_durable || parts[0].is_group,
+        "durable": parts[0].is_durable || parts[0].is_group,
         "subscriptionProperties": of_properties(&parts[0].properties),
         "msgBacklog": sum(|part| part.backlog),
         "msgBacklogNoDelayed": sum(|part| part.backlog - part.delayed),

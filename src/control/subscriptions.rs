@@ -103,12 +103,35 @@ impl Admin {
         .await
     }
 
+    /// They would undo any change with their next commit.
+    async fn check_no_members(&self, topic: &Resolved, name: &str) -> Result<(), Refusal> {
+        if self.groups.has_members(topic.name.namespace(), name) {
+            let mut all = self
+                .describe(&topic.partitions)
+                .await?
+                .into_iter()
+                .flat_map(|stats| stats.subscriptions);
+            if all.any(|one| one.is_group && one.name == name && !one.consumers.is_empty()) {
+                return Err(Refusal::new(
+                    ErrorCode::InUse,
+                    format!(
+                        "the Kafka group {} is reading {}; stop its members first",
+                        quoted(name),
+                        topic.name
+                    ),
+                ));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn on_existing(
         &self,
         topic: &Resolved,
         name: &str,
         op: impl Fn(usize) -> AdminOp,
     ) -> Api<StatusCode> {
+        self.check_no_members(topic, name).await?;
         if self.on_partitions(topic, ErrorCode::NotFound, op).await? {
             DONE
         } else {

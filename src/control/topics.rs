@@ -12,8 +12,8 @@ use super::routes::Routes;
 use super::subscriptions::Id;
 use super::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, lifetime, stats};
 use crate::broker::AdminOp;
-use crate::catalog::{Change, Labels};
-use crate::model::{ErrorCode, Refusal};
+use crate::catalog::{Change, Labels, Placement};
+use crate::model::{ErrorCode, Refusal, TopicName};
 
 pub const NAMESPACE: &str = "/namespaces/{tenant}/{namespace}";
 pub const TOPIC: &str = "/{domain}/{tenant}/{namespace}/{topic}";
@@ -184,37 +184,52 @@ async fn unload(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
 
 async fn grow(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
     let (name, partitions) = (target.topic()?, partition_count(&body)?);
-    let _alone = admin.growth.write().await;
-    let conflict = ApiError::with_status(ErrorCode::NotFound, StatusCode::CONFLICT);
-    let had = admin.catalog.snapshot().resolve(&name).map_err(conflict)?.partitions;
-    if admin.describe(&had).await?.iter().all(|stats| stats.is_terminated) {
-        return Err(Refusal::not_allowed(format!(
-            "topic {name} is terminated, and cannot get partitions"
-        ))
-        .into());
-    }
-    // The new partitions inherit these in the same step, or their first messages could be missed.
-    let subscriptions = admin.inheritance(&name).await?;
-    let grow = Change::GrowTopic {
-        name: name.clone(),
-        partitions,
-        subscriptions: subscriptions.clone().into_iter().collect(),
-    };
-    let unprocessable =
-        ApiError::with_status(ErrorCode::NotAllowed, StatusCode::UNPROCESSABLE_ENTITY);
-    let mut added = admin.change(grow).await.map_err(unprocessable)?.resolve(&name)?;
-    added.partitions = added.partitions.into_iter().skip(had.len()).collect();
-    // A consumer may have made another meanwhile.
-    for (late, settings) in admin.inheritance(&name).await? {
-        if name.is_persistent() && !subscriptions.contains_key(&late) {
-            admin.create_subscription(&added, &late, &Id::Offset(0), &settings).await?;
-        }
-    }
-
+    admin
+        .check_growable(&name)
+        .await
+        .map_err(ApiError::with_status(ErrorCode::NotFound, StatusCode::CONFLICT))?;
+    admin
+        .grow(&name, partitions)
+        .await
+        .map_err(ApiError::with_status(ErrorCode::NotAllowed, StatusCode::UNPROCESSABLE_ENTITY))?;
     DONE
 }
 
+impl Admin {
+    async fn check_growable(&self, name: &TopicName) -> Result<Vec<Placement>, Refusal> {
+        let had = self.catalog.snapshot().resolve(name)?.partitions;
+        if self.describe(&had).await?.iter().all(|stats| stats.is_terminated) {
+            return Err(Refusal::not_allowed(format!(
+                "topic {name} is terminated, and cannot get partitions"
+            )));
+        }
+        Ok(had)
+    }
+
+    pub(super) async fn grow(&self, name: &TopicName, partitions: u32) -> Result<(), Refusal> {
+        let _alone = self.growth.write().await;
+        let had = self.check_growable(name).await?;
+        // The new partitions inherit these in the same step, or their first messages could be missed.
+        let subscriptions = self.inheritance(name).await?;
+        let grow = Change::GrowTopic {
+            name: name.clone(),
+            partitions,
+            subscriptions: subscriptions.clone().into_iter().collect(),
+        };
+        let mut added = self.change(grow).await?.resolve(name)?;
+        added.partitions = added.partitions.into_iter().skip(had.len()).collect();
+        // A consumer may have made another meanwhile.
+        for (late, settings) in self.inheritance(name).await? {
+            if name.is_persistent() && !subscriptions.contains_key(&late) {
+                self.create_subscription(&added, &late, &Id::Offset(0), &settings).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
 async fn delete(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    admin.catalog.snapshot().check_not_router(&target.topic()?)?;
     delete_topic(&admin, &target, false).await
 }
 

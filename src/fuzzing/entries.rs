@@ -9,8 +9,9 @@ use prost::Message;
 
 use crate::model::batch::{self, MessageView};
 use crate::model::compression::Compression;
+use crate::model::converted::{Converted, UNREADABLE};
 use crate::model::pulsar::tests::{compress, compressed, framed, messages, metadata};
-use crate::model::pulsar::{Body, Converted, UNREADABLE, put_message};
+use crate::model::pulsar::{Body, put_message};
 use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, PartitionId};
 use crate::protocol::pulsar::wire::{EntryMetadata, MessageMetadata, Pair};
 

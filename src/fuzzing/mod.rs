@@ -4,6 +4,7 @@
 mod entries;
 mod filters;
 mod frames;
+mod kafka;
 mod schemas;
 mod segments;
 
@@ -18,6 +19,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "entries", run: entries::entries, seeds: entries::seeds },
     Target { name: "filters", run: filters::filters, seeds: filters::seeds },
     Target { name: "frames", run: frames::frames, seeds: frames::seeds },
+    Target { name: "kafka", run: kafka::kafka, seeds: kafka::seeds },
     Target { name: "schemas", run: schemas::schemas, seeds: schemas::seeds },
     Target { name: "segments", run: segments::segments, seeds: segments::seeds },
 ];

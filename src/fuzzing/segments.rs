@@ -159,6 +159,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
         index: None,
         rules,
         inherited: &[],
+        desks: None,
     });
     let mut ops = vec![
         (0, Op::Admin(PARTITION, AdminOp::Describe)),

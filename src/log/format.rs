@@ -25,6 +25,7 @@ const KIND_STATE: u8 = 2;
 const ENTRY_FIXED_BYTES: usize = 36;
 const BODY_NATIVE: u8 = 1;
 const BODY_PULSAR: u8 = 2;
+const BODY_KAFKA: u8 = 3;
 const IS_BATCH: u8 = 1;
 const IS_SEALED: u8 = 2;
 const IS_CHUNK: u8 = 4;
@@ -103,6 +104,7 @@ fn number_extensions(header: &EntryHeader) -> impl Iterator<Item = (u8, u64)> {
 fn layout_bytes(layout: Layout) -> [u8; 4] {
     match layout {
         Layout::Native => [BODY_NATIVE, 0, 0, 0],
+        Layout::Kafka => [BODY_KAFKA, 0, 0, 0],
         Layout::Pulsar(PulsarLayout { compression, is_batch, is_sealed, is_chunk }) => {
             let flag = |set: bool, flag: u8| if set { flag } else { 0 };
             let flags =
@@ -120,6 +122,7 @@ fn layout_of(bytes: &[u8]) -> Option<Layout> {
             is_sealed: flags & IS_SEALED != 0,
             is_chunk: flags & IS_CHUNK != 0,
         }),
+        [BODY_KAFKA, ..] => Layout::Kafka,
         _ => Layout::Native,
     };
     (layout_bytes(layout) == bytes).then_some(layout)

@@ -47,15 +47,15 @@ pub struct Death<'a> {
 impl Death<'_> {
     /// The properties for the letter, or `None` if the message is going round in a loop.
     ///
-    /// Its path lists the subscriptions that it has left since a consumer last had a part in that.
+    /// Its path lists the partitions that it has left since a consumer last had a part in that. By subscription,
+    /// a loop through topics that have several would multiply it by every order of them.
     pub fn labels(
         &self,
         message: &MessageView<'_>,
         offset: Offset,
     ) -> Option<Vec<(&'static str, String)>> {
         let count: u32 = message.property(COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
-        let here =
-            format!("{:08x}", key_hash(format!("{} {}", self.topic, self.subscription).as_bytes()));
+        let here = format!("{:08x}", key_hash(self.topic.as_bytes()));
         let before = message
             .property(PATH)
             .filter(|path| path.len() <= PATH_STEP_BYTES * MAX_COUNT as usize);

@@ -14,6 +14,7 @@ pub struct ProducerId(pub u128);
 impl ProducerId {
     /// The top bits of those that are never forgotten for their age.
     const LASTING: u128 = 0x4445_4144 << 96;
+    const KAFKA: u128 = 0x4b41_464b << 96;
 
     /// For dead letters, which may be sent again after an outage of any length.
     pub fn lasting(name: &str) -> Self {
@@ -22,6 +23,15 @@ impl ProducerId {
 
     pub fn is_lasting(self) -> bool {
         self.0 >> 96 << 96 == Self::LASTING
+    }
+
+    /// For an idempotent Kafka producer.
+    pub fn of_kafka(number: u64) -> Self {
+        Self(Self::KAFKA | u128::from(number))
+    }
+
+    pub fn is_kafka(self) -> bool {
+        self.0 >> 64 << 64 == Self::KAFKA
     }
 
     /// For a producer that goes by a name instead.
@@ -39,6 +49,19 @@ pub enum Layout {
     Native,
     /// As in [`super::pulsar`].
     Pulsar(PulsarLayout),
+    /// As in [`super::kafka`].
+    Kafka,
+}
+
+impl Layout {
+    pub fn is_pulsar(self) -> bool {
+        matches!(self, Self::Pulsar(_))
+    }
+
+    /// Whether its messages' keys and properties are inside something that may not open.
+    pub fn may_hide_labels(self) -> bool {
+        matches!(self, Self::Kafka | Self::Pulsar(PulsarLayout { is_batch: true, .. }))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

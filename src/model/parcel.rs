@@ -1,6 +1,7 @@
 //! Taking an entry apart, and packing some of its messages for another topic. A copy keeps its layout, so
 //! that nothing is lost which only its own protocol has.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use super::batch::{MessageView, put_property};
 use super::pulsar::repack::{self, Relabel};
 use super::pulsar::{Body, OpenBatch, take_message};
-use super::{Footprint, Layout, PulsarLayout, crc32c};
+use super::{Footprint, Layout, PulsarLayout, crc32c, kafka};
 
 /// Half of what Pulsar's clients allow a frame beyond the largest message.
 const LABEL_SLACK_BYTES: usize = 5 << 10;
@@ -131,6 +132,18 @@ impl Opened {
                         batch.into_decompressed().map_or_else(|| body.slice(plain..), Bytes::from);
                 }
             }
+            Layout::Kafka => {
+                if let Some(batch) = kafka::OpenBatch::new(body, max_bytes) {
+                    ends.extend(batch.places().scan(0, |end, (_, bytes)| {
+                        *end += bytes.len() as u32;
+                        Some(*end)
+                    }));
+                    messages = match batch.bytes {
+                        Cow::Borrowed(plain) => body.slice_ref(plain),
+                        Cow::Owned(opened) => opened.into(),
+                    };
+                }
+            }
             Layout::Pulsar(_) => {}
         }
         Self { layout, count, body: body.clone(), footprint, messages, ends, max_message_bytes }
@@ -142,7 +155,7 @@ impl Opened {
 
     /// Whether it is a batch whose messages have labels that cannot be read.
     pub fn is_closed(&self) -> bool {
-        self.ends.is_empty() && matches!(self.layout, Layout::Pulsar(pulsar) if pulsar.is_batch)
+        self.ends.is_empty() && self.layout.may_hide_labels()
     }
 
     /// How many messages each unit is.
@@ -161,7 +174,7 @@ impl Opened {
 
     /// Its metadata, if it is Pulsar's.
     pub fn pulsar(&self) -> Option<Body<'_>> {
-        Body::parse(&self.body).filter(|_| self.layout != Layout::Native)
+        Body::parse(&self.body).filter(|_| self.layout.is_pulsar())
     }
 
     pub fn schema(&self) -> Option<&[u8]> {
@@ -185,6 +198,16 @@ impl Opened {
         let labels = match self.layout {
             _ if self.ends.is_empty() => self.pulsar().map(|body| body.labels),
             Layout::Native => return look(&MessageView::take(&mut bytes()).unwrap_or_default()),
+            Layout::Kafka => {
+                let (record, mut properties) =
+                    (kafka::Record::take(&mut bytes()).unwrap_or_default(), Vec::new());
+                kafka::put_properties(&mut properties, &record);
+                return look(&MessageView {
+                    key: record.key,
+                    properties: &properties,
+                    ..Default::default()
+                });
+            }
             Layout::Pulsar(_) => take_message(&mut bytes()).map(|(labels, _)| labels),
         };
         let (labels, mut properties) = (labels.unwrap_or_default(), Vec::new());
@@ -207,7 +230,7 @@ impl Opened {
             ([run], Layout::Native) => {
                 shared(count as u32, self.messages.slice(self.bytes_of(run)))
             }
-            _ if count == self.len() && self.schema() == schema => {
+            _ if count == self.len() && (self.schema() == schema || !self.layout.is_pulsar()) => {
                 shared(self.count, self.body.clone())
             }
             _ if count == self.len() => {
@@ -225,14 +248,23 @@ impl Opened {
         if self.layout == Layout::Native {
             return Parcel::new(self.layout, count, messages);
         }
+        if self.layout == Layout::Kafka {
+            return Parcel::new(self.layout, count, kafka::repack(&self.body, &messages).into());
+        }
         let layout = Layout::Pulsar(PulsarLayout { is_batch: true, ..Default::default() });
         Parcel::new(layout, count, repack::batch(&self.body, &messages, count, schema).into())
     }
 
     fn put_relabelled(&self, out: &mut Vec<u8>, unit: usize, relabel: Relabel<'_>) {
         let mut bytes = &self.messages[self.bytes_of(&(unit..unit + 1))];
-        if self.layout != Layout::Native {
-            return repack::put_batched(out, bytes, relabel);
+        match self.layout {
+            Layout::Native => {}
+            Layout::Pulsar(_) => return repack::put_batched(out, bytes, relabel),
+            Layout::Kafka => {
+                return kafka::Record::take(&mut bytes)
+                    .unwrap_or_default()
+                    .put_relabelled(out, relabel);
+            }
         }
         let (message, mut properties) =
             (MessageView::take(&mut bytes).unwrap_or_default(), Vec::new());
@@ -284,7 +316,11 @@ impl<'a> Packer<'a> {
         let fits = head_bytes + size_bytes <= from.max_message_bytes + LABEL_SLACK_BYTES;
         let relabel = (prefix, if fits { added } else { &[] });
         if from.ends.is_empty() {
-            let body = repack::whole(&from.body, Some(relabel), self.schema.as_deref());
+            let body = if from.layout.is_pulsar() {
+                repack::whole(&from.body, Some(relabel), self.schema.as_deref())
+            } else {
+                from.body.to_vec()
+            };
             self.parcels.push(Parcel {
                 sequences: vec![sequences],
                 ..Parcel::new(from.layout, from.count, body.into())

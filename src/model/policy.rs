@@ -65,6 +65,11 @@ pub struct TopicCreation {
 }
 
 impl Policies {
+    /// Of a topic's own policies, this is what Kafka calls `cleanup.policy=compact`.
+    pub fn compacts(&self) -> bool {
+        self.compaction_threshold_bytes > Some(0)
+    }
+
     /// These, with the gaps filled from `wider`.
     pub fn over(self, wider: Self) -> Self {
         Self {

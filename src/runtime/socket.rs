@@ -101,6 +101,19 @@ impl Socket {
         self.tcp.stream.peer_addr().ok()
     }
 
+    pub fn is_secure(&self) -> bool {
+        self.tls.is_some()
+    }
+
+    /// The host and the port that the client has dialled. The host is a name only if it has given one for TLS.
+    pub fn reached(&self) -> Option<(String, u16)> {
+        let (own, name) = (
+            self.tcp.stream.local_addr().ok()?,
+            self.tls.as_ref().and_then(|tls| tls.server_name()),
+        );
+        Some((name.map_or_else(|| own.ip().to_canonical().to_string(), str::to_owned), own.port()))
+    }
+
     /// Appends to `buffer`, within its capacity, which must have room. Zero means the end.
     pub fn poll_read(
         &mut self,

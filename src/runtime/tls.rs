@@ -74,6 +74,10 @@ impl Tls {
         Poll::Ready(self.session.writer().write_vectored(slices))
     }
 
+    pub(super) fn server_name(&self) -> Option<&str> {
+        self.session.server_name()
+    }
+
     pub(super) fn has_unsent(&self) -> bool {
         self.session.wants_write()
     }

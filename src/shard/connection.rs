@@ -8,6 +8,7 @@ use foldhash::HashMap;
 
 use super::budget::Budget;
 use super::inlet::{Inlet, Read, Received};
+use super::kafka::Pause;
 use super::login::Login;
 use super::message::{Arrival, Input};
 use super::outbox::Outbox;
@@ -21,8 +22,6 @@ use crate::protocol::native::Encoder;
 use crate::protocol::pulsar::{self, Action};
 use crate::runtime::{Detached, Socket, Token};
 
-/// A connection that sends nothing for this long is closed, which frees its subscriptions.
-pub const IDLE_TIMEOUT_MS: u64 = 60_000;
 /// Work in one turn of one connection. A frame counts as at least `MIN_FRAME_COST` bytes.
 pub const TURN_BYTES: usize = 1 << 20;
 const MIN_FRAME_COST: usize = 1 << 10;
@@ -58,6 +57,8 @@ pub enum Step {
     Move(ShardId),
     /// Its credentials are being checked.
     Wait,
+    /// It must be given again.
+    Again,
 }
 
 /// What all of a core's connections share.
@@ -83,6 +84,7 @@ pub struct Connection {
     pub outbox: Outbox,
     pub handles: HashMap<u32, Route>,
     pub parked: Option<Parked>,
+    pub pause: Pause,
     /// A send has waited for a rate since the client was last told so.
     pub is_throttled: bool,
     /// When a shard last said that others wait for the memory of its deliveries.
@@ -107,6 +109,8 @@ pub struct Queued {
     pub to_run: bool,
     pub to_flush: bool,
     pub for_memory: bool,
+    /// It takes no frame until an earlier one is answered.
+    pub for_answer: bool,
     /// It has just left that queue.
     pub was_admitted: bool,
     pub until_ms: Option<u64>,
@@ -135,6 +139,7 @@ impl Connection {
             place,
             inlet: Inlet::new(unread, budget, slot),
             parked: None,
+            pause: Pause::default(),
             is_throttled: false,
             hoarding_at_ms: None,
             received: None,
@@ -170,6 +175,10 @@ impl Connection {
         while *spent < most {
             if self.is_closing() {
                 return self.drain();
+            }
+            if let Some(next) = self.kafka_wait(wiring, now) {
+                wiring.budget.end_overdraft(self.slot);
+                return next;
             }
             if self.outbox.is_backed_up() || self.login.is_checking || self.parked.is_some() {
                 wiring.budget.end_overdraft(self.slot);
@@ -244,13 +253,14 @@ impl Connection {
         let step = match self.peer {
             Peer::Native { .. } => self.take_native(&frame, &received, wiring, now)?,
             Peer::Pulsar(_) => self.take_pulsar(&frame, &received, spent, wiring, now)?,
+            Peer::Kafka(_) => self.take_kafka(&frame, &received, spent, wiring, now)?,
         };
         if !matches!(step, Step::Taken) {
             self.received = Some(received);
-            return Ok(if let Step::Move(shard) = step {
-                Next::Move(wiring.router.shared.core_of(shard))
-            } else {
-                Next::Wait
+            return Ok(match step {
+                Step::Move(shard) => Next::Move(wiring.router.shared.core_of(shard)),
+                Step::Again => Next::Again,
+                _ => Next::Wait,
             });
         }
         if self.phase == Phase::Greeting && self.peer.is_greeted() {
@@ -269,6 +279,21 @@ impl Connection {
             self.inlet.unfinished(),
         ]
         .concat()
+    }
+
+    /// Whether it has frames that must wait for an answer or a rate, which can take minutes.
+    pub fn has_waiting_frames(&self) -> bool {
+        self.received.is_some()
+            && (self.queued.for_answer || self.pause.is_on())
+            && self.peer.is_between_frames()
+    }
+
+    /// Holds them as unfinished bytes, which the memory budget can tell from those that wait for the disk.
+    pub fn put_back_frames(&mut self, budget: &mut Budget) {
+        let unread = self.unread();
+        self.received = None;
+        self.inlet.clear(budget, self.slot);
+        self.inlet = Inlet::new(unread, budget, self.slot);
     }
 
     /// For another core. It must have been released.
@@ -295,7 +320,7 @@ impl Connection {
             {
                 self.ping(now)
             }
-            Peer::Pulsar(_) => {}
+            Peer::Pulsar(_) | Peer::Kafka(_) => {}
         }
     }
 
@@ -316,6 +341,7 @@ impl Connection {
             (EventKind::Hoarding, _) => self.hoarding_at_ms = Some(now.steady_ms),
             (_, Peer::Native { .. }) => self.push_native(shard, &event, &mut wiring.encoder),
             (_, Peer::Pulsar(_)) => self.push_pulsar(shard, event, wiring, now),
+            (_, Peer::Kafka(_)) => self.push_kafka(event, wiring, now),
         }
     }
 
@@ -384,7 +410,7 @@ impl Connection {
 
     /// Gives back its memory, its producers and its consumers.
     pub fn release(&mut self, wiring: &mut Wiring, now: Now) {
-        (self.received, self.parked, self.login.seats) = Default::default();
+        (self.received, self.parked, self.pause, self.login.seats) = Default::default();
         self.inlet.clear(&mut wiring.budget, self.slot);
         for shard in std::mem::take(&mut self.shards) {
             wiring.router.send(shard, self.session, Input::Disconnect, now);

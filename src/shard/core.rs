@@ -207,6 +207,13 @@ impl Core {
                         self.follow(slot, Next::Again, now);
                     }
                 }
+                Message::Answered { session, answer } => {
+                    if let Some(slot) = self.slot_of(session) {
+                        self.connections[slot].take_answer(answer, &mut self.wiring, now);
+                        self.queue_flush(slot);
+                        self.follow(slot, Next::Again, now);
+                    }
+                }
                 Message::Recheck(tenant, reply) => {
                     self.recheck(tenant.as_deref(), now);
                     reply(());
@@ -298,6 +305,9 @@ impl Core {
         if let Some(slot) = self.slot_of(session) {
             self.connections[slot].push_event(shard, event, &mut self.wiring, now);
             self.queue_flush(slot);
+            if self.connections[slot].is_answered() {
+                self.follow(slot, Next::Again, now);
+            }
         }
     }
 
@@ -339,6 +349,7 @@ impl Core {
             &mut self.wiring.budget,
             now,
         ));
+        self.connections[slot].greet_kafka(&self.wiring);
         self.follow(slot, Next::Again, now);
         slot
     }
@@ -478,6 +489,7 @@ impl Core {
             match verdict {
                 Verdict::Keep => {}
                 Verdict::Ping => connection.ping(now),
+                Verdict::PutBack => connection.put_back_frames(&mut self.wiring.budget),
                 Verdict::Challenge => connection.challenge(now),
                 Verdict::Throttled => connection.say_throttled(&mut self.wiring, now),
                 Verdict::Alive => connection.report_alive(&mut self.wiring, now),

@@ -34,6 +34,11 @@ impl Login {
         Box::new(Self { certificate, ..Self::default() })
     }
 
+    /// The next credentials may be of any role.
+    pub fn forget(&mut self) {
+        self.is_logged_in = false;
+    }
+
     pub fn note_use(&mut self, partition: PartitionId, wanted: Use, catalog: &Snapshot) {
         if self.uses.insert((partition, wanted)) && self.uses.len() == self.uses.capacity() {
             self.uses.retain(|(id, _)| catalog.partition(*id).is_some());

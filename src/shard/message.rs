@@ -42,6 +42,11 @@ pub enum Message {
         session: SessionId,
         verdict: Verdict,
     },
+    /// The end of a Kafka connection's errand.
+    Answered {
+        session: SessionId,
+        answer: Result<bytes::Bytes, Refusal>,
+    },
     /// For the connections that count in a tenant's account, or for all.
     Recheck(Option<Arc<Account>>, Box<dyn FnOnce(()) + Send>),
     /// A shard of a new pool.

@@ -10,6 +10,7 @@ pub mod data_dir;
 mod gatekeeper;
 mod inlet;
 mod intake;
+mod kafka;
 mod local;
 mod login;
 mod message;
@@ -37,9 +38,12 @@ use std::thread::JoinHandle;
 pub use config::{Config, CoreConfig};
 pub use courier::Stillness;
 pub use gatekeeper::{Gatekeeper, Origin};
+pub use kafka::Errand;
 pub use message::CoreStats;
 pub use peer::Protocol;
 pub use ports::Place;
+
+use tokio::sync::mpsc::UnboundedSender;
 
 use crate::broker::{EventKind, Op};
 use crate::catalog::{Catalog, Change, Pool, Snapshot};
@@ -60,6 +64,7 @@ struct Shared {
     catalog: Catalog,
     gatekeeper: Arc<Gatekeeper>,
     inboxes: Vec<Inbox<Message>>,
+    errands: UnboundedSender<Errand>,
     connections: AtomicUsize,
     stillnesses: AtomicUsize,
     /// When the log may next say that connections are refused.
@@ -172,6 +177,19 @@ impl Cores {
         });
     }
 
+    /// The Kafka groups that have commits on those of its partitions whose names start so: all of them, or only one.
+    pub fn groups(
+        &self,
+        shard: ShardId,
+        prefix: String,
+        only: Option<String>,
+        reply: impl FnOnce(Vec<(String, PartitionId)>) + Send + 'static,
+    ) {
+        self.on_shard(shard, move |local, _, _| {
+            reply(local.broker.groups(&prefix, only.as_deref()))
+        });
+    }
+
     /// The size of the shard's entries that have not been given up.
     pub fn live_bytes(&self, shard: ShardId, reply: impl FnOnce(u64) + Send + 'static) {
         self.on_shard(shard, |local, _, _| reply(local.log.live_bytes()));
@@ -215,6 +233,7 @@ impl Running {
         catalog: Catalog,
         gatekeeper: Arc<Gatekeeper>,
         listeners: Vec<(Protocol, TcpListener)>,
+        errands: UnboundedSender<Errand>,
     ) -> Result<Self, String> {
         let (known, root) = (catalog.snapshot(), config.data_dir.clone());
         let at_least =
@@ -242,6 +261,7 @@ impl Running {
             config,
             catalog: catalog.clone(),
             gatekeeper,
+            errands,
             connections: 0.into(),
             stillnesses: 0.into(),
             warn_at_ms: 0.into(),

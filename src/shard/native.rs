@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::budget::Credit;
-use super::connection::{Connection, IDLE_TIMEOUT_MS, Step, Wiring};
+use super::connection::{Connection, Step, Wiring};
 use super::inlet::Received;
 use super::peer::Peer;
 use crate::broker::{Event, Request};
@@ -43,7 +43,7 @@ impl Connection {
                 wiring.encoder.welcome(
                     self.outbox.headers(),
                     max_message_bytes as u32,
-                    IDLE_TIMEOUT_MS as u32,
+                    self.peer.idle_timeout_ms() as u32,
                 );
                 self.peer = Peer::Native { is_greeted: true, last_handle: 0 };
             }

@@ -14,9 +14,16 @@ use crate::runtime::Socket;
 const MAX_HEADER_BYTES: usize = 256 << 10;
 const HEADER_BLOCK_BYTES: usize = 4 << 10;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Header,
+    Answer,
+    Delivery,
+}
+
 struct Piece {
     bytes: Bytes,
-    is_header: bool,
+    kind: Kind,
     /// What to give back to which shard, once this is written.
     refund: Option<(ShardId, usize)>,
 }
@@ -27,6 +34,7 @@ pub struct Outbox {
     /// Headers that come after every piece.
     tail: BytesMut,
     header_bytes: usize,
+    answer_bytes: usize,
     /// Since when the socket has taken nothing.
     pub blocked_since_ms: Option<u64>,
 }
@@ -37,7 +45,7 @@ impl Outbox {
     }
 
     pub fn is_backed_up(&self) -> bool {
-        self.header_bytes + self.tail.len() > MAX_HEADER_BYTES
+        self.answer_bytes + self.header_bytes + self.tail.len() > MAX_HEADER_BYTES
     }
 
     /// Whether frames that it never asked for, such as other clients' seeks, have piled up past all reason.
@@ -46,7 +54,7 @@ impl Outbox {
     }
 
     pub fn holds_deliveries(&self) -> bool {
-        self.pieces.iter().any(|piece| !piece.is_header)
+        self.pieces.iter().any(|piece| piece.kind == Kind::Delivery)
     }
 
     /// Where to write the next frame's header.
@@ -59,7 +67,14 @@ impl Outbox {
 
     pub fn push_body(&mut self, bytes: Bytes, refund: Option<(ShardId, usize)>) {
         self.close_tail();
-        self.pieces.push_back(Piece { bytes, is_header: false, refund });
+        self.pieces.push_back(Piece { bytes, kind: Kind::Delivery, refund });
+    }
+
+    /// A whole frame that no shard has charged for.
+    pub fn push_answer(&mut self, bytes: Bytes) {
+        self.close_tail();
+        self.answer_bytes += bytes.len();
+        self.pieces.push_back(Piece { bytes, kind: Kind::Answer, refund: None });
     }
 
     fn close_tail(&mut self) {
@@ -67,7 +82,7 @@ impl Outbox {
             self.header_bytes += self.tail.len();
             self.pieces.push_back(Piece {
                 bytes: self.tail.split().freeze(),
-                is_header: true,
+                kind: Kind::Header,
                 refund: None,
             });
         }
@@ -111,7 +126,11 @@ impl Outbox {
             let taken = written.min(piece.bytes.len());
             piece.bytes.advance(taken);
             written -= taken;
-            self.header_bytes -= if piece.is_header { taken } else { 0 };
+            match piece.kind {
+                Kind::Header => self.header_bytes -= taken,
+                Kind::Answer => self.answer_bytes -= taken,
+                Kind::Delivery => {}
+            }
             if let Some(Piece { refund: Some((shard, cost)), .. }) =
                 self.pieces.pop_front_if(|piece| piece.bytes.is_empty())
             {

@@ -3,24 +3,27 @@
 use bytes::BytesMut;
 
 use crate::model::Refusal;
-use crate::protocol::{native, pulsar};
+use crate::protocol::{kafka, native, pulsar};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
     Native,
     Pulsar,
+    Kafka,
 }
 
 /// A protocol's own state for one connection. It moves between cores with the socket.
 pub enum Peer {
     Native { is_greeted: bool, last_handle: u32 },
     Pulsar(Box<pulsar::Session>),
+    Kafka(Box<kafka::Session>),
 }
 
 #[derive(Clone, Copy)]
 pub enum Framing {
     Native(native::FrameLimits),
     Pulsar(pulsar::FrameLimit),
+    Kafka(kafka::FrameLimit),
 }
 
 impl Framing {
@@ -30,6 +33,7 @@ impl Framing {
         match self {
             Self::Native(limits) => limits.frame_len(bytes),
             Self::Pulsar(limit) => limit.frame_len(bytes),
+            Self::Kafka(limit) => limit.frame_len(bytes),
         }
     }
 }
@@ -37,6 +41,7 @@ impl Framing {
 impl Peer {
     pub fn new(protocol: Protocol, address: impl FnOnce() -> Option<std::net::SocketAddr>) -> Self {
         match protocol {
+            Protocol::Kafka => Self::Kafka(Box::default()),
             Protocol::Native => Self::Native { is_greeted: false, last_handle: 0 },
             Protocol::Pulsar => Self::Pulsar(Box::new(pulsar::Session::new(
                 &address().map(|address| format!("/{address}")).unwrap_or_default(),
@@ -48,6 +53,7 @@ impl Peer {
         match self {
             Self::Native { .. } => "native",
             Self::Pulsar(_) => "pulsar",
+            Self::Kafka(_) => "kafka",
         }
     }
 
@@ -60,6 +66,7 @@ impl Peer {
         match self {
             Self::Native { is_greeted, .. } => *is_greeted,
             Self::Pulsar(session) => session.is_connected(),
+            Self::Kafka(session) => session.is_logged_in == Some(true),
         }
     }
 
@@ -69,11 +76,24 @@ impl Peer {
             (Self::Native { .. }, true) => {
                 Framing::Native(native::FrameLimits::requests(max_message_bytes))
             }
+            (Self::Kafka(_), false) => Framing::Kafka(kafka::FrameLimit::GREETING),
+            (Self::Kafka(_), true) => {
+                Framing::Kafka(kafka::FrameLimit::requests(max_message_bytes))
+            }
             (Self::Pulsar(_), false) => Framing::Pulsar(pulsar::FrameLimit::GREETING),
             (Self::Pulsar(_), true) => {
                 Framing::Pulsar(pulsar::FrameLimit::requests(max_message_bytes))
             }
         }
+    }
+
+    pub fn is_between_frames(&self) -> bool {
+        !matches!(self, Self::Kafka(session) if session.is_midway())
+    }
+
+    /// One that sends nothing for this long is closed, which frees its subscriptions. Kafka's clients have no ping.
+    pub fn idle_timeout_ms(&self) -> u64 {
+        if matches!(self, Self::Kafka(_)) { 600_000 } else { 60_000 }
     }
 
     /// Whether the broker can ping it.
@@ -91,6 +111,8 @@ impl Peer {
         match self {
             Self::Native { .. } => encoder.error(out, native::Address::default(), refusal),
             Self::Pulsar(_) => pulsar::put_error(out, refusal),
+            // It has none.
+            Self::Kafka(_) => {}
         }
     }
 }

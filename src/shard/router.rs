@@ -123,11 +123,7 @@ impl Router {
             }
             // The owner looks again: it may have heard of a deletion or a move since the sender looked.
             // A partition that is gone is not made known to the broker, which then refuses.
-            request
-                .op
-                .partition()
-                .into_iter()
-                .for_each(|id| local.introduce(id, self.catalog.latest()));
+            request.op.partitions().for_each(|id| local.introduce(id, self.catalog.latest()));
         }
         local.handle(session, input, now);
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::budget::Credit;
 use super::connection::{Connection, Wiring};
 use super::message::Input;
+use super::peer::Peer;
 use crate::broker::{Op, Request, unknown_handle};
 use crate::catalog::{Snapshot, Use};
 use crate::model::limits::{Budgets, Meter};
@@ -17,7 +18,7 @@ pub struct Route {
     shard: ShardId,
     /// For a producer, its partition and the rates that its sends must pay.
     produces: Option<PartitionId>,
-    meters: Vec<Meter>,
+    pub meters: Vec<Meter>,
 }
 
 /// A send that waits for a rate.
@@ -48,7 +49,8 @@ fn use_of(op: &Op) -> Use {
         | Op::Unsubscribe { .. }
         | Op::Close
         | Op::Locate { .. }
-        | Op::Fetch(_)
+        | Op::Fetch(_) | Op::Poll(_)
+        | Op::Hurry(_)
         // A protocol asks for one only to describe what a consumer is about to join.
         | Op::Admin(..) => Use::Consume,
     }
@@ -63,12 +65,15 @@ impl Connection {
         wiring: &mut Wiring,
         now: Now,
     ) -> Result<(), Refusal> {
-        let (shard, is_paced) = match (request.op.partition(), self.handles.get(&request.handle)) {
-            (Some(partition), _) => (
-                self.admit(&request, partition, wiring)
-                    .inspect_err(|refusal| self.audit(refusal, wiring))?,
-                false,
-            ),
+        let mut named = None;
+        for partition in request.op.partitions() {
+            let shard = self
+                .admit(&request, partition, wiring)
+                .inspect_err(|refusal| self.audit(refusal, wiring))?;
+            named.get_or_insert(shard);
+        }
+        let (shard, is_paced) = match (named, self.handles.get(&request.handle)) {
+            (Some(shard), _) => (shard, false),
             (None, Some(route)) => {
                 (route.shard, !route.meters.is_empty() && matches!(request.op, Op::Send(_)))
             }
@@ -77,7 +82,9 @@ impl Connection {
             (None, None) => return Err(unknown_handle(request.handle)),
         };
         let credit = credit.cloned();
-        if is_paced {
+        if is_paced && matches!(self.peer, Peer::Kafka(_)) {
+            self.pace_kafka(shard, request, credit, wiring, now);
+        } else if is_paced {
             self.parked = Some(Parked {
                 shard,
                 request,
@@ -152,6 +159,9 @@ impl Connection {
         for (handle, route) in &mut self.handles {
             let Some(found) = route.produces.and_then(|id| catalog.partition(id)) else { continue };
             let before = std::mem::replace(&mut route.meters, catalog.publish_meters(found));
+            if before != route.meters {
+                self.pause.cut_short();
+            }
             if let Some(parked) =
                 self.parked.as_mut().filter(|parked| parked.request.handle == *handle)
             {

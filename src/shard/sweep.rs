@@ -1,6 +1,6 @@
 //! When a connection has had its time. Each rule bounds what one client can keep from the others.
 
-use super::connection::{Connection, IDLE_TIMEOUT_MS, Phase};
+use super::connection::{Connection, Phase};
 use crate::model::{ErrorCode, Now, Refusal};
 
 pub const SWEEP_EVERY_MS: u64 = 250;
@@ -26,6 +26,7 @@ pub enum Verdict {
     Alive,
     Challenge,
     Throttled,
+    PutBack,
     Reject(Refusal),
     Drop,
 }
@@ -41,10 +42,11 @@ pub fn judge(connection: &Connection, is_clogged: impl FnOnce() -> bool, now: No
     let pinged_ms = now_ms.saturating_sub(connection.pinged_at_ms);
     let is_probe_over = !connection.probers.is_empty() && pinged_ms > PROBE_MS;
     let unfinished_bytes = connection.inlet.unfinished().len();
-    let frame_is_late = silent_ms > STALLED_FRAME_MS
-        || (unfinished_bytes > 0
-            && now_ms.saturating_sub(connection.frame_at_ms) > CLOGGING_FRAME_MS
-            && is_clogged());
+    let is_clogging = unfinished_bytes > 0
+        && now_ms.saturating_sub(connection.frame_at_ms) > CLOGGING_FRAME_MS
+        && is_clogged();
+    let is_waiting = connection.queued.for_answer || connection.pause.is_on();
+    let frame_is_late = is_clogging || (silent_ms > STALLED_FRAME_MS && !is_waiting);
     let timed_out =
         |message: String| Verdict::Reject(Refusal::new(ErrorCode::Unavailable, message));
     match connection.phase {
@@ -74,6 +76,7 @@ pub fn judge(connection: &Connection, is_clogged: impl FnOnce() -> bool, now: No
         _ if connection.is_throttled => Verdict::Throttled,
         // This goes on while it is not being read, or it would take the broker for dead.
         _ if connection.peer.answers_pings() && silent_ms.min(pinged_ms) > PING_MS => Verdict::Ping,
+        _ if connection.has_waiting_frames() => Verdict::PutBack,
         // Its silence is our doing.
         _ if connection.is_held_back() => Verdict::Keep,
         Phase::Greeting if silent_ms > GREETING_MS => {
@@ -82,10 +85,12 @@ pub fn judge(connection: &Connection, is_clogged: impl FnOnce() -> bool, now: No
         Phase::Open if unfinished_bytes > 0 && frame_is_late => timed_out(format!(
             "a frame is still not whole after {unfinished_bytes} bytes; send the rest sooner"
         )),
-        Phase::Open if silent_ms > IDLE_TIMEOUT_MS => timed_out(format!(
-            "nothing came for {} s; send Ping to stay connected",
-            IDLE_TIMEOUT_MS / 1000
-        )),
+        Phase::Open if !is_waiting && silent_ms > connection.peer.idle_timeout_ms() => {
+            timed_out(format!(
+                "nothing came for {} s; send Ping to stay connected",
+                connection.peer.idle_timeout_ms() / 1000
+            ))
+        }
         Phase::Greeting | Phase::Open => Verdict::Keep,
     }
 }

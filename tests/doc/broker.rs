@@ -14,7 +14,7 @@ impl Broker {
         let host = format!("127.{}.{b}.{c}", a | 0x80);
         let data = tempfile::tempdir().unwrap();
         let port = std::net::TcpListener::bind((host.as_str(), 0)).unwrap().local_addr().unwrap().port().to_string();
-        let arguments = ["geminga", "serve", "--bind", &host, "--port", &port, "--pulsar-port", "0", "--http-port", "0", "--segment-size", "1M"]
+        let arguments = ["geminga", "serve", "--bind", &host, "--port", &port, "--pulsar-port", "0", "--kafka-port", "off", "--http-port", "0", "--segment-size", "1M"]
             .map(std::ffi::OsString::from)
             .into_iter()
             .chain(["--data-dir".into(), data.path().into()]);

@@ -49,6 +49,11 @@ fn check_contents(broker: &Broker) {
         (broker.backlog("shop/eu/work"), broker.stat("shop/eu/filler", "endOffset")),
         (5, 360)
     );
+    assert_eq!(
+        broker.read_all("records"),
+        ["0", "1", "2"].map(|digit| digit.repeat(100) + "\n").concat().as_bytes()
+    );
+    assert_eq!(kafka::Kafka::connect(broker).stands("g", "records"), 1);
     assert!(broker.ok("namespaces describe shop/eu").contains("unlimited"));
 }
 

@@ -18,6 +18,7 @@ mod faults;
 mod filters;
 mod fixture;
 mod full_disk;
+mod kafka;
 mod limits;
 mod memory;
 mod pipes;

@@ -51,7 +51,18 @@ fn a_port_in_use_and_a_locked_directory_each_get_a_sentence() {
 
     let mut command = geminga();
     command
-        .args(["serve", "--port", "0", "--pulsar-port", "0", "--http-port", "0", "--data-dir"])
+        .args([
+            "serve",
+            "--port",
+            "0",
+            "--pulsar-port",
+            "0",
+            "--kafka-port",
+            "0",
+            "--http-port",
+            "0",
+            "--data-dir",
+        ])
         .arg(running.data_dir());
     assert!(refusal_of(command).contains("is locked by another broker"));
 }

@@ -38,7 +38,8 @@ class Broker:
 
     def start(self) -> None:
         cpu = min(os.sched_getaffinity(0))
-        flags = f"--port 0 --pulsar-port 0 --http-port 0 --cores {cpu},{cpu} --segment-size 1M"
+        flags = f"--port 0 --pulsar-port 0 --kafka-port 0 --http-port 0 --cores {cpu},{cpu}"
+        flags += " --segment-size 1M"
         command = [os.environ["GEMINGA"], "serve", *flags.split(), "--max-message-size", "1K"]
         command += ["--data-dir", self.data_dir]
         self.process = subprocess.Popen(command, stdout=subprocess.PIPE, bufsize=0)

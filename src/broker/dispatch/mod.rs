@@ -4,6 +4,7 @@
 mod backlog;
 mod consumer;
 mod custody;
+mod desk;
 mod key_owners;
 mod key_shared;
 mod shared;
@@ -19,7 +20,8 @@ use std::rc::Rc;
 use rangemap::RangeSet;
 
 pub use consumer::Consumer;
-pub use custody::Custody;
+pub use custody::{Chance, Custody};
+pub use desk::Desks;
 pub use source::{Bookmark, Source};
 
 use super::allowance::Retry;
@@ -157,6 +159,24 @@ impl Dispatcher {
         for one in self.consumers.values_mut() {
             let held = Vec::from_iter(one.held_in(0..Offset::MAX));
             one.custody.get_or_insert_default().set_deadline(deadline_ms, held, now_ms);
+        }
+    }
+
+    /// Gives each consumer in custody its seat, and has it see whether it may be delivered to.
+    pub fn confer(
+        &mut self,
+        (desks, subscription): (&Desks, &str),
+        next: Option<Chance>,
+        now_ms: u64,
+    ) {
+        for one in self.consumers.values_mut() {
+            let (unacked, name) = (one.unacked(), || {
+                if one.name.is_empty() { format!("\0{:?}", one.session) } else { one.name.clone() }
+            });
+            if let Some(custody) = &mut one.custody {
+                custody.seat.get_or_insert_with(|| desks.seat(subscription, name()));
+                custody.confer(unacked, next, now_ms);
+            }
         }
     }
 

@@ -16,7 +16,7 @@ use crate::broker::{Cursor, Event, EventKind, Task};
 use crate::model::batch::MessageView;
 use crate::model::fair::Share;
 use crate::model::pulsar::Body;
-use crate::model::{Entry, Offset, TrackId, batch, key_hash};
+use crate::model::{Entry, Layout, Offset, TrackId, batch, key_hash};
 
 /// The frame of a message that goes to a consumer of entries alone.
 const MESSAGE_FRAME_BYTES: usize = 96;
@@ -161,6 +161,14 @@ impl<'a> Source<'a> {
             count += run.end - run.start;
         }
         to.remember_batch(offsets.clone());
+        if let Some(custody) = &mut to.custody
+            && matches!(entry.header.layout, Layout::Pulsar(pulsar) if pulsar.is_chunk)
+        {
+            let name = Body::parse(&entry.body)
+                .and_then(|body| body.chunk)
+                .map(|chunk| key_hash(chunk.message));
+            custody.chunks.extend(name.map(|name| (offsets.start, name)));
+        }
         self.allowance.spend(count, entry.body.len());
         let cost_bytes = self.outlet.charge(to.session, count, entry.body.len(), entry.footprint)
             + self.outlet.charge_copy(to.session, 20 * mask.len());

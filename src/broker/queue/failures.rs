@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use crate::broker::dispatch::{Chance, Progress};
 use crate::broker::journal::Change;
-use crate::broker::{Broker, SubscriptionId, Task};
+use crate::broker::{Broker, Subscription, SubscriptionId, Task};
 use crate::model::dead_letter::Reason;
 use crate::model::parcel::extend_runs;
 use crate::model::{Now, Offset};
@@ -21,6 +22,8 @@ enum Blame {
     Late,
     /// It is the oldest of what the consumer held when it failed.
     Likely,
+    /// The same, and it has asked for them again, so this one backs off.
+    Asked,
 }
 
 /// A client may name the same messages any number of times.
@@ -39,16 +42,25 @@ impl Broker {
             .collect()
     }
 
+    /// With all the chunks that the consumer holds of their messages, since a client names only one.
+    fn whole(
+        &self,
+        id: SubscriptionId,
+        by: u64,
+        ranges: &[Range<Offset>],
+    ) -> rangemap::RangeSet<Offset> {
+        let (mut whole, consumer) = (
+            merged(ranges),
+            self.subscriptions.get(&id).and_then(|one| one.dispatcher.as_ref()?.consumer(by)),
+        );
+        if let Some(custody) = consumer.and_then(|one| one.custody.as_ref()) {
+            whole.extend(merged(ranges).iter().flat_map(|range| custody.fellow_chunks(range)));
+        }
+        whole
+    }
+
     fn trial_of(&self, id: SubscriptionId, by: u64) -> Option<Range<Offset>> {
-        self.subscriptions
-            .get(&id)?
-            .dispatcher
-            .as_ref()?
-            .consumer(by)?
-            .custody
-            .as_ref()?
-            .trial
-            .clone()
+        self.subscriptions.get(&id)?.dispatcher.as_ref()?.consumer(by)?.custody.as_ref()?.trial()
     }
 
     /// Takes back those of the messages that the consumer holds.
@@ -68,8 +80,11 @@ impl Broker {
         by: u64,
         ranges: &[Range<Offset>],
     ) {
-        let held: Vec<_> =
-            merged(ranges).iter().flat_map(|range| self.held_by(id, by, range)).collect();
+        let held: Vec<_> = self
+            .whole(id, by, ranges)
+            .iter()
+            .flat_map(|range| self.held_by(id, by, range))
+            .collect();
         self.doom(id, &held, Reason::Rejected);
     }
 
@@ -87,12 +102,20 @@ impl Broker {
     }
 
     /// The consumer is about to give back all that it holds, and has not said why. `None` if that blames nothing.
-    pub(in super::super) fn suspect_all(&mut self, id: SubscriptionId, by: u64) -> Option<()> {
+    pub(in super::super) fn suspect_all(
+        &mut self,
+        id: SubscriptionId,
+        by: u64,
+        is_leaving: bool,
+    ) -> Option<()> {
         self.steward(id)?.settings.policy.delivery_limit?;
         let (held, oldest) = (self.held_by(id, by, &(0..Offset::MAX)), self.oldest_held(id, by)?);
         self.steward(id)?.suspects.extend(held);
-        let (blamed, blame) =
-            self.trial_of(id, by).map_or((oldest, Blame::Likely), |trial| (trial, Blame::Alone));
+        let (blamed, blame) = self
+            .trial_of(id, by)
+            .map_or((oldest, if is_leaving { Blame::Likely } else { Blame::Asked }), |trial| {
+                (trial, Blame::Alone)
+            });
         self.fail(id, by, &[blamed], blame);
         self.begin_probation(id);
         Some(())
@@ -107,8 +130,8 @@ impl Broker {
     ) -> Option<()> {
         let (now_ms, mut counted, mut spent, mut has_suspects) =
             (self.now.steady_ms, Vec::new(), Vec::new(), false);
-        for range in ranges {
-            for Range { mut start, end } in self.held_by(id, by, range) {
+        for range in self.whole(id, by, ranges) {
+            for Range { mut start, end } in self.held_by(id, by, &range) {
                 let subscription = self.subscriptions.get_mut(&id)?;
                 let (mut steward, dispatcher) =
                     (subscription.steward.as_deref_mut(), subscription.dispatcher.as_mut()?);
@@ -199,6 +222,39 @@ impl Broker {
         let custody = consumer.custody.as_mut()?;
         custody.note_acks(first, acked, self.now.steady_ms);
         (custody.window() < u64::MAX).then(|| self.wake(Task::Subscription(id)))
+    }
+
+    /// Delivers, as far as the clients' queues on other partitions let it.
+    pub(super) fn deliver_in_turn(&mut self, id: SubscriptionId, now: Now) -> Option<Progress> {
+        let Subscription { partition, name, steward, dispatcher, cursor, .. } =
+            self.subscriptions.get_mut(&id)?;
+        let (steward, dispatcher) = (steward.as_ref()?, dispatcher.as_mut()?);
+        let Some(desks) = self.partitions.get(partition)?.desks.as_deref().zip(name.as_deref())
+        else {
+            return self.deliver(id, now);
+        };
+        let next = Some(cursor.unacked_from(dispatcher.lowest_needed()).start)
+            .filter(|next| *next < steward.sifted());
+        let is_last = |next| {
+            steward
+                .settings
+                .policy
+                .delivery_limit
+                .is_some_and(|limit| cursor.redeliveries_at(next).0 >= limit - 1)
+        };
+        dispatcher.confer(
+            desks,
+            next.map(|next| if is_last(next) { Chance::Last } else { Chance::Early }),
+            now.steady_ms,
+        );
+        let progress = self.deliver(id, now);
+        self.subscriptions
+            .get_mut(&id)?
+            .dispatcher
+            .as_mut()?
+            .custodies()
+            .for_each(|(_, unacked, custody)| custody.adjourn(unacked));
+        progress
     }
 
     pub(super) fn review_custody(&mut self, id: SubscriptionId, now: Now) -> Option<()> {

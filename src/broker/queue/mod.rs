@@ -132,7 +132,7 @@ impl Broker {
         if !self.expire_due(id, now)? {
             return Some(Progress::More);
         }
-        let delivered = self.deliver(id, now).unwrap_or(Progress::Idle);
+        let delivered = self.deliver_in_turn(id, now).unwrap_or(Progress::Idle);
         // What a consumer is about to take is not waiting.
         if matches!(delivered, Progress::Idle | Progress::Until(_))
             && self.push_out(id) == Some(false)

@@ -86,7 +86,7 @@ impl Broker {
             .dispatcher
             .iter_mut()
             .flat_map(|live| live.custodies())
-            .for_each(|(.., custody)| custody.end_probation());
+            .for_each(|(.., custody)| custody.start_afresh());
         subscription.set(settings.clone());
         let partition = subscription.partition;
         self.record_first(id, Change::Settings { id, settings: settings.into() });

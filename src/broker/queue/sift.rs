@@ -14,7 +14,7 @@ use crate::model::batch::MessageView;
 use crate::model::parcel::extend_runs;
 use crate::model::queue::Settings;
 use crate::model::units::parse_millis;
-use crate::model::{Layout, Now, Offset};
+use crate::model::{Now, Offset};
 
 /// The work of one run, as if in bytes copied, give or take a message.
 const TURN_BYTES: usize = 256 << 10;
@@ -165,6 +165,7 @@ impl Broker {
                 steward.sifting.is_ahead
             }),
             Task::Letters(id) => self.retry_letters(id, reason).is_some(),
+            Task::Poll(id) => self.blame_poll(id, reason).is_some(),
             _ => false,
         }
     }
@@ -192,7 +193,7 @@ impl Judge<'_> {
         let readable =
             (filter.is_some() || property.is_some()).then(|| self.cache.readable(self.entry));
         // The labels of a lone message are outside whatever hides its payload.
-        let is_batch = matches!(header.layout, Layout::Pulsar(pulsar) if pulsar.is_batch);
+        let is_batch = header.layout.may_hide_labels();
         let Some(readable) =
             readable.filter(|one| !is_batch || one.converted.is_some_and(|made| made.is_faithful))
         else {

@@ -5,6 +5,7 @@ mod compaction;
 mod delays;
 mod entries;
 mod filters;
+mod kafka;
 mod mixed;
 mod model;
 mod producers;

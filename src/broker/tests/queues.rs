@@ -289,15 +289,18 @@ fn a_loop_ends_at_once_with_no_consumer_in_it_and_after_32_rounds_with_one() {
 
 #[test]
 fn an_ordered_subscription_waits_with_a_message_that_backs_off() {
-    let mut rig = queue(QueuePolicy { backoff_ms: Some(100), ..Default::default() });
-    rig.send(b"abc");
-    rig.join_entries(1, Exclusive, 100);
-    assert_eq!(rig.offsets(1), [0, 1, 2]);
-    rig.cast(1, Op::Redeliver(Vec::new()));
-    rig.wait(99);
-    assert!(rig.offsets(1).is_empty());
-    rig.wait(1);
-    assert_eq!(rig.offsets(1), [0, 1, 2]);
+    for (delivery_limit, again) in [(None, &[0, 1, 2][..]), (Some(4), &[0])] {
+        let mut rig =
+            queue(QueuePolicy { backoff_ms: Some(100), delivery_limit, ..Default::default() });
+        rig.send(b"abc");
+        rig.join_entries(1, Exclusive, 100);
+        assert_eq!(rig.offsets(1), [0, 1, 2]);
+        rig.cast(1, Op::Redeliver(Vec::new()));
+        rig.wait(99);
+        assert!(rig.offsets(1).is_empty());
+        rig.wait(1);
+        assert_eq!(rig.offsets(1), again);
+    }
 }
 
 #[test]
@@ -331,4 +334,123 @@ fn a_batch_that_is_larger_than_a_message_gives_up_only_its_own_letter() {
     let generation = rig.join(1, Shared, 10);
     rig.give_back(1, generation, 4, true);
     assert_eq!((rig.topics.posts[0].size().0, rig.letters()), (1, vec!["4 rejected 1".into()]));
+}
+
+/// Partitions of one topic, each on a shard of its own, and a client with one queue for them all.
+struct Partitioned {
+    rigs: Vec<Rig>,
+    generations: Vec<u64>,
+    queue: VecDeque<(usize, Offset)>,
+}
+
+impl Partitioned {
+    fn new(policy: QueuePolicy, messages: usize) -> Self {
+        let (desks, mut rigs) = (
+            std::sync::Arc::<Desks>::default(),
+            Vec::from_iter((0..4).map(|_| queue(policy.clone()))),
+        );
+        for rig in &mut rigs {
+            rig.desks = Some(desks.clone());
+            rig.send(&vec![b'k'; messages]);
+        }
+        Self { rigs, generations: Vec::new(), queue: VecDeque::new() }
+    }
+
+    fn join(&mut self) {
+        self.generations = self.rigs.iter_mut().map(|rig| rig.join(1, Shared, 1000)).collect();
+    }
+
+    fn wait(&mut self, millis: u64) {
+        for (index, rig) in self.rigs.iter_mut().enumerate() {
+            rig.wait(millis);
+            self.queue.extend(rig.offsets(1).into_iter().map(|offset| (index, offset)));
+        }
+    }
+
+    /// Waits for up to a second.
+    fn receive(&mut self) -> Option<(usize, Offset)> {
+        (0..100).find_map(|_| {
+            self.wait(10);
+            self.queue.pop_front()
+        })
+    }
+
+    fn ack(&mut self, (index, offset): (usize, Offset)) {
+        self.rigs[index].ack(1, self.generations[index], offset..offset + 1);
+    }
+
+    fn leave(&mut self) {
+        self.wait(10);
+        self.rigs.iter_mut().for_each(|rig| rig.leave(1));
+        self.rigs.iter_mut().for_each(|rig| _ = rig.take(1));
+        self.queue.clear();
+    }
+
+    fn backlog(&mut self) -> u64 {
+        self.rigs.iter_mut().map(|rig| rig.subscription().backlog).sum()
+    }
+
+    fn letters(&mut self) -> Vec<Vec<String>> {
+        self.rigs.iter_mut().map(Rig::letters).collect()
+    }
+}
+
+#[test]
+fn a_crash_on_one_partition_takes_nothing_of_the_others_with_it() {
+    for (most, index, offset) in [(1, 0, 0), (1, 3, 5), (2, 1, 9), (5, 3, 0), (3, 2, 4)] {
+        let (mut topic, mut crashes) = (Partitioned::new(limit(most), 10), 0);
+        while topic.backlog() > 0 {
+            topic.join();
+            while let Some(message) = topic.receive().filter(|message| *message != (index, offset))
+            {
+                topic.ack(message);
+            }
+            topic.leave();
+            crashes += 1;
+            assert!(crashes <= most + 4);
+        }
+        let mut expected = vec![Vec::new(); 4];
+        expected[index].push(format!("{offset} delivery-limit {most}"));
+        assert_eq!(topic.letters(), expected);
+    }
+}
+
+#[test]
+fn a_client_that_takes_one_message_and_leaves_gives_up_none_of_any_partition() {
+    let mut topic = Partitioned::new(limit(1), 3);
+    for _ in 0..12 {
+        topic.join();
+        let message = topic.receive().unwrap();
+        topic.ack(message);
+        topic.leave();
+    }
+    assert_eq!((topic.backlog(), topic.letters().concat()), (0, vec![]));
+}
+
+#[test]
+fn a_deadline_does_not_run_behind_other_partitions_but_does_for_what_is_passed_over() {
+    let mut topic =
+        Partitioned::new(QueuePolicy { ack_deadline_ms: Some(1000), ..QueuePolicy::default() }, 25);
+    topic.join();
+    let mut seen = Vec::new();
+    while let Some(message) = topic.receive() {
+        topic.wait(100);
+        if message != (1, 3) || seen.contains(&message) {
+            topic.ack(message);
+        }
+        seen.push(message);
+    }
+    seen.retain(|message| *message != (1, 3));
+    assert_eq!((seen.len(), topic.backlog()), (99, 0));
+}
+
+#[test]
+fn the_chunks_of_a_message_are_given_up_together() {
+    let mut rig = queue(limit(1));
+    rig.join_entries(1, Shared, 10);
+    [("a1", 0), ("b1", 0), ("a1", 1)]
+        .into_iter()
+        .for_each(|(message, index)| rig.send_chunk(message, index));
+    rig.cast(1, Op::Redeliver(vec![2]));
+    assert_eq!(rig.letters(), ["0 delivery-limit 1", "2 delivery-limit 1"]);
 }

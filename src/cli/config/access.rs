@@ -24,6 +24,8 @@ pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
         "pulsar_tls_port",
         "https_port",
         "pulsar_tls_advertise",
+        "kafka_tls_port",
+        "kafka_tls_advertise",
     ];
     for (keys, is_met, needs) in [
         (&tls_keys[..], security.tls.is_some(), "both tls_cert and tls_key"),
@@ -64,6 +66,8 @@ pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, S
         native_tls: setting!(sources, tls_port, None).unwrap_or(with_tls(6641)),
         pulsar: setting!(sources, pulsar_port, None).unwrap_or(Some(6650)),
         pulsar_tls: setting!(sources, pulsar_tls_port, None).unwrap_or(with_tls(6651)),
+        kafka: setting!(sources, kafka_port, None).unwrap_or(Some(9092)),
+        kafka_tls: setting!(sources, kafka_tls_port, None).unwrap_or(with_tls(9093)),
         http: setting!(sources, http_port, None).unwrap_or(Some(8080)),
         https: setting!(sources, https_port, None).unwrap_or(with_tls(8443)),
     };

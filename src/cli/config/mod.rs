@@ -68,6 +68,8 @@ const KEYS: &[Key] = keys! {
     Broker port "PORT" "The native protocol's port, 0 for any free one, or off [default: 6640]";
     Broker pulsar_port "PORT" "The Pulsar protocol's port, likewise [default: 6650]";
     Broker pulsar_advertise "HOST:PORT" "Where HTTP lookups send Pulsar clients [default: the host that they asked, and pulsar_port]";
+    Broker kafka_port "PORT" "The Kafka protocol's port, likewise [default: 9092]";
+    Broker kafka_advertise "HOST:PORT" "Where Kafka clients are sent [default: the address that they reached]";
     Broker http_port "PORT" "The admin API's port, likewise [default: 8080]";
     Broker http_hosts "NAME,..." "Host names, beside localhost, by which a broker on loopback may be called without credentials";
     Broker allow_unauthenticated "BOOL" "Listen beyond loopback although anybody may do anything";
@@ -84,6 +86,8 @@ const KEYS: &[Key] = keys! {
     Broker tls_port "PORT" "The native protocol's port with TLS [default: 6641]";
     Broker pulsar_tls_port "PORT" "The Pulsar protocol's port with TLS [default: 6651]";
     Broker pulsar_tls_advertise "HOST:PORT" "As pulsar_advertise, for that port";
+    Broker kafka_tls_port "PORT" "The Kafka protocol's port with TLS [default: 9093]";
+    Broker kafka_tls_advertise "HOST:PORT" "As kafka_advertise, for that port";
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
@@ -249,6 +253,8 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
         ports: access::load_ports(&sources, &security)?,
         pulsar_advertise: setting!(sources, pulsar_advertise, None),
         pulsar_tls_advertise: setting!(sources, pulsar_tls_advertise, None),
+        kafka_advertise: setting!(sources, kafka_advertise, None),
+        kafka_tls_advertise: setting!(sources, kafka_tls_advertise, None),
         http_hosts: setting!(sources, http_hosts, None).unwrap_or_default(),
         security,
     };

@@ -100,6 +100,7 @@ pub fn port(text: &str) -> Parsed<Option<u16>> {
 
 pub use {
     auth_secret_key as auth_public_key, commit_size as fair_commit_size,
+    pulsar_advertise as kafka_advertise, pulsar_advertise as kafka_tls_advertise,
     pulsar_advertise as pulsar_tls_advertise,
 };
 pub use {
@@ -107,8 +108,8 @@ pub use {
     data_dir as tls_key,
 };
 pub use {
-    port as http_port, port as https_port, port as pulsar_port, port as pulsar_tls_port,
-    port as tls_port,
+    port as http_port, port as https_port, port as kafka_port, port as kafka_tls_port,
+    port as pulsar_port, port as pulsar_tls_port, port as tls_port,
 };
 
 pub fn auth_secret_key(text: &str) -> Parsed<Vec<PathBuf>> {

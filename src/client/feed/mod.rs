@@ -59,11 +59,13 @@ impl Feed {
         pool: Arc<Pool>,
         topic: &str,
         subscription: Option<&str>,
-        options: ConsumerOptions,
+        mut options: ConsumerOptions,
     ) -> Result<Self, Error> {
         subscription.map_or(Ok(()), |name| check_label("subscription", name))?;
         if !options.name.is_empty() {
             check_label("consumer", &options.name)?;
+        } else if subscription.is_some() {
+            options.name = format!("{:010x}", fastrand::u64(..1 << 40));
         }
         // The broker would refuse it too, but one that is far too long would cost the connection.
         options.reading.filter.as_deref().map(Filter::parse).transpose()?;

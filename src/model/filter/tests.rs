@@ -1,4 +1,5 @@
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -115,9 +116,11 @@ fn a_pattern_that_makes_backtracking_explode_ends() {
 }
 
 type Labels = HashMap<&'static str, &'static str>;
+type Truth = Rc<dyn Fn(&Labels) -> Option<bool>>;
+
 /// A condition as text, and as a function that works it out in the plainest way.
 #[derive(Clone)]
-struct Model(String, Arc<dyn Fn(&Labels) -> Option<bool>>);
+struct Model(String, Truth);
 
 impl fmt::Debug for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -176,17 +179,17 @@ fn leaf() -> impl Strategy<Value = Model> {
         (select(NAMES), signs, operand()).prop_map(|(name, sign, other)| {
             Model(
                 format!("{name}{sign}{other}"),
-                Arc::new(move |labels| naive_compare(labels, name, sign, &other)),
+                Rc::new(move |labels| naive_compare(labels, name, sign, &other)),
             )
         }),
         (select(NAMES), any::<bool>()).prop_map(|(name, not)| {
             let text = format!("{name} is {}null", if not { "not " } else { "" });
-            Model(text, Arc::new(move |labels| Some(labels.contains_key(name) == not)))
+            Model(text, Rc::new(move |labels| Some(labels.contains_key(name) == not)))
         }),
         (select(NAMES), operand(), operand()).prop_map(|(name, low, high)| {
             Model(
                 format!("{name} NOT BETWEEN {low} AND {high}"),
-                Arc::new(move |labels| {
+                Rc::new(move |labels| {
                     let both = [
                         naive_compare(labels, name, "<", &low),
                         naive_compare(labels, name, ">", &high),
@@ -198,7 +201,7 @@ fn leaf() -> impl Strategy<Value = Model> {
         (select(NAMES), prop::collection::vec(literal(), 1..30)).prop_map(|(name, list)| {
             Model(
                 format!("{name} IN ({})", list.join(", ")),
-                Arc::new(move |labels| {
+                Rc::new(move |labels| {
                     list.iter().map(|one| naive_compare(labels, name, "=", one)).max_by_key(rank)?
                 }),
             )
@@ -206,7 +209,7 @@ fn leaf() -> impl Strategy<Value = Model> {
         (select(NAMES), "[x1%_]{0,3}").prop_map(|(name, pattern)| {
             Model(
                 format!("{name} LIKE '{pattern}'"),
-                Arc::new(move |labels| {
+                Rc::new(move |labels| {
                     Some(naive_like(
                         &Vec::from_iter(pattern.chars()),
                         &Vec::from_iter(labels.get(name)?.chars()),
@@ -224,7 +227,7 @@ fn condition() -> impl Strategy<Value = Model> {
             let text = format!("({} OR {}{} AND {})", a.0, if not { "NOT " } else { "" }, b.0, c.0);
             Model(
                 text,
-                Arc::new(move |labels| {
+                Rc::new(move |labels| {
                     let both = [b.1(labels).map(|truth| truth != not), c.1(labels)]
                         .into_iter()
                         .min_by_key(rank)?;

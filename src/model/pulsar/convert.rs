@@ -1,18 +1,15 @@
-//! Between Pulsar's layout and the native one, which is the view that every protocol shares.
+//! Between Pulsar's layout and the native one.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use bytes::Bytes;
 
 use super::{Body, Labels, fields, take_message};
 use crate::model::batch::{MessageView, put_property};
 use crate::model::compression::Compression;
-use crate::model::{Entry, EntryHeader, Footprint, Layout, Offset, key_hash};
+use crate::model::converted::{Builder, Converted, UNREADABLE};
+use crate::model::{Entry, Offset, key_hash};
 
-/// On a message that stands in for one which the broker could not take out of its entry.
-pub const UNREADABLE: &str = "geminga.unreadable";
 /// On a piece of a chunked message: its place from 1, a slash, their count, a space and its name.
 pub const CHUNK: &str = "geminga.chunk";
 /// Longer names and versions are not repeated in each message that is cut from a batch.
@@ -20,38 +17,20 @@ const MAX_CARRIED_BYTES: usize = 255;
 /// The producer of what did not come from a Pulsar client.
 const NO_PRODUCER: &[u8] = b"geminga";
 
-/// A Pulsar entry's messages in the native layout.
-pub struct Converted {
-    pub entry: Entry,
-    /// Whether they are its messages, rather than stand-ins.
-    pub is_faithful: bool,
-    pub publish_time_ms: u64,
-    /// The fields of the entry's metadata that each of its messages keeps, for [`put_message`].
-    pub carried: Bytes,
-    /// For each message, its key hash and where it ends.
-    messages: Vec<(u32, u32)>,
-}
-
-#[derive(Default)]
-struct Builder {
-    body: Vec<u8>,
-    messages: Vec<(u32, u32)>,
-    properties: Vec<u8>,
-}
-
 impl Builder {
     fn push(&mut self, labels: &Labels<'_>, payload: Option<&[u8]>, hash: u32) {
         labels.each_property(|name, text| put_property(&mut self.properties, name, text));
         let key = labels.key();
-        let message = MessageView {
-            key: key.as_deref(),
-            properties: &self.properties,
-            event_time_ms: labels.event_time_ms,
-            payload: payload.filter(|_| !labels.payload_is_null),
-        };
-        message.encode(&mut self.body);
-        self.properties.clear();
-        self.messages.push((hash, self.body.len() as u32));
+        let payload = payload.filter(|_| !labels.payload_is_null);
+        self.put(
+            MessageView {
+                key: key.as_deref(),
+                properties: &[],
+                event_time_ms: labels.event_time_ms,
+                payload,
+            },
+            hash,
+        );
     }
 
     fn open(body: &Body<'_>, offset: Offset, max_bytes: usize) -> Result<Self, &'static str> {
@@ -74,7 +53,7 @@ impl Builder {
                 codec.decompress(body.payload, body.uncompressed_bytes).ok_or("corrupt")?.into()
             }
         };
-        this.body.reserve(payload.len());
+        this.reserve(payload.len());
         let Some(count) = body.batch_size else {
             this.push(&body.labels, Some(&payload), body.key_hash());
             return Ok(this);
@@ -102,56 +81,24 @@ impl Builder {
     }
 }
 
-impl Converted {
-    /// Decompresses no more than `max_bytes`.
-    pub fn new(entry: &Entry, max_bytes: usize) -> Self {
-        let header = entry.header;
-        let parsed = Body::parse(&entry.body).filter(|body| body.count() == header.count);
-        let body = parsed.unwrap_or(Body { payload: &entry.body, ..Body::default() });
-        let opened = parsed
-            .ok_or("corrupt")
-            .and_then(|body| Builder::open(&body, header.first_offset, max_bytes));
-        let is_faithful = opened.is_ok();
-        let built = opened.unwrap_or_else(|why| Builder::stand_ins(&body, header.count, why));
+pub fn convert(entry: &Entry, max_bytes: usize) -> Converted {
+    let header = entry.header;
+    let parsed = Body::parse(&entry.body).filter(|body| body.count() == header.count);
+    let body = parsed.unwrap_or(Body { payload: &entry.body, ..Body::default() });
+    let opened = parsed
+        .ok_or("corrupt")
+        .and_then(|body| Builder::open(&body, header.first_offset, max_bytes));
+    let is_faithful = opened.is_ok();
+    let built = opened.unwrap_or_else(|why| Builder::stand_ins(&body, header.count, why));
 
-        let mut carried = Vec::new();
-        let is_short = |bytes: &&[u8]| bytes.len() <= MAX_CARRIED_BYTES;
-        let producer = Some(body.producer).filter(is_short).unwrap_or(NO_PRODUCER);
-        fields::put_bytes(&mut carried, 1, producer);
-        if let Some(version) = body.schema_version.filter(is_short) {
-            fields::put_bytes(&mut carried, 16, version);
-        }
-        let native = Bytes::from(built.body.into_boxed_slice());
-        Self {
-            entry: Entry {
-                header: EntryHeader { layout: Layout::Native, ..header },
-                footprint: Footprint::of(&native),
-                body: native,
-            },
-            is_faithful,
-            publish_time_ms: body.publish_time_ms,
-            carried: carried.into(),
-            messages: built.messages,
-        }
+    let mut carried = Vec::new();
+    let is_short = |bytes: &&[u8]| bytes.len() <= MAX_CARRIED_BYTES;
+    let producer = Some(body.producer).filter(is_short).unwrap_or(NO_PRODUCER);
+    fields::put_bytes(&mut carried, 1, producer);
+    if let Some(version) = body.schema_version.filter(is_short) {
+        fields::put_bytes(&mut carried, 16, version);
     }
-
-    pub fn size_bytes(&self) -> usize {
-        size_of::<Self>() + self.entry.body.len() + size_of_val(&self.messages[..])
-    }
-
-    fn index(&self, offset: Offset) -> usize {
-        (offset - self.entry.header.first_offset) as usize
-    }
-
-    pub fn key_hash(&self, offset: Offset) -> u32 {
-        self.messages[self.index(offset)].0
-    }
-
-    /// The bytes of the messages `run`, which is not empty.
-    pub fn locate(&self, run: Range<Offset>) -> Range<usize> {
-        let end_of = |index: usize| self.messages[index].1 as usize;
-        self.index(run.start).checked_sub(1).map_or(0, end_of)..end_of(self.index(run.end - 1))
-    }
+    built.finish(header, is_faithful, body.publish_time_ms, carried.into())
 }
 
 /// Appends one message as the body of a Pulsar entry. `carried` is empty unless it came from one.

@@ -12,7 +12,8 @@ use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 
-pub use convert::{Converted, UNREADABLE, put_message};
+pub(super) use convert::convert;
+pub use convert::put_message;
 pub use thin::OpenBatch;
 
 use super::compression::Compression;

@@ -9,6 +9,7 @@ use prost::Message;
 use super::convert::CHUNK;
 use super::*;
 use crate::model::batch::{self, MessageView};
+use crate::model::converted::{Converted, UNREADABLE};
 use crate::model::{Entry, EntryHeader, Footprint, PartitionId};
 use crate::protocol::pulsar::wire::{EntryMetadata, MessageMetadata, Pair};
 

@@ -8,7 +8,7 @@ use super::{CHECKSUM_MAGIC, FRAME_SLACK_BYTES, put_command, wire};
 use crate::broker::Delivery;
 use crate::broker::terms::WholeEntry;
 use crate::model::batch::{MessageView, put_property};
-use crate::model::{Offset, crc32c, pulsar};
+use crate::model::{Offset, converted, crc32c, pulsar};
 
 /// The most that a MESSAGE frame adds to an entry that has no mask.
 pub(super) const DELIVERY_BYTES: usize = 100;
@@ -67,7 +67,7 @@ pub(super) fn one_by_one(
         // Labels can grow on the way, and a frame over the limit would stop a client for good.
         if entry.len() + DELIVERY_BYTES > max_message_bytes + FRAME_SLACK_BYTES {
             let mut properties = Vec::new();
-            put_property(&mut properties, pulsar::UNREADABLE, "labels too large");
+            put_property(&mut properties, converted::UNREADABLE, "labels too large");
             put(&mut entry, &MessageView { key: None, properties: &properties, ..message });
         }
         let command = command(to, offset, delivery.redelivery_count, Vec::new())?;

@@ -69,6 +69,8 @@ struct Move {
     work: LocalBoxFuture<'static, Result<(), Refusal>>,
 }
 
+type Answer = oneshot::Receiver<Result<EventKind, Refusal>>;
+
 pub struct World {
     pub random: Rng,
     pub now: Now,
@@ -82,7 +84,7 @@ pub struct World {
     pub plain: BTreeMap<PartitionId, (usize, Rules)>,
     pub directory: Topics,
     /// The posts on their way, with the shards that they are from.
-    posts: Vec<(usize, Sender, oneshot::Receiver<Result<EventKind, Refusal>>)>,
+    posts: Vec<(usize, Sender, Answer)>,
     /// By session, which is also the number of its one handle.
     pub clients: BTreeMap<u32, Client>,
     moving: Option<Move>,
@@ -265,6 +267,7 @@ impl World {
                 index: None,
                 rules,
                 inherited: &[],
+                desks: None,
             };
             self.shards[shard].broker.handle_partition(&spec);
         }

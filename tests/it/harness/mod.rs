@@ -1,5 +1,6 @@
 //! A broker process with its own directory and ports, and ways to talk to it.
 
+pub mod kafka;
 pub mod pulsar;
 pub mod wire;
 
@@ -96,6 +97,7 @@ pub struct Broker {
     pub host: String,
     pub port: u16,
     pub pulsar_port: u16,
+    pub kafka_port: u16,
     pub http_port: u16,
     pub banner: String,
     /// For its commands, calls and raw connections.
@@ -129,6 +131,7 @@ impl Broker {
             setup: None,
             port: 0,
             pulsar_port: 0,
+            kafka_port: 0,
             http_port: 0,
             banner: String::new(),
             token: None,
@@ -162,6 +165,8 @@ impl Broker {
             &self.port.to_string(),
             "--pulsar-port",
             &self.pulsar_port.to_string(),
+            "--kafka-port",
+            &self.kafka_port.to_string(),
             "--http-port",
             &self.http_port.to_string(),
         ]);
@@ -178,7 +183,7 @@ impl Broker {
         let mut child = self.serve_command().stdout(Stdio::piped()).stderr(log).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
         self.process = Some(Process(child));
-        self.banner = lines.take(7).collect::<Vec<_>>().join("\n");
+        self.banner = lines.take(8).collect::<Vec<_>>().join("\n");
         let port_after = |scheme: &str| {
             let url = self.banner.split_whitespace().find(|word| word.starts_with(scheme));
             url.unwrap_or_else(|| panic!("it did not start: {}", self.log()))
@@ -188,8 +193,8 @@ impl Broker {
                 .parse()
                 .unwrap()
         };
-        [self.port, self.pulsar_port, self.http_port] =
-            ["geminga://", "pulsar://", "http://"].map(port_after);
+        [self.port, self.pulsar_port, self.kafka_port, self.http_port] =
+            ["geminga://", "pulsar://", "PLAINTEXT://", "http://"].map(port_after);
     }
 
     /// Starts it, expecting it to refuse, and returns its one sentence.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{start_secured, token};
 use crate::harness::Broker;
+use crate::harness::kafka::{self, ApiKey, Fields, Kafka};
 use crate::harness::pulsar::{self, Body, Code, Pulsar, wire};
 use crate::harness::wire::schema::{self, Command};
 use crate::harness::wire::{Wire, frame};
@@ -316,6 +317,113 @@ fn every_pulsar_command_lets_in_exactly_the_roles_of_its_rule() {
                 }
             }
         }
+    }
+}
+
+/// The request that tries an API on the topic `t`, and what it needs. `None` if it names nothing of a tenant's.
+fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
+    let (none, topic) = (Fields::default(), Fields::default().topic("t"));
+    let (setting, member) = (
+        none.clone().int(4, 1).int(1, 2).text("t"),
+        none.clone().text("live").int(4, 1).text("unknown"),
+    );
+    Some(match api {
+        ApiKey::Produce => (kafka::produce("t", 0, &[]), "Produce"),
+        ApiKey::Fetch => (kafka::fetch("t", &[(0, 0)], 0), "Consume"),
+        ApiKey::ListOffsets => (none.int(4, -1).partition("t", 0).int(8, -1).frame(api, 1), "See"),
+        ApiKey::Metadata => (topic.frame(api, 0), "See"),
+        ApiKey::DescribeConfigs => (setting.int(4, -1).int(1, 0).frame(api, 1), "See"),
+        ApiKey::OffsetCommit => (kafka::commit("g", "t", 0), "Consume"),
+        ApiKey::OffsetFetch => (kafka::committed("g", "t"), "Consume"),
+        ApiKey::JoinGroup => (join("other", 4), "Consume"),
+        ApiKey::DescribeGroups => (none.topic("g").frame(api, 0), "Consume"),
+        ApiKey::DeleteGroups => (none.topic("g").frame(api, 0), "Consume"),
+        ApiKey::OffsetDelete => (none.text("g").partition("t", 0).frame(api, 0), "Consume"),
+        // These are of a group that has another role's member.
+        ApiKey::Heartbeat => (member.frame(api, 0), "Consume List"),
+        ApiKey::SyncGroup => (member.int(4, 0).frame(api, 0), "Consume List"),
+        ApiKey::LeaveGroup => (none.text("live").text("unknown").frame(api, 0), "Consume List"),
+        ApiKey::CreateTopics => {
+            (topic.int(4, 1).int(2, 1).int(8, 0).int(5, 0).frame(api, 2), "TenantAdmin")
+        }
+        ApiKey::CreatePartitions => {
+            (topic.int(4, 1).int(4, -1).int(5, 0).frame(api, 0), "TenantAdmin")
+        }
+        ApiKey::DeleteTopics => (none.topic("absent").int(4, 0).frame(api, 1), "TenantAdmin"),
+        ApiKey::DeleteRecords => {
+            (none.partition("t", 0).int(8, 0).int(4, 0).frame(api, 0), "TenantAdmin")
+        }
+        ApiKey::AlterConfigs | ApiKey::IncrementalAlterConfigs => {
+            (setting.int(5, 0).frame(api, 0), "TenantAdmin")
+        }
+        // It lists what the role may see, which is tested below.
+        ApiKey::ListGroups => return None,
+        ApiKey::ApiVersions
+        | ApiKey::SaslHandshake
+        | ApiKey::SaslAuthenticate
+        | ApiKey::InitProducerId
+        | ApiKey::FindCoordinator => return None,
+        other => panic!("{other:?} has no rule"),
+    })
+}
+
+/// As a consumer of `t`.
+fn join(group: &str, version: i64) -> Vec<u8> {
+    let member =
+        Fields::default().text(group).int(4, 600_000).int(4, 600_000).text("").text("consumer");
+    member
+        .topic("range")
+        .blob(&Fields::default().int(2, 0).topic("t").0)
+        .frame(ApiKey::JoinGroup, version)
+}
+
+#[test]
+fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
+    let (broker, roles) = start();
+    let mut owner = Kafka::logged_in(&broker, "a/n", broker.token.as_ref().unwrap());
+    owner.call(&join("live", 1));
+    let versions = owner.call(&Fields::default().frame(ApiKey::ApiVersions, 0));
+    for key in versions[6..].chunks(6).map(|row| i16::from_be_bytes([row[0], row[1]])) {
+        let api = ApiKey::try_from(key).unwrap();
+        let Some((trial, needs)) = kafka_trial(api) else { continue };
+        let mut nameless = Kafka::connect(&broker);
+        nameless.write(&trial);
+        assert!(nameless.read().is_none(), "{api:?}");
+        for (role, token, has) in &roles {
+            owner.call(&kafka::commit("g", "t", 0));
+            let answer = |namespace| Kafka::logged_in(&broker, namespace, token).call(&trial);
+            let own = answer("a/n");
+            // Where an answer that allows has a code, it has nothing else that looks like these two.
+            let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
+            let is_denied =
+                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30]));
+            assert_eq!(
+                is_denied,
+                !needs.split(' ').all(|need| allows(has, need)),
+                "{role}: {api:?}: {own:?}"
+            );
+            if is_stranger(role) {
+                let blanked =
+                    |answer: &[u8], tenant| String::from_utf8_lossy(answer).replace(tenant, "?");
+                assert_eq!(
+                    blanked(&answer("z/n"), ['a', 'z']),
+                    blanked(&own, ['a', 'z']),
+                    "{api:?}"
+                );
+            }
+        }
+    }
+    owner.call(&kafka::commit("g", "t", 0));
+    for (role, token, has) in &roles {
+        let mut kafka = Kafka::logged_in(&broker, "a/n", token);
+        let lists = |answer: &[u8], name: &[u8; 3]| answer.windows(3).any(|found| found == name);
+        let groups = kafka.call(&Fields::default().frame(ApiKey::ListGroups, 0));
+        let topics = kafka.call(&Fields::default().int(4, 0).frame(ApiKey::Metadata, 0));
+        assert_eq!(
+            [lists(&groups, b"\0\x01g"), lists(&topics, b"\0\x01t")],
+            ["Consume", "See"].map(|need| allows(has, need)),
+            "{role}"
+        );
     }
 }
 

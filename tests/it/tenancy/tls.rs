@@ -34,8 +34,19 @@ impl Authority {
 }
 
 fn start(cores: usize) -> (Broker, Authority) {
-    let mut broker =
-        secured(cores, &["--tls-port", "0", "--pulsar-tls-port", "0", "--https-port", "0"]);
+    let mut broker = secured(
+        cores,
+        &[
+            "--tls-port",
+            "0",
+            "--pulsar-tls-port",
+            "0",
+            "--kafka-tls-port",
+            "0",
+            "--https-port",
+            "0",
+        ],
+    );
     let directory = broker.scratch.path().to_owned();
     let authority = Authority::new(&directory, "ca");
     authority.issue(&directory, "broker", &broker.host);

@@ -1,4 +1,4 @@
-"""TLS, logins and permissions, against the second broker that tests/pulsar/secured.py describes."""
+"""TLS, logins and permissions, against the second broker that tests/suites/secured.py describes."""
 
 import os
 import subprocess

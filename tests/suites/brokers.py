@@ -1,4 +1,4 @@
-"""Starts, restarts and stops the broker under test: Geminga, or real Pulsar to compare it with.
+"""Starts, restarts and stops the broker under test: Geminga, or a peer to compare it with.
 
 Everything listens on loopback, and all data lives in a directory that the caller owns.
 """
@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import socket
+import string
 import subprocess
 import threading
 import time
@@ -18,10 +19,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 HOST = "127.0.0.1"
-PEER = Path(__file__).resolve().parent / "peer"
+TESTS = Path(__file__).resolve().parent.parent
+PEER = TESTS / "pulsar" / "peer"
 START_TIMEOUT_S = 240
 STOP_TIMEOUT_S = 90
 
+# A run is too short for the optimising compiler to repay the CPU that it takes.
+JAVA = [
+    "java",
+    "-Xmx768m",
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-Djava.net.preferIPv4Stack=true",
+]
 JVM_OPENS = [
     "java.base/java.io",
     "java.base/java.nio",
@@ -38,16 +48,21 @@ class BrokerError(Exception):
     """The broker did not start, or ended without being told to."""
 
 
+# Every port that has been given to a broker, which may not be listening yet.
+TAKEN: set[int] = set()
+
+
 def free_ports(count: int) -> list[int]:
     """Picks ports below the ephemeral range, so that no client takes one during a restart."""
     ports: list[int] = []
-    for port in random.sample(range(12_000, 32_000), 200):
+    for port in set(random.sample(range(12_000, 32_000), 200)) - TAKEN:
         with socket.socket() as probe:
             try:
                 probe.bind((HOST, port))
             except OSError:
                 continue
         ports.append(port)
+        TAKEN.add(port)
         if len(ports) == count:
             return ports
     raise BrokerError("found no free ports on loopback")
@@ -62,8 +77,8 @@ class Broker(ABC):
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.log = directory / "broker.log"
-        # The third port is Geminga's native one, or that of Pulsar's bookie.
-        self.pulsar_port, self.http_port, self.own_port = free_ports(3)
+        # The last is Geminga's native one, or that of Pulsar's bookie or Kafka's controller.
+        self.pulsar_port, self.kafka_port, self.http_port, self.own_port = free_ports(4)
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
 
@@ -79,6 +94,7 @@ class Broker(ABC):
         """What a suite needs in its environment."""
         return {
             "BROKER_KIND": self.kind,
+            "KAFKA_BOOTSTRAP": f"{HOST}:{self.kafka_port}",
             "PULSAR_URL": f"pulsar://{HOST}:{self.pulsar_port}",
             "PULSAR_ADMIN_URL": f"http://{HOST}:{self.http_port}",
         }
@@ -163,6 +179,7 @@ class Geminga(Broker):
             *("--cores", f"{cpus[0]},{cpus[-1]}"),
             *("--port", str(self.own_port)),
             *("--pulsar-port", str(self.pulsar_port)),
+            *("--kafka-port", str(self.kafka_port)),
             *("--http-port", str(self.http_port)),
             *("--segment-size", "8M"),
         ]
@@ -193,13 +210,8 @@ class Pulsar(Broker):
 
     def command(self) -> list[str]:
         return [
-            "java",
-            "-Xmx768m",
+            *JAVA,
             "-XX:MaxDirectMemorySize=768m",
-            # A run is too short for the optimising compiler to repay the CPU that it takes.
-            "-XX:TieredStopAtLevel=1",
-            "-XX:+UseSerialGC",
-            "-Djava.net.preferIPv4Stack=true",
             f"-Djava.io.tmpdir={self.directory}",
             f"-Dlog4j2.configurationFile={PEER / 'log4j2.properties'}",
             *(f"--add-opens={package}=ALL-UNNAMED" for package in JVM_OPENS),
@@ -215,6 +227,39 @@ class Pulsar(Broker):
         # The health check writes and reads a message, but passes before the namespace is made.
         namespaces = self.get("/admin/v2/namespaces/public") or b""
         return b"public/default" in namespaces and self.get("/admin/v2/brokers/health") is not None
+
+
+class Kafka(Broker):
+    kind = "kafka"
+    restart_signal = signal.SIGKILL
+
+    def __init__(self, directory: Path, jars: Path) -> None:
+        super().__init__(directory)
+        self.java = [*JAVA, "-Dorg.slf4j.simpleLogger.defaultLogLevel=info", "-cp", str(jars / "*")]
+        self.config = directory / "server.properties"
+        settings = string.Template((TESTS / "kafka" / "server.properties").read_text())
+        self.config.write_text(
+            settings.substitute(
+                port=self.kafka_port, controller=self.own_port, data=directory / "logs"
+            )
+        )
+        storage = [
+            "kafka.tools.StorageTool",
+            "format",
+            "-t",
+            "A" * 21 + "Q",
+            "-c",
+            str(self.config),
+        ]
+        subprocess.run([*self.java, *storage], check=True, capture_output=True)
+        self.starts = 0
+
+    def command(self) -> list[str]:
+        self.starts += 1
+        return [*self.java, "kafka.Kafka", str(self.config)]
+
+    def serves(self) -> bool:
+        return self.log.read_text(errors="replace").count("Kafka Server started") >= self.starts
 
 
 @contextmanager

@@ -14,11 +14,10 @@ PASSWORD = "correct horse"
 
 
 class Secured(Geminga):
-    def __init__(self, directory: Path, binary: Path, taken: set[int]) -> None:
+    def __init__(self, directory: Path, binary: Path) -> None:
         directory.mkdir()
         super().__init__(directory, binary)
-        ports = [port for port in free_ports(8) if port not in taken]
-        self.pulsar_port, self.http_port, self.own_port, self.tls_port, self.https_port = ports[:5]
+        self.tls_port, self.kafka_tls_port, self.https_port = free_ports(3)
         self.run(self.binary, "tokens", "create-secret-key", "--output=secret")
         (directory / "passwords").write_text(
             f"ops:{self.run('openssl', 'passwd', '-apr1', PASSWORD)}"
@@ -60,6 +59,7 @@ class Secured(Geminga):
             *(
                 "--tls-port=off",
                 f"--pulsar-tls-port={self.tls_port}",
+                f"--kafka-tls-port={self.kafka_tls_port}",
                 f"--https-port={self.https_port}",
             ),
             *("--auth-secret-key=secret", "--auth-password-file=passwords", "--super-users=admin"),
@@ -86,6 +86,8 @@ class Secured(Geminga):
     def variables(self) -> dict[str, str]:
         return {
             "SECURE_URL": f"pulsar+ssl://localhost:{self.tls_port}",
+            "SECURE_KAFKA": f"localhost:{self.kafka_tls_port}",
+            "SECURE_KAFKA_PLAIN": f"localhost:{self.kafka_port}",
             "SECURE_ADMIN_URL": f"https://localhost:{self.https_port}",
             "SECURE_DIR": str(self.directory),
             "SECURE_PASSWORD": PASSWORD,

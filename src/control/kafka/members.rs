@@ -1,0 +1,393 @@
+//! Joining and leaving groups. A group belongs to a namespace, and is here only while it has members.
+//!
+//! Roles that may consume the whole namespace can share one. Any other role's group is its own, since a member can
+//! keep the others from their partitions.
+
+use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use bytes::Bytes;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
+use kafka_protocol::messages::leave_group_response::MemberResponse;
+use kafka_protocol::messages::{
+    HeartbeatRequest, HeartbeatResponse, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
+    LeaveGroupResponse, SyncGroupRequest, SyncGroupResponse,
+};
+use tokio::sync::{Notify, oneshot};
+
+use super::{Call, number};
+use crate::broker::terms::Peer;
+use crate::broker::{ConsumerStats, PartitionStats};
+use crate::catalog::{Placement, Right, Snapshot, Use};
+use crate::model::name::check_label;
+use crate::model::units::MIB;
+use crate::model::{ErrorCode, NamespaceName};
+use crate::protocol::kafka::group::{Claim, Group, Id, Joined, Profile, Reply};
+use crate::protocol::kafka::{Code, text, topic_name};
+use crate::runtime::clock;
+
+/// For the members of all a tenant's groups.
+const TENANT_BYTES: usize = 64 * MIB;
+const TICK: Duration = Duration::from_millis(250);
+/// Of a member's topics, how many are tried for a grant.
+const MAX_PROOFS: usize = 1000;
+
+#[derive(Default)]
+pub struct Groups {
+    state: Mutex<State>,
+    joined: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub groups: BTreeMap<(NamespaceName, String), Group>,
+    /// By tenant: as of the last tick, and whatever has come since.
+    sizes: HashMap<String, usize>,
+}
+
+impl State {
+    fn charge(&mut self, namespace: &NamespaceName, size_bytes: usize) -> Result<(), Code> {
+        let used = self.sizes.entry(namespace.tenant().into()).or_default();
+        if *used + size_bytes > TENANT_BYTES {
+            return Err(Code::GroupMaxSizeReached);
+        }
+        *used += size_bytes;
+        Ok(())
+    }
+}
+
+impl Groups {
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) async fn expire_members(&self) -> Infallible {
+        loop {
+            self.joined.notified().await;
+            loop {
+                tokio::time::sleep(TICK).await;
+                let (State { groups, sizes }, now_ms) = (&mut *self.lock(), clock::steady_ms());
+                sizes.clear();
+                groups.retain(|(namespace, _), group| {
+                    group.expire(now_ms);
+                    *sizes.entry(namespace.tenant().into()).or_default() += group.size_bytes();
+                    !group.is_dead()
+                });
+                if groups.is_empty() {
+                    break;
+                }
+            }
+        }
+    }
+
+    pub fn has_members(&self, namespace: &NamespaceName, name: &str) -> bool {
+        self.lock()
+            .groups
+            .get(&(namespace.clone(), name.into()))
+            .is_some_and(|group| !group.members.is_empty())
+    }
+
+    /// Shows each partition's member as the consumer of its group. The partitions are of one topic.
+    pub fn add_members(
+        &self,
+        catalog: &Snapshot,
+        partitions: &[Placement],
+        stats: &mut [PartitionStats],
+    ) {
+        let Some(topic) = partitions
+            .first()
+            .and_then(|first| catalog.partition(first.id))
+            .map(|found| &found.topic)
+        else {
+            return;
+        };
+        let (state, mut owners) = (self.lock(), HashMap::<String, HashMap<u32, &Profile>>::new());
+        for (partition, stats) in partitions.iter().zip(stats) {
+            for one in stats.subscriptions.iter_mut().filter(|one| one.is_group) {
+                let owners = owners.entry(one.name.clone()).or_insert_with(|| {
+                    let members = state
+                        .groups
+                        .get(&(topic.namespace().clone(), one.name.clone()))
+                        .into_iter()
+                        .flat_map(|group| group.members.values());
+                    members
+                        .flat_map(|member| {
+                            member
+                                .partitions_of(topic.local())
+                                .into_iter()
+                                .map(|index| (index, &member.profile))
+                        })
+                        .collect()
+                });
+                one.consumers.extend(owners.get(&partition.index).map(|profile| ConsumerStats {
+                    name: profile.instance.as_ref().unwrap_or(&profile.client).clone(),
+                    peer: Some(Arc::new(Peer {
+                        address: profile.host.as_str().into(),
+                        since_ms: profile.since_ms,
+                        ..Peer::default()
+                    })),
+                    ..ConsumerStats::default()
+                }));
+            }
+        }
+    }
+}
+
+/// A reply for a group, and what it is called with.
+fn awaited<T: Send + 'static>() -> (Reply<T>, impl Future<Output = Result<T, Code>>) {
+    let (reply, answer) = oneshot::channel();
+    (Box::new(|outcome| _ = reply.send(outcome)), async {
+        answer.await.unwrap_or(Err(Code::UnknownMemberId))
+    })
+}
+
+impl Call<'_> {
+    pub(super) fn key(&self, group: &str) -> Result<(NamespaceName, String), Code> {
+        check_label("group", group)
+            .map(|()| (self.namespace.clone(), group.into()))
+            .map_err(|_| Code::InvalidGroupId)
+    }
+
+    pub(super) fn authorize_group(&self, right: Right<'_>) -> Result<(), Code> {
+        self.authorize(right).map_err(|refusal| {
+            if refusal.code == ErrorCode::Forbidden {
+                Code::GroupAuthorizationFailed
+            } else {
+                Code::PolicyViolation
+            }
+        })
+    }
+
+    pub(super) fn may_consume_all(&self) -> bool {
+        self.may(Right::Namespace(&self.namespace, Use::Consume))
+    }
+
+    /// Whether the member is of the caller's role, which may still consume what let it in.
+    pub(super) fn is_own(&self, profile: &Profile) -> bool {
+        profile.role == self.principal.role
+            && profile
+                .proof
+                .as_ref()
+                .is_some_and(|topic| self.may(Right::Topic(topic, Use::Consume)))
+    }
+
+    /// Acts on a group in the name of one of its members. One that does not exist is an empty one.
+    pub(super) fn as_member<T>(
+        &self,
+        group: &str,
+        claim: Claim<'_>,
+        act: impl FnOnce(&mut Group, u64) -> Result<T, Code>,
+    ) -> Result<T, Code> {
+        let (key, mut state, mut none) =
+            (self.key(group)?, self.admin.groups.lock(), Group::default());
+        let group = state.groups.get_mut(&key).unwrap_or(&mut none);
+        let member = group.members.get(claim.member).or(group.members.values().next());
+        if member.is_some_and(|member| !self.is_own(&member.profile)) {
+            self.authorize_group(Right::Namespace(&self.namespace, Use::Consume))?;
+        }
+        act(group, clock::steady_ms())
+    }
+
+    fn profile(&self, request: &JoinGroupRequest) -> Result<Profile, Code> {
+        let names = request
+            .protocols
+            .iter()
+            .map(|one| &one.name)
+            .chain(&request.group_instance_id)
+            .chain([&request.protocol_type]);
+        names
+            .filter(|name| !name.is_empty())
+            .try_for_each(|name| check_label("a", name))
+            .map_err(|_| Code::InvalidRequest)?;
+        let mut profile = Profile {
+            instance: request.group_instance_id.as_deref().map(str::to_owned),
+            client: String::from_utf8_lossy(&self.frame.client).replace(char::is_control, "?"),
+            host: self.from.map(|from| format!("/{}", from.ip())).unwrap_or_default(),
+            since_ms: clock::now().unix_ms,
+            role: self.principal.role.clone(),
+            proof: None,
+            kind: request.protocol_type.to_string(),
+            protocols: request
+                .protocols
+                .iter()
+                .map(|one| (one.name.to_string(), Bytes::copy_from_slice(&one.metadata)))
+                .collect(),
+            session_ms: request.session_timeout_ms.max(0) as u64,
+            rebalance_ms: request
+                .rebalance_timeout_ms
+                .try_into()
+                .unwrap_or(request.session_timeout_ms.max(0) as u64),
+        };
+        if !self.may_consume_all() {
+            let topics = profile
+                .topics()
+                .take(MAX_PROOFS)
+                .filter_map(|local| topic_name(&self.namespace, local).ok());
+            let proof =
+                topics.into_iter().find(|topic| self.may(Right::Topic(topic, Use::Consume)));
+            profile.proof = proof;
+        }
+        self.authorize_group(
+            profile
+                .proof
+                .as_ref()
+                .map_or(Right::Namespace(&self.namespace, Use::Consume), |topic| {
+                    Right::Topic(topic, Use::Consume)
+                }),
+        )?;
+        self.admin
+            .catalog
+            .snapshot()
+            .namespace(&self.namespace)
+            .map_err(|_| Code::InvalidGroupId)?;
+        Ok(profile)
+    }
+
+    fn enter(
+        &self,
+        request: &JoinGroupRequest,
+        id: &str,
+        reply: Reply<Joined>,
+    ) -> Result<(), Code> {
+        let (key, profile, mut state) =
+            (self.key(&request.group_id)?, self.profile(request)?, self.admin.groups.lock());
+        let members = state.groups.get(&key).map(|group| &group.members);
+        let is_stranger = |other: &Profile| {
+            other.role != profile.role && (other.proof.is_some() || profile.proof.is_some())
+        };
+        if members.into_iter().flat_map(BTreeMap::values).any(|other| is_stranger(&other.profile)) {
+            return Err(Code::GroupAuthorizationFailed);
+        }
+        let had_bytes =
+            members.and_then(|all| all.get(id)).map_or(0, |member| member.profile.size_bytes());
+        state.charge(&self.namespace, profile.size_bytes().saturating_sub(had_bytes))?;
+        let how = match self.frame.head.version {
+            _ if !request.member_id.is_empty() => Id::Known,
+            4.. => Id::Offered,
+            _ => Id::New,
+        };
+        state.groups.entry(key).or_default().join(id, how, profile, clock::steady_ms(), reply);
+        self.admin.groups.joined.notify_one();
+        Ok(())
+    }
+
+    pub(super) async fn join(&self, request: JoinGroupRequest) -> JoinGroupResponse {
+        let (reply, answer) = awaited();
+        let prefix =
+            request.group_instance_id.as_deref().map_or(&self.frame.client[..], str::as_bytes);
+        let made_up = || {
+            format!(
+                "{}-{:032x}",
+                String::from_utf8_lossy(&prefix[..prefix.len().min(255)]),
+                fastrand::u128(..)
+            )
+            .into()
+        };
+        let id = if request.member_id.is_empty() { made_up() } else { request.member_id.clone() };
+        let joined = async {
+            self.enter(&request, &id, reply)?;
+            answer.await
+        }
+        .await;
+        let is_given = matches!(joined, Ok(_) | Err(Code::MemberIdRequired));
+        let response = JoinGroupResponse::default()
+            .with_error_code(number(&joined))
+            .with_member_id(if is_given { id } else { request.member_id });
+        let Joined { generation, protocol, leader, members } =
+            joined.unwrap_or(Joined { generation: -1, ..Joined::default() });
+        let members = members.into_iter().map(|(id, instance, metadata)| {
+            let instance = instance.filter(|_| self.frame.head.version >= 5).map(Into::into);
+            JoinGroupResponseMember::default()
+                .with_member_id(id.into())
+                .with_group_instance_id(instance)
+                .with_metadata(metadata)
+        });
+        response
+            .with_generation_id(generation)
+            .with_protocol_name(Some(protocol.into()))
+            .with_leader(leader.into())
+            .with_members(members.collect())
+    }
+
+    pub(super) async fn sync(&self, request: SyncGroupRequest) -> SyncGroupResponse {
+        let claim = Claim {
+            member: &request.member_id,
+            instance: request.group_instance_id.as_deref(),
+            generation: request.generation_id,
+        };
+        let assignment = async {
+            // Only a member may use up the tenant's memory.
+            self.as_member(&request.group_id, claim, |group, now_ms| {
+                group.heartbeat(claim, now_ms)
+            })?;
+            self.admin.groups.lock().charge(
+                &self.namespace,
+                request.assignments.iter().map(|one| one.assignment.len()).sum(),
+            )?;
+            let (reply, answer) = awaited();
+            let parts = request
+                .assignments
+                .iter()
+                .map(|one| (&*one.member_id, Bytes::copy_from_slice(&one.assignment)))
+                .collect();
+            self.as_member(&request.group_id, claim, |group, now_ms| {
+                group.sync(claim, parts, now_ms, reply);
+                Ok(())
+            })?;
+            answer.await
+        };
+        let assignment = assignment.await;
+        SyncGroupResponse::default()
+            .with_error_code(number(&assignment))
+            .with_assignment(assignment.unwrap_or_default())
+    }
+
+    pub(super) async fn heartbeat(&self, request: HeartbeatRequest) -> HeartbeatResponse {
+        let claim = Claim {
+            member: &request.member_id,
+            instance: request.group_instance_id.as_deref(),
+            generation: request.generation_id,
+        };
+        HeartbeatResponse::default().with_error_code(number(&self.as_member(
+            &request.group_id,
+            claim,
+            |group, now_ms| group.heartbeat(claim, now_ms),
+        )))
+    }
+
+    pub(super) async fn leave(&self, request: LeaveGroupRequest) -> LeaveGroupResponse {
+        let leave = |member: &str, instance| {
+            self.as_member(
+                &request.group_id,
+                Claim { member, instance, generation: -1 },
+                |group, now_ms| {
+                    // An admin names a static member by its instance alone.
+                    let id = group
+                        .id_of(instance)
+                        .filter(|_| member.is_empty())
+                        .map_or(member, String::as_str)
+                        .to_owned();
+                    group.leave(&id, instance, now_ms)
+                },
+            )
+        };
+        if self.frame.head.version < 3 {
+            return LeaveGroupResponse::default()
+                .with_error_code(number(&leave(&request.member_id, None)));
+        }
+        let mut members = Vec::new();
+        for one in &request.members {
+            let left = leave(&one.member_id, one.group_instance_id.as_deref());
+            members.push(
+                MemberResponse::default()
+                    .with_member_id(text(&one.member_id))
+                    .with_group_instance_id(one.group_instance_id.clone())
+                    .with_error_code(number(&left)),
+            );
+            tokio::task::consume_budget().await;
+        }
+        LeaveGroupResponse::default().with_members(members)
+    }
+}

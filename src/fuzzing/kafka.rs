@@ -1,0 +1,73 @@
+//! A Kafka request, or after a zero byte the body of a batch, which gets its checksum here.
+
+use bytes::Bytes;
+
+use crate::model::batch as native;
+use crate::model::converted::Converted;
+use crate::model::kafka::tests::{BOUNDS, batch, entry, framed, record};
+use crate::model::kafka::{self, Codec, OpenBatch, PREFIX_BYTES};
+use crate::protocol::kafka::Frame;
+use crate::protocol::kafka::group::{CONSUMER, Member, Profile};
+use crate::protocol::kafka::shape::{APIS, examples};
+
+pub fn kafka(data: &[u8]) {
+    match data.split_first() {
+        Some((0, body)) => take_batch(body),
+        _ => take_request(Bytes::copy_from_slice(data)),
+    }
+}
+
+/// The decoder must read the lengths that the walk has checked, or it could be made to allocate any amount.
+fn take_request(bytes: Bytes) {
+    if let Ok(frame) = Frame::decode(&bytes) {
+        assert!(matches!(examples::decode(&frame), None | Some(0)));
+    }
+    let mut member = Member::default();
+    member.profile = Profile {
+        kind: CONSUMER.into(),
+        protocols: vec![(String::new(), bytes.clone())],
+        ..Profile::default()
+    };
+    member.assignment = bytes.clone();
+    assert!(member.profile.topics().count().max(member.partitions_of("t").len()) <= bytes.len());
+}
+
+/// One that is taken must be fit for every reader, also once it has been thinned or packed again.
+fn take_batch(body: &[u8]) {
+    let Ok(checked) = kafka::check(framed(body.to_vec()), BOUNDS, &mut 0) else { return };
+    let (converted, count) =
+        (Converted::new(&entry(&checked), BOUNDS.max_bytes), checked.head.count);
+    assert!(converted.is_faithful);
+    if count <= native::MAX_BATCH_MESSAGES {
+        assert_eq!(native::check(&converted.entry.body, count, BOUNDS.max_message_bytes), Ok(()));
+    }
+    let opened = OpenBatch::new(&checked.body, BOUNDS.max_bytes).unwrap();
+    let copies = [
+        opened.thinned(|_| true),
+        kafka::repack(body, &opened.bytes),
+        kafka::encode(&converted.entry, 0, |_| true).body.to_vec(),
+    ];
+    for copy in copies {
+        let copy = OpenBatch::new(&copy, BOUNDS.max_bytes).unwrap();
+        assert!(
+            copy.places()
+                .map(|(record, _)| record.map(|one| (one.key, one.value)))
+                .eq(opened.places().map(|(record, _)| record.map(|one| (one.key, one.value))))
+        );
+    }
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let mut labelled = record(Some(b"key"), None);
+    labelled
+        .headers
+        .extend([("name".into(), Some(Bytes::from_static(b"\xff"))), ("null".into(), None)]);
+    let batches = Codec::ALL.map(|codec| {
+        [&[0], &batch(vec![record(None, Some(b"value")), labelled.clone()], codec)[PREFIX_BYTES..]]
+            .concat()
+    });
+    let requests = APIS.iter().flat_map(|api| {
+        [*api.versions.start(), *api.versions.end()].map(|version| examples::frame(api, version))
+    });
+    requests.map(|frame| [&[1], &frame[1..]].concat()).chain(batches).collect()
+}

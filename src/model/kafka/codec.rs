@@ -1,0 +1,123 @@
+//! Kafka's codecs. Their framing differs from Pulsar's, and a batch does not say what it decompresses to.
+
+use std::borrow::Cow;
+use std::io::{Read, Write};
+
+use bytes::Buf;
+
+use crate::model::units::format_size;
+use crate::model::{ErrorCode, Refusal};
+
+/// Java's Snappy streams start with this and two version numbers. Then each block has its length.
+const SNAPPY_BLOCKS: &[u8] = b"\x82SNAPPY\0";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Codec {
+    #[default]
+    None,
+    Gzip,
+    Snappy,
+    Lz4,
+    Zstd,
+}
+
+enum Failure {
+    TooLarge,
+    Corrupt,
+}
+
+impl Codec {
+    pub const ALL: [Self; 5] = [Self::None, Self::Gzip, Self::Snappy, Self::Lz4, Self::Zstd];
+
+    pub fn from_number(number: u16) -> Option<Self> {
+        Self::ALL.get(usize::from(number)).copied()
+    }
+
+    /// Memory grows only with what has really come out, and not past `max_bytes`.
+    pub fn decompress(self, input: &[u8], max_bytes: usize) -> Result<Cow<'_, [u8]>, Refusal> {
+        let output = match self {
+            Self::None => return Ok(input.into()),
+            Self::Gzip => read_within(flate2::bufread::MultiGzDecoder::new(input), max_bytes),
+            Self::Snappy => unsnap(input, max_bytes),
+            Self::Lz4 => read_within(lz4_flex::frame::FrameDecoder::new(input), max_bytes),
+            Self::Zstd => unzstd(input, max_bytes),
+        };
+        output.map(Cow::Owned).map_err(|failure| match failure {
+            Failure::Corrupt => Refusal::malformed(format!("a batch is not valid {self:?}")),
+            Failure::TooLarge => Refusal::new(
+                ErrorCode::TooLarge,
+                format!(
+                    "a batch decompresses to over {}; make batches smaller",
+                    format_size(max_bytes as u64)
+                ),
+            ),
+        })
+    }
+
+    /// Also returns the codec that it has used.
+    pub fn compress(self, input: Vec<u8>) -> (Self, Vec<u8>) {
+        let output = match self {
+            Self::None => None,
+            Self::Gzip => {
+                let mut stream =
+                    flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+                stream.write_all(&input).and_then(|()| stream.finish()).ok()
+            }
+            Self::Snappy => snap::raw::Encoder::new().compress_vec(&input).ok(),
+            Self::Lz4 => {
+                let mut stream = lz4_flex::frame::FrameEncoder::new(Vec::new());
+                stream.write_all(&input).ok().and_then(|()| stream.finish().ok())
+            }
+            Self::Zstd => zstd::bulk::compress(&input, 1).ok(),
+        };
+        output.map_or((Self::None, input), |output| (self, output))
+    }
+}
+
+fn read_within(stream: impl Read, max_bytes: usize) -> Result<Vec<u8>, Failure> {
+    let mut output = Vec::new();
+    let size_bytes =
+        stream.take(max_bytes as u64 + 1).read_to_end(&mut output).map_err(|_| Failure::Corrupt)?;
+    if size_bytes > max_bytes { Err(Failure::TooLarge) } else { Ok(output) }
+}
+
+fn unsnap(input: &[u8], max_bytes: usize) -> Result<Vec<u8>, Failure> {
+    let mut output = Vec::new();
+    let mut add = |block: &[u8]| {
+        let (start, claimed) =
+            (output.len(), snap::raw::decompress_len(block).map_err(|_| Failure::Corrupt)?);
+        if claimed > 22 * block.len() {
+            return Err(Failure::Corrupt);
+        }
+        if start + claimed > max_bytes {
+            return Err(Failure::TooLarge);
+        }
+        output.resize(start + claimed, 0);
+        snap::raw::Decoder::new()
+            .decompress(block, &mut output[start..])
+            .map_err(|_| Failure::Corrupt)
+    };
+    let Some(mut blocks) = input.strip_prefix(SNAPPY_BLOCKS).and_then(|rest| rest.get(8..)) else {
+        return add(input).map(|_| output);
+    };
+    while !blocks.is_empty() {
+        let size_bytes = blocks.try_get_u32().map_err(|_| Failure::Corrupt)?;
+        add(blocks.split_off(..size_bytes as usize).ok_or(Failure::Corrupt)?)?;
+    }
+    Ok(output)
+}
+
+/// In one piece, into ever larger buffers. As a stream it would first allocate whatever window the frame asks for.
+fn unzstd(input: &[u8], max_bytes: usize) -> Result<Vec<u8>, Failure> {
+    let mut context = zstd::bulk::Decompressor::new().map_err(|_| Failure::Corrupt)?;
+    let mut capacity = (8 * input.len()).max(64 << 10);
+    loop {
+        let mut output = Vec::with_capacity(capacity.min(max_bytes));
+        match context.decompress_to_buffer(input, &mut output) {
+            Ok(_) => return Ok(output),
+            Err(error) if !error.to_string().contains("too small") => return Err(Failure::Corrupt),
+            Err(_) if capacity >= max_bytes => return Err(Failure::TooLarge),
+            Err(_) => capacity *= 8,
+        }
+    }
+}

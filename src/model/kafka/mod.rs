@@ -1,0 +1,290 @@
+//! The layout of an entry that a Kafka client wrote: a record batch of version 2, from its attributes on.
+//!
+//! That is the part which Kafka's checksum covers. What comes before it is written again for each fetch.
+
+mod codec;
+mod convert;
+mod records;
+#[cfg(test)]
+pub mod tests;
+
+use std::borrow::Cow;
+
+use bytes::{Buf, BufMut, Bytes};
+pub use codec::Codec;
+pub(super) use convert::convert;
+pub use convert::{encode, put_properties};
+pub use records::Record;
+
+use super::{ErrorCode, Offset, Refusal, batch, crc32c};
+
+/// The first offset, the length, the leader's epoch, the version and the checksum.
+pub const PREFIX_BYTES: usize = 21;
+const HEAD_BYTES: usize = 40;
+const VERSION: u8 = 2;
+const CODEC_BITS: u16 = 7;
+const TRANSACTION_BITS: u16 = 0x30;
+const MIN_RECORD_BYTES: usize = 7;
+/// Each costs state once it is converted.
+const MAX_RECORDS: u32 = 1 << 18;
+/// Sequence numbers start again here.
+const SEQUENCES: u64 = 1 << 31;
+
+/// A producer's epoch, and under it a sequence number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence(pub u64);
+
+impl Sequence {
+    pub fn new(epoch: u16, number: u32) -> Self {
+        Self(u64::from(epoch) << 32 | u64::from(number))
+    }
+
+    pub fn epoch(self) -> u64 {
+        self.0 >> 32
+    }
+
+    pub fn number(self) -> u64 {
+        self.0 % SEQUENCES
+    }
+
+    pub fn after(self, count: u32) -> Self {
+        Self(self.epoch() << 32 | ((self.number() + u64::from(count)) % SEQUENCES))
+    }
+
+    /// Whether it comes later under the same epoch, where half of all numbers do.
+    pub fn follows(self, other: Self) -> bool {
+        self.epoch() == other.epoch()
+            && (1..SEQUENCES / 2).contains(&(self.0.wrapping_sub(other.0) % SEQUENCES))
+    }
+}
+
+/// What a batch says of itself.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Head {
+    pub codec: Codec,
+    /// Its offsets. After a compaction it has fewer records.
+    pub span: u32,
+    pub count: u32,
+    pub first_time_ms: i64,
+    pub latest_time_ms: i64,
+    /// Present if its producer is idempotent.
+    pub producer: Option<(u64, Sequence)>,
+}
+
+impl Head {
+    /// Also returns the records, as they are stored.
+    pub fn parse(body: &[u8]) -> Option<(Self, &[u8])> {
+        let (mut fields, records) = body.split_at_checked(HEAD_BYTES)?;
+        let codec = Codec::from_number(fields.get_u16() & CODEC_BITS)?;
+        let span = fields.get_u32().checked_add(1)?;
+        let (first_time_ms, latest_time_ms) = (fields.get_i64(), fields.get_i64());
+        let producer = match (fields.get_i64().try_into(), fields.get_i16(), fields.get_i32()) {
+            (Ok(id), epoch, number) => {
+                Some((id, Sequence::new(epoch.try_into().ok()?, number.try_into().ok()?)))
+            }
+            _ => None,
+        };
+        Some((
+            Self { codec, span, count: fields.get_u32(), first_time_ms, latest_time_ms, producer },
+            records,
+        ))
+    }
+
+    /// A body of `records`, which are compressed as it says. It names no producer.
+    pub fn body(self, records: &[u8]) -> Vec<u8> {
+        let mut out = Vec::with_capacity(HEAD_BYTES + records.len());
+        out.put_u16(self.codec as u16);
+        out.put_u32(self.span - 1);
+        out.put_i64(self.first_time_ms);
+        out.put_i64(self.latest_time_ms);
+        out.put_bytes(0xff, 8 + 2 + 4);
+        out.put_u32(self.count);
+        out.extend_from_slice(records);
+        out
+    }
+
+    pub fn time_of(&self, record: &Record<'_>) -> i64 {
+        self.first_time_ms.wrapping_add(record.time_delta_ms)
+    }
+}
+
+/// A batch as a Kafka client is sent it.
+#[derive(Clone, Debug)]
+pub struct Served {
+    pub first_offset: Offset,
+    pub checksum: u32,
+    pub body: Bytes,
+}
+
+impl Served {
+    pub fn new(first_offset: Offset, body: Vec<u8>) -> Self {
+        Self { first_offset, checksum: crc32c(&body), body: body.into_boxed_slice().into() }
+    }
+
+    /// One without records, which takes a reader past offsets that have none.
+    pub fn empty(offsets: std::ops::Range<Offset>) -> Self {
+        let span = (offsets.end - offsets.start).min(i32::MAX as u64) as u32;
+        Self::new(
+            offsets.start,
+            Head { span, first_time_ms: -1, latest_time_ms: -1, ..Head::default() }.body(&[]),
+        )
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        PREFIX_BYTES + self.body.len()
+    }
+
+    pub fn put_prefix(&self, out: &mut impl BufMut) {
+        out.put_u64(self.first_offset);
+        out.put_u32((self.size_bytes() - 12) as u32);
+        out.put_i32(-1);
+        out.put_u8(VERSION);
+        out.put_u32(self.checksum);
+    }
+}
+
+/// A stored batch whose records can be read.
+pub struct OpenBatch<'a> {
+    pub head: Head,
+    pub bytes: Cow<'a, [u8]>,
+}
+
+impl<'a> OpenBatch<'a> {
+    /// `None` if it would take over `max_bytes`.
+    pub fn new(body: &'a [u8], max_bytes: usize) -> Option<Self> {
+        let (head, records) = Head::parse(body)?;
+        Some(Self { head, bytes: head.codec.decompress(records, max_bytes).ok()? })
+    }
+
+    /// For each of its offsets the record, unless a compaction has taken that, and its bytes.
+    pub fn places(&self) -> impl Iterator<Item = (Option<Record<'_>>, &[u8])> {
+        let mut rest = &self.bytes[..];
+        (0..self.head.span.min(MAX_RECORDS)).map(move |index| {
+            let mut after = rest;
+            match Record::take(&mut after).filter(|record| record.index == index) {
+                Some(record) => {
+                    (Some(record), rest.split_off(..rest.len() - after.len()).unwrap_or_default())
+                }
+                None => (None, &[][..]),
+            }
+        })
+    }
+
+    /// The body with only the records whose indexes `keeps` picks, at their offsets.
+    pub fn thinned(&self, keeps: impl Fn(usize) -> bool) -> Vec<u8> {
+        let kept = self
+            .places()
+            .enumerate()
+            .filter(|(index, (record, _))| record.is_some() && keeps(*index));
+        let kept: Vec<_> = kept.map(|(_, (_, bytes))| bytes).collect();
+        let (codec, records) = self.head.codec.compress(kept.concat());
+        Head { codec, count: kept.len() as u32, ..self.head }.body(&records)
+    }
+}
+
+/// A batch of some records of `like`, numbered anew and not compressed.
+pub fn repack(like: &[u8], mut records: &[u8]) -> Vec<u8> {
+    let first_time_ms = Head::parse(like).map_or(-1, |(head, _)| head.first_time_ms);
+    let (mut head, mut out) =
+        (Head { first_time_ms, latest_time_ms: -1, ..Head::default() }, Vec::new());
+    while let Some(record) = Record::take(&mut records) {
+        Record { index: head.count, ..record }.put(&mut out);
+        (head.count, head.latest_time_ms) =
+            (head.count + 1, head.latest_time_ms.max(head.time_of(&record)));
+    }
+    Head { span: head.count.max(1), ..head }.body(&out)
+}
+
+/// What a producer's batch is held against.
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub max_message_bytes: usize,
+    /// For its records, once they are decompressed.
+    pub max_bytes: usize,
+    pub needs_keys: bool,
+}
+
+/// A producer's batch that is what it claims to be.
+#[derive(Debug)]
+pub struct Checked {
+    /// With the latest time that its records really have.
+    pub head: Head,
+    pub checksum: u32,
+    pub body: Bytes,
+}
+
+/// Checks a producer's batch, once. `work_bytes` is raised by what that has decompressed.
+pub fn check(mut batch: Bytes, bounds: Bounds, work_bytes: &mut usize) -> Result<Checked, Refusal> {
+    if batch.len() > bounds.max_message_bytes + 1024 {
+        return Err(batch::too_large(batch.len(), bounds.max_message_bytes));
+    }
+    if batch.len() < PREFIX_BYTES + HEAD_BYTES || batch[16] != VERSION {
+        return Err(Refusal::malformed(
+            "a batch must be of version 2, which Kafka has had since 0.11",
+        ));
+    }
+    let (size_bytes, checksum) = ((&batch[8..]).get_u32() as usize, (&batch[17..]).get_u32());
+    if size_bytes + 12 != batch.len() {
+        return Err(Refusal::malformed(
+            "a request must have exactly one whole batch for a partition",
+        ));
+    }
+    batch.advance(PREFIX_BYTES);
+    if crc32c(&batch) != checksum {
+        return Err(Refusal::new(ErrorCode::Damaged, "a batch does not match its checksum"));
+    }
+    let attributes = (&batch[..]).get_u16();
+    if attributes & TRANSACTION_BITS != 0 {
+        return Err(Refusal::no_transactions());
+    }
+    let (mut head, records) =
+        Head::parse(&batch).filter(|_| attributes & !CODEC_BITS == 0).ok_or_else(|| {
+            Refusal::malformed("a batch has attributes, or a producer's numbers, that cannot be")
+        })?;
+    if head.count != head.span {
+        return Err(false_count(head.count));
+    }
+    if head.count > MAX_RECORDS {
+        let message = format!(
+            "a batch claims {} records; have the producer batch up to {MAX_RECORDS}",
+            head.count
+        );
+        return Err(Refusal::new(ErrorCode::TooLarge, message));
+    }
+    let records = head.codec.decompress(records, bounds.max_bytes);
+    *work_bytes += records.as_ref().map_or(bounds.max_bytes, |records| {
+        if head.codec == Codec::None { 0 } else { records.len() }
+    });
+    head.latest_time_ms = check_records(&head, &records?, bounds)?;
+    Ok(Checked { head, checksum, body: batch })
+}
+
+fn false_count(count: u32) -> Refusal {
+    Refusal::malformed(format!(
+        "a batch does not hold the {count} records that it claims, numbered from 0"
+    ))
+}
+
+/// Returns their latest time.
+fn check_records(head: &Head, mut records: &[u8], bounds: Bounds) -> Result<i64, Refusal> {
+    let mut latest_ms = -1;
+    if head.count as usize > records.len() / MIN_RECORD_BYTES {
+        return Err(false_count(head.count));
+    }
+    for index in 0..head.count {
+        let record = Record::take(&mut records).filter(|record| record.index == index);
+        let (record, size_bytes) = record
+            .and_then(|record| Some((record, convert::size_of(&record)?)))
+            .ok_or_else(|| false_count(head.count))?;
+        if size_bytes > bounds.max_message_bytes {
+            return Err(batch::too_large(size_bytes, bounds.max_message_bytes));
+        }
+        if bounds.needs_keys && record.key.is_none() {
+            return Err(Refusal::malformed(
+                "a compacted topic keeps no record without a key; give each one",
+            ));
+        }
+        latest_ms = latest_ms.max(head.time_of(&record));
+    }
+    if records.is_empty() { Ok(latest_ms) } else { Err(false_count(head.count)) }
+}

@@ -1,0 +1,61 @@
+//go:build geminga
+
+package suite
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/twmb/franz-go/pkg/kadm"
+	"github.com/twmb/franz-go/pkg/kerr"
+	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/sasl/plain"
+)
+
+func (f *fixture) secureFile(name string) string {
+	f.Helper()
+	content, err := os.ReadFile(filepath.Join(os.Getenv("SECURE_DIR"), name))
+	f.ok(err)
+	return string(content)
+}
+
+// login gives the options for the broker of tests/suites/secured.py.
+func (f *fixture) login(password string) []kgo.Opt {
+	roots := x509.NewCertPool()
+	f.check(roots.AppendCertsFromPEM([]byte(f.secureFile("ca.pem"))), "ca.pem has no certificate")
+	return []kgo.Opt{
+		kgo.SeedBrokers(os.Getenv("SECURE_KAFKA")),
+		kgo.DialTLSConfig(&tls.Config{RootCAs: roots}),
+		kgo.SASL(plain.Auth{User: "secure/ns", Pass: password}.AsMechanism()),
+	}
+}
+
+func TestTokensOverTLS(t *testing.T) {
+	f := setup(t)
+	as := func(role string) []kgo.Opt { return f.login(f.secureFile(role + ".token")) }
+	f.admin = kadm.NewClient(f.client(as("owner")...))
+	f.create(1)
+	f.send(records(0, "secret"), as("writer")...)
+	member := f.member(as("reader")...)
+	equal(f, values(f.read(member, 1)), []string{"secret"})
+	f.ok(member.CommitUncommittedOffsets(f.ctx))
+	f.refused(member.ProduceSync(f.ctx, kgo.StringRecord("no")).FirstErr(), kerr.TopicAuthorizationFailed)
+}
+
+func TestABadLoginIsRefused(t *testing.T) {
+	f := setup(t)
+	f.refused(f.client(f.login("not-a-token")...).Ping(f.ctx), kerr.SaslAuthenticationFailed)
+}
+
+func TestATransactionFailsAtOnce(t *testing.T) {
+	f := setup(t)
+	began := time.Now()
+	err := f.client(kgo.TransactionalID(unique())).BeginTransaction()
+	// The client passes on the broker's code, but not its words.
+	f.refused(err, kerr.UnsupportedVersion)
+	f.check(time.Since(began) < 5*time.Second, "it took %v", time.Since(began))
+}

@@ -1,0 +1,68 @@
+package geminga;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertIterableEquals;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.net.URI;
+import java.net.http.HttpClient;
+import java.net.http.HttpRequest;
+import java.net.http.HttpResponse;
+import java.util.ArrayList;
+import java.util.HashSet;
+import java.util.List;
+import java.util.Map;
+import java.util.concurrent.Future;
+import java.util.function.BooleanSupplier;
+import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.clients.producer.KafkaProducer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.clients.producer.RecordMetadata;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.parallel.Isolated;
+
+@Isolated
+class RestartTest extends Suite {
+    @Test
+    void aKillLosesAndRepeatsNothing() throws Exception {
+        create(1);
+        send(0, numbers(0, 10));
+        var member = new Member("enable.auto.commit=false");
+        read(member.client, 10);
+        member.client.commitSync(Map.of(first, new OffsetAndMetadata(7)));
+
+        var producer = producer();
+        var answers = new ArrayList<Future<RecordMetadata>>();
+        stream(producer, answers, () -> answers.size() >= 500 && answers.get(0).isDone());
+        var post = HttpRequest.newBuilder(URI.create(variable("BROKER_RESTART_URL")))
+                .POST(HttpRequest.BodyPublishers.noBody()).build();
+        var restart = HttpClient.newBuilder().version(HttpClient.Version.HTTP_1_1).build()
+                .sendAsync(post, HttpResponse.BodyHandlers.ofString());
+        stream(producer, answers, restart::isDone);
+        assertEquals(200, restart.get().statusCode(), restart.get().body());
+        int atRestart = answers.size();
+        stream(producer, answers, () -> answers.size() >= atRestart + 500);
+
+        for (int index = 0; index < answers.size(); index++) {
+            assertEquals(10 + index, answers.get(index).get().offset());
+        }
+        int total = 10 + answers.size();
+        assertEquals(total, offset(first, OffsetSpec.latest()));
+        assertIterableEquals(numbers(0, total), values(reader(0), total));
+        assertEquals(Map.of(first, 7L), commits());
+
+        // A member that has to join again goes back to its commit, so it may see a record twice.
+        pollUntil(() -> member.values.contains(Integer.toString(total - 1)), member);
+        assertTrue(new HashSet<>(member.values).containsAll(numbers(10, total)));
+    }
+
+    /** Sends the next numbers, paced so that a batch is nearly always on its way. */
+    private void stream(KafkaProducer<String, String> producer, List<Future<RecordMetadata>> answers,
+            BooleanSupplier enough) throws InterruptedException {
+        while (!enough.getAsBoolean()) {
+            answers.add(producer.send(new ProducerRecord<>(topic, Integer.toString(10 + answers.size()))));
+            Thread.sleep(1);
+        }
+    }
+}
