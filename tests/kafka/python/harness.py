@@ -209,7 +209,11 @@ def errors(reports):
 
 def consumer(group=None, **settings):
     """It starts from the earliest offset, and a short long poll lets it close sooner."""
-    usual = {"group_id": group or unique(), "auto_offset_reset": "earliest", "fetch_wait_max_ms": 50}
+    usual = {
+        "group_id": group or unique(),
+        "auto_offset_reset": "earliest",
+        "fetch_wait_max_ms": 50,
+    }
     return OPENED.enter_context(closing(ck.Consumer(configured(usual | settings))))
 
 

@@ -197,7 +197,9 @@ def test_kafka_python_administers_a_topic_and_a_group(group):
     client.create_partitions({topic: 3})
     eventually(lambda: len(client.describe_topics([topic])[0]["partitions"]), 3)
     described = client.describe_configs([kafka.admin.ConfigResource("TOPIC", topic)])
-    assert {k: v["value"] for k, v in described["topic"][topic].items()} == {"retention.ms": "7200000"}
+    assert {k: v["value"] for k, v in described["topic"][topic].items()} == {
+        "retention.ms": "7200000"
+    }
 
     write(topic, plain(3))
     partition = kafka.TopicPartition(topic, 0)

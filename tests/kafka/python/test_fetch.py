@@ -127,4 +127,8 @@ def test_every_client_searches_by_time(topic, wire):
     client, partition = python_client(kafka.KafkaConsumer), kafka.TopicPartition(topic, 0)
     assert client.offsets_for_times({partition: base + 15})[partition][:2] == (2, base + 20)
     assert client.offsets_for_times({partition: base + 41}) == {partition: None}
-    assert kcat("-C", "-t", topic, "-o", f"s@{base + 15}", "-e", "-f", r"%o\n") == [b"2", b"3", b"4"]
+    assert kcat("-C", "-t", topic, "-o", f"s@{base + 15}", "-e", "-f", r"%o\n") == [
+        b"2",
+        b"3",
+        b"4",
+    ]

@@ -65,7 +65,9 @@ class ConfluentStream(Stream):
 
     def send(self, value):
         self.client.produce(
-            self.topic, value, on_delivery=lambda error, m: self.receipts.append(error or m.offset())
+            self.topic,
+            value,
+            on_delivery=lambda error, m: self.receipts.append(error or m.offset()),
         )
 
     def poll(self):

@@ -81,7 +81,9 @@ class Fetched(NamedTuple):
         batches, records = MemoryRecords(self.data), []
         while (found := batches.next_batch()) is not None:
             assert found.validate_crc()
-            records += [Record(r.value, r.key, tuple(r.headers), r.timestamp, r.offset) for r in found]
+            records += [
+                Record(r.value, r.key, tuple(r.headers), r.timestamp, r.offset) for r in found
+            ]
         return records
 
 
