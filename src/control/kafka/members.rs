@@ -185,6 +185,10 @@ impl Call<'_> {
         let group = state.groups.get_mut(&key).unwrap_or(&mut none);
         let member = group.members.get(claim.member).or(group.members.values().next());
         if member.is_some_and(|member| !self.is_own(&member.profile)) {
+            // Only who knows a member's id may learn that the group exists.
+            if !group.members.contains_key(claim.member) && !self.may_consume_all() {
+                return Err(Code::UnknownMemberId);
+            }
             self.authorize_group(Right::Namespace(&self.namespace, Use::Consume))?;
         }
         act(group, clock::steady_ms())

@@ -241,7 +241,7 @@ pub fn check(mut batch: Bytes, bounds: Bounds, work_bytes: &mut usize) -> Result
         Head::parse(&batch).filter(|_| attributes & !CODEC_BITS == 0).ok_or_else(|| {
             Refusal::malformed("a batch has attributes, or a producer's numbers, that cannot be")
         })?;
-    if head.count != head.span {
+    if head.count != head.span || head.count as usize > bounds.max_bytes / MIN_RECORD_BYTES {
         return Err(false_count(head.count));
     }
     if head.count > MAX_RECORDS {

@@ -323,10 +323,7 @@ fn every_pulsar_command_lets_in_exactly_the_roles_of_its_rule() {
 /// The request that tries an API on the topic `t`, and what it needs. `None` if it names nothing of a tenant's.
 fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
     let (none, topic) = (Fields::default(), Fields::default().topic("t"));
-    let (setting, member) = (
-        none.clone().int(4, 1).int(1, 2).text("t"),
-        none.clone().text("live").int(4, 1).text("unknown"),
-    );
+    let setting = none.clone().int(4, 1).int(1, 2).text("t");
     Some(match api {
         ApiKey::Produce => (kafka::produce("t", 0, &[]), "Produce"),
         ApiKey::Fetch => (kafka::fetch("t", &[(0, 0)], 0), "Consume"),
@@ -339,10 +336,8 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         ApiKey::DescribeGroups => (none.topic("g").frame(api, 0), "Consume"),
         ApiKey::DeleteGroups => (none.topic("g").frame(api, 0), "Consume"),
         ApiKey::OffsetDelete => (none.text("g").partition("t", 0).frame(api, 0), "Consume"),
-        // These are of a group that has another role's member.
-        ApiKey::Heartbeat => (member.frame(api, 0), "Consume List"),
-        ApiKey::SyncGroup => (member.int(4, 0).frame(api, 0), "Consume List"),
-        ApiKey::LeaveGroup => (none.text("live").text("unknown").frame(api, 0), "Consume List"),
+        // They go by a member's id, and have a test of their own.
+        ApiKey::Heartbeat | ApiKey::SyncGroup | ApiKey::LeaveGroup => return None,
         ApiKey::CreateTopics => {
             (topic.int(4, 1).int(2, 1).int(8, 0).int(5, 0).frame(api, 2), "TenantAdmin")
         }
@@ -381,11 +376,11 @@ fn join(group: &str, version: i64) -> Vec<u8> {
 fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
     let (broker, roles) = start();
     let mut owner = Kafka::logged_in(&broker, "a/n", broker.token.as_ref().unwrap());
-    owner.call(&join("live", 1));
+
     let versions = owner.call(&Fields::default().frame(ApiKey::ApiVersions, 0));
     for key in versions[6..].chunks(6).map(|row| i16::from_be_bytes([row[0], row[1]])) {
         let api = ApiKey::try_from(key).unwrap();
-        let Some((trial, needs)) = kafka_trial(api) else { continue };
+        let Some((trial, need)) = kafka_trial(api) else { continue };
         let mut nameless = Kafka::connect(&broker);
         nameless.write(&trial);
         assert!(nameless.read().is_none(), "{api:?}");
@@ -397,11 +392,7 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
             let is_denied =
                 own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30]));
-            assert_eq!(
-                is_denied,
-                !needs.split(' ').all(|need| allows(has, need)),
-                "{role}: {api:?}: {own:?}"
-            );
+            assert_eq!(is_denied, !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =
                     |answer: &[u8], tenant| String::from_utf8_lossy(answer).replace(tenant, "?");
@@ -424,6 +415,32 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             ["Consume", "See"].map(|need| allows(has, need)),
             "{role}"
         );
+    }
+}
+
+#[test]
+fn only_a_role_that_may_consume_the_namespace_acts_for_anothers_member() {
+    let (broker, roles) = start();
+    let mut owner = Kafka::logged_in(&broker, "a/n", broker.token.as_ref().unwrap());
+    for (number, (role, token, has)) in roles.iter().enumerate() {
+        let group = format!("live-{number}");
+        let joined = owner.call(&join(&group, 1));
+        // The leader's id comes behind the code, the generation and the protocol.
+        let leader = str::from_utf8(&joined[15..][..joined[14].into()]).unwrap();
+        let codes = |namespace, id| {
+            let named = Fields::default().text(&group);
+            let member = named.clone().int(4, 1).text(id);
+            let mut kafka = Kafka::logged_in(&broker, namespace, token);
+            [
+                member.clone().frame(ApiKey::Heartbeat, 0),
+                member.int(4, 0).frame(ApiKey::SyncGroup, 0),
+                named.text(id).frame(ApiKey::LeaveGroup, 0),
+            ]
+            .map(|trial| kafka.call(&trial)[1])
+        };
+        assert_eq!([codes("a/n", "unknown"), codes("z/n", "unknown")], [[25; 3]; 2], "{role}");
+        let may = allows(has, "Consume") && allows(has, "List");
+        assert_eq!(codes("a/n", leader), [if may { 0 } else { 30 }; 3], "{role}");
     }
 }
 

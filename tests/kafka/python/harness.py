@@ -256,19 +256,21 @@ def python_client(kind, *topics, **settings):
 
 
 def python_take(client, count):
+    """With polls that are much shorter, kafka-python never finishes joining a group."""
+
     def batch():
         return [
             Record(r.value, r.key, tuple(r.headers), r.timestamp, r.offset)
-            for records in client.poll(20).values()
+            for records in client.poll(500).values()
             for r in records
         ]
 
     return gather(batch, count)
 
 
-def kcat(*words, lines=()):
+def kcat(*words, lines=(), bootstrap=BOOTSTRAP):
     stdin = b"".join(line + b"\n" for line in lines)
-    command = ["kcat", "-b", BOOTSTRAP, "-q", "-X", "fetch.wait.max.ms=50", *map(str, words)]
+    command = ["kcat", "-b", bootstrap, "-q", "-X", "fetch.wait.max.ms=50", *map(str, words)]
     return subprocess.check_output(command, input=stdin, timeout=DEADLINE_S).splitlines()
 
 

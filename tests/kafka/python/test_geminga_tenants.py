@@ -60,7 +60,7 @@ def test_every_client_logs_in_over_tls():
     ).send(topic, b"m1").get(DEADLINE_S)
     assert values(take(assigned(topic, **login("reader")), 2)) == numbered(2)
     flags = [f"-X{name.replace('_', '.')}={value}" for name, value in login("reader").items()]
-    assert kcat(*flags, "-C", "-t", topic, "-c", 2) == numbered(2)
+    assert kcat(*flags, "-C", "-t", topic, "-c", 2, bootstrap=os.environ["SECURE_KAFKA"]) == numbered(2)
 
 
 def test_a_role_without_the_grant_is_refused():

@@ -21,7 +21,7 @@ from harness import (
     poll,
     python_client,
     python_take,
-    refusal,
+    result,
     set_commit,
     take,
     unique,
@@ -57,6 +57,8 @@ def test_members_share_partitions_and_take_over_from_one_that_leaves(group, stra
         write(topic, plain(1, n), partition=n)
     for client in (first, second):
         assert set(values(take(client, 2))) == {b"m%d" % p.partition for p in client.assignment()}
+        # The commit at an eager rebalance may come too late for it.
+        client.commit(asynchronous=False)
     second.close()
     eventually(lambda: shares(first), [4])
     write(topic, plain(1, 9), partition=3)
@@ -130,7 +132,7 @@ def test_groups_do_not_share_commits_and_a_commit_keeps_its_metadata(topic, grou
 def test_a_new_group_starts_at_the_end_by_default(topic, group, wire):
     wire.append(topic, plain(3))
     client = python_client(kafka.KafkaConsumer, topic, group_id=group)
-    eventually(lambda: (client.poll(50), len(client.assignment())), ({}, 1))
+    eventually(lambda: (client.poll(500), len(client.assignment())), ({}, 1))
     assert client.position(kafka.TopicPartition(topic, 0)) == 3
     wire.append(topic, plain(1, 3))
     assert values(python_take(client, 1)) == [b"m3"]
@@ -141,7 +143,8 @@ def test_a_group_is_reset_only_while_it_has_no_members(topic, group, wire):
     commit(group, topic, 4)
     client = member(group, topic)
     assert offsets(take(client, 1)) == [4]
-    assert refusal(set_commit(group, topic, 1)) == Error.UNKNOWN_MEMBER_ID
+    (refused,) = result(set_commit(group, topic, 1)).topic_partitions
+    assert refused.error.code() == Error.UNKNOWN_MEMBER_ID
     client.close()
     commit(group, topic, 1)
     assert offsets(take(member(group, topic), 4)) == [1, 2, 3, 4]
