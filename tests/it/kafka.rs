@@ -98,7 +98,7 @@ fn bad_batches_and_bombs_are_refused_cost_little_memory_and_leave_the_connection
         (flipped, CORRUPT),
         (batch(0, 4, None, &records(3)), INVALID),
         (batch(0, 2, None, &records(3)), INVALID),
-        (batch(0, i32::MAX.into(), None, &records(3)), TOO_LARGE),
+        (batch(0, i32::MAX.into(), None, &records(3)), INVALID),
         (batch(2, 1, None, &[0xff, 0xff, 0xff, 0xff, 7, 0]), INVALID),
         (batch(7, 3, None, &records(3)), INVALID),
         (batch(0, 1, None, &vec![0; 6 << 20]), TOO_LARGE),

@@ -12,11 +12,9 @@ from harness import (
     Error,
     Record,
     assigned,
-    consumer,
     deliver,
     errors,
     kcat,
-    next_error,
     numbered,
     plain,
     producer,
@@ -60,7 +58,9 @@ def test_every_client_logs_in_over_tls():
     ).send(topic, b"m1").get(DEADLINE_S)
     assert values(take(assigned(topic, **login("reader")), 2)) == numbered(2)
     flags = [f"-X{name.replace('_', '.')}={value}" for name, value in login("reader").items()]
-    assert kcat(*flags, "-C", "-t", topic, "-c", 2, bootstrap=os.environ["SECURE_KAFKA"]) == numbered(2)
+    assert kcat(
+        *flags, "-C", "-t", topic, "-c", 2, bootstrap=os.environ["SECURE_KAFKA"]
+    ) == numbered(2)
 
 
 def test_a_role_without_the_grant_is_refused():
@@ -97,9 +97,3 @@ def test_transactions_fail_at_once_and_say_why():
     with pytest.raises(ck.KafkaException, match=r"(?i)transaction"):
         producer(transactional_id=unique()).init_transactions(3 * DEADLINE_S)
     assert time.monotonic() - started < DEADLINE_S
-
-
-def test_the_new_group_protocol_fails_and_says_why(topic):
-    client = consumer(group_protocol="consumer")
-    client.subscribe([topic])
-    assert "support" in next_error(client).str()

@@ -57,12 +57,12 @@ def test_members_share_partitions_and_take_over_from_one_that_leaves(group, stra
         write(topic, plain(1, n), partition=n)
     for client in (first, second):
         assert set(values(take(client, 2))) == {b"m%d" % p.partition for p in client.assignment()}
-        # The commit at an eager rebalance may come too late for it.
-        client.commit(asynchronous=False)
     second.close()
-    eventually(lambda: shares(first), [4])
-    write(topic, plain(1, 9), partition=3)
-    assert values(take(first, 1)) == [b"m9"]
+    for n in range(4):
+        write(topic, plain(1, 4 + n), partition=n)
+    # librdkafka may also hand out what it had fetched of a partition before it gave that up.
+    seen = set()
+    eventually(lambda: seen.update(values(poll(first))) or seen >= set(numbered(4, 4)))
 
 
 def test_a_static_member_comes_back_without_a_rebalance(group):

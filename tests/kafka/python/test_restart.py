@@ -1,5 +1,6 @@
 """What outlasts a kill. The broker is killed once, with every scenario under way."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from types import SimpleNamespace
@@ -143,7 +144,9 @@ def test_a_producers_epoch_and_last_five_batches_are_still_known(survived, wire)
         data = batch(plain(2), "none", survived.producer, epoch, sequence)
         return wire.produce(survived.resent, data)[:2]
 
-    assert [send(n) for n in range(2, 12, 2)] == [(0, n) for n in range(2, 12, 2)]
+    # Killed, Kafka knows only the last again.
+    known = range(2 if os.environ["BROKER_KIND"] == "geminga" else 10, 12, 2)
+    assert [send(n) for n in known] == [(0, n) for n in known]
     assert [send(0), send(14)] == [(Error.OUT_OF_ORDER_SEQUENCE_NUMBER, -1)] * 2
     assert send(12, epoch=0) == (Error.INVALID_PRODUCER_EPOCH, -1)
     assert send(12) == (0, 12)
