@@ -12,6 +12,7 @@ import histograms
 import install
 import kafka_tools
 import limits
+import operations
 import protocols
 import storage
 import targets
@@ -31,6 +32,7 @@ ROUNDS = {
     "budgets": budgets,
     "filters": filters,
     "kafka": kafka_tools,
+    "operations": operations,
 }
 
 

@@ -13,6 +13,9 @@ use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, Refusal};
 #[derive(Clone, Debug)]
 pub enum AdminOp {
     Describe,
+    Explain {
+        name: String,
+    },
     CreateSubscription {
         name: String,
         start: Place,
@@ -99,6 +102,10 @@ impl Broker {
                 return Ok(());
             }
             AdminOp::Describe => EventKind::Described(Box::new(self.describe(partition)?)),
+            AdminOp::Explain { name } => {
+                let id = self.named(partition, &name)?;
+                EventKind::Explained(Box::new(self.why(id, now)))
+            }
             AdminOp::Peek { name, from, .. } => {
                 self.named(partition, &name)?;
                 self.found(partition, from)?

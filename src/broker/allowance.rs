@@ -2,8 +2,8 @@
 //!
 //! Other cores draw on the same totals and cannot wake this one, so whoever must wait asks again soon.
 
-use super::Partition;
 use super::dispatch::Dispatcher;
+use super::{Partition, Traffic};
 use crate::model::Now;
 use crate::model::limits::{Gauge, Limit, Meter};
 
@@ -76,14 +76,14 @@ impl Allowance {
     }
 }
 
-fn meters<'a>(
+pub fn meters<'a>(
     partition: &'a Partition,
     dispatcher: Option<&'a Dispatcher>,
 ) -> impl Iterator<Item = &'a Meter> {
     partition.dispatch_meters.iter().chain(dispatcher.into_iter().flat_map(|one| &one.meters))
 }
 
-/// Charges the rates for what has been delivered.
+/// Charges the rates for what has been delivered, and counts it.
 pub fn pay(
     partition: &Partition,
     dispatcher: Option<&Dispatcher>,
@@ -91,7 +91,15 @@ pub fn pay(
     sent: (u64, u64),
     now: Now,
 ) {
-    for meter in meters(partition, dispatcher).filter(|_| sent.0 > 0) {
+    if sent.0 == 0 {
+        return;
+    }
+    partition.counts.add_traffic(Traffic {
+        messages_out: sent.0,
+        bytes_out: sent.1,
+        ..Traffic::default()
+    });
+    for meter in meters(partition, dispatcher) {
         meter.pay(core, sent.0, sent.1, now.steady_ms);
     }
 }

@@ -128,7 +128,7 @@ impl Delays {
         self.by_offset.partition_point(|delay| delay.offsets().end <= offset)
     }
 
-    fn next_due_ms(&self) -> Option<u64> {
+    pub fn next_due_ms(&self) -> Option<u64> {
         self.by_time.first().map(|(due_ms, _)| *due_ms)
     }
 

@@ -6,6 +6,7 @@ mod acks;
 mod admin;
 mod allowance;
 mod cache;
+mod census;
 mod checkpoint;
 mod compaction;
 pub mod cursor;
@@ -44,12 +45,15 @@ mod tasks;
 pub mod terms;
 #[cfg(test)]
 mod tests;
+mod usage;
+mod why;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
 pub use admin::{AdminOp, no_subscription, subscription_in_use};
+pub use census::{Lag, Reading};
 pub use compaction::CompactionStatus;
 pub use dispatch::Desks;
 pub use groups::Commit;
@@ -63,10 +67,13 @@ pub use request::{
 pub use restore::Restore;
 pub use salvage::{Loss, Salvage, Salvaged};
 pub use stats::{ConsumerStats, PartitionStats, QueueStats, SubscriptionStats};
+pub use usage::{Traffic, Unread, Usage};
+pub use why::{Cause, Why};
 
 use crate::log::{LogError, Query, Record};
 
 use crate::model::fair::{FairQueue, Rivalry, Share};
+use crate::model::histogram::Histogram;
 use crate::model::{
     Entry, ErrorCode, Now, Offset, PartitionId, ProducerId, RecordNumber, Refusal, TrackId,
 };
@@ -128,6 +135,10 @@ pub struct BrokerCounters {
     pub delivered_bytes: u64,
     /// Message bytes read back from disk, and copied once for it.
     pub cold_read_bytes: u64,
+    /// Reads from disk that have met damage.
+    pub damaged_reads: u64,
+    /// See [`Usage`].
+    pub publish_latency: Histogram,
     pub cache_bytes: u64,
     pub send_queue_bytes: u64,
 }
@@ -157,8 +168,8 @@ enum Handle {
 }
 
 enum AfterCommit {
-    /// With its size in the log.
-    Publish(Entry, u64),
+    /// With its size in the log, and when it was taken in microseconds.
+    Publish(Entry, u64, u64),
     Review(PartitionId),
     Send(SessionId, Event),
     Wake(Task),
@@ -230,6 +241,7 @@ pub struct Broker {
     cache: Cache,
     outlet: Outlet,
     counters: BrokerCounters,
+    usages: usage::Usages,
 }
 
 impl Broker {
@@ -279,6 +291,7 @@ impl Broker {
             cache: Cache::new(options.cache_bytes, options.max_converted_bytes),
             outlet: Outlet::new(options.send_bytes),
             counters: BrokerCounters::default(),
+            usages: Default::default(),
         }
     }
 
@@ -293,7 +306,9 @@ impl Broker {
         self.committed = committed;
         while let Some((_, next)) = self.waiting.pop_front_if(|(record, _)| *record <= committed) {
             match next {
-                AfterCommit::Publish(entry, size_bytes) => self.publish(entry, size_bytes, now),
+                AfterCommit::Publish(entry, size_bytes, since_us) => {
+                    self.publish(entry, size_bytes, since_us, now)
+                }
                 AfterCommit::Review(id) => self.touch(id),
                 AfterCommit::Send(session, event) => self.outlet.send(session, event),
                 AfterCommit::Wake(task) => self.wake(task),
@@ -376,6 +391,11 @@ impl Broker {
             self.outlet
                 .send(session, Call { session, request: 0, handle: 0 }.event(EventKind::Hoarding));
         }
+    }
+
+    /// By the id of each namespace's account.
+    pub fn usages(&self) -> Vec<(u32, Usage)> {
+        self.usages.all()
     }
 
     pub fn counters(&self) -> BrokerCounters {

@@ -156,6 +156,10 @@ impl Outlet {
         false
     }
 
+    pub fn is_blocked(&self, id: SessionId, task: Task) -> bool {
+        self.sessions.get(&id).is_some_and(|session| session.blocked.contains_key(&task))
+    }
+
     /// Charges the session for a delivery, and returns the cost.
     pub fn charge(
         &mut self,

@@ -13,6 +13,7 @@ use super::quota::Watch;
 use super::relay::Routing;
 use super::retention::Review;
 use super::terms::Shape;
+use super::usage::Counts;
 use super::{AfterCommit, Broker, Desks, LogCommand, SubscriptionId, Task};
 use crate::model::fair::Share;
 use crate::model::limits::{Budgets, Chain, Limit, Meter, Tally};
@@ -60,8 +61,7 @@ pub(super) struct Partition {
     /// The last committed entry, unless that is from before the start.
     pub last: Option<Shape>,
     pub publish_mark_ms: u64,
-    /// Since the start.
-    pub bytes_in: u64,
+    pub counts: Counts,
     pub gate: Gate,
     pub producers: BTreeMap<ProducerId, Producer>,
     pub subscriptions: BTreeMap<String, SubscriptionId>,
@@ -185,6 +185,7 @@ impl Broker {
             budgets.own_meters(own, &partition.dispatch_meters).into_iter().chain(totals).collect();
         partition.watch = Watch::after(partition.watch.take(), &budgets);
         partition.count_subscriptions();
+        partition.counts.namespace = budgets.namespace().map(|account| self.usages.of(account));
         partition.tally.rebind(budgets, self.options.core);
         self.quotas.cursor_moved(id, partition, true);
         for task in partition.tasks.clone() {

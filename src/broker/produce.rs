@@ -6,7 +6,7 @@ use super::delays::{Delay, MAX_DELAYED, MAX_DELAYED_BATCH};
 use super::idempotence::Recent;
 use super::journal::Change;
 use super::terms::{NamedProducer, Shape};
-use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, SessionId};
+use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, SessionId, Traffic};
 use crate::log::Record;
 use crate::model::limits::{Gauge, Limit};
 use crate::model::{
@@ -293,13 +293,17 @@ impl Broker {
             checksum,
         };
         partition.extend(&header);
-        partition.bytes_in += body.len() as u64;
+        partition.counts.add_traffic(Traffic {
+            messages_in: count.into(),
+            bytes_in: body.len() as u64,
+            ..Traffic::default()
+        });
         self.counters.messages_in += u64::from(count);
 
         self.rivalry.note(partition.share(), now.steady_ms);
         let entry = Entry { header, body, footprint };
         if partition.non_persistent {
-            self.publish(entry, 0, now);
+            self.publish(entry, 0, now.steady_us, now);
         } else {
             let record = Record::Entry(entry.clone());
             let size_bytes = record.encoded_len() as u64;
@@ -307,14 +311,19 @@ impl Broker {
             partition.tally.add(Gauge::Storage, size_bytes as i64);
             Delay::of(&header).into_iter().for_each(|delay| self.add_delay(id, delay));
             self.append(record);
-            self.after_commit(AfterCommit::Publish(entry, size_bytes));
+            self.after_commit(AfterCommit::Publish(entry, size_bytes, now.steady_us));
         }
         Ok(())
     }
 
     /// Makes a committed entry visible.
-    pub(super) fn publish(&mut self, entry: Entry, size_bytes: u64, now: Now) {
+    pub(super) fn publish(&mut self, entry: Entry, size_bytes: u64, since_us: u64, now: Now) {
         let Some(partition) = self.partitions.get_mut(&entry.header.partition) else { return };
+        if !partition.non_persistent {
+            let span_us = now.steady_us.saturating_sub(since_us);
+            self.counters.publish_latency.record(span_us);
+            partition.counts.note(|usage| usage.publish_latency.record(span_us));
+        }
         (partition.committed, partition.last) =
             (entry.header.offsets().end, Some(Shape::of(&entry.header)));
         self.reviews.touch(entry.header.partition, &mut partition.review);

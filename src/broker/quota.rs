@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use super::tasks::Errand;
-use super::{Broker, Partition, Task};
+use super::{Broker, Partition, Task, Unread};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::error::quoted;
 use crate::model::limits::{Budgets, Gauge, Limit, QuotaAction};
@@ -162,6 +162,12 @@ impl Broker {
     /// Refuses one more entry, or a producer that would send one.
     #[inline]
     pub(super) fn check_quotas(&mut self, id: PartitionId) -> Result<(), Refusal> {
+        self.judge_quotas(id)
+            .inspect_err(|_| self.partitions[&id].counts.note(|usage| usage.quota_refusals += 1))
+    }
+
+    #[inline]
+    fn judge_quotas(&mut self, id: PartitionId) -> Result<(), Refusal> {
         let Some(partition) = self.partitions.get_mut(&id).filter(|found| !found.non_persistent)
         else {
             return Ok(());
@@ -303,7 +309,9 @@ impl Broker {
             && partition.watch.as_deref().is_some_and(evicts)
             && partition.movement.is_none()
         {
-            self.counters.evicted_messages += self.ack_for_all(id, cut.end, |_| true);
+            let count = self.ack_for_all(id, cut.end, |_| true);
+            self.counters.evicted_messages += count;
+            self.partitions[&id].counts.add_unread(Unread::BacklogQuota, count);
         }
         let partition = self.partitions.get_mut(&id).expect("found above");
         let Some(watch) = &mut partition.watch else { return };

@@ -8,7 +8,7 @@ use super::groups::Commit;
 use super::poll::{PollRequest, Polled};
 use super::post::{Post, Posted};
 use super::terms::{Application, EntryAcks, Envelope, Place, Positions, Terms, WholeEntry};
-use super::{AdminOp, PartitionStats, SubscriptionStats};
+use super::{AdminOp, PartitionStats, SubscriptionStats, Why};
 use crate::log::Record;
 use crate::model::{
     Clock, Entry, Footprint, Offset, PartitionId, ProducerId, Refusal, SubscriptionType,
@@ -239,6 +239,7 @@ pub enum EventKind {
     Bounds(Range<Offset>),
     Committed(Option<Commit>),
     Described(Box<PartitionStats>),
+    Explained(Box<Why>),
     /// Some entries from an offset on, and where their track now ends.
     Exported {
         entries: Vec<Entry>,

@@ -217,8 +217,9 @@ impl Broker {
         let is_plain = |one: &Subscription| {
             one.steward.as_ref().is_none_or(|steward| steward.settings.dead_letters.is_none())
         };
-        self.counters.expired_messages +=
-            self.ack_for_all(id, self.partitions[&id].review.expired.0, is_plain);
+        let count = self.ack_for_all(id, self.partitions[&id].review.expired.0, is_plain);
+        self.counters.expired_messages += count;
+        self.partitions[&id].counts.add_unread(super::Unread::Ttl, count);
     }
 
     /// Acks what is below an offset for the durable subscriptions that are `chosen`, and returns how many acks that is.
@@ -419,6 +420,13 @@ impl Broker {
         holdings.oldest_ms = oldest_ms.unwrap_or(holdings.oldest_ms);
         if start > holdings.start {
             let (track, oldest_ms) = (holdings.track, holdings.oldest_ms);
+            // A Kafka group keeps nothing from going. Of what is compacted, it can still read what counts.
+            let from = holdings.start.max(holdings.horizon());
+            let missed = partition
+                .groups
+                .values()
+                .map(|commit| start.saturating_sub(commit.offset.max(from)));
+            partition.counts.add_unread(super::Unread::Gone, missed.sum());
             self.move_start(id, start);
             self.append(Change::Trim { partition: id, start, oldest_ms }.into());
             self.after_commit(AfterCommit::Command(LogCommand::Trim(track, start)));

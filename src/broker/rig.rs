@@ -111,6 +111,10 @@ impl Directory for Topics {
 struct NoSizes;
 
 impl Sizes for NoSizes {
+    fn append_time(&self, _: TrackId, _: Offset) -> Option<crate::log::AppendTime> {
+        None
+    }
+
     fn stored_bytes(&self, _: TrackId, _: Offset) -> u64 {
         0
     }

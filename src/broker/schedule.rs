@@ -22,6 +22,10 @@ impl Schedule {
         self.by_offset.len()
     }
 
+    pub fn messages(&self) -> u64 {
+        self.by_offset.iter().map(|(run, _)| run.end - run.start).sum()
+    }
+
     pub fn insert(&mut self, run: Range<Offset>, at_ms: u64) {
         self.by_time.insert((at_ms, run.start, run.end));
         self.by_offset.insert(run, at_ms);

@@ -9,7 +9,7 @@ use super::{
     Broker, Call, CompactionStatus, EventKind, Partition, QueueCounts, RouterCounts, Subscription,
     Task,
 };
-use crate::log::Sizes;
+use crate::log::{AppendTime, Sizes};
 use crate::model::queue::Settings;
 use crate::model::{Offset, PartitionId, Refusal, SubscriptionType, TrackId};
 
@@ -54,6 +54,7 @@ impl PartitionStats {
         self.stored_bytes = sizes.stored_bytes(track, 0) + self.compacted_bytes;
         for one in self.subscriptions.iter_mut().filter(|one| one.backlog > 0) {
             one.backlog_bytes = sizes.stored_bytes(track, one.floor);
+            one.oldest = sizes.append_time(track, one.floor);
         }
     }
 
@@ -79,6 +80,8 @@ pub struct SubscriptionStats {
     pub backlog: u64,
     /// What is stored from the floor on.
     pub backlog_bytes: u64,
+    /// When the first message of the backlog was stored.
+    pub oldest: Option<AppendTime>,
     /// The part of the backlog that is not due yet.
     pub delayed: u64,
     pub acked_ranges: usize,
@@ -138,7 +141,7 @@ impl Broker {
             compacted_bytes: 0,
             end_offset: partition.committed,
             published_ms: partition.publish_mark_ms,
-            bytes_in: partition.bytes_in,
+            bytes_in: partition.counts.traffic.get().bytes_in,
             delayed: partition.delays.messages(),
             stored_bytes: 0,
             is_terminated: partition.gate.is_terminated,
@@ -164,13 +167,11 @@ impl Broker {
 }
 
 impl Subscription {
-    fn stats<'a, I: IntoIterator<Item = &'a Consumer>>(
-        &'a self,
-        partition: &Partition,
-        consumers: impl Fn(&'a Dispatcher) -> I,
-    ) -> SubscriptionStats {
-        let dispatcher = self.dispatcher.as_deref();
-        let floor = dispatcher
+    /// Its floor, and the size of its backlog.
+    pub(super) fn standing(&self, partition: &Partition) -> (Offset, u64) {
+        let floor = self
+            .dispatcher
+            .as_deref()
             .filter(|_| !self.takes_acks)
             .map_or(self.cursor.floor(), |live| live.lowest_needed());
         let unacked_below = |end: Offset| {
@@ -179,6 +180,15 @@ impl Subscription {
         // Of what has gone, at most what a compaction has kept can still be read.
         let gone = unacked_below(partition.holdings.start)
             .saturating_sub(partition.holdings.compacted.as_ref().map_or(0, |kept| kept.messages));
+        (floor, unacked_below(partition.committed) - gone)
+    }
+
+    fn stats<'a, I: IntoIterator<Item = &'a Consumer>>(
+        &'a self,
+        partition: &Partition,
+        consumers: impl Fn(&'a Dispatcher) -> I,
+    ) -> SubscriptionStats {
+        let (dispatcher, (floor, backlog)) = (self.dispatcher.as_deref(), self.standing(partition));
         SubscriptionStats {
             name: self.name.clone().unwrap_or_default(),
             is_durable: self.durable,
@@ -187,8 +197,9 @@ impl Subscription {
             properties: self.properties.clone(),
             next_offset: dispatcher.map_or(floor, |live| live.next_offset().max(floor)),
             floor,
-            backlog: unacked_below(partition.committed) - gone,
+            backlog,
             backlog_bytes: 0,
+            oldest: None,
             delayed: 0,
             acked_ranges: self.cursor.acked_range_count(),
             dropped: dispatcher.map_or(0, |live| live.dropped()),

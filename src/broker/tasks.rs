@@ -177,7 +177,11 @@ impl Broker {
             cache: &self.cache,
             outlet: &mut self.outlet,
         };
+        let dropped = dispatcher.dropped();
         let (progress, skipped) = (dispatcher.run(&mut source), dispatcher.take_skipped());
+        if dispatcher.dropped() > dropped {
+            partition.counts.add_unread(super::Unread::Gone, dispatcher.dropped() - dropped);
+        }
         let is_held_back =
             source.allowance.is_spent() && dispatcher.lowest_needed() < partition.committed;
         let sent = (self.outlet.messages_out - before.0, self.outlet.delivered_bytes - before.1);
@@ -186,6 +190,7 @@ impl Broker {
         if is_held_back && given.is_spent() {
             let at_ms = dispatcher.retry.miss(given, id.0 ^ (self.options.core as u64) << 24, now);
             self.timers.extend(at_ms.map(|at_ms| (at_ms, task)));
+            partition.counts.note(|usage| usage.dispatch_waits += u64::from(at_ms.is_some()));
         } else {
             dispatcher.retry.succeed();
         }
@@ -311,6 +316,7 @@ impl Broker {
 
     pub fn handle_answer(&mut self, answer: Answer) {
         self.queries_asked -= 1;
+        self.counters.damaged_reads += u64::from(answer.has_met_damage());
         let ticket = match answer {
             Answer::Entries { track, offset, ticket: None, entries } => {
                 return self.finish_read(track, offset, entries);

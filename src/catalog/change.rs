@@ -1,6 +1,11 @@
 //! The changes that the catalog takes, and the rules that each must pass.
 
+use std::sync::Arc;
+
 use serde::Serialize;
+
+use super::blueprint::Blueprint;
+use crate::model::auth::Author;
 
 use super::budgets::{LIMITS_KEY, LimitChanges, change_limits};
 use super::permissions::{Grant, set_grant};
@@ -49,6 +54,8 @@ type Edit<T> = Box<dyn FnOnce(&mut T) + Send>;
 pub enum Change {
     /// Raises the number of shards. The first time, it also makes `public/default`.
     AddShards(u32),
+    /// All of it or none, except that no topic is grown. New bindings are on this authority.
+    Apply(Arc<Blueprint>, Author),
     /// Its shards exist already.
     PutPool(String, Pool),
     CreateCluster(String, Cluster),
@@ -141,6 +148,7 @@ impl Change {
                     put(format!("namespaces/{namespace}"), Namespace::default()),
                 ]
             }
+            Self::Apply(blueprint, author) => blueprint.plan(now, &author)?,
             Self::PutPool(name, pool) => vec![put(format!("pools/{name}"), pool)],
             Self::CreateCluster(name, cluster) => {
                 must_be_new(now.cluster(&name), format_args!("cluster {name}"))?;
@@ -318,7 +326,7 @@ fn set_limits(now: &Snapshot, level: &Level, changes: LimitChanges) -> Result<Wr
     }
 }
 
-fn check_properties(name: &TopicName, properties: &Labels) -> Result<(), Refusal> {
+pub(super) fn check_properties(name: &TopicName, properties: &Labels) -> Result<(), Refusal> {
     let size_bytes: usize =
         properties.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
     if size_bytes > MAX_LABEL_BYTES {

@@ -1,6 +1,7 @@
 //! Tenants, namespaces, topics, who may use them, and which shard holds each partition.
 //! One thread writes it, through a [`Store`]. Everybody else reads immutable snapshots.
 
+pub mod blueprint;
 mod budgets;
 mod change;
 mod file_store;

@@ -231,6 +231,10 @@ impl Snapshot {
         self.defaults.over(Policies::defaults())
     }
 
+    pub fn all_namespaces(&self) -> impl Iterator<Item = (&NamespaceName, &Namespace)> {
+        self.namespaces.iter()
+    }
+
     /// Every topic of every namespace.
     pub fn all_topics(&self) -> impl Iterator<Item = (&TopicName, &Topic)> {
         self.topics.iter()

@@ -48,6 +48,9 @@ pub struct Arguments {
     /// How the subscription's consumers share its messages [default: exclusive]
     #[arg(long = "type", value_name = "TYPE", requires = "subscription")]
     kind: Option<Kind>,
+    /// What statistics and `subscriptions why` call it [default: geminga-consume-PID]
+    #[arg(long, requires = "subscription")]
+    name: Option<String>,
     #[arg(long, value_name = "POSITION", default_value = "latest", allow_hyphen_values = true, value_parser = position::parse,
         help = format!("Where a reader or a new subscription starts: {}. An existing subscription resumes", position::HELP))]
     from: Position,
@@ -105,7 +108,12 @@ impl Source {
                     .compacted(arguments.compacted)
                     .start(arguments.from)
                     .prefetch_messages(prefetch);
-                let options = options.name(format!("geminga-consume-{}", std::process::id()));
+                let options = options.name(
+                    arguments
+                        .name
+                        .clone()
+                        .unwrap_or_else(|| format!("geminga-consume-{}", std::process::id())),
+                );
                 let options = filter.into_iter().fold(options, ConsumerOptions::filter);
                 Self::Subscription(client.consumer(&arguments.topic, name, options).await?)
             }

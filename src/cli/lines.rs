@@ -2,14 +2,10 @@
 
 use std::io::{self, Read};
 
+use crate::model::document::UTF8_MARK;
 use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
 
 const READ_BYTES: usize = 256 << 10;
-pub const UTF8_MARK: &[u8] = b"\xef\xbb\xbf";
-
-pub fn is_utf16(start: &[u8]) -> bool {
-    start.starts_with(b"\xff\xfe") || start.starts_with(b"\xfe\xff")
-}
 
 /// Gives whole lines as soon as they have been read, many at a time.
 pub struct Blocks<R> {

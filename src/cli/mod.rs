@@ -5,7 +5,10 @@ mod bench;
 mod config;
 mod consume;
 mod credentials;
+mod doctor;
+mod examples;
 mod filter;
+mod input;
 mod lines;
 mod output;
 mod position;
@@ -14,13 +17,15 @@ mod produce;
 mod serve;
 mod storage;
 mod tokens;
+mod top;
+mod tune;
 
 use std::ffi::OsString;
 use std::fmt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::client::{self, Client, ErrorCode};
@@ -35,6 +40,11 @@ use crate::model::units::parse_duration;
     version,
     max_term_width = 100,
     after_help = "\
+Examples:
+  geminga serve
+  echo hello | geminga produce demo
+  geminga consume demo --from earliest --count 1
+
 Exit codes: 0 done, 1 refused or failed, 2 bad arguments or configuration, 3 broker out of reach."
 )]
 struct Arguments {
@@ -52,6 +62,16 @@ enum Command {
     #[command(flatten)]
     Admin(admin::Command),
     Tokens(tokens::Arguments),
+    Top(top::Arguments),
+    Doctor(Box<doctor::Arguments>),
+    Tune(Box<tune::Arguments>),
+    /// Check the broker's settings, or show those that would be in force
+    #[command(subcommand)]
+    Config(Box<config::show::Action>),
+    /// Print a script that completes commands and flags in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
     #[command(flatten)]
     Storage(storage::Command),
 }
@@ -149,6 +169,7 @@ enum Exit {
 #[derive(Debug)]
 struct Failure {
     exit: Exit,
+    /// Empty if it has been said already.
     message: String,
 }
 
@@ -180,7 +201,20 @@ impl From<Refusal> for Failure {
 
 /// Runs the command line, whose first word is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
-    let outcome = match Arguments::parse_from(arguments).command {
+    let mut command = examples::add(Arguments::command());
+    let parsed = command
+        .try_get_matches_from_mut(arguments)
+        .and_then(|mut matches| Arguments::from_arg_matches_mut(&mut matches));
+    let outcome = match parsed.unwrap_or_else(|error| error.exit()).command {
+        Command::Top(arguments) => block_on(top::run(arguments)),
+        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Tune(arguments) => tune::run(&arguments),
+        Command::Config(action) => config::show::run(*action),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command, "geminga", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
         Command::Serve(flags) => serve::run(&flags),
         Command::Produce(arguments) => block_on(produce::run(arguments)),
         Command::Consume(arguments) => block_on(consume::run(arguments)),
@@ -191,7 +225,9 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     };
     outcome.map_or_else(
         |failure| {
-            output::note(format_args!("error: {}", failure.message));
+            if !failure.message.is_empty() {
+                output::note(format_args!("error: {}", failure.message));
+            }
             ExitCode::from(failure.exit as u8)
         },
         |()| ExitCode::SUCCESS,
@@ -223,12 +259,4 @@ fn stop_signal() -> Result<impl Future<Output = ()> + Unpin + use<>, Failure> {
             _ = interrupt.recv() => {}
         }
     }))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_command_is_well_formed() {
-        <super::Arguments as clap::CommandFactory>::command().debug_assert();
-    }
 }

@@ -3,7 +3,7 @@
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::Failure;
 pub use crate::model::units::counted;
@@ -44,4 +44,18 @@ pub fn table(rows: &[Vec<String>]) -> String {
 pub fn bytes_bar(total_bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes} {msg}");
     ProgressBar::new(total_bytes).with_style(style.expect("the template is valid"))
+}
+
+/// The same for work whose size is not known. It goes when it is dropped.
+pub fn waiting(what: &'static str) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{spinner} {msg} ({elapsed})").expect("the template is valid");
+    let spinner = ProgressBar::new_spinner()
+        .with_style(style)
+        .with_message(what)
+        .with_finish(ProgressFinish::AndClear);
+    if !spinner.is_hidden() {
+        spinner.enable_steady_tick(std::time::Duration::from_millis(150));
+    }
+    spinner
 }

@@ -8,11 +8,12 @@ use clap::Args;
 use serde_json::json;
 use tokio::sync::mpsc;
 
-use super::lines::{self, Blocks, UTF8_MARK};
+use super::lines::{self, Blocks};
 use super::output::{counted, note, print};
 use super::position::parse_time;
 use super::{Endpoints, Failure};
 use crate::client::{self, ErrorCode, Outgoing, PendingSend, Producer, ProducerOptions};
+use crate::model::document::{UTF8_MARK, is_utf16};
 use crate::model::units::{format_size, parse_duration};
 
 /// Send each line of standard input as one message
@@ -130,7 +131,7 @@ pub async fn run(arguments: Arguments) -> Result<(), Failure> {
             .map_err(|error| Failure::failed(format!("cannot read standard input: {error}")))?;
         let mut block = &block[..];
         if std::mem::take(&mut is_first) {
-            if lines::is_utf16(block) {
+            if is_utf16(block) {
                 note(
                     "warning: the input starts like UTF-16, and is sent as bytes; `iconv -f UTF-16` converts it",
                 );

@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use super::config::{self, Flags, Settings};
+use sd_notify::NotifyState;
+
+use super::config::{self, Flags, Machine, Settings};
 use super::output::{counted, print};
 use super::{Failure, block_on, stop_signal};
 use crate::catalog::{Catalog, FileStore};
@@ -17,26 +19,35 @@ use crate::runtime::{Audit, host};
 use crate::shard::{Config, Gatekeeper, Protocol, Running, data_dir};
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
-    let cpus = host::allowed_cpus()
-        .map_err(|error| Failure::failed(format!("cannot list this process's CPUs: {error}")))?;
-    let settings = config::load(flags, &cpus, host::raise_file_limit()).map_err(Failure::usage)?;
-    tracing_subscriber::fmt()
+    let machine = Machine::find().map_err(Failure::failed)?;
+    let settings = config::load(flags, &machine).map_err(Failure::usage)?;
+    let logs = tracing_subscriber::fmt()
         .with_max_level(settings.log_level)
         .with_target(false)
         .with_writer(io::stderr)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    if settings.logs_json {
+        logs.json().flatten_event(true).init()
+    } else {
+        logs.init()
+    }
     // A core that died alone would leave the others acknowledging beside a hole.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
         std::process::abort();
     }));
-    host::check_io_uring().map_err(Failure::failed)?;
-    block_on(serve(settings))
+    let logs_json = settings.logs_json;
+    block_on(serve(settings, &machine)).map_err(|failure| {
+        if !logs_json {
+            return failure;
+        }
+        tracing::error!("{}", failure.message);
+        Failure { message: String::new(), ..failure }
+    })
 }
 
-async fn serve(mut settings: Settings) -> Result<(), Failure> {
+async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure> {
     let stop = stop_signal()?;
     // Files of keys are read again unasked, and those who ask all the same must not end the broker.
     let _hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())
@@ -56,6 +67,11 @@ async fn serve(mut settings: Settings) -> Result<(), Failure> {
 
     let catalog = open_catalog(&settings)?;
     let _pool_locks = take_pools(&settings, &catalog).map_err(Failure::failed)?;
+    if let Some(why) = settings.choose_io().map_err(Failure::failed)? {
+        tracing::warn!(
+            "using the portable runtime, which is as durable and takes more CPU, since {why}"
+        );
+    }
     if settings.may_shrink_segments {
         fit_segments(&mut settings.site.config, catalog.snapshot().broker.shards);
     }
@@ -67,7 +83,7 @@ async fn serve(mut settings: Settings) -> Result<(), Failure> {
     let gatekeeper = Gatekeeper::new(authenticator, audit.transpose()?)
         .map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))?;
     let site = settings.site;
-    warn_of_risks(&site);
+    warn_of_risks(&site, machine);
     let (to_control, errands) = tokio::sync::mpsc::unbounded_channel();
     let running = Running::start(
         site.config.clone(),
@@ -78,17 +94,25 @@ async fn serve(mut settings: Settings) -> Result<(), Failure> {
     )
     .map_err(Failure::failed)?;
     print(banner(&site, catalog.snapshot().shards().count()))?;
-
+    tell_systemd(NotifyState::Ready);
     tokio::select! {
         never = control::serve(for_control, errands, catalog, running.cores(), site, loaded) => match never {},
         () = stop => {}
     }
+    tell_systemd(NotifyState::Stopping);
     running.stop().map_err(Failure::failed)?;
     tracing::info!("stopped cleanly");
     Ok(())
 }
 
-fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site) {
+fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site, machine: &Machine) {
+    for [problem, fix] in
+        [machine.lack_of_cpu(config.cores.len()), machine.lack_of_memory(config.memory_bytes())]
+            .into_iter()
+            .flatten()
+    {
+        tracing::warn!("{problem}; {fix}");
+    }
     if !bind.is_loopback() && !security.authenticates() {
         tracing::warn!(
             "there is no authentication: whoever can reach {bind} can read, write and delete every topic"
@@ -108,6 +132,13 @@ fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site) {
             "{} is on tmpfs, so nothing in it outlasts a reboot",
             config.data_dir.display()
         );
+    }
+}
+
+/// It does nothing unless systemd has asked to be told.
+fn tell_systemd(state: NotifyState<'_>) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!("cannot reach systemd: {error}");
     }
 }
 
@@ -204,9 +235,7 @@ fn open_catalog(settings: &Settings) -> Result<Catalog, Failure> {
 fn banner(site: &Site, shards: usize) -> String {
     let (cores, ports) = (&site.config.cores, site.ports);
     let cpus: Vec<_> = cores.iter().map(|core| core.cpu.to_string()).collect();
-    let memory = format_size(
-        cores.iter().map(|core| core.memory_bytes as u64).sum::<u64>().next_multiple_of(1 << 10),
-    );
+    let memory = format_size(site.config.memory_bytes());
     let urls = |both: [(&str, Option<u16>); 2]| {
         let urls = both.into_iter().filter_map(|(scheme, port)| {
             Some(format!("{scheme}://{}", SocketAddr::new(site.bind, port?)))
@@ -217,6 +246,12 @@ fn banner(site: &Site, shards: usize) -> String {
     let pulsar = urls([("pulsar", ports.pulsar), ("pulsar+ssl", ports.pulsar_tls)]);
     let kafka = urls([("PLAINTEXT", ports.kafka), ("SSL", ports.kafka_tls)]);
     let admin = urls([("http", ports.http), ("https", ports.https)]);
+    let console = admin
+        .split(' ')
+        .next()
+        .unwrap_or_default()
+        .replace("0.0.0.0", "127.0.0.1")
+        .replace("[::]", "[::1]");
     let first = native.split(' ').next().filter(|url| *url != super::DEFAULT_URL);
     let url = first.map(|url| format!(" --url {url}")).unwrap_or_default()
         + if site.security.authenticates() { " --token TOKEN" } else { "" };
@@ -226,12 +261,14 @@ fn banner(site: &Site, shards: usize) -> String {
            pulsar  {pulsar}\n  \
          kafka   {kafka}\n  \
            admin   {admin}\n  \
+         console {console}/console/\n  \
            data    {}\n  \
-           cores   {} on CPUs {}, within {memory}\n\
+           cores   {} on CPUs {} with {} I/O, within {memory}\n\
          Try: echo hello | geminga produce demo{url} && geminga consume demo --from earliest --count 1{url}",
         env!("CARGO_PKG_VERSION"),
         site.config.data_dir.display(),
         counted(shards as u64, "shard"),
         cpus.join(","),
+        site.config.io.name(),
     )
 }

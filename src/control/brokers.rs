@@ -35,8 +35,7 @@ pub(super) fn routes(routes: &mut Routes) {
     routes.prefix = "";
     routes.at(format!("/lookup/v2/topic{TOPIC}")).get(See, look_up);
     routes.at(format!("/lookup/v2/topic{TOPIC}/bundle")).get(See, bundle);
-    routes.at("/metrics").get(Login, metrics);
-    routes.at("/metrics/").get(Login, metrics);
+
     let declined =
         async || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, Refusal::no_transactions().message);
     routes
@@ -88,26 +87,21 @@ impl Admin {
     }
 }
 
+impl Admin {
+    pub(super) async fn core_stats(&self) -> Result<Vec<CoreStats>, Refusal> {
+        let cores = &self.cores;
+        try_join_all((0..cores.count()).map(|core| answer(move |reply| cores.stats(core, reply))))
+            .await
+    }
+}
+
 async fn cores(State(admin): State<Admin>) -> Api<Json<Vec<CoreStats>>> {
-    let cores = &admin.cores;
-    let answers = (0..cores.count()).map(|core| answer(move |reply| cores.stats(core, reply)));
-    Ok(Json(try_join_all(answers).await?))
+    Ok(Json(admin.core_stats().await?))
 }
 
 /// Healthy means that every core answers.
 async fn health(admin: State<Admin>) -> Api<&'static str> {
     cores(admin).await.map(|_| "ok")
-}
-
-/// Scripts that start Pulsar wait for this path. What is counted over all tenants is for super-users.
-async fn metrics(admin: State<Admin>, target: Target) -> Api<String> {
-    let mut text = String::from(
-        "# HELP geminga_connections Open client connections.\n# TYPE geminga_connections gauge\n",
-    );
-    for core in cores(admin).await?.0.iter().filter(|_| target.caller.principal.is_super) {
-        text += &format!("geminga_connections{{core=\"{}\"}} {}\n", core.core, core.connections);
-    }
-    Ok(text)
 }
 
 async fn list(State(admin): State<Admin>, target: Target) -> Json<Vec<String>> {

@@ -85,6 +85,12 @@ impl Target {
         self.query.get(name).map(String::as_str)
     }
 
+    /// A number in the query.
+    pub fn count(&self, name: &str) -> Result<Option<u64>, Refusal> {
+        let parsed = self.query(name).map(str::parse).transpose();
+        parsed.map_err(|_| Refusal::malformed(format!("{name} must be a whole number")))
+    }
+
     pub fn queries(&self) -> impl Iterator<Item = (&String, &String)> {
         self.query.iter()
     }

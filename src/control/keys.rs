@@ -5,6 +5,7 @@ use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::net::{IpAddr, ToSocketAddrs};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,8 @@ use crate::model::auth::{Authenticator, Authorities, Passwords, pem};
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// A change counts once two looks agree on it, so that a file which is being written is not taken.
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+
+type Validity = Result<Range<i64>, String>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Security {
@@ -154,6 +157,27 @@ impl Security {
             .filter(|(address, _)| {
                 own.verify_is_valid_for_subject_name(&(*address).into()).is_err()
             })
+            .collect()
+    }
+
+    /// For each file of certificates, its setting, its path, and the Unix times between which all of them hold.
+    pub fn validities(&self) -> Vec<(&'static str, &Path, Validity)> {
+        let validity = |bytes: &[u8]| {
+            pem::certificates(bytes)?.iter().try_fold(i64::MIN..i64::MAX, |all, der| {
+                let (_, certificate) =
+                    x509_parser::parse_x509_certificate(der).map_err(|error| error.to_string())?;
+                let own = certificate.validity();
+                Ok(all.start.max(own.not_before.timestamp())
+                    ..all.end.min(own.not_after.timestamp()))
+            })
+        };
+        let files = [
+            ("tls_cert", self.tls.as_ref().map(|(chain, _)| chain)),
+            ("tls_client_ca", self.client_ca.as_ref()),
+        ];
+        files
+            .into_iter()
+            .filter_map(|(key, path)| Some((key, path?.as_path(), read_file(path?, validity))))
             .collect()
     }
 

@@ -1,9 +1,12 @@
 //! The admin HTTP API, on Pulsar's `/admin/v2` paths. It runs on one tokio thread, away from the
 //! cores, and reaches them only through their inboxes.
 
+mod apply;
 mod backups;
 mod brokers;
+mod census;
 mod clusters;
+mod console;
 mod disk;
 mod extract;
 mod grants;
@@ -15,6 +18,8 @@ mod lifetime;
 mod limits;
 mod listener;
 mod messages;
+mod metrics;
+mod overview;
 mod policies;
 mod pools;
 mod pulsar_limits;
@@ -28,6 +33,7 @@ mod stats;
 mod subscriptions;
 mod tenants;
 mod topics;
+mod why;
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -102,6 +108,8 @@ struct Admin {
     site: Arc<Site>,
     rules: Arc<Rules>,
     reads: Arc<Semaphore>,
+    scrapes: Arc<Semaphore>,
+    bureau: Arc<tokio::sync::Mutex<census::Bureau>>,
     /// They outlive their connections, so they have a bound of their own.
     changes: Arc<Semaphore>,
     pools: Arc<tokio::sync::Mutex<pools::Begun>>,
@@ -133,6 +141,8 @@ pub async fn serve(
         site: site.into(),
         rules: rules.into(),
         reads: Semaphore::new(messages::MAX_READS).into(),
+        scrapes: Semaphore::new(metrics::MAX_SCRAPES).into(),
+        bureau: Arc::default(),
         changes: Semaphore::new(MAX_CONNECTIONS).into(),
         pools: Arc::default(),
         growth: Arc::default(),

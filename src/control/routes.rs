@@ -63,6 +63,11 @@ impl Routes {
             Self { router: Router::new(), rules: Rules::new(), prefix: "", max_body_bytes: 0 };
         for add in [
             super::brokers::routes,
+            super::apply::routes,
+            super::console::routes,
+            super::metrics::routes,
+            super::overview::routes,
+            super::why::routes,
             super::backups::routes,
             super::disk::routes,
             super::rebalance::routes,

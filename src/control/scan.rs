@@ -53,11 +53,6 @@ enum Start {
     Time(u64),
 }
 
-fn number(target: &Target, name: &str) -> Result<Option<u64>, Refusal> {
-    let parsed = target.query(name).map(str::parse).transpose();
-    parsed.map_err(|_| Refusal::malformed(format!("{name} must be a whole number")))
-}
-
 impl<'a> Scan<'a> {
     fn new(
         admin: &'a Admin,
@@ -142,10 +137,11 @@ async fn peek(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
         .into());
     }
     let (topic, filter) = (catalog.resolve(&name)?, Filter::among(target.queries())?);
-    let from = number(&target, "fromTime")?
-        .map_or(Start::Offset(number(&target, "from")?.unwrap_or(0)), Start::Time);
+    let from = target
+        .count("fromTime")?
+        .map_or(Start::Offset(target.count("from")?.unwrap_or(0)), Start::Time);
     let (count, mut scan) = (
-        number(&target, "count")?.unwrap_or(DEFAULT_COUNT),
+        target.count("count")?.unwrap_or(DEFAULT_COUNT),
         Scan::new(&admin, &topic, from, target.query("rest"))?,
     );
     let (mut messages, mut size_bytes) = (Vec::new(), 0);

@@ -14,14 +14,32 @@ use crate::broker::{ConsumerStats, PartitionStats, SubscriptionStats};
 use crate::catalog::{Placement, Resolved};
 use crate::model::units::format_time;
 use crate::model::{Offset, Refusal, SubscriptionType};
+use crate::runtime::clock;
 
 pub(super) async fn of_topic(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     admin.catalog.snapshot().check_not_router(&target.topic()?)?;
     let (partition, _) = admin.one_partition(&target, StatusCode::NOT_FOUND)?;
-    let stats = admin.describe(&[partition]).await?;
+    let stats = with_ages(&admin, &[partition]).await?;
     let mut value = of_partition(partition, &stats[0], &target);
     value["whenMessagesGo"] = lifetime::explain(&admin, &target.topic()?, &stats).into();
     Ok(Json(value))
+}
+
+async fn with_ages(
+    admin: &Admin,
+    partitions: &[Placement],
+) -> Result<Vec<PartitionStats>, Refusal> {
+    let (mut all, mut lookups) = (admin.describe(partitions).await?, 0);
+    for (partition, stats) in partitions.iter().zip(&mut all) {
+        for one in &mut stats.subscriptions {
+            if let Some(time) = &mut one.oldest {
+                admin
+                    .sharpen(*partition, one.floor.max(stats.start_offset), time, &mut lookups)
+                    .await;
+            }
+        }
+    }
+    Ok(all)
 }
 
 fn partitioned(admin: &Admin, target: &Target) -> Api<Resolved> {
@@ -41,7 +59,7 @@ pub(super) async fn of_partitioned_topic(
     target: Target,
 ) -> Api<Json<Value>> {
     let topic = partitioned(&admin, &target)?;
-    let partitions = admin.describe(&topic.partitions).await?;
+    let partitions = with_ages(&admin, &topic.partitions).await?;
     let mut total = summed(&partitions, &target);
     total["metadata"] = json!({ "partitions": partitions.len() });
     total["whenMessagesGo"] = lifetime::explain(&admin, &topic.name, &partitions).into();
@@ -169,6 +187,7 @@ fn of_subscription(parts: &[&SubscriptionStats], target: &Target) -> Value {
         "msgBacklogNoDelayed": sum(|part| part.backlog - part.delayed),
         "msgDelayed": sum(|part| part.delayed),
         "backlogSize": sum(|part| part.backlog_bytes),
+        "backlogAgeMs": parts.iter().filter_map(|part| part.oldest).map(|time| clock::now().unix_ms.saturating_sub(time.unix_ms)).max().unwrap_or(0),
         "msgOutCounter": consumers().map(|consumer| consumer.messages_out).sum::<u64>(),
         "bytesOutCounter": consumers().map(|consumer| consumer.bytes_out).sum::<u64>(),
         "unackedMessages": consumers().map(|consumer| consumer.unacked).sum::<u64>(),

@@ -188,7 +188,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
         broker.handle_request(session(handle), Request { id: 1, handle, op }, Now::default());
     }
     for round in 0..30 {
-        let now = Now { unix_ms: 1 << 40, steady_ms: 200 * round };
+        let now = Now { unix_ms: 1 << 40, steady_ms: 200 * round, steady_us: 0 };
         broker.maintain(now, &log);
         broker.handle_room();
         broker.dispatch(&crate::broker::rig::Topics::default(), now);

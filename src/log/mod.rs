@@ -45,6 +45,7 @@ pub use writer::WriteCounters;
 use crate::model::{Clock, Entry, Offset, RecordNumber, TrackId};
 use crate::runtime::Disk;
 use checkpoint::Mark;
+use index::{Found, Target};
 use store::Store;
 use upkeep::Upkeep;
 use writer::Writer;
@@ -111,8 +112,24 @@ pub enum Answer {
     },
 }
 
-/// The size of a track's entries from an offset on, for those who decide by it and do no I/O.
+impl Answer {
+    pub fn has_met_damage(&self) -> bool {
+        matches!(self, Self::Entries { entries: Err(error), .. } | Self::Time { offset: Err(error), .. } | Self::Cut { cut: Err(error), .. } if error.is_damage())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct AppendTime {
+    pub unix_ms: u64,
+    /// If not, its part of the index is on disk, and it may be older. A read of the entry brings that part in.
+    pub is_exact: bool,
+}
+
+/// What the index knows of a track, for those who do no I/O.
 pub trait Sizes {
+    /// Of the first entry that ends above `offset`.
+    fn append_time(&self, track: TrackId, offset: Offset) -> Option<AppendTime>;
+    /// Of the entries from an offset on.
     fn stored_bytes(&self, track: TrackId, from: Offset) -> u64;
 }
 
@@ -288,6 +305,16 @@ impl Log {
 }
 
 impl Sizes for Log {
+    fn append_time(&self, track: TrackId, offset: Offset) -> Option<AppendTime> {
+        let (reach, is_exact) = match self.store.index.borrow().find(track, Target::Offset(offset))
+        {
+            Found::Rows(_, rows) => (rows.first()?.reach, true),
+            Found::Uncached(span) => (span.reach, span.rows == 1),
+            Found::Nothing => return None,
+        };
+        Some(AppendTime { unix_ms: reach.append_time_ms, is_exact })
+    }
+
     fn stored_bytes(&self, track: TrackId, from: Offset) -> u64 {
         self.store.index.borrow().stored_bytes(track, from)
     }

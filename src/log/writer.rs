@@ -51,6 +51,8 @@ pub struct OpenSegment {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct WriteCounters {
     pub groups: u64,
+    /// Those of them that are durable.
+    pub synced_groups: u64,
     pub written_bytes: u64,
     pub zeroed_bytes: u64,
     /// Entry bodies copied into write buffers.
@@ -337,6 +339,7 @@ impl Writer {
             self.committed =
                 Mark { segment: flight.segment, next_record: flight.header.next_record() };
             self.durable_groups = flight.header.sequence + 1;
+            self.counters.synced_groups += 1;
             self.committed_bytes = flight.header.end();
         }
         if let Some(zeroing) = &mut self.zeroing

@@ -1,6 +1,23 @@
 //! CRC-32C, which every format and protocol here uses.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use crc_fast::{CrcAlgorithm, Digest};
+
+static DAMAGED_ARRIVALS: AtomicU64 = AtomicU64::new(0);
+
+/// Whether what a client has sent matches the checksum that came with it. Those that do not are counted.
+#[inline]
+pub fn has_arrived_whole(found: u32, sent: u32) -> bool {
+    if found != sent {
+        DAMAGED_ARRIVALS.fetch_add(1, Ordering::Relaxed);
+    }
+    found == sent
+}
+
+pub fn damaged_arrivals() -> u64 {
+    DAMAGED_ARRIVALS.load(Ordering::Relaxed)
+}
 
 pub fn crc32c(bytes: &[u8]) -> u32 {
     crc_fast::crc32_iscsi(bytes)

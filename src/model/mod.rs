@@ -7,10 +7,12 @@ mod checksum;
 pub mod compression;
 pub mod converted;
 pub mod dead_letter;
+pub mod document;
 pub mod entry;
 pub mod error;
 pub mod fair;
 pub mod filter;
+pub mod histogram;
 pub mod kafka;
 pub mod limits;
 pub mod name;
@@ -24,7 +26,7 @@ pub mod units;
 
 use std::fmt;
 
-pub use checksum::{crc32c, crc32c_append};
+pub use checksum::{crc32c, crc32c_append, damaged_arrivals, has_arrived_whole};
 pub use entry::{Entry, EntryHeader, Footprint, Layout, ProducerId, ProducerMark, PulsarLayout};
 pub use error::{ErrorCode, Refusal};
 pub use name::{NamespaceName, TopicName};
@@ -117,6 +119,8 @@ pub struct Now {
     pub unix_ms: u64,
     /// Time that never jumps, for deadlines.
     pub steady_ms: u64,
+    /// The same, finer. Nothing is decided by it.
+    pub steady_us: u64,
 }
 
 /// Which time of a message a search goes by.

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::error::quoted;
 use super::schema::Strategy;
+use super::units::{parse_millis, parse_or_off};
 
 /// `None` is not set here, so a topic follows its namespace and a namespace the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,8 +53,34 @@ impl Retention {
         (self.time_ms == Some(0)) != (self.size_bytes == Some(0))
     }
 
+    /// For when both limits are given.
+    pub fn check(self) -> Result<(), String> {
+        if !self.has_one_zero() {
+            return Ok(());
+        }
+        Err("a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited"
+            .into())
+    }
+
+    /// Of two limits, each of which may be left out. One that is, is no limit.
+    pub fn of(
+        time_ms: Option<Option<u64>>,
+        size_bytes: Option<Option<u64>>,
+    ) -> Result<Self, String> {
+        let given = Self { time_ms: time_ms.flatten(), size_bytes: size_bytes.flatten() };
+        time_ms.and(size_bytes).map_or(Ok(()), |_| given.check()).map(|()| given.normal())
+    }
+
     pub fn keeps_nothing(self) -> bool {
         self.time_ms == Some(0) || self.size_bytes == Some(0)
+    }
+}
+
+pub fn parse_ttl(text: &str) -> Result<u64, String> {
+    // Pulsar's API has it in seconds, as a 32-bit number.
+    match parse_or_off(text, parse_millis)? {
+        ttl_ms if ttl_ms <= i32::MAX as u64 * 1000 => Ok(ttl_ms),
+        _ => Err(format!("{} is over 68 years; for no limit say off", quoted(text))),
     }
 }
 

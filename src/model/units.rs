@@ -84,6 +84,60 @@ pub fn format_millis(millis: u64) -> String {
     counted(millis / size, unit)
 }
 
+/// Reads `500` or `20k`.
+pub fn parse_count(text: &str) -> Result<u64, String> {
+    let plain = text.trim().to_lowercase().replace('_', "");
+    let (digits, factor) = plain.strip_suffix('k').map_or((&*plain, 1), |digits| (digits, 1000));
+    let count = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(factor));
+    count.ok_or_else(|| format!("{} is not a whole number, such as 500 or 20k", quoted(text)))
+}
+
+pub fn parse_switch(text: &str) -> Result<bool, String> {
+    match text.trim().to_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
+        _ => Err(format!("{} is not true or false", quoted(text))),
+    }
+}
+
+fn exact(amount: u128, units: &[(&str, u128)]) -> String {
+    let unit = units.iter().find(|(_, size)| amount > 0 && amount.is_multiple_of(*size));
+    unit.map_or_else(|| amount.to_string(), |(name, size)| format!("{}{name}", amount / size))
+}
+
+/// Writes `10G`, which reads back as the same number.
+pub fn exact_size(bytes: u64) -> String {
+    exact(bytes.into(), &[("T", 1 << 40), ("G", 1 << 30), ("M", 1 << 20), ("K", 1 << 10)])
+}
+
+/// Writes `90m`, likewise.
+pub fn exact_duration(span: Duration) -> String {
+    const S: u128 = 1_000_000_000;
+    exact(
+        span.as_nanos(),
+        &[
+            ("d", 86_400 * S),
+            ("h", 3600 * S),
+            ("m", 60 * S),
+            ("s", S),
+            ("ms", 1_000_000),
+            ("us", 1000),
+            ("ns", 1),
+        ],
+    )
+}
+
+pub fn exact_millis(millis: u64) -> String {
+    exact_duration(Duration::from_millis(millis))
+}
+
+/// Writes `840 us`, `2.5 ms` or `3 h`, for a glance.
+pub fn format_span(seconds: f64) -> String {
+    let units = [("d", 86_400.0), ("h", 3600.0), ("min", 60.0), ("s", 1.0), ("ms", 1e-3)];
+    let (name, size) = units.into_iter().find(|(_, size)| seconds >= *size).unwrap_or(("us", 1e-6));
+    format!("{:.*} {name}", usize::from(seconds / size < 10.0 && seconds > 0.0), seconds / size)
+}
+
 pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

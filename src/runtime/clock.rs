@@ -13,5 +13,10 @@ pub fn steady_ms() -> u64 {
 
 pub fn now() -> Now {
     let unix = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    Now { unix_ms: unix.as_millis() as u64, steady_ms: steady_ms() }
+    let steady = START.elapsed();
+    Now {
+        unix_ms: unix.as_millis() as u64,
+        steady_ms: steady.as_millis() as u64,
+        steady_us: steady.as_micros() as u64,
+    }
 }

@@ -18,7 +18,7 @@ use atomic_waker::AtomicWaker;
 use glommio::timer::Timer;
 use glommio::{LocalExecutorBuilder, Placement};
 
-use super::clock;
+use super::{clock, epoll, host};
 
 /// The grain of every deadline on a core, and the longest that a lost wake-up goes unnoticed.
 const TICK: Duration = Duration::from_millis(10);
@@ -85,8 +85,23 @@ impl Signal {
     }
 }
 
+/// How the cores wait for their sockets and their disks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Io {
+    Uring,
+    /// epoll, and helper threads for the files.
+    Portable,
+}
+
+impl Io {
+    pub fn name(self) -> &'static str {
+        ["uring", "portable"][self as usize]
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct CoreOptions {
+    pub io: Io,
     pub name: String,
     pub cpu: usize,
     /// How long to poll for more work before sleeping.
@@ -96,20 +111,20 @@ pub struct CoreOptions {
 /// What a core's task may ask of its executor.
 pub struct CoreContext {
     signal: Arc<Signal>,
-    timer: Timer,
-    reactor_turn: Waker,
+    /// Present on io_uring, with the waker that it is given.
+    turn: Option<(Timer, Waker)>,
 }
 
 impl CoreContext {
     /// Has the task polled again once, and only once, queued I/O is submitted and completions are collected.
     /// A plain wake would not do: glommio runs a runnable task again without looking at its rings.
     pub fn yield_to_reactor(&mut self) {
+        let Some((timer, reactor_turn)) = &mut self.turn else { return self.signal.wake_by_ref() };
         // A timer that is already due does not register its waker, so register first.
-        self.timer.reset(Duration::from_secs(3600));
-        let registered =
-            Pin::new(&mut self.timer).poll(&mut Context::from_waker(&self.reactor_turn));
+        timer.reset(Duration::from_secs(3600));
+        let registered = Pin::new(&mut *timer).poll(&mut Context::from_waker(reactor_turn));
         assert!(registered.is_pending());
-        self.timer.reset(Duration::ZERO);
+        timer.reset(Duration::ZERO);
         self.signal.yielding.store(true, Ordering::Relaxed);
     }
 
@@ -158,6 +173,10 @@ impl Ticker {
         watched.lock().unwrap_or_else(PoisonError::into_inner).push((signal.clone(), None));
         thread::Builder::new().name(options.name.clone()).spawn(move || {
             let _keeps_the_ticker_running = watched;
+            if options.io == Io::Portable {
+                host::pin_to(options.cpu)?;
+                return epoll::run(options.spin, run_task(signal, task));
+            }
             // The registered pool is kept at its minimum: it counts against the locked-memory
             // limit, three times over, and pinning pages for each write costs little.
             let executor = LocalExecutorBuilder::new(Placement::Fixed(options.cpu))
@@ -174,9 +193,8 @@ async fn run_task<F: Future<Output = ()>>(
     signal: Arc<Signal>,
     task: impl FnOnce(CoreContext) -> F,
 ) {
-    let reactor_turn = Arc::new(ReactorTurn(signal.clone())).into();
-    let context =
-        CoreContext { signal: signal.clone(), timer: Timer::new(Duration::ZERO), reactor_turn };
+    let turn = || (Timer::new(Duration::ZERO), Arc::new(ReactorTurn(signal.clone())).into());
+    let context = CoreContext { signal: signal.clone(), turn: (!epoll::is_current()).then(turn) };
     let mut task = pin!(task(context));
     let waker = Waker::from(signal.clone());
     signal.set_spare(Some(poll_fn(|cx| cx.waker().clone().into()).await));
@@ -204,8 +222,9 @@ mod tests {
     use super::*;
     use crate::runtime::{Inbox, host};
 
-    fn options() -> CoreOptions {
+    fn options(io: Io) -> CoreOptions {
         CoreOptions {
+            io,
             name: "test".into(),
             cpu: host::allowed_cpus().unwrap()[0],
             spin: Duration::ZERO,
@@ -215,6 +234,10 @@ mod tests {
     /// Wake-ups from other threads that race with the executor's own are what loses one.
     #[test]
     fn no_wake_up_is_lost_under_stress() {
+        [Io::Uring, Io::Portable].into_iter().for_each(pass_to_and_fro);
+    }
+
+    fn pass_to_and_fro(io: Io) {
         const ROUNDS: u32 = 100_000;
         let ticker = Ticker::start().unwrap();
         let inboxes = [(); 2].map(|()| Arc::new(Inbox::<u32>::default()));
@@ -223,7 +246,7 @@ mod tests {
         for side in 0..2 {
             let (mine, other) = (inboxes[side].clone(), inboxes[1 - side].clone());
             let finished = finished.clone();
-            let options = CoreOptions { cpu: cpus[side % cpus.len()], ..options() };
+            let options = CoreOptions { cpu: cpus[side % cpus.len()], ..options(io) };
             let task = move |mut core: CoreContext| {
                 poll_fn(move |cx| {
                     mine.register(cx.waker());
@@ -264,7 +287,7 @@ mod tests {
                 Poll::Pending
             })
         };
-        ticker.spawn_core(options(), task).unwrap();
+        ticker.spawn_core(options(Io::Uring), task).unwrap();
         assert!(rescues.recv_timeout(Duration::from_secs(30)).unwrap() >= 1);
     }
 }

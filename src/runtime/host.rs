@@ -24,6 +24,54 @@ pub fn allowed_cpus() -> io::Result<Vec<usize>> {
         .collect())
 }
 
+/// Keeps the calling thread, and those that it starts, on one CPU.
+pub fn pin_to(cpu: usize) -> io::Result<()> {
+    // SAFETY: all zeros is an empty set, `CPU_SET` checks its index, and the call reads no more than the set.
+    let result = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        libc::sched_setaffinity(0, size_of_val(&set), &set)
+    };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// The one that the calling thread is on now.
+pub fn current_cpu() -> Option<usize> {
+    // SAFETY: the call touches no memory.
+    usize::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// The CPU time that the calling thread has had.
+pub fn thread_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the call writes one `timespec`. It cannot fail for this clock.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// A size from a file of the kernel's that has lines like `MemTotal: 1024 kB`.
+fn kernel_size(path: &str, field: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(path).ok()?;
+    let kib = text.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?;
+    Some(kib.parse::<u64>().ok()? << 10)
+}
+
+pub fn physical_bytes() -> Option<u64> {
+    kernel_size("/proc/meminfo", "MemTotal:")
+}
+
+pub fn resident_bytes() -> Option<u64> {
+    kernel_size("/proc/self/status", "VmRSS:")
+}
+
+/// Whether this user may create files in the directory.
+pub fn check_writable(directory: &Path) -> io::Result<()> {
+    let path = std::ffi::CString::new(directory.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the path ends in a zero, and outlives the call.
+    let result = unsafe { libc::access(path.as_ptr(), libc::W_OK | libc::X_OK) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// Raises a soft limit to its hard limit, and returns the limit then in force.
 macro_rules! raise_limit {
     ($resource:expr) => {{
@@ -67,7 +115,7 @@ pub fn check_io_uring() -> Result<(), String> {
         ),
         _ => format!(
             "io_uring is blocked or missing here ({error}); use Linux 5.8 or later, set the sysctl \
-             kernel.io_uring_disabled to 0, and under Docker add `--security-opt seccomp=unconfined`"
+             kernel.io_uring_disabled to 0, and under Docker use a seccomp profile that allows it"
         ),
     })
 }
@@ -94,7 +142,9 @@ fn probe_io_uring() -> io::Result<()> {
         ))?;
         checked(libc::syscall(libc::SYS_io_uring_enter, fd, 0, 0, 0, 0usize, 0usize))?;
     }
-    Ok(())
+    // The first byte is the last operation that the kernel has, and Linux 5.8 brought this one.
+    const TEE: u8 = 33;
+    if probe[0].to_ne_bytes()[0] < TEE { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
 }
 
 /// Keeps freed buffers in the process. By default glibc maps and unmaps each large one, and the

@@ -3,18 +3,25 @@
 #![allow(unsafe_code)]
 
 mod audit;
+pub mod cgroup;
 pub mod clock;
 mod core;
+pub mod direct;
 mod disk;
+mod epoll;
 pub mod files;
+mod helpers;
 pub mod host;
 mod inbox;
 mod local_disk;
+pub mod probe;
 mod socket;
+mod tcp;
 mod tls;
+mod uring_file;
 mod wake;
 
-pub use self::core::{CoreContext, CoreOptions, Ticker};
+pub use self::core::{CoreContext, CoreOptions, Io, Ticker};
 pub use audit::Audit;
 #[cfg(test)]
 pub use disk::ReadBytes;

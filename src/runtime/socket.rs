@@ -1,5 +1,4 @@
-//! TCP on a core: accepting, reading into spare capacity, vectored writes, and moving a socket to
-//! another core.
+//! A core's connections, with or without TLS: accepting them, and moving one to another core.
 
 use std::future::Future;
 use std::io::{self, IoSlice};
@@ -9,10 +8,11 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use futures_lite::{AsyncRead, AsyncWrite};
-use glommio::net::{TcpListener, TcpStream};
+use glommio::net::TcpListener;
 
 use super::IoFuture;
+use super::epoll::{self, Direction, Watched};
+use super::tcp::Tcp;
 use super::tls::Tls;
 
 /// The kernel would otherwise take 4 MiB for each client that has stopped reading, outside every budget.
@@ -33,32 +33,49 @@ fn limit_unsent(socket: RawFd) {
     };
 }
 
-pub struct Listener {
-    listener: Rc<TcpListener>,
-    accepting: Option<IoFuture<Socket>>,
+pub struct Listener(Accepting);
+
+enum Accepting {
+    Uring(Rc<TcpListener>, Option<IoFuture<Tcp>>),
+    Epoll(Watched<std::net::TcpListener>),
 }
 
 impl Listener {
     /// Takes a listener bound elsewhere: glommio's own `bind` would let two brokers share a port.
-    pub fn adopt(listener: std::net::TcpListener) -> Self {
+    pub fn adopt(listener: std::net::TcpListener) -> io::Result<Self> {
+        if epoll::is_current() {
+            listener.set_nonblocking(true)?;
+            return Ok(Self(Accepting::Epoll(Watched::new(listener)?)));
+        }
         // SAFETY: the descriptor is an open listening socket, and its ownership moves here.
         let listener = unsafe { TcpListener::from_raw_fd(listener.into_raw_fd()) };
-        Self { listener: Rc::new(listener), accepting: None }
+        Ok(Self(Accepting::Uring(Rc::new(listener), None)))
     }
 
     pub fn poll_accept(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Socket>> {
-        let accepting = self.accepting.get_or_insert_with(|| {
-            let listener = self.listener.clone();
-            Box::pin(async move {
-                let stream = listener.accept().await?;
+        let tcp = match &mut self.0 {
+            Accepting::Epoll(watched) => {
+                let (stream, _) =
+                    ready!(watched.or_wait(Direction::Read, cx, watched.socket.accept()))?;
                 stream.set_nodelay(true)?;
-                limit_unsent(stream.as_raw_fd());
-                Ok(Socket { tcp: Tcp { stream }, tls: None })
-            })
-        });
-        let socket = ready!(Pin::new(accepting).poll(cx));
-        self.accepting = None;
-        Poll::Ready(socket)
+                Tcp::adopt(stream.into())?
+            }
+            Accepting::Uring(listener, pending) => {
+                let accepting = pending.get_or_insert_with(|| {
+                    let listener = listener.clone();
+                    Box::pin(async move {
+                        let stream = listener.accept().await?;
+                        stream.set_nodelay(true)?;
+                        Ok(Tcp::Uring(stream))
+                    })
+                });
+                let accepted = ready!(Pin::new(accepting).poll(cx));
+                *pending = None;
+                accepted?
+            }
+        };
+        limit_unsent(tcp.as_raw_fd());
+        Poll::Ready(Ok(Socket { tcp, tls: None }))
     }
 }
 
@@ -85,20 +102,19 @@ impl Socket {
     /// The kernel's limit on the slices of one write.
     pub const MAX_SLICES: usize = 1024;
 
-    pub fn adopt(Detached { socket, tls }: Detached) -> Self {
-        // SAFETY: the descriptor is an open stream socket, and its ownership moves here.
-        Self { tcp: Tcp { stream: unsafe { TcpStream::from_raw_fd(socket.into_raw_fd()) } }, tls }
+    pub fn adopt(Detached { socket, tls }: Detached) -> io::Result<Self> {
+        Ok(Self { tcp: Tcp::adopt(socket)?, tls })
     }
 
     pub fn detach(self) -> io::Result<Detached> {
         // SAFETY: the stream keeps the descriptor open until this function returns.
         let socket =
-            unsafe { BorrowedFd::borrow_raw(self.tcp.stream.as_raw_fd()) }.try_clone_to_owned()?;
+            unsafe { BorrowedFd::borrow_raw(self.tcp.as_raw_fd()) }.try_clone_to_owned()?;
         Ok(Detached { socket, tls: self.tls })
     }
 
     pub fn peer(&self) -> Option<SocketAddr> {
-        self.tcp.stream.peer_addr().ok()
+        self.tcp.peer_address()
     }
 
     pub fn is_secure(&self) -> bool {
@@ -107,10 +123,8 @@ impl Socket {
 
     /// The host and the port that the client has dialled. The host is a name only if it has given one for TLS.
     pub fn reached(&self) -> Option<(String, u16)> {
-        let (own, name) = (
-            self.tcp.stream.local_addr().ok()?,
-            self.tls.as_ref().and_then(|tls| tls.server_name()),
-        );
+        let (own, name) =
+            (self.tcp.own_address()?, self.tls.as_ref().and_then(|tls| tls.server_name()));
         Some((name.map_or_else(|| own.ip().to_canonical().to_string(), str::to_owned), own.port()))
     }
 
@@ -150,56 +164,6 @@ impl Socket {
     pub fn finish_writing(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.tls.iter_mut().for_each(|tls| tls.say_goodbye());
         ready!(self.poll_flush(cx))?;
-        Pin::new(&mut self.tcp.stream).poll_close(cx)
-    }
-}
-
-pub(super) struct Tcp {
-    stream: TcpStream,
-}
-
-impl Tcp {
-    /// Appends to `buffer`, within its capacity, which must have room. Zero means the end.
-    pub fn poll_read(
-        &mut self,
-        cx: &mut Context<'_>,
-        buffer: &mut Vec<u8>,
-    ) -> Poll<io::Result<usize>> {
-        let spare = buffer.spare_capacity_mut();
-        assert!(!spare.is_empty(), "a read of nothing looks like the end of the stream");
-        // SAFETY: the slice is the vector's own allocation. An unbuffered glommio stream passes it
-        // to recv(2) and never looks at its contents, so they need not be initialised.
-        let spare =
-            unsafe { std::slice::from_raw_parts_mut(spare.as_mut_ptr().cast(), spare.len()) };
-        let size = ready!(Pin::new(&mut self.stream).poll_read(cx, spare))?;
-        // SAFETY: the kernel has just written that many bytes of the spare capacity.
-        unsafe { buffer.set_len(buffer.len() + size) };
-        Poll::Ready(Ok(size))
-    }
-
-    /// Writes as much of `slices` as the socket takes. None of them may be empty.
-    pub fn poll_write(
-        &mut self,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        // SAFETY: all zeros is a valid `msghdr`.
-        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-        message.msg_iov = slices.as_ptr().cast_mut().cast();
-        message.msg_iovlen = slices.len().min(Socket::MAX_SLICES) as _;
-        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-        // SAFETY: `IoSlice` has the layout of `iovec`, and the slices outlive the call, which only
-        // reads them.
-        let sent = unsafe { libc::sendmsg(self.stream.as_raw_fd(), &message, flags) };
-        if let Ok(sent) = usize::try_from(sent) {
-            return Poll::Ready(Ok(sent));
-        }
-        match io::Error::last_os_error() {
-            // glommio writes only one slice at a time, but it is what arms the wait.
-            error if error.kind() == io::ErrorKind::WouldBlock => {
-                Pin::new(&mut self.stream).poll_write(cx, &slices[0])
-            }
-            error => Poll::Ready(Err(error)),
-        }
+        self.tcp.finish_writing(cx)
     }
 }

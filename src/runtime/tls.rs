@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use rustls::ServerConnection;
 
-use super::socket::Tcp;
+use super::tcp::Tcp;
 
 /// rustls asks for 4 KiB at a time, so it is fed from a larger read.
 const READ_BYTES: usize = 64 << 10;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::broker::BrokerOptions;
 use crate::log::LogOptions;
 use crate::model::units::MIB;
+use crate::runtime::Io;
 
 /// How long a file is mostly dead before what is left of it is copied.
 const SETTLE_MS: u64 = 5000;
@@ -14,6 +15,7 @@ const SETTLE_MS: u64 = 5000;
 pub struct Config {
     pub data_dir: PathBuf,
     pub cluster_name: String,
+    pub io: Io,
     pub max_message_bytes: usize,
     pub max_connections: usize,
     pub segment_bytes: u64,
@@ -23,6 +25,14 @@ pub struct Config {
 }
 
 impl Config {
+    pub fn memory_bytes(&self) -> u64 {
+        self.cores
+            .iter()
+            .map(|core| core.memory_bytes as u64)
+            .sum::<u64>()
+            .next_multiple_of(1 << 10)
+    }
+
     /// The most that one entry is decompressed to.
     pub fn max_converted_bytes(&self) -> usize {
         (4 * self.max_message_bytes).max(16 * MIB)

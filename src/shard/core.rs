@@ -166,6 +166,7 @@ impl Core {
         let deadlines =
             self.wiring.router.shards.iter().filter_map(LocalShard::deadline_ms).chain(own);
         self.context.wake_at(deadlines.min().unwrap_or(u64::MAX));
+        self.wiring.router.stats.turns.record(began.elapsed().as_micros() as u64);
         Poll::Pending
     }
 
@@ -199,7 +200,10 @@ impl Core {
                 }
                 Message::Adopt(socket, arrival) => {
                     router.stats.handoffs_in += 1;
-                    self.add_connection(Socket::adopt(socket), *arrival, now);
+                    match Socket::adopt(socket) {
+                        Ok(socket) => _ = self.add_connection(socket, *arrival, now),
+                        Err(error) => tracing::warn!("cannot take a connection over: {error}"),
+                    }
                 }
                 Message::Checked { session, verdict } => {
                     if let Some(slot) = self.slot_of(session) {
@@ -244,10 +248,13 @@ impl Core {
                     router.catalog.latest();
                 }
                 Message::Call { shard, op, reply } => router.call(shard, op, reply, now),
-                Message::Stats(reply) => reply(self.stats()),
+                Message::Stats(reply) => reply(self.stats(now)),
                 Message::Listen(protocol, listener) => {
                     let token = self.woken.token(FIRST_LISTENER - self.ports.len());
-                    self.ports.push(Port::new(protocol, listener, token));
+                    let port = Port::new(protocol, listener, token);
+                    self.ports.push(port.unwrap_or_else(|error| {
+                        host::exit_fatally(format_args!("cannot listen: {error}"))
+                    }));
                 }
                 Message::Stop => {
                     router.stopping = true;
@@ -279,13 +286,17 @@ impl Core {
         }
     }
 
-    fn stats(&self) -> CoreStats {
+    fn stats(&self, now: Now) -> CoreStats {
+        let (router, cpu_us) = (&self.wiring.router, host::thread_time().as_micros() as u64);
+        let spins = !router.shared.config.cores[router.core].spin.is_zero();
         CoreStats {
+            cpu_us,
+            busy_us: if spins { router.stats.turns.sum_us } else { cpu_us },
             connections: self.connections.len(),
             receive_bytes: self.wiring.budget.used_bytes(),
             rescues: self.context.rescues(),
-            shards: self.wiring.router.shards.iter().map(LocalShard::stats).collect(),
-            ..self.wiring.router.stats.clone()
+            shards: router.shards.iter().map(|shard| shard.stats(now)).collect(),
+            ..router.stats.clone()
         }
     }
 

@@ -243,7 +243,7 @@ impl Connection {
             dues.chain([pause.held_until_ms]).max().filter(|due_ms| *due_ms > now_ms)
         {
             pause.until_ms = pause.until_ms.max(due_ms);
-            wiring.router.stats.throttled_batches += 1;
+            wiring.router.stats.note_throttled(self.handles[&request.handle].namespace);
         }
         if pause.held_until_ms > now_ms || !pause.held.is_empty() {
             pause.held.push((shard, Input::Request(request, credit)));

@@ -9,6 +9,7 @@ use std::task::Context;
 use super::budget::Credit;
 use super::intake::Intake;
 use super::message::{Input, ShardStats};
+use super::syncs::Syncs;
 use crate::broker::post::Directory;
 use crate::broker::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
 use crate::catalog::Snapshot;
@@ -34,6 +35,7 @@ pub struct LocalShard {
     credits: VecDeque<(RecordNumber, Arc<Credit>)>,
     backups: Vec<(PendingBackup, BackupReply)>,
     is_full: bool,
+    syncs: Syncs,
 }
 
 impl LocalShard {
@@ -55,6 +57,7 @@ impl LocalShard {
                 credits: VecDeque::new(),
                 backups: Vec::new(),
                 is_full: false,
+                syncs: Syncs::default(),
             },
             known,
         ))
@@ -201,6 +204,7 @@ impl LocalShard {
             self.log.checkpoint(self.broker.checkpoint(now));
             started |= self.log.poll(cx, now.steady_ms)?;
         }
+        self.syncs.look(self.log.counters(), now);
         Ok(started)
     }
 
@@ -271,7 +275,7 @@ impl LocalShard {
         self.log.deadline_ms().into_iter().chain(self.broker.deadline_ms()).min()
     }
 
-    pub fn stats(&self) -> ShardStats {
+    pub fn stats(&self, now: Now) -> ShardStats {
         let (broker, log) = (self.broker.counters(), self.log.counters());
         ShardStats {
             shard: self.id.0,
@@ -289,6 +293,10 @@ impl LocalShard {
             copied_from_disk_bytes: broker.cold_read_bytes,
             cache_bytes: broker.cache_bytes,
             send_queue_bytes: broker.send_queue_bytes,
+            damaged_reads: broker.damaged_reads,
+            sync_latency: self.syncs.latency,
+            sync_waiting_us: self.syncs.waiting_us(now),
+            publish_latency: broker.publish_latency,
         }
     }
 }

@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use serde::Serialize;
 
 use super::budget::Credit;
@@ -15,6 +16,7 @@ use super::peer::{Peer, Protocol};
 use super::ports::Place;
 use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::Snapshot;
+use crate::model::histogram::Histogram;
 use crate::model::limits::Account;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
 use crate::runtime::Detached;
@@ -115,7 +117,22 @@ pub struct CoreStats {
     pub throttled_batches: u64,
     pub copied_between_reads_bytes: u64,
     pub rescues: u64,
+    /// The CPU time of its thread, and the part of that which was not spent polling for work.
+    pub cpu_us: u64,
+    pub busy_us: u64,
+    /// How long it has worked each time without looking at its sockets.
+    pub turns: Histogram,
+    /// `throttled_batches`, by the id of each namespace's account.
+    #[serde(skip)]
+    pub throttled: HashMap<u32, u64>,
     pub shards: Vec<ShardStats>,
+}
+
+impl CoreStats {
+    pub fn note_throttled(&mut self, namespace: u32) {
+        self.throttled_batches += 1;
+        *self.throttled.entry(namespace).or_default() += 1;
+    }
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -136,4 +153,8 @@ pub struct ShardStats {
     pub copied_from_disk_bytes: u64,
     pub cache_bytes: u64,
     pub send_queue_bytes: u64,
+    pub damaged_reads: u64,
+    pub sync_latency: Histogram,
+    pub sync_waiting_us: u64,
+    pub publish_latency: Histogram,
 }

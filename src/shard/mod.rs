@@ -26,6 +26,7 @@ mod routes;
 #[cfg(test)]
 mod simulation;
 mod sweep;
+mod syncs;
 
 use std::net::TcpListener;
 
@@ -34,24 +35,25 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 pub use config::{Config, CoreConfig};
 pub use courier::Stillness;
 pub use gatekeeper::{Gatekeeper, Origin};
 pub use kafka::Errand;
-pub use message::CoreStats;
+pub use message::{CoreStats, ShardStats};
 pub use peer::Protocol;
 pub use ports::Place;
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::broker::{EventKind, Op};
+use crate::broker::{EventKind, Op, Reading, Usage};
 use crate::catalog::{Catalog, Change, Pool, Snapshot};
 use crate::log::backup;
 use crate::model::auth::Certificate;
 use crate::model::limits::Account;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
-use crate::runtime::{CoreOptions, Detached, Inbox, Ticker, clock, host};
+use crate::runtime::{CoreOptions, Detached, Inbox, Io, Ticker, clock, host};
 use local::LocalShard;
 use login::Login;
 use message::{Arrival, Message};
@@ -190,6 +192,26 @@ impl Cores {
         });
     }
 
+    /// `reply` gets one for each partition that the shard has used, and how long that took its core.
+    pub fn readings(
+        &self,
+        shard: ShardId,
+        partitions: Vec<PartitionId>,
+        reply: impl FnOnce((Vec<Option<Reading>>, Duration)) + Send + 'static,
+    ) {
+        self.on_shard(shard, move |local, _, _| {
+            let before = host::thread_time();
+            let readings =
+                partitions.into_iter().map(|id| local.broker.reading(id, &local.log)).collect();
+            reply((readings, host::thread_time() - before));
+        });
+    }
+
+    /// By the id of each namespace's account.
+    pub fn usages(&self, shard: ShardId, reply: impl FnOnce(Vec<(u32, Usage)>) + Send + 'static) {
+        self.on_shard(shard, |local, _, _| reply(local.broker.usages()));
+    }
+
     /// The size of the shard's entries that have not been given up.
     pub fn live_bytes(&self, shard: ShardId, reply: impl FnOnce(u64) + Send + 'static) {
         self.on_shard(shard, |local, _, _| reply(local.log.live_bytes()));
@@ -304,8 +326,12 @@ impl Running {
             .map_err(no_thread)?;
         let (report, reports) = mpsc::channel();
         for (index, config) in shared.config.cores.iter().enumerate() {
-            let options =
-                CoreOptions { name: format!("core-{index}"), cpu: config.cpu, spin: config.spin };
+            let options = CoreOptions {
+                name: format!("core-{index}"),
+                io: shared.config.io,
+                cpu: config.cpu,
+                spin: config.spin,
+            };
             let own =
                 shards.iter().filter(|(id, _)| shared.core_of(*id) == index).cloned().collect();
             let (shared, report) = (shared.clone(), report.clone());
@@ -329,11 +355,12 @@ impl Running {
         outcomes.into_iter().try_for_each(|outcome| match outcome {
             Ok(Ok(())) => Ok(()),
             Ok(Err(error)) => {
-let limit = match error.raw_os_error() {
-Some(libc::EMFILE) => "open-file limit with `ulimit -n`",
-_ => "locked-memory limit with `ulimit -l`",
+let fix = match (error.raw_os_error(), self.cores.0.config.io) {
+ (Some(libc::EMFILE), _) => "raise the open-file limit with `ulimit -n`, or use fewer --cores",
+ (_, Io::Uring) => "raise the locked-memory limit with `ulimit -l`, or use fewer --cores or --io portable",
+ (_, Io::Portable) => "use fewer --cores, or others",
 };
-Err(format!("io_uring could not start on a core ({error}); raise the {limit}, or use fewer --cores"))
+Err(format!("a core could not start ({error}); {fix}"))
 }
             Err(_) => Err("a core panicked".into()),
         })

@@ -49,8 +49,12 @@ pub struct Port {
 }
 
 impl Port {
-    pub fn new(protocol: Protocol, listener: std::net::TcpListener, token: Token<usize>) -> Self {
-        Self { protocol, listener: Listener::adopt(listener), token, accept_at_ms: Some(0) }
+    pub fn new(
+        protocol: Protocol,
+        listener: std::net::TcpListener,
+        token: Token<usize>,
+    ) -> std::io::Result<Self> {
+        Ok(Self { protocol, listener: Listener::adopt(listener)?, token, accept_at_ms: Some(0) })
     }
 
     pub fn handle_woken(&mut self) {

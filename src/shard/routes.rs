@@ -19,6 +19,8 @@ pub struct Route {
     /// For a producer, its partition and the rates that its sends must pay.
     produces: Option<PartitionId>,
     pub meters: Vec<Meter>,
+    /// The id of its namespace's account.
+    pub namespace: u32,
 }
 
 /// A send that waits for a rate.
@@ -120,7 +122,9 @@ impl Connection {
         if opens {
             let produces = (wanted == Use::Produce).then_some(partition);
             let meters = produces.map(|_| catalog.publish_meters(found)).unwrap_or_default();
-            self.handles.insert(request.handle, Route { shard: found.shard, produces, meters });
+            let namespace = chain[1].map_or(0, |budget| budget.account.id);
+            self.handles
+                .insert(request.handle, Route { shard: found.shard, produces, meters, namespace });
         }
         Ok(found.shard)
     }
@@ -146,7 +150,9 @@ impl Connection {
         match self.parked.take_if(|parked| parked.due_ms <= now.steady_ms || meters.is_empty()) {
             Some(Parked { shard, request, credit, .. }) => {
                 if has_waited {
-                    wiring.router.stats.throttled_batches += 1;
+                    wiring.router.stats.note_throttled(
+                        self.handles.get(&request.handle).map_or(0, |route| route.namespace),
+                    );
                     (self.heard_at_ms, self.frame_at_ms) = (now.steady_ms, now.steady_ms);
                 }
                 wiring.router.send(shard, self.session, Input::Request(request, credit), now);

@@ -21,6 +21,7 @@ mod full_disk;
 mod kafka;
 mod limits;
 mod memory;
+mod operations;
 mod pipes;
 mod pulsar;
 mod pulsar_bad_input;

@@ -30,10 +30,9 @@ fn both_signals_stop_it_cleanly() {
     broker.launch();
     assert_eq!(broker.ok("consume t --from earliest --count 2"), "0\n1\n");
     assert!(
-        broker
-            .log()
-            .lines()
-            .all(|line| line.ends_with("stopped cleanly") || line.contains("tmpfs")),
+        broker.log().lines().all(|line| line.ends_with("stopped cleanly")
+            || line.contains("tmpfs")
+            || line.contains("portable")),
         "{}",
         broker.log()
     );
@@ -68,32 +67,59 @@ fn a_port_in_use_and_a_locked_directory_each_get_a_sentence() {
 }
 
 #[test]
-fn a_low_locked_memory_limit_gets_a_sentence() {
-    let mut broker = Broker::stopped(1, &[]);
-    broker.setup = Some("ulimit -l 64".into());
-    assert!(broker.refusal().contains("ulimit -l"));
+fn without_io_uring_it_says_why_and_serves_the_same_files_unless_told_to_insist() {
+    let mut broker = Broker::stopped(2, &[]);
+    broker.refuses_io_uring = false;
+    broker.launch();
+    broker.pipe("produce t", &lines(0..1, 1));
+    for (count, is_filtered, fix) in [(2, true, "seccomp"), (3, false, "ulimit -l")] {
+        broker.kill();
+        (broker.refuses_io_uring, broker.setup) =
+            (is_filtered, (!is_filtered).then(|| LITTLE_LOCKED_MEMORY.into()));
+        let mut insisting = broker.serve_command();
+        insisting.args(["--io", "uring"]);
+        let refusal = if is_filtered {
+            without_io_uring(|| refusal_of(insisting))
+        } else {
+            refusal_of(insisting)
+        };
+        assert!(refusal.contains(fix) && refusal.contains("--io portable"), "{refusal}");
+        broker.launch();
+        assert!(broker.log().lines().any(|line| line.contains("portable") && line.contains(fix)));
+        broker.pipe("produce t", &lines(count - 1..count, 1));
+    }
+    broker.setup = None;
+    broker.crash_and_restart();
+    assert_eq!(broker.read_all("t"), lines(0..3, 1));
 }
 
 #[test]
-fn blocked_io_uring_gets_a_sentence() {
-    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
-    // The filter stays with this thread, and passes to the child.
-    let refusal = std::thread::spawn(|| {
-        let (rules, refuse) = (
-            [(libc::SYS_io_uring_setup, Vec::new())].into(),
-            SeccompAction::Errno(libc::EPERM as u32),
-        );
-        let filter = SeccompFilter::new(
-            rules,
-            SeccompAction::Allow,
-            refuse,
-            std::env::consts::ARCH.try_into().unwrap(),
-        );
-        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-        Broker::stopped(1, &[]).refusal()
-    });
-    let refusal = refusal.join().unwrap();
-    assert!(refusal.contains("io_uring is blocked") && refusal.contains("seccomp"), "{refusal}");
+fn with_json_logs_every_line_is_json_and_systemd_is_told() {
+    let mut broker = Broker::stopped(1, &["--log-format", "json"]);
+    let path = std::env::temp_dir().join(format!("geminga-notify-{}", std::process::id()));
+    let systemd = std::os::unix::net::UnixDatagram::bind(&path).unwrap();
+    systemd.set_read_timeout(Some(DEADLINE)).unwrap();
+    broker.setup = Some(format!("export NOTIFY_SOCKET={}", path.display()));
+    broker.launch();
+    let hear = || {
+        let mut told = [0; 64];
+        let size = systemd.recv(&mut told).unwrap();
+        told[..size].to_vec()
+    };
+    assert_eq!(hear(), b"READY=1\n");
+    let locked_out = broker.refusal();
+    broker.stop(Signal::TERM);
+    assert_eq!(hear(), b"STOPPING=1\n");
+    std::fs::remove_file(path).unwrap();
+    let lines: Vec<serde_json::Value> = (broker.log() + &locked_out)
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    let [.., stopped, refused] = &lines[..] else { panic!("{lines:?}") };
+    assert_eq!(
+        (&stopped["message"], &refused["level"]),
+        (&"stopped cleanly".into(), &"ERROR".into())
+    );
 }
 
 #[test]

@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 TIMEOUT_S = 10
-ADDRESSES = re.compile(r"(geminga://\S+:(\d+))\s.*(http://\S+)\s", re.DOTALL)
+ADDRESSES = re.compile(r"(geminga://\S+:(\d+))\s.*?(http://\S+)\s", re.DOTALL)
 
 
 def pytest_configure(config: pytest.Config) -> None:

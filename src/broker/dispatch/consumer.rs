@@ -19,6 +19,14 @@ const MAX_UNACKED: u64 = 50_000;
 /// Batches whose extent a consumer remembers. An ack for an older one looks at the entry instead.
 const MAX_BATCHES: usize = 50_000;
 
+/// Why a consumer may be sent nothing.
+pub enum Obstacle {
+    /// With the most that it may hold.
+    Unacked(u64),
+    Probation,
+    Permits,
+}
+
 pub struct Consumer {
     pub session: SessionId,
     pub handle: u32,
@@ -123,6 +131,21 @@ impl Consumer {
             if self.permit_bytes > 0 && !self.is_blocked { self.permits.max(0) as u64 } else { 0 };
         let window = self.custody.as_ref().map_or(u64::MAX, |custody| custody.window());
         asked.min(self.max_unacked.min(window).saturating_sub(self.unacked))
+    }
+
+    pub fn obstacle(&self) -> Option<Obstacle> {
+        (self.permits() == 0).then_some(if self.is_blocked || self.unacked >= self.max_unacked {
+            Obstacle::Unacked(self.max_unacked)
+        } else if self.permits <= 0 || self.permit_bytes <= 0 {
+            Obstacle::Permits
+        } else {
+            Obstacle::Probation
+        })
+    }
+
+    /// Among exclusive and failover consumers, unless another has been chosen.
+    pub fn is_served(&self) -> bool {
+        self.is_active != Some(false)
     }
 
     pub fn stats(&self) -> ConsumerStats {

@@ -36,6 +36,21 @@ struct Owner {
     unacked: usize,
 }
 
+/// Why some keys' messages wait, whatever becomes of the others.
+pub enum StuckKeys {
+    /// The key has a new owner, and the old one holds its message at `offset`.
+    Held {
+        holder: u64,
+        offset: Offset,
+        waiting: u64,
+    },
+    Queued {
+        owner: u64,
+        waiting: u64,
+    },
+    Unowned(Offset),
+}
+
 #[derive(Default)]
 pub struct KeyShared {
     keys: KeyOwners,
@@ -58,6 +73,26 @@ pub struct KeyShared {
 impl KeyShared {
     pub fn lowest_waiting(&self) -> Option<Offset> {
         self.owners.values().filter_map(|owner| owner.queue.keys().next()).min().copied()
+    }
+
+    pub fn stuck(&self, takes_none: impl Fn(u64) -> bool) -> Option<StuckKeys> {
+        let parked = self.holds.iter().filter(|(_, hold)| !hold.parked.is_empty());
+        let held = parked.max_by_key(|(_, hold)| hold.parked.len()).and_then(|(hash, hold)| {
+            let (offset, _) =
+                self.delivered.iter().find(|(_, (message, _))| message.hash == *hash)?;
+            Some(StuckKeys::Held {
+                holder: hold.consumer,
+                offset: *offset,
+                waiting: hold.parked.len() as u64,
+            })
+        });
+        let queued = || {
+            let stuck =
+                self.owners.iter().filter(|(id, one)| !one.queue.is_empty() && takes_none(**id));
+            let (owner, one) = stuck.max_by_key(|(_, one)| one.queue.len())?;
+            Some(StuckKeys::Queued { owner: *owner, waiting: one.queue.len() as u64 })
+        };
+        held.or_else(queued).or(self.unowned_from.map(StuckKeys::Unowned))
     }
 
     pub fn objection(&self, consumer: &Consumer) -> Option<(ErrorCode, String)> {

@@ -19,9 +19,10 @@ use std::rc::Rc;
 
 use rangemap::RangeSet;
 
-pub use consumer::Consumer;
+pub use consumer::{Consumer, Obstacle};
 pub use custody::{Chance, Custody};
 pub use desk::Desks;
+pub use key_shared::StuckKeys;
 pub use source::{Bookmark, Source};
 
 use super::allowance::Retry;
@@ -183,6 +184,11 @@ impl Dispatcher {
     /// Those of the messages that some consumer holds.
     pub fn held_in(&self, range: &Range<Offset>) -> RangeSet<Offset> {
         self.consumers().flat_map(|one| one.held_in(range.clone())).collect()
+    }
+
+    /// `takes_none` says whether a consumer can be sent nothing.
+    pub fn stuck_keys(&self, takes_none: impl Fn(u64) -> bool) -> Option<StuckKeys> {
+        if let Rule::Keys(keys) = &self.rule { keys.stuck(takes_none) } else { None }
     }
 
     pub fn next_offset(&self) -> Offset {

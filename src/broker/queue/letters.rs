@@ -11,7 +11,7 @@ use std::sync::Arc;
 use crate::broker::holdings::Look;
 use crate::broker::journal::{Change, Decoder, Encoder};
 use crate::broker::post::{Directory, Loan, Post, Posted, Sender};
-use crate::broker::{AfterCommit, Broker, Subscription, SubscriptionId, Task};
+use crate::broker::{AfterCommit, Broker, Subscription, SubscriptionId, Task, Unread};
 use crate::model::dead_letter::{self, Death, Reason};
 use crate::model::parcel::{Opened, Packer, Parcel};
 use crate::model::{Now, Offset, PartitionId, ProducerId, Refusal, TrackId};
@@ -184,6 +184,10 @@ impl Broker {
             .filter(|one| one.settings.dead_letters.is_some())
             .map(|one| &mut one.letters)
         else {
+            let count = ranges.iter().map(|run| run.end - run.start).sum();
+            self.partitions
+                .get(partition)
+                .inspect(|found| found.counts.add_unread(Unread::QueuePolicy, count));
             return self.apply_acks(id, 0, ranges.to_vec());
         };
         let (mut runs, is_held) =
@@ -346,7 +350,10 @@ impl Broker {
         // The shard that it is moving to will post them again.
         let partition = self.partitions.get_mut(&source).filter(|found| !found.is_away())?;
         let (letters, counts) = (&mut steward.letters, &mut steward.counts);
-        counts.dead_lettered += below - letters.sequences.start - looped - gone;
+        let posted = below - letters.sequences.start - looped - gone;
+        counts.dead_lettered += posted;
+        partition.counts.note(|usage| usage.dead_lettered += posted);
+        partition.counts.add_unread(Unread::QueuePolicy, looped + gone);
         counts.looped += looped;
         letters.remove_below(below);
         (letters.error, letters.retry_ms) = Default::default();

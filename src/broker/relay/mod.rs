@@ -264,6 +264,9 @@ impl Broker {
             relay.gather(&mut routes, self.options.max_message_bytes);
         }
         let partition = self.partitions.get_mut(&router)?;
+        if table.alternate.is_none() && !table.refuses_unroutable {
+            partition.counts.add_unread(super::Unread::Unroutable, routes.counts.unroutable);
+        }
         partition.routing.get_or_insert_default().counts.add(routes.counts);
         self.work_bytes += routes.work_bytes;
 

@@ -3,7 +3,7 @@ use crate::broker::rig::{PARTITION, PRODUCER};
 use crate::model::SubscriptionType::{Exclusive, KeyShared, Shared};
 
 fn at(rig: &mut Rig, unix_ms: u64) {
-    rig.now = Now { unix_ms, steady_ms: unix_ms };
+    rig.now = Now { unix_ms, steady_ms: unix_ms, steady_us: 0 };
     rig.run();
 }
 

@@ -37,8 +37,11 @@ fn limit(count: u32) -> QueuePolicy {
 
 impl Rig {
     fn wait(&mut self, millis: u64) {
-        self.now =
-            Now { unix_ms: self.now.unix_ms + millis, steady_ms: self.now.steady_ms + millis };
+        self.now = Now {
+            unix_ms: self.now.unix_ms + millis,
+            steady_ms: self.now.steady_ms + millis,
+            steady_us: 0,
+        };
         self.run();
     }
 

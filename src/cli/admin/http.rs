@@ -77,6 +77,21 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<Vec<u8>, Failure> {
+        let has_none = body.is_null() && matches!(method, Method::GET | Method::DELETE);
+        self.send(
+            method,
+            path,
+            (!has_none).then_some(("application/json", body.to_string().as_bytes())),
+        )
+    }
+
+    /// A body comes with its type.
+    pub(in crate::cli) fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<(&str, &[u8])>,
+    ) -> Result<Vec<u8>, Failure> {
         let (started, mut has_said) = (Instant::now(), false);
         loop {
             let authorization = self.endpoints.credentials.authorization()?;
@@ -123,7 +138,7 @@ impl Api {
         method: &Method,
         path: &str,
         authorization: Option<String>,
-        body: &Value,
+        body: Option<(&str, &[u8])>,
     ) -> Result<(StatusCode, Vec<u8>), ureq::Error> {
         let request =
             Request::builder().method(method).uri(format!("{}/admin/v2/{path}", self.base));
@@ -131,12 +146,10 @@ impl Api {
             .into_iter()
             .fold(request, |request, value| request.header("authorization", value));
         let mut response = match body {
-            Value::Null if matches!(*method, Method::GET | Method::DELETE) => {
-                self.agent.run(request.body(())?)?
+            None => self.agent.run(request.body(())?)?,
+            Some((kind, bytes)) => {
+                self.agent.run(request.header("content-type", kind).body(bytes)?)?
             }
-            _ => self
-                .agent
-                .run(request.header("content-type", "application/json").body(body.to_string())?)?,
         };
         let bytes = response.body_mut().with_config().limit(MAX_ANSWER_BYTES).read_to_vec()?;
         Ok((response.status(), bytes))

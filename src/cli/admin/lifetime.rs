@@ -64,7 +64,7 @@ impl Lifetime {
                 "retention is inherited whole; give both limits a value, or neither",
             )),
             (Some(Setting::To(time_ms)), Some(Setting::To(size_bytes))) => {
-                values::check_retention(Retention { time_ms, size_bytes }).map_err(Failure::usage)
+                Retention { time_ms, size_bytes }.check().map_err(Failure::usage)
             }
             _ => Ok(()),
         }

@@ -10,9 +10,8 @@ use super::http::Api;
 use crate::catalog::{LimitChanges, change_limits};
 use crate::cli::Failure;
 use crate::cli::output::table;
-use crate::model::error::quoted;
+
 use crate::model::limits::{Bound, Level, Limit, Limits, QuotaAction, Unit};
-use crate::model::units::{parse_limit, parse_millis, parse_size};
 
 const ACTION: &str = "backlog-action";
 
@@ -22,29 +21,13 @@ pub struct LimitFlags {
     has_lone_action: bool,
 }
 
-fn parse_count(text: &str) -> Result<u64, String> {
-    let plain = text.trim().to_lowercase().replace('_', "");
-    let (digits, factor) = plain.strip_suffix('k').map_or((&*plain, 1), |digits| (digits, 1000));
-    let count = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(factor));
-    count.ok_or_else(|| format!("{} is not a whole number, such as 500 or 20k", quoted(text)))
-}
-
 /// `None` unsets it.
 fn parse(limit: Limit, text: &str) -> Result<Option<Bound>, String> {
     let text = text.trim();
     if ["inherit", "unset"].iter().any(|word| text.eq_ignore_ascii_case(word)) {
         return Ok(None);
     }
-    let amount =
-        parse_limit(text.strip_suffix("/s").filter(|_| limit.is_rate()).unwrap_or(text), |text| {
-            match limit.unit() {
-                Unit::Count(_) | Unit::MessagesPerSecond => parse_count(text),
-                Unit::Bytes | Unit::BytesPerSecond => parse_size(text),
-                Unit::Millis => parse_millis(text),
-            }
-        })?;
-    let bound = Bound { amount, ..Bound::default() };
-    limit.check(bound).map(|()| Some(bound))
+    limit.parse(text).map(Some)
 }
 
 impl Args for LimitFlags {
@@ -99,7 +82,10 @@ impl FromArgMatches for LimitFlags {
             let bound = *matches.get_one::<Option<Bound>>(limit.name())?;
             Some((
                 *limit,
-                bound.map(|bound| Bound { action: action.filter(|_| limit.is_backlog()), ..bound }),
+                bound.map(|bound| Bound {
+                    action: action.filter(|_| limit.is_backlog()).or(bound.action),
+                    ..bound
+                }),
             ))
         });
         let changes: LimitChanges = given.collect();

@@ -9,6 +9,7 @@ mod namespaces;
 mod peek;
 mod queue;
 mod routers;
+mod setup;
 mod subscriptions;
 mod tenants;
 pub mod topics;
@@ -34,8 +35,10 @@ pub enum Command {
     Topics(Group<topics::Action>),
     /// Create, bind, test and delete routers, which copy each message to the topics that it matches
     Routers(Group<routers::Action>),
-    /// Create, list, describe, update, move and delete subscriptions, and send their dead letters back
+    /// Create, list, describe, update, move and delete subscriptions, ask why one is stuck, and send dead letters back
     Subscriptions(Group<subscriptions::Action>),
+    Export(setup::Export),
+    Apply(setup::Apply),
 }
 
 #[derive(Args)]
@@ -98,6 +101,8 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Clusters(group) => group.run(clusters::clusters),
         Command::Tenants(group) => group.run(tenants::run),
         Command::Namespaces(group) => group.run(namespaces::run),
+        Command::Export(export) => export.run(),
+        Command::Apply(apply) => apply.run(),
         Command::Routers(group) => group.run(routers::run),
         Command::Topics(Group { action: topics::Action::Peek(peek), json, endpoints }) => {
             peek.run(&Api::new(&endpoints)?, json)

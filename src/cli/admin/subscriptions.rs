@@ -10,7 +10,7 @@ use super::http::{Api, segment, topic_path};
 use super::queue::{self, QueueFlags};
 use super::{Report, topics};
 use crate::broker::no_subscription;
-use crate::cli::output::{counted, table};
+use crate::cli::output::{counted, table, waiting};
 use crate::cli::{Failure, position};
 use crate::client::Position;
 use crate::model::name::check_label;
@@ -57,6 +57,8 @@ pub enum Action {
     List { topic: TopicName },
     /// Show a subscription's backlog, position, policy and consumers
     Describe(Named),
+    /// Say in a sentence why a subscription is not moving
+    Why(Named),
     /// Move a subscription, forwards or back
     Seek {
         #[command(flatten)]
@@ -91,11 +93,12 @@ impl Named {
         count: Option<u64>,
         from: Option<TopicName>,
     ) -> Result<Report, Failure> {
-        let (mut sent, mut rest) = (0, Value::Null);
+        let (mut sent, mut rest, spinner) = (0, Value::Null, waiting("sending back"));
         loop {
             let body = json!({ "count": count.map(|count| count.saturating_sub(sent)), "rest": rest, "from": from });
             let mut answer = api.call(Method::POST, &format!("{}/redrive", self.path()), &body)?;
             (sent, rest) = (sent + answer["redriven"].as_u64().unwrap_or(0), answer["rest"].take());
+            spinner.set_message(format!("sent back {sent}"));
             if rest.is_null() {
                 return Ok(Report {
                     text: format!("sent back {}", counted(sent, "dead letter")),
@@ -163,6 +166,13 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             Report::list(api.names(&format!("{}/subscriptions", topic_path(&topic)))?)
         }
         Action::Describe(named) => describe(&named, &topics::stats(api, &named.topic)?)?,
+        Action::Why(named) => {
+            let json = api.get(&format!("{}/why", named.path()))?;
+            Report {
+                text: json["sentence"].as_str().ok_or_else(|| api.not_a_broker())?.into(),
+                json,
+            }
+        }
         Action::Seek { named, to } => {
             named.seek(api, to)?;
             Report::done("moved", "subscription", named.subscription)

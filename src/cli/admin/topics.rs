@@ -11,7 +11,7 @@ use super::lifetime::Lifetime;
 use super::limits::{self, LimitFlags};
 use super::{Report, grants};
 use crate::cli::Failure;
-use crate::cli::output::{counted, table};
+use crate::cli::output::{counted, table, waiting};
 use crate::model::limits::Level;
 use crate::model::units::format_size;
 use crate::model::{NamespaceName, TopicName};
@@ -146,6 +146,7 @@ fn check(topic: &TopicName, lifetime: &Lifetime, limits: &LimitFlags) -> Result<
 fn compact(api: &Api, topic: &TopicName) -> Result<(), Failure> {
     let path = format!("{}/compaction", topic_path(topic));
     api.call(Method::PUT, &path, &Value::Null)?;
+    let _spinner = waiting("compacting");
     loop {
         let answer = api.get(&path)?;
         match (answer["status"].as_str(), answer["lastError"].as_str()) {

@@ -1,17 +1,16 @@
 //! Reads the TOML file. Every error names the key and its line.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::{KEYS, Layer, Scope, Typed};
-use crate::cli::lines::{UTF8_MARK, is_utf16};
+use crate::cli::input::read_whole;
+use crate::model::document::{Document, scalar, scalars};
 use crate::model::error::quoted;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+const MAX_FILE_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Section {
@@ -22,64 +21,25 @@ enum Section {
 
 struct Parser<'a> {
     path: &'a Path,
-    text: &'a str,
+    document: &'a Document<'a>,
     layer: Layer,
 }
 
 pub(super) fn read(path: &Path) -> Result<Layer, String> {
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| format!("cannot read {}: {error}", path.display()))? as u64
-        > MAX_FILE_BYTES
-    {
-        return Err(format!(
-            "{} is over 1 MiB, which is too large for a configuration file",
-            path.display()
-        ));
-    }
-    if is_utf16(&bytes) {
-        return Err(format!("{} is UTF-16; save it as UTF-8", path.display()));
-    }
-    let bytes = bytes.strip_prefix(UTF8_MARK).unwrap_or(&bytes);
-    let text = str::from_utf8(bytes).map_err(|error| {
-        format!(
-            "{}, line {}: this is not UTF-8; save the file as UTF-8",
-            path.display(),
-            line_at(bytes, error.valid_up_to())
-        )
-    })?;
-
-    let table = DeTable::parse(text).map_err(|error| {
-        let number = line_at(bytes, error.span().map_or(0, |span| span.start));
-        let line = text.lines().nth(number - 1).unwrap_or_default().trim();
-        let is_bare = line.split_once('=').is_some_and(|(_, value)| {
-            value.trim().starts_with(|c: char| c.is_alphanumeric() || c == '/')
-        });
-        let hint = if is_bare && !error.message().contains("duplicate") {
-            "; sizes, durations and other text go in quotes"
-        } else {
-            ""
-        };
-        format!(
-            "{}, line {number}: cannot read {}: {}{hint}",
-            path.display(),
-            quoted(line),
-            error.message().replace('\n', " ")
-        )
-    })?;
-    let mut parser = Parser { path, text, layer: Layer::new() };
-    parser.section(table.get_ref(), Section::Top)?;
-    Ok(parser.layer)
+    parse(path, &read_whole(path, MAX_FILE_BYTES)?)
 }
 
-fn line_at(bytes: &[u8], position: usize) -> usize {
-    1 + memchr::memchr_iter(b'\n', &bytes[..position.min(bytes.len())]).count()
+pub(super) fn parse(path: &Path, bytes: &[u8]) -> Result<Layer, String> {
+    let document =
+        Document::parse(bytes).map_err(|problem| format!("{}, {problem}", path.display()))?;
+    let mut parser = Parser { path, document: &document, layer: Layer::new() };
+    parser.section(&document.table, Section::Top)?;
+    Ok(parser.layer)
 }
 
 impl Parser<'_> {
     fn place<T>(&self, of: &Spanned<T>) -> String {
-        format!("{}, line {}", self.path.display(), line_at(self.text.as_bytes(), of.span().start))
+        format!("{}, line {}", self.path.display(), self.document.line_of(of))
     }
 
     fn section(&mut self, table: &DeTable<'_>, section: Section) -> Result<(), String> {
@@ -140,35 +100,15 @@ impl Parser<'_> {
             return Err(format!("{place}: {name} belongs {home}"));
         }
         let origin = format!("{place}: {name}");
-        let text = match value {
-            DeValue::Array(items) if name == "cores" || key.is_list() => items
-                .iter()
-                .map(|item| scalar(item.get_ref()))
-                .collect::<Option<Vec<_>>>()
-                .map(|items| items.join(",")),
-            _ => scalar(value),
+        let text = if name == "cores" || key.is_list() {
+            scalars(value).map(|items| items.join(","))
+        } else {
+            scalar(value)
         };
-        let text = text.ok_or_else(|| {
-            format!(
-                "{origin}: this must be a number or a string, and is of the type {}",
-                value.type_str()
-            )
-        })?;
+        let text = text.map_err(|problem| format!("{origin}: {problem}"))?;
         (key.check)(&text).map_err(|problem| format!("{origin}: {problem}"))?;
         let core = if let Section::Core(core) = section { Some(core) } else { None };
         self.layer.insert((key.name, core), Typed { text, origin });
         Ok(())
-    }
-}
-
-fn scalar(value: &DeValue<'_>) -> Option<String> {
-    match value {
-        DeValue::String(text) => Some(text.to_string()),
-        DeValue::Integer(number) => i128::from_str_radix(number.as_str(), number.radix())
-            .ok()
-            .map(|number| number.to_string()),
-        DeValue::Boolean(value) => Some(value.to_string()),
-        DeValue::Float(number) => Some(number.as_str().into()),
-        _ => None,
     }
 }

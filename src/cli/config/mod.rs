@@ -15,6 +15,8 @@ macro_rules! setting {
 
 mod access;
 mod file;
+mod machine;
+pub mod show;
 #[cfg(test)]
 mod tests;
 pub mod values;
@@ -26,9 +28,12 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
 
+pub use machine::Machine;
+
 use crate::control::Site;
 use crate::model::policy::{Policies, Retention};
-use crate::model::units::{GIB, MIB, format_size};
+use crate::model::units::{MIB, format_size};
+use crate::runtime::Io;
 use crate::shard::{Config, CoreConfig};
 
 pub const DEFAULT_PORT: u16 = 6640;
@@ -63,7 +68,8 @@ macro_rules! keys {
 
 const KEYS: &[Key] = keys! {
     Broker data_dir "DIR" "Where messages are stored [default: ./geminga-data]";
-    Broker cores "CPUS" "The CPUs to run on, such as 0,1 or 0-3; one named twice runs two cores [default: all]";
+    Broker cores "CPUS" "The CPUs to run on, such as 0,1 or 0-3; one named twice runs two cores [default: all, or as many as the cgroup has time for]";
+    Broker io "KIND" "uring, portable (epoll), or auto, which is uring where that is allowed [default: auto]";
     Broker bind "ADDRESS" "The address to listen on [default: 127.0.0.1]";
     Broker port "PORT" "The native protocol's port, 0 for any free one, or off [default: 6640]";
     Broker pulsar_port "PORT" "The Pulsar protocol's port, likewise [default: 6650]";
@@ -91,7 +97,7 @@ const KEYS: &[Key] = keys! {
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
-    Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more]";
+    Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more, up to half of what the machine or the cgroup has]";
     Broker max_message_size "SIZE" "The largest message, with its key and properties [default: 5M]";
     Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system]";
     Broker retention_time "DURATION" "How long acked messages are kept, or unlimited, where no policy says [default: 7d]";
@@ -100,6 +106,7 @@ const KEYS: &[Key] = keys! {
     Broker message_ttl "DURATION" "When an unacked message is acked for its subscriptions, where no policy says [default: off]";
     Broker compaction_threshold "SIZE" "How much new data has a partition compacted, where no policy says [default: off]";
     Broker log_level "LEVEL" "error, warn, info or debug [default: info]";
+    Broker log_format "FORMAT" "text or json [default: text]";
     OneCore cpu "" "";
     OneCore memory_share "" "";
     Core cache_size "SIZE" "Memory for messages that consumers have yet to take [default: a quarter of the core's]";
@@ -120,9 +127,9 @@ struct Typed {
 type Layer = BTreeMap<(&'static str, Option<usize>), Typed>;
 
 /// The flags of `geminga serve`: one for each key, with a variable in the environment to match.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Flags {
-    file: Option<PathBuf>,
+    pub file: Option<PathBuf>,
     given: Layer,
 }
 
@@ -204,6 +211,13 @@ pub struct Settings {
     pub audit_log: Option<PathBuf>,
     pub pool_dirs: Vec<(String, PathBuf)>,
     pub log_level: tracing::Level,
+    pub logs_json: bool,
+    allows_unauthenticated: bool,
+    memory_shares: Vec<f64>,
+    /// `None` is for [`Settings::choose_io`] to decide.
+    pub io: Option<Io>,
+    /// Where each value that has been set comes from.
+    origins: BTreeMap<(&'static str, Option<usize>), String>,
 }
 
 struct Sources<'a> {
@@ -228,11 +242,34 @@ impl Sources<'_> {
     }
 }
 
-/// `allowed_cpus` and `max_files` are what the machine gives this process.
-pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<Settings, String> {
+pub fn load(flags: &Flags, machine: &Machine) -> Result<Settings, String> {
     let file = flags.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
-    let sources = Sources { flags: &flags.given, file: &file };
-    let cores = load_cores(&sources, allowed_cpus)?;
+    load_from(Sources { flags: &flags.given, file: &file }, machine)
+}
+
+/// Whether a broker would start here with this text as its file.
+pub fn check_text(text: &str, machine: &Machine) -> Result<(), String> {
+    load_from(
+        Sources {
+            flags: &Layer::new(),
+            file: &file::parse("the result".as_ref(), text.as_bytes())?,
+        },
+        machine,
+    )
+    .map(drop)
+}
+
+fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String> {
+    let (cores, max_files, io) =
+        (load_cores(&sources, machine)?, machine.max_files, setting!(sources, io, None).flatten());
+    let memory_shares = load_shares(&sources, cores.len())?;
+    let places = KEYS.iter().flat_map(|key| {
+        let count = if key.scope == Scope::Broker { 0 } else { cores.len() };
+        (0..count).map(Some).chain([None]).map(|core| (key.name, core))
+    });
+    let origins = places
+        .filter_map(|(key, core)| Some(((key, core), sources.find(key, core)?.origin.clone())))
+        .collect();
     let data_dir = setting!(sources, data_dir, None).unwrap_or_else(|| DEFAULT_DATA_DIR.into());
     let reserved_files = RESERVED_FILES + RESERVED_FILES_PER_CORE * cores.len();
     let security = access::load_security(&sources)?;
@@ -240,6 +277,7 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
     let config = Config {
         data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
         cluster_name: setting!(sources, cluster_name, None).unwrap_or_else(|| "standalone".into()),
+        io: io.unwrap_or(Io::Uring),
         max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
         max_connections: max_files.saturating_sub(reserved_files).max(max_files / 4),
         segment_bytes: setting!(sources, segment_size, None).unwrap_or(128 * MIB) as u64,
@@ -265,29 +303,36 @@ pub fn load(flags: &Flags, allowed_cpus: &[usize], max_files: usize) -> Result<S
         audit_log: setting!(sources, audit_log, None).unwrap_or(audit_log),
         pool_dirs: setting!(sources, pool_dirs, None).unwrap_or_default(),
         log_level: setting!(sources, log_level, None).unwrap_or(tracing::Level::INFO),
+        logs_json: setting!(sources, log_format, None).unwrap_or(false),
+        io,
+        origins,
+        allows_unauthenticated: setting!(sources, allow_unauthenticated, None).unwrap_or(false),
+        memory_shares,
     })
 }
 
 fn load_policies(sources: &Sources<'_>) -> Result<Policies, String> {
     let (time_ms, size_bytes) =
         (setting!(sources, retention_time, None), setting!(sources, retention_size, None));
-    if let Some((time_ms, size_bytes)) = time_ms.zip(size_bytes) {
-        values::check_retention(Retention { time_ms, size_bytes })?;
+    let mut retention = Retention::of(time_ms, size_bytes)?;
+    if time_ms.is_none() && !retention.keeps_nothing() {
+        retention.time_ms = Some(Retention::DEFAULT_TIME_MS);
     }
-    let retention = Retention {
-        time_ms: time_ms.unwrap_or(Some(Retention::DEFAULT_TIME_MS)),
-        size_bytes: size_bytes.flatten(),
-    };
     Ok(Policies {
-        retention: Some(retention.normal()),
+        retention: Some(retention),
         message_ttl_ms: setting!(sources, message_ttl, None),
         compaction_threshold_bytes: setting!(sources, compaction_threshold, None),
         ..Policies::default()
     })
 }
 
-fn load_cores(sources: &Sources<'_>, allowed_cpus: &[usize]) -> Result<Vec<CoreConfig>, String> {
-    let cpus = setting!(sources, cores, None).unwrap_or_else(|| allowed_cpus.to_vec());
+fn load_shares(sources: &Sources<'_>, cores: usize) -> Result<Vec<f64>, String> {
+    (0..cores).map(|core| Ok(setting!(sources, memory_share, Some(core)).unwrap_or(1.0))).collect()
+}
+
+fn load_cores(sources: &Sources<'_>, machine: &Machine) -> Result<Vec<CoreConfig>, String> {
+    let (allowed_cpus, memory_bytes) = (&machine.cpus, setting!(sources, memory, None));
+    let cpus = setting!(sources, cores, None).unwrap_or_else(|| machine.default_cpus());
     let cores_overridden = sources.flags.contains_key(&("cores", None));
     // A flag that chooses fewer cores overrides the file's word on the others too.
     if let Some(((_, Some(core)), typed)) =
@@ -300,10 +345,8 @@ fn load_cores(sources: &Sources<'_>, allowed_cpus: &[usize]) -> Result<Vec<CoreC
             cpus.len()
         ));
     }
-    let memory_bytes = setting!(sources, memory, None).unwrap_or(GIB.max(64 * MIB * cpus.len()));
-    let shares =
-        (0..cpus.len()).map(|core| Ok(setting!(sources, memory_share, Some(core)).unwrap_or(1.0)));
-    let shares = shares.collect::<Result<Vec<f64>, String>>()?;
+    let memory_bytes = memory_bytes.unwrap_or(machine.default_memory_bytes(cpus.len()));
+    let shares = load_shares(sources, cpus.len())?;
 
     let load_core = |index: usize| {
         let core = Some(index);

@@ -1,4 +1,62 @@
 use super::*;
+use crate::model::units::GIB;
+
+fn machine() -> Machine {
+    Machine { cpus: vec![0, 1, 2, 3], max_files: 4096, ..Machine::default() }
+}
+
+#[test]
+fn defaults_keep_within_the_cgroup() {
+    let defaults = |cpus, memory_mib: u64| {
+        let cgroup = crate::runtime::cgroup::Limits { cpus, memory_bytes: Some(memory_mib << 20) };
+        let machine =
+            Machine { cgroup, current_cpu: 3, physical_bytes: Some(8 << 30), ..machine() };
+        let config = load(&Flags::default(), &machine).unwrap().site.config;
+        (Vec::from_iter(config.cores.iter().map(|core| core.cpu)), config.memory_bytes() >> 20)
+    };
+    assert_eq!(defaults(None, 4096), (vec![0, 1, 2, 3], 1024));
+    assert_eq!(defaults(Some(2.5), 512), (vec![0, 3], 256));
+    assert_eq!(defaults(Some(0.25), 4096), (vec![3], 1024));
+    assert_eq!(defaults(None, 64), (vec![0, 3], 32));
+}
+
+#[test]
+fn what_is_shown_loads_as_the_same_settings() {
+    let flags = [
+        "--retention-time=90m",
+        "--pool-dirs=a=/x,b=/y",
+        "--io=portable",
+        "--tls-cert=c",
+        "--tls-key=k",
+        "--kafka-port=off",
+        "--auth-secret-key=s",
+        "--super-users=1,b",
+    ];
+    for (file, flags) in [("", &[][..]), (FILE, &flags)] {
+        let first = load_with(file.as_bytes(), flags).unwrap();
+        let second = load_with(show::show(&first).text.as_bytes(), &[]).unwrap();
+        let essence = |one: &Settings| {
+            format!(
+                "{:?}",
+                (
+                    &one.site.config,
+                    &one.site.security,
+                    one.site.ports,
+                    one.policies.over(Policies::defaults()),
+                    &one.pool_dirs,
+                    one.io
+                )
+            )
+        };
+        assert_eq!(essence(&first), essence(&second));
+    }
+    let shown = show::show(&load_with(FILE.as_bytes(), &flags).unwrap()).json;
+    assert_eq!(
+        shown["retention_time"],
+        serde_json::json!({ "value": "90m", "source": "--retention-time" })
+    );
+    assert!(shown["core"][0]["spin"]["source"].as_str().unwrap().ends_with("geminga.toml, line 7"));
+}
 
 fn load_with(file: &[u8], flags: &[&str]) -> Result<Settings, String> {
     let directory = tempfile::tempdir().unwrap();
@@ -7,7 +65,7 @@ fn load_with(file: &[u8], flags: &[&str]) -> Result<Settings, String> {
     let words = ["serve", "--config", path.to_str().unwrap()];
     let matches =
         Flags::augment_args(Command::new("serve")).get_matches_from(words.iter().chain(flags));
-    load(&Flags::from_arg_matches(&matches).unwrap(), &[0, 1, 2, 3], 4096)
+    load(&Flags::from_arg_matches(&matches).unwrap(), &machine())
 }
 
 const FILE: &str = r#"

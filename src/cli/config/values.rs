@@ -11,11 +11,13 @@ use crate::catalog::check_pool_name;
 use crate::log::format::BLOCK_BYTES;
 use crate::model::error::quoted;
 use crate::model::name::{check_identifier, check_label};
-use crate::model::policy::Retention;
+pub use crate::model::policy::parse_ttl as message_ttl;
+pub use crate::model::units::parse_switch as allow_unauthenticated;
 use crate::model::units::{
     GIB, KIB, MIB, format_size, parse_duration, parse_limit, parse_millis, parse_or_off, parse_size,
 };
 use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
+use crate::runtime::Io;
 use crate::shard::CoreConfig;
 
 type Parsed<T> = Result<T, String>;
@@ -147,14 +149,6 @@ pub fn http_hosts(text: &str) -> Parsed<Vec<String>> {
     })
 }
 
-pub fn allow_unauthenticated(text: &str) -> Parsed<bool> {
-    match text.trim().to_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok(true),
-        "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err(format!("{} is not true or false", quoted(text))),
-    }
-}
-
 pub fn pool_dirs(text: &str) -> Parsed<Vec<(String, PathBuf)>> {
     list(text, |pair| {
         let (name, path) = pair
@@ -200,25 +194,8 @@ pub fn retention_size(text: &str) -> Parsed<Option<u64>> {
     parse_limit(text, parse_size)
 }
 
-/// For when both limits are given.
-pub fn check_retention(given: Retention) -> Parsed<()> {
-    if !given.has_one_zero() {
-        return Ok(());
-    }
-    Err("a retention of 0 keeps nothing, whatever the other limit; for no limit say unlimited"
-        .into())
-}
-
 pub fn retention_grace(text: &str) -> Parsed<Duration> {
     parse_duration(text)
-}
-
-pub fn message_ttl(text: &str) -> Parsed<u64> {
-    // Pulsar's API has it in seconds, as a 32-bit number.
-    match parse_or_off(text, parse_millis)? {
-        ttl_ms if ttl_ms <= i32::MAX as u64 * 1000 => Ok(ttl_ms),
-        _ => Err(format!("{} is over 68 years; for no limit say off", quoted(text))),
-    }
 }
 
 pub fn compaction_threshold(text: &str) -> Parsed<u64> {
@@ -228,6 +205,27 @@ pub fn compaction_threshold(text: &str) -> Parsed<u64> {
 pub fn log_level(text: &str) -> Parsed<tracing::Level> {
     let level = text.trim().parse().ok().filter(|level| *level != tracing::Level::TRACE);
     level.ok_or_else(|| format!("{} is not one of error, warn, info and debug", quoted(text)))
+}
+
+/// Whether it is JSON.
+pub fn log_format(text: &str) -> Parsed<bool> {
+    one_of(text, &[("text", false), ("json", true)])
+}
+
+/// `None` leaves the choice to the broker.
+pub fn io(text: &str) -> Parsed<Option<Io>> {
+    one_of(text, &[("auto", None), ("uring", Some(Io::Uring)), ("portable", Some(Io::Portable))])
+}
+
+fn one_of<T: Copy>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let found = choices.iter().find(|(name, _)| text.trim().eq_ignore_ascii_case(name));
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        format!(
+            "{} is not one of {}",
+            quoted(text),
+            Vec::from_iter(choices.iter().map(|(name, _)| *name)).join(", ")
+        )
+    })
 }
 
 pub fn memory_share(text: &str) -> Parsed<f64> {

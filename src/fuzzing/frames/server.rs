@@ -124,7 +124,7 @@ impl Server {
             catalog: None,
             snapshot: START.1.clone(),
             settings: Settings { cluster, max_message_bytes: MAX_MESSAGE_BYTES, started_ms: 1 },
-            now: Now { unix_ms: 1000, steady_ms: 0 },
+            now: Now { unix_ms: 1000, steady_ms: 0, steady_us: 0 },
             rigs: BTreeMap::new(),
             connections: Default::default(),
             changes: VecDeque::new(),
@@ -135,7 +135,11 @@ impl Server {
     }
 
     pub fn pass_time(&mut self, ms: u64) {
-        self.now = Now { unix_ms: self.now.unix_ms + ms, steady_ms: self.now.steady_ms + ms };
+        self.now = Now {
+            unix_ms: self.now.unix_ms + ms,
+            steady_ms: self.now.steady_ms + ms,
+            steady_us: 0,
+        };
     }
 
     /// Takes the frame that `bytes` starts with, if that is whole.

@@ -230,7 +230,7 @@ pub fn check(mut batch: Bytes, bounds: Bounds, work_bytes: &mut usize) -> Result
         ));
     }
     batch.advance(PREFIX_BYTES);
-    if crc32c(&batch) != checksum {
+    if !super::has_arrived_whole(crc32c(&batch), checksum) {
         return Err(Refusal::new(ErrorCode::Damaged, "a batch does not match its checksum"));
     }
     let attributes = (&batch[..]).get_u16();

@@ -92,6 +92,10 @@ impl Budgets {
         ours.eq(chain.map(|budget| budget.map(Arc::as_ptr)))
     }
 
+    pub fn namespace(&self) -> Option<&Arc<Account>> {
+        self.levels[1].as_ref().map(|budget| &budget.account)
+    }
+
     /// The narrowest first.
     pub fn levels(&self) -> impl Iterator<Item = &Budget> {
         self.levels.iter().flatten().map(Arc::as_ref)

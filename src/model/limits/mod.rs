@@ -6,6 +6,7 @@
 mod account;
 mod budget;
 mod rate;
+mod text;
 
 use std::collections::BTreeMap;
 use std::fmt;

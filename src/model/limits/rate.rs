@@ -93,6 +93,11 @@ impl Meter {
         rate.spend(rate.lease, since_ms)
     }
 
+    /// Of several meters, the one with the latest is the one that holds back.
+    pub fn spent_until_ms(&self, now_ms: u64) -> i64 {
+        self.rate.spent_until_ns.load(Relaxed).max(now_ms as i64 * MS - self.rate.burst_ns) / MS
+    }
+
     /// How much has been earned and not spent, or else when some will have been.
     pub fn available(&self, now_ms: u64) -> Result<u64, u64> {
         let (spent_ns, now_ns) = (self.rate.spent_until_ns.load(Relaxed), now_ms as i64 * MS);

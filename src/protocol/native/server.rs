@@ -13,6 +13,7 @@ use crate::model::auth::Credentials;
 use crate::model::filter::MAX_FILTER_BYTES;
 use crate::model::{
     Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch, crc32c,
+    has_arrived_whole,
 };
 
 #[derive(Debug)]
@@ -47,7 +48,7 @@ pub fn decode(
     let (header, body) = open(frame)?;
     let (request, handle) = (header.request(), header.handle());
     let op = if let Some(send) = header.command_as_send() {
-        if crc32c(&body) != send.checksum() {
+        if !has_arrived_whole(crc32c(&body), send.checksum()) {
             return Err(Refusal::malformed("a batch does not match its checksum"));
         }
         batch::check(&body, send.count(), max_message_bytes)?;

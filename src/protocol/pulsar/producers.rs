@@ -280,7 +280,7 @@ pub fn check(
     let has_checksum = entry.len() >= 6 && entry.starts_with(&CHECKSUM_MAGIC);
     let claimed = has_checksum.then(|| (entry.get_u16(), entry.get_u32()).1);
     let checksum = crc32c(&entry);
-    if claimed.is_some_and(|claimed| claimed != checksum) {
+    if claimed.is_some_and(|claimed| !crate::model::has_arrived_whole(checksum, claimed)) {
         return Err(Refusal::new(ErrorCode::Damaged, "a message does not match its checksum"));
     }
     let body = pulsar::Body::parse(&entry).ok_or_else(|| {

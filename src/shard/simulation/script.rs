@@ -241,7 +241,7 @@ pub fn fill_compacted(world: &mut World) {
     let id = world.create_topic(0, rules);
     world.keep_up(id, 0);
     world.disks[0].capacity_bytes.set(Some(14 * world.log_options.segment_bytes));
-    while !world.shards[0].stats().is_disk_full {
+    while !world.shards[0].stats(world.now).is_disk_full {
         (0..8).for_each(|_| world.send(id, 2, 1000));
         world.flush();
     }
@@ -250,7 +250,7 @@ pub fn fill_compacted(world: &mut World) {
             world.keep_up(id, 50);
             world.poll();
         }
-        !world.shards[0].stats().is_disk_full
+        !world.shards[0].stats(world.now).is_disk_full
     });
     world.calm_down();
 }
@@ -264,7 +264,7 @@ pub fn fill_and_drain(world: &mut World) {
     world.disks[0].capacity_bytes.set(Some(14 * world.log_options.segment_bytes));
     for _ in 0..3 {
         let before = world.topics[&busy].durable;
-        while !world.shards[0].stats().is_disk_full {
+        while !world.shards[0].stats(world.now).is_disk_full {
             world.send(thin, 1, 60);
             (0..8).for_each(|_| world.send(busy, 2, 4000));
             world.flush();
@@ -291,7 +291,7 @@ pub fn fill_and_drain(world: &mut World) {
             world.topics[&busy].subscriptions["s"].confirmed.contains(&(stored - 1))
         });
         world.run_for(10_000);
-        assert!(!world.shards[0].stats().is_disk_full);
+        assert!(!world.shards[0].stats(world.now).is_disk_full);
     }
     world.calm_down();
 }

@@ -122,7 +122,7 @@ impl World {
         };
         let disks = [(); 2].map(|()| MemoryDisk::default());
         disks.iter().for_each(|disk| disk.run(Log::create(disk, log_options)).unwrap());
-        let now = Now { unix_ms: 1 << 40, steady_ms: 0 };
+        let now = Now { unix_ms: 1 << 40, steady_ms: 0, steady_us: 0 };
         let mut world = Self::stopped(random, now, (log_options, options), disks, BTreeMap::new());
         world.start(None).unwrap();
         world
@@ -168,8 +168,11 @@ impl World {
     }
 
     pub fn pass_time(&mut self, millis: u64) {
-        self.now =
-            Now { unix_ms: self.now.unix_ms + millis, steady_ms: self.now.steady_ms + millis };
+        self.now = Now {
+            unix_ms: self.now.unix_ms + millis,
+            steady_ms: self.now.steady_ms + millis,
+            steady_us: 0,
+        };
         self.poll();
     }
 

@@ -20,6 +20,7 @@ use serde_json::Value;
 
 /// For what should happen at once, on a machine that may be very busy.
 pub const DEADLINE: Duration = Duration::from_secs(60);
+pub const LITTLE_LOCKED_MEMORY: &str = "ulimit -l 64";
 pub const BINARY: &str = env!("CARGO_BIN_EXE_geminga");
 
 /// Makes `async fn name(shards: usize)` a test on one shard and on four.
@@ -53,6 +54,28 @@ fn isolated(program: &str) -> Command {
     }
     command.process_group(0);
     command
+}
+
+/// The filter stays with one thread, and passes to the processes that it starts.
+pub fn without_io_uring<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    let calls = [libc::SYS_io_uring_setup, libc::SYS_io_uring_enter, libc::SYS_io_uring_register];
+    let filter = SeccompFilter::new(
+        calls.map(|call| (call, Vec::new())).into(),
+        SeccompAction::Allow,
+        SeccompAction::Errno(libc::EPERM as u32),
+        std::env::consts::ARCH.try_into().unwrap(),
+    );
+    let program = BpfProgram::try_from(filter.unwrap()).unwrap();
+    std::thread::scope(|scope| {
+        scope
+            .spawn(|| {
+                seccompiler::apply_filter(&program).unwrap();
+                work()
+            })
+            .join()
+            .unwrap()
+    })
 }
 
 /// A value for `--cores` that runs so many, on whatever CPUs there are.
@@ -93,6 +116,8 @@ pub struct Broker {
     pub flags: Vec<String>,
     /// A shell command, such as `ulimit`, to start it after.
     pub setup: Option<String>,
+    /// It runs under a seccomp filter like Docker's. `REFUSE_IO_URING=1` sets this for every test.
+    pub refuses_io_uring: bool,
     /// An address of its own, so that no other test can take its ports while it restarts.
     pub host: String,
     pub port: u16,
@@ -129,6 +154,7 @@ impl Broker {
                 1 + COUNT.fetch_add(1, Ordering::Relaxed) % 250
             ),
             setup: None,
+            refuses_io_uring: std::env::var_os("REFUSE_IO_URING").is_some(),
             port: 0,
             pulsar_port: 0,
             kafka_port: 0,
@@ -180,10 +206,24 @@ impl Broker {
             .append(true)
             .open(self.scratch.path().join("log"))
             .unwrap();
-        let mut child = self.serve_command().stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let mut command = self.serve_command();
+        command.stdout(Stdio::piped()).stderr(log);
+        let mut child = if self.refuses_io_uring {
+            without_io_uring(|| command.spawn())
+        } else {
+            command.spawn()
+        }
+        .unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
         self.process = Some(Process(child));
-        self.banner = lines.take(8).collect::<Vec<_>>().join("\n");
+        self.banner = lines.take(9).collect::<Vec<_>>().join("\n");
+        let is_portable =
+            self.refuses_io_uring || self.setup.as_deref() == Some(LITTLE_LOCKED_MEMORY);
+        assert!(
+            self.banner.is_empty() || self.banner.contains("portable") == is_portable,
+            "{}",
+            self.banner
+        );
         let port_after = |scheme: &str| {
             let url = self.banner.split_whitespace().find(|word| word.starts_with(scheme));
             url.unwrap_or_else(|| panic!("it did not start: {}", self.log()))

@@ -454,7 +454,36 @@ fn listings_and_metrics_name_no_other_tenant() {
         (broker.ok("tenants list"), broker.ok("namespaces list")),
         ("b\n".into(), "b/own\n".into())
     );
-    assert!(!broker.http("GET", "/metrics", "").1.as_str().unwrap().contains('{'));
+    let (metrics, overview) = (
+        broker.http("GET", "/metrics?detail=topics", "").1,
+        broker.http("GET", "overview?by=tenant", "").1,
+    );
+    assert!(metrics.as_str().unwrap().contains("b/own"));
+    assert!(
+        metrics
+            .as_str()
+            .unwrap()
+            .lines()
+            .all(|line| line.starts_with('#') || line.contains("=\"b/own")),
+        "{metrics}"
+    );
+    assert_eq!(
+        (&overview["matched"], &overview["rows"][0]["name"], &overview["total"]["topics"]),
+        (&1.into(), &"b".into(), &0.into())
+    );
+    let one_topic = format!("Bearer {}", token(&broker, "topic-reader --domain a.example"));
+    let seen = |path| broker.http_with(&[("authorization", &one_topic)], "GET", path, "").1;
+    assert!(
+        seen("/metrics?detail=topics")
+            .as_str()
+            .unwrap()
+            .lines()
+            .all(|line| line.starts_with('#') || line.contains("a/n/t\""))
+    );
+    assert_eq!(
+        (&seen("overview")["matched"], &seen("overview")["counters"]),
+        (&1.into(), &serde_json::Value::Null)
+    );
     let limits = broker.json("namespaces describe b/own")["limits"].take();
     let used = |level: &str| {
         limits.as_array().unwrap().iter().find(|row| row["level"] == level).unwrap()["used"]

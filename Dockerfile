@@ -1,0 +1,20 @@
+# docker build -t geminga .
+# docker run -v geminga:/var/lib/geminga -p 127.0.0.1:6640:6640 -p 127.0.0.1:6650:6650 \
+#   -p 127.0.0.1:9092:9092 -p 127.0.0.1:8080:8080 -e GEMINGA_ALLOW_UNAUTHENTICATED=true \
+#   -e GEMINGA_KAFKA_ADVERTISE=127.0.0.1:9092 geminga
+FROM rust:1.95-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN cargo install --locked --path . --root /out && strip /out/bin/geminga
+
+FROM debian:bookworm-slim
+RUN useradd --uid 10001 --user-group --no-create-home geminga \
+ && install -d -o geminga -g geminga -m 700 /var/lib/geminga
+COPY --from=build /out/bin/geminga /usr/local/bin/
+USER 10001:10001
+# It does not start on this address without authentication, unless it is told to.
+ENV GEMINGA_BIND=0.0.0.0 GEMINGA_DATA_DIR=/var/lib/geminga
+VOLUME /var/lib/geminga
+EXPOSE 6640 6650 9092 8080
+ENTRYPOINT ["geminga"]
+CMD ["serve"]

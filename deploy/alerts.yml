@@ -1,0 +1,118 @@
+# Alert rules for Prometheus, for a job called "geminga".
+groups:
+  - name: geminga
+    rules:
+      - alert: GemingaDown
+        expr: up{job="geminga"} == 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "Prometheus cannot scrape {{ $labels.instance }}"
+          description: "See `systemctl status geminga` and its log, then run `geminga doctor`."
+      - alert: GemingaDiskFull
+        expr: geminga_disk_full == 1
+        labels: { severity: page }
+        annotations:
+          summary: "Shard {{ $labels.shard }} refuses producers for want of space"
+          description: "`geminga du` names what keeps the space. Nothing has been lost."
+      - alert: GemingaDiskFilling
+        expr: geminga_disk_free_bytes / geminga_disk_size_bytes < 0.25 and predict_linear(geminga_disk_free_bytes[1h], 6 * 3600) < 0
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The disk of pool {{ $labels.pool }} will be full within six hours"
+          description: "`geminga du` names what keeps the space."
+      - alert: GemingaDataDamaged
+        expr: increase(geminga_checksum_failures_total{source="disk"}[15m]) > 0
+        labels: { severity: page }
+        annotations:
+          summary: "Stored data has failed its checksum"
+          description: "The log names the file. Stop the broker and run `geminga verify`."
+      - alert: GemingaArrivalsDamaged
+        expr: increase(geminga_checksum_failures_total{source="network"}[15m]) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "Batches arrive damaged, and are refused"
+          description: "Look at the clients' machines and the network."
+      - alert: GemingaDiskStuck
+        expr: geminga_sync_waiting_seconds > 5
+        labels: { severity: page }
+        annotations:
+          summary: "A write of shard {{ $labels.shard }} has not come back"
+          description: "Look for errors of the disk in `dmesg`."
+      - alert: GemingaSyncsSlow
+        expr: histogram_quantile(0.99, sum by (instance, le) (rate(geminga_sync_latency_seconds_bucket[5m]))) > 0.1
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "One sync in a hundred takes over 100 ms"
+          description: "`geminga doctor` measures the disk."
+      - alert: GemingaCoreSaturated
+        expr: rate(geminga_core_busy_seconds_total[5m]) > 0.9
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Core {{ $labels.core }} is over 90% busy"
+          description: "`geminga top` shows the busiest topics, and `geminga rebalance` moves them."
+      - alert: GemingaCoreStalls
+        expr: rate(geminga_core_stalls_total[5m]) > 1
+        for: 15m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Core {{ $labels.core }} stalls more than once a second"
+          description: "Give it a CPU of its own. `geminga doctor` shows a CPU quota."
+      - alert: GemingaBacklogOld
+        expr: geminga_namespace_backlog_age_seconds > 3600
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.namespace }} has an unacked message that is over an hour old"
+          description: "`geminga top --sort age` finds the topic, and `geminga subscriptions why` the cause."
+      - alert: GemingaBacklogNearQuota
+        expr: geminga_namespace_backlog_quota_ratio > 0.8
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "A backlog in {{ $labels.namespace }} is at over 80% of its quota"
+          description: "`geminga top --sort quota` finds the topic, and `geminga subscriptions why` the cause."
+      - alert: GemingaQuotaNearlyUsed
+        expr: geminga_quota_used / geminga_quota_limit > 0.9
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "The {{ $labels.level }} {{ $labels.name }} has used over 90% of {{ $labels.limit }}"
+          description: "`describe` shows it, and `update` raises it."
+      - alert: GemingaSendsRefused
+        expr: increase(geminga_namespace_quota_refusals_total[5m]) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations:
+          summary: "Sends to {{ $labels.namespace }} are refused at a quota"
+          description: "The producer's error names the limit and the way out."
+      - alert: GemingaThrottled
+        expr: rate(geminga_namespace_throttled_batches_total[5m]) > 0
+        for: 30m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.namespace }} has been held to a publish rate for half an hour"
+          description: "`geminga namespaces describe` shows the limit."
+      - alert: GemingaMessagesDropped
+        expr: increase(geminga_namespace_dropped_messages_total[15m]) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $labels.namespace }} drops messages unread ({{ $labels.reason }})"
+          description: "Speed its consumers up, or change the policy."
+      - alert: GemingaConnectionsNearLimit
+        expr: sum by (instance) (geminga_connections) / sum by (instance) (geminga_connections_limit) > 0.9
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Over 90% of the connections are in use"
+          description: "Raise the open-file limit."
+      - alert: GemingaCertificateExpiring
+        expr: geminga_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1h
+        labels: { severity: ticket }
+        annotations:
+          summary: "The certificate in {{ $labels.file }} expires within two weeks"
+          description: "Replace the file. No restart is needed."

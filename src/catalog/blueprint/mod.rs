@@ -1,0 +1,222 @@
+//! What has been set up, as one TOML file: `geminga export` writes it, and `geminga apply` reads it.
+//!
+//! A section is the whole truth about its object. Objects that have no section are left alone, so nothing is deleted.
+
+mod plan;
+mod read;
+#[cfg(test)]
+mod tests;
+mod write;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+
+use serde::Serialize;
+
+use super::{Cluster, Grants, Labels, Snapshot};
+use crate::model::limits::{Level, Limits};
+use crate::model::policy::Policies;
+use crate::model::routing::{Kind, Rule, Unroutable};
+use crate::model::{NamespaceName, TopicName, document};
+
+pub const MAX_BYTES: usize = 32 << 20;
+
+/// In an order in which they can be made.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Object {
+    Broker,
+    Cluster(String),
+    Tenant(String),
+    Namespace(NamespaceName),
+    Topic(TopicName),
+    Router(TopicName),
+}
+
+/// One object's settings. Those that its kind does not have are empty.
+#[derive(Clone, Debug, Default)]
+struct Section {
+    /// Where it starts in its file.
+    line: usize,
+    urls: Cluster,
+    admin_roles: Vec<String>,
+    allowed_domains: Vec<String>,
+    /// Those that a tenant is allowed, or that serve a namespace.
+    clusters: Vec<String>,
+    pool: Option<String>,
+    partitions: Option<u32>,
+    policies: Policies,
+    limits: Limits,
+    grants: Grants,
+    properties: Labels,
+    kind: Option<Kind>,
+    refuses_unroutable: bool,
+    alternate: Option<TopicName>,
+    bindings: Vec<(TopicName, Rule)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Blueprint(BTreeMap<Object, Section>);
+
+/// What applying would do to one object, in lines of the file.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Difference {
+    #[serde(skip)]
+    pub object: Object,
+    pub section: String,
+    pub is_new: bool,
+    pub removed: Vec<String>,
+    pub added: Vec<String>,
+}
+
+/// As people type it.
+fn short(topic: &TopicName) -> String {
+    if topic.is_persistent() {
+        format!("{}/{}", topic.namespace(), topic.local())
+    } else {
+        topic.to_string()
+    }
+}
+
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (group, name) = match self {
+            Self::Broker => return f.write_str("[broker]"),
+            Self::Cluster(name) => ("clusters", name.clone()),
+            Self::Tenant(name) => ("tenants", name.clone()),
+            Self::Namespace(name) => ("namespaces", name.to_string()),
+            Self::Topic(name) => ("topics", short(name)),
+            Self::Router(name) => ("routers", short(name)),
+        };
+        write!(f, "[{group}.{}]", document::key(&name))
+    }
+}
+
+impl Object {
+    pub fn level(&self) -> Option<Level> {
+        Some(match self.clone() {
+            Self::Broker => Level::Broker,
+            Self::Cluster(_) => return None,
+            Self::Tenant(name) => Level::Tenant(name),
+            Self::Namespace(name) => Level::Namespace(name),
+            Self::Topic(name) | Self::Router(name) => Level::Topic(name),
+        })
+    }
+}
+
+impl Section {
+    /// `None` if the object does not exist.
+    fn of(object: &Object, now: &Snapshot) -> Option<Self> {
+        let none = Self::default();
+        Some(match object {
+            Object::Broker => Self { limits: now.budget.limits.clone(), ..none },
+            Object::Cluster(name) => Self { urls: now.clusters.get(name)?.clone(), ..none },
+            Object::Tenant(name) => {
+                let super::Tenant {
+                    admin_roles,
+                    allowed_clusters,
+                    allowed_domains,
+                    limits,
+                    budget: _,
+                } = now.tenants.get(name)?.clone();
+                Self { admin_roles, allowed_domains, clusters: allowed_clusters, limits, ..none }
+            }
+            Object::Namespace(name) => {
+                let super::Namespace { policies, clusters, pool, grants, limits, budget: _ } =
+                    now.namespaces.get(name)?.clone();
+                Self { policies, clusters, pool, grants, limits, ..none }
+            }
+            Object::Topic(name) if now.is_router(name) => return None,
+            Object::Topic(name) => Self::of_topic(now.topics.get(name)?),
+            Object::Router(name) => {
+                let router = now.routers.get(name)?;
+                Self {
+                    kind: Some(router.record.kind),
+                    refuses_unroutable: router.record.unroutable == Unroutable::Refuse,
+                    alternate: if let Unroutable::Alternate(to) = &router.record.unroutable {
+                        Some(to.topic.clone())
+                    } else {
+                        None
+                    },
+                    bindings: router
+                        .bindings
+                        .values()
+                        .map(|one| (one.to.topic.clone(), one.rule.clone()))
+                        .collect(),
+                    ..Self::of_topic(now.topics.get(name)?)
+                }
+            }
+        })
+    }
+
+    fn of_topic(topic: &super::Topic) -> Self {
+        Self {
+            partitions: topic.partitioned.then(|| topic.partition_count()),
+            policies: topic.policies,
+            limits: topic.limits.clone(),
+            grants: topic.grants.clone(),
+            properties: topic.properties.clone(),
+            ..Self::default()
+        }
+    }
+}
+
+impl Blueprint {
+    /// It leaves out the topics that their first use would make again just as they are.
+    pub fn of(now: &Snapshot) -> Self {
+        let topics = now.topics.keys().cloned().map(|name| {
+            if now.is_router(&name) { Object::Router(name) } else { Object::Topic(name) }
+        });
+        let objects = [Object::Broker]
+            .into_iter()
+            .chain(now.clusters.keys().cloned().map(Object::Cluster))
+            .chain(now.tenants.keys().cloned().map(Object::Tenant))
+            .chain(now.namespaces.keys().cloned().map(Object::Namespace))
+            .chain(topics);
+        let says_something = |(object, section): &(Object, Section)| match object {
+            Object::Topic(name) => {
+                !matches!(now.creation(name), Ok(None)) || !section.lines(object).is_empty()
+            }
+            _ => true,
+        };
+        Self(
+            objects
+                .filter_map(|object| Section::of(&object, now).map(|section| (object, section)))
+                .filter(says_something)
+                .collect(),
+        )
+    }
+
+    pub fn differences(&self, now: &Snapshot) -> Vec<Difference> {
+        let only_in = |these: &[String], those: &[String]| {
+            let those: HashSet<_> = those.iter().collect();
+            these.iter().filter(|line| !those.contains(line)).cloned().collect::<Vec<_>>()
+        };
+        let each = self.0.iter().map(|(object, wanted)| {
+            let (had, wanted) =
+                (Section::of(object, now).map(|had| had.lines(object)), wanted.lines(object));
+            let (is_new, had) = (had.is_none(), had.unwrap_or_default());
+            Difference {
+                object: object.clone(),
+                section: object.to_string(),
+                is_new,
+                removed: only_in(&had, &wanted),
+                added: only_in(&wanted, &had),
+            }
+        });
+        each.filter(|one| one.is_new || !one.removed.is_empty() || !one.added.is_empty()).collect()
+    }
+
+    pub fn pools(&self) -> impl Iterator<Item = &str> {
+        self.0.values().filter_map(|section| section.pool.as_deref())
+    }
+
+    /// The topics that have fewer partitions than they should, and how many that is.
+    pub fn growth<'a>(&'a self, now: &'a Snapshot) -> impl Iterator<Item = (&'a TopicName, u32)> {
+        self.0.iter().filter_map(|(object, section)| {
+            let Object::Topic(name) = object else { return None };
+            let has = now.topics.get(name)?.partition_count();
+            Some((name, section.partitions.filter(|wanted| *wanted > has)?))
+        })
+    }
+}

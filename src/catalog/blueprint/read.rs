@@ -1,0 +1,308 @@
+//! Reads the file. Every error names its line, and nothing in it is passed over.
+
+use std::collections::{BTreeMap, HashSet};
+use std::str::FromStr;
+
+use toml::de::{DeTable, DeValue};
+
+use super::{Blueprint, Object, Section};
+use crate::catalog::{Grant, MAX_PARTITIONS, change_limits, check_pool_name, set_grant};
+use crate::model::document::{Document, scalar, scalars};
+use crate::model::error::quoted;
+use crate::model::limits::Limit;
+use crate::model::policy::{Retention, TopicCreation, parse_ttl};
+use crate::model::routing::{Kind, Rule};
+use crate::model::schema::Strategy;
+use crate::model::units::{parse_limit, parse_millis, parse_or_off, parse_size, parse_switch};
+use crate::model::{Refusal, TopicName};
+
+type Parsed<T> = Result<T, String>;
+
+const POLICIES: &str = "retention-time retention-size message-ttl compaction-threshold deduplication subscription-creation schema-strategy schema-required";
+
+impl Object {
+    fn named(group: &str, name: &str) -> Option<Parsed<Self>> {
+        let topic = || match name_of::<TopicName>(name)? {
+            topic if topic.as_partition().is_some() => {
+                Err(format!("a partition follows its topic; name {}", topic.whole()))
+            }
+            topic => Ok(topic),
+        };
+        Some(match group {
+            "clusters" => Ok(Self::Cluster(name.into())),
+            "tenants" => Ok(Self::Tenant(name.into())),
+            "namespaces" => name_of(name).map(Self::Namespace),
+            "topics" => topic().map(Self::Topic),
+            "routers" => topic().map(Self::Router),
+            _ => return None,
+        })
+    }
+
+    /// Other than its limits.
+    fn keys(&self) -> impl Iterator<Item = &'static str> {
+        let [own, shared] = match self {
+            Self::Broker => ["", ""],
+            Self::Cluster(_) => ["service-url service-url-tls broker-url broker-url-tls", ""],
+            Self::Tenant(_) => ["admin-roles allowed-domains allowed-clusters", ""],
+            Self::Namespace(_) => [
+                "replication-clusters pool grants topic-creation encryption-required schema-updates",
+                POLICIES,
+            ],
+            Self::Topic(_) => ["partitions grants properties", POLICIES],
+            Self::Router(_) => {
+                ["type unroutable alternate-topic bindings grants properties", POLICIES]
+            }
+        };
+        own.split_whitespace().chain(shared.split_whitespace())
+    }
+}
+
+fn name_of<T: FromStr<Err = Refusal>>(text: &str) -> Parsed<T> {
+    text.parse().map_err(|refusal: Refusal| refusal.message)
+}
+
+fn table<'a>(value: &'a DeValue<'a>) -> Parsed<&'a DeTable<'a>> {
+    value
+        .as_table()
+        .ok_or_else(|| format!("this must be a table, and is of the type {}", value.type_str()))
+}
+
+fn labels(value: &DeValue<'_>) -> Parsed<BTreeMap<String, String>> {
+    let one = |name: &str, value| {
+        Ok((
+            name.to_owned(),
+            scalar(value).map_err(|problem| {
+                format!("{}: {problem}; a name with a dot goes in quotes", quoted(name))
+            })?,
+        ))
+    };
+    table(value)?.iter().map(|(name, value)| one(name.get_ref(), value.get_ref())).collect()
+}
+
+fn names(value: &DeValue<'_>) -> Parsed<Vec<String>> {
+    let items = scalars(value)?;
+    if value.as_array().is_none() && items[0].contains(',') {
+        return Err("write several as a list, like [\"a\", \"b\"]".into());
+    }
+    Ok(items.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect())
+}
+
+fn partitions(text: &str) -> Parsed<u32> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_PARTITIONS).contains(count));
+    count.ok_or_else(|| format!("{} is not a number from 1 to {MAX_PARTITIONS}", quoted(text)))
+}
+
+fn creation(text: &str) -> Parsed<TopicCreation> {
+    match text.trim().to_lowercase().trim_end_matches('s').strip_suffix("partition") {
+        Some(count) => Ok(TopicCreation { allowed: true, partitions: Some(partitions(count)?) }),
+        None => Ok(TopicCreation {
+            allowed: parse_switch(text)
+                .map_err(|problem| format!("{problem}, or like \"4 partitions\""))?,
+            partitions: None,
+        }),
+    }
+}
+
+fn binding(value: &DeValue<'_>) -> Parsed<(TopicName, Rule)> {
+    let (mut topic, mut rule) = (None, Rule::default());
+    for (name, value) in table(value)? {
+        match (normal(name.get_ref()).as_str(), value.get_ref()) {
+            ("topic", value) => topic = Some(name_of(&scalar(value)?)?),
+            ("key", value) => rule.key = Some(scalar(value)?),
+            ("headers", value) => rule.headers = labels(value)?,
+            ("match-any", value) => rule.match_any = parse_switch(&scalar(value)?)?,
+            (other, _) => {
+                return Err(format!(
+                    "unknown key {}; a binding has topic, key, headers and match-any",
+                    quoted(other)
+                ));
+            }
+        }
+    }
+    Ok((topic.ok_or("a binding needs a topic")?, rule))
+}
+
+/// The broker's own file has underscores, and flags have dashes.
+fn normal(word: &str) -> String {
+    word.trim().to_lowercase().replace('_', "-")
+}
+
+/// A section, and what can be judged only once all of it has been read.
+#[derive(Default)]
+struct Draft {
+    section: Section,
+    retention: [Option<Option<u64>>; 2],
+    unroutable: Option<String>,
+}
+
+impl Draft {
+    fn set(&mut self, key: &str, value: &DeValue<'_>) -> Parsed<()> {
+        let (section, text) = (&mut self.section, || scalar(value));
+        let (policies, switch) = (&mut section.policies, || parse_switch(&text()?).map(Some));
+        match key {
+            "service-url" => section.urls.service_url = Some(text()?),
+            "service-url-tls" => section.urls.service_url_tls = Some(text()?),
+            "broker-url" => section.urls.broker_service_url = Some(text()?),
+            "broker-url-tls" => section.urls.broker_service_url_tls = Some(text()?),
+            "admin-roles" => section.admin_roles = names(value)?,
+            "allowed-domains" => section.allowed_domains = names(value)?,
+            "allowed-clusters" | "replication-clusters" => section.clusters = names(value)?,
+            "pool" => {
+                check_pool_name(section.pool.insert(text()?)).map_err(|refusal| refusal.message)?
+            }
+            "partitions" => section.partitions = Some(partitions(&text()?)?),
+            "properties" => section.properties = labels(value)?,
+            "grants" => {
+                for (role, actions) in table(value)? {
+                    let actions = names(actions.get_ref()).map_err(|problem| {
+                        format!(
+                            "{}: {problem}; a role with a dot goes in quotes",
+                            quoted(role.get_ref())
+                        )
+                    })?;
+                    let actions: Vec<_> = actions.iter().map(|action| normal(action)).collect();
+                    set_grant(
+                        &mut section.grants,
+                        role.get_ref().to_string(),
+                        Grant::of(actions.iter().map(String::as_str))?,
+                    )
+                    .map_err(|refusal| refusal.message)?;
+                }
+            }
+            "retention-time" => self.retention[0] = Some(parse_limit(&text()?, parse_millis)?),
+            "retention-size" => self.retention[1] = Some(parse_limit(&text()?, parse_size)?),
+            "message-ttl" => policies.message_ttl_ms = Some(parse_ttl(&text()?)?),
+            "compaction-threshold" => {
+                policies.compaction_threshold_bytes = Some(parse_or_off(&text()?, parse_size)?)
+            }
+            "deduplication" => policies.deduplication = switch()?,
+            "encryption-required" => policies.encryption_required = switch()?,
+            "topic-creation" => policies.topic_creation = Some(creation(&text()?)?),
+            "subscription-creation" => policies.subscription_creation = switch()?,
+            "schema-required" => policies.schema_required = switch()?,
+            "schema-updates" => policies.schema_updates = switch()?,
+            "schema-strategy" => {
+                policies.schema_strategy = Some(
+                    Strategy::from_name(&text()?.trim().to_uppercase().replace('-', "_")).ok_or(
+                        "this must be a strategy such as full, backward or always-compatible",
+                    )?,
+                )
+            }
+            "type" => {
+                section.kind = Some(
+                    serde_json::from_value::<Kind>(normal(&text()?).into())
+                        .map_err(|_| "this must be direct, fanout, topic or headers")?,
+                )
+            }
+            "unroutable" => self.unroutable = Some(normal(&text()?)),
+            "alternate-topic" => section.alternate = Some(name_of(&text()?)?),
+            "bindings" => {
+                for (item, number) in value.as_array().ok_or("this must be a list")?.iter().zip(1..)
+                {
+                    section.bindings.push(
+                        binding(item.get_ref())
+                            .map_err(|problem| format!("number {number}: {problem}"))?,
+                    );
+                }
+            }
+            _ => unreachable!("{key} is in no object's keys"),
+        }
+        Ok(())
+    }
+
+    fn finish(self, object: &Object) -> Parsed<Section> {
+        let Self { mut section, retention: [time_ms, size_bytes], unroutable } = self;
+        section.policies.retention =
+            time_ms.or(size_bytes).map(|_| Retention::of(time_ms, size_bytes)).transpose()?;
+        section.refuses_unroutable = match (unroutable.as_deref(), &section.alternate) {
+            (None, _) | (Some("drop"), None) | (Some("alternate"), Some(_)) => false,
+            (Some("refuse"), None) => true,
+            _ => {
+                return Err(
+                    "unroutable is drop or refuse, or else there is an alternate-topic".into()
+                );
+            }
+        };
+        if matches!(object, Object::Router(_)) && section.kind.is_none() {
+            return Err("a router needs a type: direct, fanout, topic or headers".into());
+        }
+        Ok(section)
+    }
+}
+
+fn section(
+    document: &Document<'_>,
+    object: &Object,
+    line: usize,
+    value: &DeValue<'_>,
+) -> Parsed<Section> {
+    let (mut draft, mut seen) = (
+        Draft { section: Section { line, ..Section::default() }, ..Draft::default() },
+        HashSet::new(),
+    );
+    let whole = |problem| format!("line {line}: {object}: {problem}");
+    for (name, value) in table(value).map_err(whole)? {
+        let (key, value) = (normal(name.get_ref()), value.get_ref());
+        let outcome = match Limit::named(&key).zip(object.level()) {
+            _ if !seen.insert(key.clone()) => Err("it is given twice".into()),
+            Some((limit, level)) => {
+                scalar(value).and_then(|text| limit.parse(&text)).and_then(|bound| {
+                    change_limits(&mut draft.section.limits, &level, vec![(limit, Some(bound))])
+                        .map_err(|refusal| refusal.message)
+                })
+            }
+            None if object.keys().any(|known| known == key) => draft.set(&key, value),
+            None => {
+                let known: Vec<_> = object
+                    .keys()
+                    .chain(object.level().map(|_| "the limits that its `update --help` lists"))
+                    .collect();
+                Err(format!("unknown key; {object} has {}", known.join(", ")))
+            }
+        };
+        outcome.map_err(|problem| {
+            format!("line {}: {}: {problem}", document.line_of(name), quoted(name.get_ref()))
+        })?;
+    }
+    draft.finish(object).map_err(whole)
+}
+
+impl Blueprint {
+    pub fn read(bytes: &[u8]) -> Parsed<Self> {
+        let (document, mut all) = (Document::parse(bytes)?, BTreeMap::new());
+        for (group, members) in &document.table {
+            let (line, group) = (document.line_of(group), group.get_ref().as_ref());
+            let unknown = || {
+                format!(
+                    "line {line}: {} is not a section; there are [broker], and [clusters.NAME], tenants, namespaces, topics and routers",
+                    quoted(group)
+                )
+            };
+            if group == "broker" {
+                all.insert(
+                    Object::Broker,
+                    section(&document, &Object::Broker, line, members.get_ref())?,
+                );
+                continue;
+            }
+            for (name, value) in
+                Object::named(group, "").and(members.get_ref().as_table()).ok_or_else(unknown)?
+            {
+                let line = document.line_of(name);
+                let object = Object::named(group, name.get_ref())
+                    .ok_or_else(unknown)?
+                    .map_err(|problem| format!("line {line}: {problem}"))?;
+                if let Some(other) =
+                    all.insert(object.clone(), section(&document, &object, line, value.get_ref())?)
+                {
+                    return Err(format!("line {line}: {object} is also on line {}", other.line));
+                }
+            }
+        }
+        if all.is_empty() {
+            Err("line 1: it has no sections; `geminga export` writes a file to start from".into())
+        } else {
+            Ok(Self(all))
+        }
+    }
+}

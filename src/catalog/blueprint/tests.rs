@@ -1,0 +1,129 @@
+use std::sync::Arc;
+
+use super::*;
+use crate::catalog::{Catalog, Change, FileStore};
+use crate::model::auth::{Author, Principal};
+
+const FILE: &str = include_str!("../../../tests/fixtures/setup.toml");
+
+struct Rig(Catalog, tempfile::TempDir);
+
+fn open(directory: &tempfile::TempDir) -> Catalog {
+    Catalog::open(
+        Box::new(FileStore::open(directory.path()).unwrap()),
+        "standalone",
+        Policies::default(),
+    )
+    .unwrap()
+}
+
+impl Rig {
+    fn new() -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let rig = Self(open(&directory), directory);
+        rig.0.submit_and_wait(Change::AddShards(2)).unwrap();
+        rig.apply(FILE).unwrap();
+        rig
+    }
+
+    fn apply(&self, text: &str) -> Result<(), String> {
+        let change = Change::Apply(
+            Arc::new(Blueprint::read(text.as_bytes())?),
+            Author::of(&Principal::default()),
+        );
+        self.0.submit_and_wait(change).map(drop).map_err(|refusal| refusal.message)
+    }
+
+    fn export(&self) -> String {
+        Blueprint::of(&self.0.snapshot()).to_string()
+    }
+}
+
+#[test]
+fn what_is_applied_is_exported_as_it_was_also_after_a_restart() {
+    let rig = Rig::new();
+    assert_eq!(rig.export(), FILE);
+    assert_eq!(Blueprint::of(&open(&rig.1).snapshot()).to_string(), FILE);
+}
+
+#[test]
+fn the_forms_that_people_save_make_no_difference() {
+    let now = Rig::new().0.snapshot();
+    let typed = FILE
+        .replace("10G, then hold", "10 gib THEN Hold")
+        .replace("7d", "168H")
+        .replace("admin-roles", "admin_roles")
+        .replace("weight = 3", "weight = \"3\"");
+    for text in
+        [FILE, &typed, &format!("\u{feff}{}", FILE.replace('\n', "\r\n").replace(" = ", "\t=\t"))]
+    {
+        let differences = Blueprint::read(text.as_bytes()).unwrap().differences(&now);
+        assert!(differences.is_empty(), "{differences:?}");
+    }
+}
+
+#[test]
+fn a_section_is_the_whole_truth_and_other_objects_stay() {
+    let rig = Rig::new();
+    let text = "[routers.\"shop/eu/events\"]\ntype = \"topic\"\nbindings = [{ topic = \"shop/eu/orders\", key = \"orders.#\" }]";
+    let [difference] =
+        &Blueprint::read(text.as_bytes()).unwrap().differences(&rig.0.snapshot())[..]
+    else {
+        panic!()
+    };
+    assert_eq!(
+        (difference.removed.len(), difference.added.len(), difference.is_new),
+        (2, 0, false)
+    );
+    rig.apply(text).unwrap();
+    let kept = FILE.lines().filter(|line| !line.contains("refunds") && !line.contains("alternate"));
+    assert_eq!(Vec::from_iter(rig.export().lines()), Vec::from_iter(kept));
+}
+
+#[test]
+fn a_tenant_and_its_namespace_change_cluster_together() {
+    let moved =
+        FILE.replace("[\"standalone\", ", "[").replace("[\"standalone\"]", "[\"us-east1\"]");
+    let rig = Rig::new();
+    rig.apply(&moved).unwrap();
+    assert_eq!(rig.export(), moved);
+}
+
+#[test]
+fn a_fault_names_its_line_and_changes_nothing() {
+    let rig = Rig::new();
+    for (text, line, words) in [
+        ("[tenant.x]", 2, "not a section"),
+        ("[tenants.x]\nadmin-role = []", 3, "unknown key"),
+        ("[tenants.x]\nadmin-roles = \"a,b\"", 3, "as a list"),
+        ("[tenants.x]\nweight = 1\nWeight = 2", 3, "twice"),
+        ("[tenants.x]\nmax-storage = 10G", 3, "in quotes"),
+        ("[tenants.x]\nmax-storage = \"1,5G\"", 3, "not a size"),
+        ("[tenants.x]\nallowed-clusters = [\"mars\"]", 2, "clusters create mars"),
+        ("[tenants.shop]\nallowed-clusters = [\"us-east1\"]", 2, "must allow"),
+        ("[namespaces.x/y]", 2, "slash"),
+        ("[namespaces.\"x/y\"]", 2, "tenant \"x\" does not exist"),
+        ("[namespaces.\"shop/eu\"]\npool = \"fast\"", 2, "stays in the pool"),
+        ("[namespaces.\"shop/eu\"]\ngrants.a.b = [\"consume\"]", 3, "a role with a dot"),
+        (
+            "[namespaces.\"shop/eu\"]\nretention-time = 0\nretention-size = \"1G\"",
+            2,
+            "keeps nothing",
+        ),
+        ("[topics.\"shop/eu/orders\"]", 2, "partitions = 2"),
+        ("[topics.\"shop/eu/orders\"]\npartitions = 1", 2, "only get more"),
+        ("[topics.\"shop/eu/events\"]", 2, "exists already"),
+        ("[topics.t]\nweight = 2", 3, "only a tenant"),
+        ("[topics.t]\n[topics.\"public/default/t\"]", 2, "also on line"),
+        ("[routers.\"shop/eu/events\"]\ntype = \"fanout\"", 2, "cannot be changed"),
+        ("[routers.r]\ntype = \"fanout\"\nbindings = [{ topic = \"r\" }]", 2, "only to topics"),
+        ("[routers.r]\ntype = \"direct\"\nbindings = [{ topic = \"t\" }]", 2, "needs a key"),
+    ] {
+        let error = rig.apply(&format!("[tenants.first]\n{text}")).unwrap_err();
+        assert!(
+            error.contains(&format!("line {line}")) && error.contains(words),
+            "{text}: {error}"
+        );
+    }
+    assert_eq!(rig.export(), FILE);
+}

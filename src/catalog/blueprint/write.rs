@@ -1,0 +1,146 @@
+//! Writes one setting a line, always in the same order and form, so that two files can be compared.
+
+use std::fmt;
+
+use super::{Blueprint, Object, Section, short};
+use crate::model::TopicName;
+use crate::model::document::{key, literal, string};
+use crate::model::policy::{Policies, TopicCreation};
+use crate::model::routing::Rule;
+use crate::model::units::{exact_millis, exact_size};
+
+fn array<T: AsRef<str>>(items: &[T]) -> String {
+    format!("[{}]", Vec::from_iter(items.iter().map(|item| string(item.as_ref()))).join(", "))
+}
+
+fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
+    let Policies {
+        deduplication,
+        encryption_required,
+        topic_creation,
+        subscription_creation,
+        schema_strategy,
+        schema_required,
+        schema_updates,
+        retention,
+        message_ttl_ms,
+        compaction_threshold_bytes,
+    } = all;
+    let limit =
+        |limit: Option<u64>, write: fn(u64) -> String| limit.map_or("unlimited".into(), write);
+    let or_off = |amount: Option<u64>, write: fn(u64) -> String| {
+        amount.map(|amount| if amount == 0 { "off".into() } else { write(amount) })
+    };
+    let switch = |value: Option<bool>| value.map(|value| value.to_string());
+    let creation = |TopicCreation { allowed, partitions }| {
+        partitions.map_or(allowed.to_string(), |count| format!("{count} partitions"))
+    };
+    [
+        ("retention-time", retention.map(|one| limit(one.time_ms, exact_millis))),
+        (
+            "retention-size",
+            retention
+                .filter(|one| one.size_bytes.is_some())
+                .map(|one| limit(one.size_bytes, exact_size)),
+        ),
+        ("message-ttl", or_off(message_ttl_ms, exact_millis)),
+        ("compaction-threshold", or_off(compaction_threshold_bytes, exact_size)),
+        ("deduplication", switch(deduplication)),
+        ("encryption-required", switch(encryption_required)),
+        ("topic-creation", topic_creation.map(creation)),
+        ("subscription-creation", switch(subscription_creation)),
+        ("schema-strategy", schema_strategy.map(|one| one.name().to_lowercase().replace('_', "-"))),
+        ("schema-required", switch(schema_required)),
+        ("schema-updates", switch(schema_updates)),
+    ]
+}
+
+pub(super) fn binding(
+    topic: &TopicName,
+    Rule { key: routing_key, headers, match_any }: &Rule,
+) -> String {
+    let mut fields = vec![format!("topic = {}", string(&short(topic)))];
+    fields.extend(routing_key.iter().map(|text| format!("key = {}", string(text))));
+    fields.extend(
+        headers.iter().map(|(name, value)| format!("headers.{} = {}", key(name), string(value))),
+    );
+    fields.extend(match_any.then(|| "match-any = true".into()));
+    format!("{{ {} }}", fields.join(", "))
+}
+
+impl Section {
+    /// Those of its bindings come last, and start with a brace.
+    pub(super) fn lines(&self, object: &Object) -> Vec<String> {
+        let texts = [
+            ("service-url", self.urls.service_url.clone()),
+            ("service-url-tls", self.urls.service_url_tls.clone()),
+            ("broker-url", self.urls.broker_service_url.clone()),
+            ("broker-url-tls", self.urls.broker_service_url_tls.clone()),
+            ("pool", self.pool.clone()),
+            ("partitions", self.partitions.map(|count| count.to_string())),
+            ("type", self.kind.map(|kind| kind.to_string())),
+            ("unroutable", self.refuses_unroutable.then(|| "refuse".into())),
+            ("alternate-topic", self.alternate.as_ref().map(short)),
+        ];
+        let lists = [
+            ("admin-roles", &self.admin_roles),
+            ("allowed-domains", &self.allowed_domains),
+            (
+                if matches!(object, Object::Tenant(_)) {
+                    "allowed-clusters"
+                } else {
+                    "replication-clusters"
+                },
+                &self.clusters,
+            ),
+        ];
+        let limits =
+            self.limits.iter().map(|(limit, bound)| (limit.name(), Some(limit.exact(*bound))));
+        let mut bindings: Vec<_> =
+            self.bindings.iter().map(|(topic, rule)| binding(topic, rule)).collect();
+        bindings.sort_unstable();
+        bindings.dedup();
+        lists
+            .into_iter()
+            .filter(|(_, items)| !items.is_empty())
+            .map(|(name, items)| format!("{name} = {}", array(items)))
+            .chain(
+                texts
+                    .into_iter()
+                    .chain(policies(self.policies))
+                    .chain(limits)
+                    .filter_map(|(name, text)| Some(format!("{name} = {}", literal(&text?)))),
+            )
+            .chain(
+                self.grants.iter().map(|(role, grant)| {
+                    format!("grants.{} = {}", key(role), array(&grant.actions()))
+                }),
+            )
+            .chain(
+                self.properties
+                    .iter()
+                    .map(|(name, value)| format!("properties.{} = {}", key(name), string(value))),
+            )
+            .chain(bindings)
+            .collect()
+    }
+}
+
+impl fmt::Display for Blueprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "# `geminga apply` makes each section the whole truth about its object, and deletes no object."
+        )?;
+        for (object, section) in &self.0 {
+            let (bindings, plain): (Vec<_>, Vec<_>) =
+                section.lines(object).into_iter().partition(|line| line.starts_with('{'));
+            writeln!(f, "\n{object}")?;
+            plain.iter().try_for_each(|line| writeln!(f, "{line}"))?;
+            if !bindings.is_empty() {
+                writeln!(f, "bindings = [\n  {},\n]", bindings.join(",\n  "))?;
+            }
+        }
+        Ok(())
+    }
+}

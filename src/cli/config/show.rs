@@ -1,0 +1,179 @@
+//! `geminga config`: what a broker would start with here, without starting one.
+
+use std::path::{Path, PathBuf};
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::{Flags, KEYS, Machine, Scope, Settings, load};
+use crate::cli::Failure;
+use crate::cli::admin::Report;
+use crate::cli::output::{counted, note};
+use crate::model::document::literal;
+use crate::model::units::{exact_duration, exact_millis, exact_size, format_size};
+use crate::runtime::Io;
+use crate::shard::CoreConfig;
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Check the settings, and the keys and certificates that they name
+    Check(Arguments),
+    /// Print every setting that would be in force, and where it comes from
+    Show(Arguments),
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub struct Arguments {
+    /// The same as --config
+    #[arg(value_name = "FILE")]
+    path: Option<PathBuf>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
+    let (Action::Check(given) | Action::Show(given)) = &action;
+    let machine = Machine::find().map_err(Failure::failed)?;
+    let flags =
+        Flags { file: given.path.clone().or(given.flags.file.clone()), ..given.flags.clone() };
+    let settings = load(&flags, &machine).map_err(Failure::usage)?;
+    let (config, security) = (&settings.site.config, &settings.site.security);
+    if let Action::Show(_) = action {
+        return show(&settings).print(given.json);
+    }
+    security.load_tls().and_then(|_| security.load_authenticator()).map_err(Failure::usage)?;
+    let (cores, memory_bytes) = (config.cores.len(), config.memory_bytes());
+    let warnings = [machine.lack_of_cpu(cores), machine.lack_of_memory(memory_bytes)]
+        .into_iter()
+        .flatten()
+        .map(|both| both.join("; "));
+    let warnings: Vec<_> = warnings.inspect(|text| note(format_args!("warning: {text}"))).collect();
+    let text = format!(
+        "the settings are valid: {} within {}",
+        counted(cores as u64, "core"),
+        format_size(memory_bytes)
+    );
+    Report { text, json: json!({ "valid": true, "warnings": warnings }) }.print(given.json)
+}
+
+fn path(path: impl AsRef<Path>) -> String {
+    path.as_ref().display().to_string()
+}
+
+fn list<T>(items: &[T], text: impl Fn(&T) -> String) -> Option<String> {
+    (!items.is_empty()).then(|| Vec::from_iter(items.iter().map(text)).join(","))
+}
+
+/// `None` if it has no value.
+fn of_broker(key: &str, settings: &Settings) -> Option<String> {
+    let Settings { site, policies, .. } = settings;
+    let (config, security, ports, retention) =
+        (&site.config, &site.security, site.ports, policies.retention.unwrap_or_default());
+    let or = |value: Option<String>, word: &str| value.unwrap_or_else(|| word.into());
+    let port = |port: Option<u16>| or(port.map(|port| port.to_string()), "off");
+    let with_tls = |own| security.tls.as_ref().map(|_| port(own));
+    Some(match key {
+        "data_dir" => path(&config.data_dir),
+        "cores" => list(&config.cores, |core| core.cpu.to_string())?,
+        "io" => settings.io.map_or("auto", Io::name).into(),
+        "bind" => site.bind.to_string(),
+        "port" => port(ports.native),
+        "pulsar_port" => port(ports.pulsar),
+        "kafka_port" => port(ports.kafka),
+        "http_port" => port(ports.http),
+        "tls_port" => with_tls(ports.native_tls)?,
+        "pulsar_tls_port" => with_tls(ports.pulsar_tls)?,
+        "kafka_tls_port" => with_tls(ports.kafka_tls)?,
+        "https_port" => with_tls(ports.https)?,
+        "pulsar_advertise" => site.pulsar_advertise.clone()?,
+        "pulsar_tls_advertise" => site.pulsar_tls_advertise.clone()?,
+        "kafka_advertise" => site.kafka_advertise.clone()?,
+        "kafka_tls_advertise" => site.kafka_tls_advertise.clone()?,
+        "http_hosts" => list(&site.http_hosts, String::clone)?,
+        "allow_unauthenticated" => settings.allows_unauthenticated.to_string(),
+        "auth_secret_key" => list(&security.secret_keys, |one| path(one))?,
+        "auth_public_key" => list(&security.public_keys, |one| path(one))?,
+        "auth_audience" => security.audience.clone()?,
+        "auth_password_file" => path(security.password_file.as_ref()?),
+        "super_users" => list(&security.super_users, String::clone)?,
+        "anonymous_role" => security.anonymous_role.clone()?,
+        "audit_log" => or(settings.audit_log.as_ref().map(path), "off"),
+        "tls_cert" => path(&security.tls.as_ref()?.0),
+        "tls_key" => path(&security.tls.as_ref()?.1),
+        "tls_client_ca" => path(security.client_ca.as_ref()?),
+        "pool_dirs" => {
+            list(&settings.pool_dirs, |(name, directory)| format!("{name}={}", path(directory)))?
+        }
+        "cluster_name" => config.cluster_name.clone(),
+        "memory" => exact_size(config.memory_bytes()),
+        "max_message_size" => exact_size(config.max_message_bytes as u64),
+        "segment_size" => exact_size(config.segment_bytes),
+        "retention_time" => or(retention.time_ms.map(exact_millis), "unlimited"),
+        "retention_size" => or(retention.size_bytes.map(exact_size), "unlimited"),
+        "retention_grace" => exact_duration(config.retention_grace),
+        "message_ttl" => {
+            or(policies.message_ttl_ms.filter(|ttl_ms| *ttl_ms > 0).map(exact_millis), "off")
+        }
+        "compaction_threshold" => or(
+            policies.compaction_threshold_bytes.filter(|bytes| *bytes > 0).map(exact_size),
+            "off",
+        ),
+        "log_level" => settings.log_level.as_str().to_lowercase(),
+        "log_format" => if settings.logs_json { "json" } else { "text" }.into(),
+        _ => unreachable!("{key} is no key of the broker's"),
+    })
+}
+
+fn of_core(key: &str, core: &CoreConfig, share: f64) -> String {
+    match key {
+        "cpu" => core.cpu.to_string(),
+        "memory_share" => share.to_string(),
+        "cache_size" => exact_size(core.cache_bytes as u64),
+        "commit_size" => exact_size(core.commit_bytes as u64),
+        "commit_depth" => core.commit_depth.to_string(),
+        "fair_commit_size" => exact_size(core.fair_commit_bytes as u64),
+        "spin" => exact_duration(core.spin),
+        _ => unreachable!("{key} is no key of a core's"),
+    }
+}
+
+/// The text is a file that gives the same settings.
+pub(super) fn show(settings: &Settings) -> Report {
+    let (mut lines, mut sections) = (Vec::new(), Vec::new());
+    let cores = settings.site.config.cores.iter().enumerate().map(Some);
+    for core in [None].into_iter().chain(cores) {
+        let mut fields = json!({});
+        lines.extend(core.map(|(index, _)| format!("\n[core.{index}]")));
+        for key in KEYS
+            .iter()
+            .filter(|key| (key.scope == Scope::Broker) == core.is_none())
+            .map(|key| key.name)
+        {
+            let value = core.map_or_else(
+                || of_broker(key, settings),
+                |(index, core)| Some(of_core(key, core, settings.memory_shares[index])),
+            );
+            let origin = settings.origins.get(&(key, core.map(|(index, _)| index)));
+            let source = origin.map_or("default", |origin| {
+                origin.strip_suffix(&format!(": {key}")).unwrap_or(origin)
+            });
+            lines.push(match &value {
+                Some(value) => format!(
+                    "{:40} # {}",
+                    format!("{key} = {}", literal(value)),
+                    source.replace(char::is_control, "?")
+                ),
+                None => format!("# {key} is not set"),
+            });
+            fields[key] = json!({ "value": value, "source": source });
+        }
+        sections.push(fields);
+    }
+    let mut json = sections.remove(0);
+    json["core"] = sections.into();
+    Report { text: lines.join("\n"), json }
+}

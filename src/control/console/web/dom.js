@@ -1,0 +1,102 @@
+// Building the page. A string always becomes a text node, so no name or payload can become markup.
+
+/** @typedef {Node | string | false | null | undefined} Child */
+/** @typedef {Record<string, string | number | boolean>} Attributes */
+/** A part of a page, and how it is brought up to date. @typedef {{ node: HTMLElement, refresh?: () => Promise<void> }} Part */
+
+/** A table shows no more, so that a topic with very many clients leaves the page usable. */
+const MAX_ROWS = 500;
+
+/** @template {Element} T @param {T} element @param {Attributes} attributes @param {Child[]} children */
+export function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value !== false) element.setAttribute(name, value === true ? "" : `${value}`);
+  }
+  for (const child of children) if (child) element.append(child);
+  return element;
+}
+
+/** @template {keyof HTMLElementTagNameMap} K @param {K} tag @param {Attributes} [attributes] @param {Child[]} children */
+export function el(tag, attributes = {}, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+/** @param {string} label @param {() => void} act @param {Attributes} [attributes] */
+export function button(label, act, attributes = {}) {
+  const made = el("button", { type: "button", ...attributes }, label);
+  made.addEventListener("click", act);
+  return made;
+}
+
+/** @param {Record<string, string>} labels By value. */
+export function select(labels) {
+  return el("select", {}, ...Object.entries(labels).map(([value, label]) => el("option", { value }, label)));
+}
+
+/** @param {() => void} act @param {Child[]} children */
+export function form(act, ...children) {
+  const made = el("form", {}, ...children);
+  made.addEventListener("submit", (event) => {
+    event.preventDefault();
+    act();
+  });
+  return made;
+}
+
+/** @param {string} label @param {string[]} route */
+export function link(label, ...route) {
+  return el("a", { href: `#/${route.map(encodeURIComponent).join("/")}` }, label);
+}
+
+/** @param {string} title @param {Child[]} children */
+export function card(title, ...children) {
+  return el("section", { "aria-label": title }, el("h2", {}, title), ...children);
+}
+
+/** @param {string} text */
+export const quiet = (text) => el("p", { class: "quiet" }, text);
+
+/** @param {unknown} error */
+export const problem = (error) =>
+  el("p", { class: "error", role: "alert" }, error instanceof Error ? error.message : `${error}`);
+
+/** @param {[string, string][]} figures */
+export function tiles(figures) {
+  return figures.map(([label, value]) =>
+    el("section", { "aria-label": label }, el("span", { class: "quiet" }, label), el("b", {}, value)),
+  );
+}
+
+/**
+ * @template T
+ * @param {[string, (row: T) => Child, string?][]} columns Each one's heading, cell and class.
+ * @param {T[]} rows
+ * @param {string} empty What is said in place of no rows.
+ */
+export function table(columns, rows, empty) {
+  if (rows.length === 0) return quiet(empty);
+  const head = el("tr", {}, ...columns.map(([title, , kind]) => el("th", { class: kind ?? false }, title)));
+  const body = rows
+    .slice(0, MAX_ROWS)
+    .map((row) =>
+      el("tr", {}, ...columns.map(([, cell, kind]) => el("td", { class: kind ?? false }, cell(row)))),
+    );
+  return el(
+    "div",
+    {},
+    el("table", {}, el("thead", {}, head), el("tbody", {}, ...body)),
+    rows.length > MAX_ROWS && quiet(`These are the first ${MAX_ROWS} of ${rows.length}.`),
+  );
+}
+
+/** Changes only what differs, so that focus and selection stay. The children may have no listeners. @param {Node} parent @param {Node[]} children */
+export function update(parent, ...children) {
+  const had = [...parent.childNodes];
+  for (const extra of had.splice(children.length)) extra.remove();
+  children.forEach((child, place) => {
+    const old = had[place];
+    if (!old) parent.appendChild(child);
+    else if (old.cloneNode().isEqualNode(child.cloneNode())) update(old, ...child.childNodes);
+    else old.replaceWith(child);
+  });
+}

@@ -1,0 +1,48 @@
+//! A limit's value as it is typed: `20k`, `10M/s`, `600 in 1m` or `10G, then hold`.
+
+use super::{Bound, Limit, QuotaAction, Unit};
+use crate::model::error::quoted;
+use crate::model::units::{
+    exact_millis, exact_size, parse_count, parse_limit, parse_millis, parse_size,
+};
+
+impl Limit {
+    pub fn parse(self, text: &str) -> Result<Bound, String> {
+        let (lower, mut bound) = (text.trim().to_lowercase(), Bound::default());
+        let mut rest = lower.strip_suffix("/s").filter(|_| self.is_rate()).unwrap_or(&lower);
+        if let Some((amount, name)) = rest.split_once(" then ") {
+            let action = QuotaAction::ALL.into_iter().find(|action| action.name() == name.trim());
+            bound.action = Some(
+                action.ok_or_else(|| format!("{} is not reject, hold or evict", quoted(name)))?,
+            );
+            rest = amount.trim_end_matches([',', ' ']);
+        } else if let Some((amount, period)) = rest.split_once(" in ") {
+            let period_s = Some(parse_millis(period)?)
+                .filter(|period_ms| period_ms.is_multiple_of(1000))
+                .and_then(|period_ms| (period_ms / 1000).try_into().ok());
+            bound.period_s = Some(period_s.ok_or("a rate's period must be whole seconds")?);
+            rest = amount;
+        }
+        bound.amount = parse_limit(rest, |text| match self.unit() {
+            Unit::Count(_) | Unit::MessagesPerSecond => parse_count(text),
+            Unit::Bytes | Unit::BytesPerSecond => parse_size(text),
+            Unit::Millis => parse_millis(text),
+        })?;
+        self.check(bound).map(|()| bound)
+    }
+
+    /// What [`Limit::parse`] reads as a bound that does the same.
+    pub fn exact(self, bound: Bound) -> String {
+        let amount = match (bound.amount, self.unit()) {
+            (None, _) => return "unlimited".into(),
+            (Some(count), Unit::Count(_) | Unit::MessagesPerSecond) => count.to_string(),
+            (Some(bytes), Unit::Bytes | Unit::BytesPerSecond) => exact_size(bytes),
+            (Some(millis), Unit::Millis) => exact_millis(millis),
+        };
+        match (bound.period_s, bound.action()) {
+            (Some(period_s @ 2..), _) => format!("{amount} in {period_s}s"),
+            (_, QuotaAction::Reject) => amount,
+            (_, action) => format!("{amount}, then {}", action.name()),
+        }
+    }
+}
