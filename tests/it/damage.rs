@@ -78,7 +78,8 @@ fn bad_indexes_and_one_bad_checkpoint_are_rebuilt() {
     assert!(broker.pipe("consume t --from earliest --count 1200", b"") == lines(0..1200, 10_000));
     assert_eq!(
         broker.log().matches("WARN").count(),
-        3 + broker.log().matches("tmpfs").count(),
+        3 + broker.log().matches("tmpfs").count()
+            + broker.log().matches("portable runtime").count(),
         "{}",
         broker.log()
     );
