@@ -131,12 +131,16 @@ async fn a_batch_takes_few_system_calls_and_pipelined_ones_share_them() {
 fn the_client_allocates_for_batches_and_not_for_messages() {
     const MESSAGES: u64 = 200_000;
     let broker = Broker::start(1);
-    let words = format!(
-        "bench --size 100 --partitions 1 --rate 1 --duration 60s --backlog {}",
-        100 * MESSAGES
-    );
-    let output = broker.command(&words).env("LD_PRELOAD", &*COUNTER).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    let count = allocations_in(&String::from_utf8_lossy(&output.stderr));
-    assert!(count < MESSAGES / 40, "{count} allocations");
+    let allocations = |messages: u64| {
+        let words = format!(
+            "bench --size 100 --partitions 1 --rate 1 --duration 60s --backlog {}",
+            100 * messages
+        );
+        let output = broker.command(&words).env("LD_PRELOAD", &*COUNTER).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        allocations_in(&String::from_utf8_lossy(&output.stderr))
+    };
+    // The difference leaves out starting, most of which is the command line's parser.
+    let count = allocations(1000 + MESSAGES).saturating_sub(allocations(1000));
+    assert!((1..MESSAGES / 100).contains(&count), "{count} allocations");
 }
