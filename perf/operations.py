@@ -77,7 +77,7 @@ def share_of_a_core(setup: Setup, topics: int) -> float:
     )
     path.write_text("".join(f"[topics.t{n}]\n" for n in range(topics)))
     with broker.serving(setup) as served:
-        Session(setup, served).run("apply", str(path))
+        Session(setup, served).run("apply", "--timeout=2m", str(path))
         time.sleep(1)
         alone = served.idle_percent(seconds / 3)
         with watched(served, 2):
@@ -85,7 +85,8 @@ def share_of_a_core(setup: Setup, topics: int) -> float:
 
 
 def measure_round(setup: Setup) -> Round:
-    return under_load(setup) | {f"share_{n}": share_of_a_core(setup, n) for n in (100, MANY_TOPICS)}
+    many = MANY_TOPICS // 50 if setup.is_quick else MANY_TOPICS
+    return under_load(setup) | {f"share_{n}": share_of_a_core(setup, n) for n in (100, many)}
 
 
 def report(rounds: list[Round]) -> tuple[str, bool]:
@@ -111,7 +112,7 @@ def report(rounds: list[Round]) -> tuple[str, bool]:
         for kind in ("watched", "portable")
         for load in LOADS
     ]
-    shares = [idle(100), idle(MANY_TOPICS)]
+    shares = [idle(int(name.removeprefix("share_"))) for name in rounds[0] if "share_" in name]
     text = [
         table(["Against io_uring, unwatched", "Rate", "CPU for a message"], loaded),
         table(["Topics", "Of one core, for a console and a scrape every 2 s", "Under 2%"], shares),

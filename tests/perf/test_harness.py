@@ -123,6 +123,17 @@ def test_a_run_writes_its_report_and_shows_what_cannot_start_as_not_run(tmp_path
     assert list((tmp_path / "disk").iterdir()) == []
 
 
+def test_the_operations_part_measures_both_runtimes_and_being_watched(tmp_path):
+    run = subprocess.run(command(tmp_path, "--part", "operations", "--seconds", "1"), check=False)
+    assert run.returncode in (0, 1), "1 is a missed target; a part that fails writes no report"
+    (figures,) = Results.load(tmp_path / "out").parts["operations"].values()
+    rates = [value for name, value in figures.items() if name.endswith("_per_s")]
+    assert len(rates) == 6 and min(rates) > 0
+    text = (tmp_path / "out" / "report.md").read_text()
+    assert "| Portable, unbatched |" in text and "| 2,000 |" in text
+    assert list((tmp_path / "disk").iterdir()) == []
+
+
 def test_an_interrupt_leaves_no_process_and_no_data(tmp_path):
     run = command(tmp_path, "--workload", write(tmp_path, "rate = 10"), "--seconds", "600")
     with subprocess.Popen(run) as harness:
