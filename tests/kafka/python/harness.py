@@ -162,7 +162,15 @@ def set_commit(group, topic, offset):
 
 
 def commit(group, topic, offset):
-    assert result(set_commit(group, topic, offset)).topic_partitions[0].error is None
+    errors = []
+
+    # Kafka loads its coordinator at the first use, and tells clients to come back.
+    def is_answered():
+        errors.append(result(set_commit(group, topic, offset)).topic_partitions[0].error)
+        return errors[-1] is None or errors[-1].code() != Error.COORDINATOR_LOAD_IN_PROGRESS
+
+    eventually(is_answered)
+    assert errors[-1] is None
 
 
 def commits(group, client=None):
