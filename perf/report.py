@@ -6,6 +6,7 @@ import statistics
 from pathlib import Path
 
 import budgets
+import cluster
 import experiments
 import filters
 import histograms
@@ -33,6 +34,7 @@ ROUNDS = {
     "filters": filters,
     "kafka": kafka_tools,
     "operations": operations,
+    "cluster": cluster,
 }
 
 

@@ -1,7 +1,9 @@
 """The harness in perf/. Nothing here judges a speed. GEMINGA names the binary."""
 
 import json
+import math
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -148,3 +150,22 @@ def test_an_interrupt_leaves_no_process_and_no_data(tmp_path):
         assert harness.wait(120) == 130
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
     assert list((tmp_path / "disk").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("changed", "missed"),
+    [
+        ({}, []),
+        ({"kill_s": math.inf}, ["Longest wait for an ack, when a broker is killed"]),
+        ({"handover_s": 1.1}, ["The same, when it hands over"]),
+        ({"plain_bytes_per_s": 201}, ["Peak rate, against plain PUTs"]),
+        ({"transaction_ms": 1.9}, ["Ack p50, against a PUT and a transaction"]),
+    ],
+)
+def test_a_cluster_is_judged_against_the_services_of_the_same_round(changed, missed):
+    figures = {"kill_s": 10, "handover_s": 1, "bytes_per_s": 100, "plain_bytes_per_s": 200}
+    figures |= {"ack_ms": 10, "put_ms": 3, "transaction_ms": 2}
+    figures |= {f"{load}_requests_per_s": 1 for load in ("idle", "lone", "peak")}
+    text, is_met = report.ROUNDS["cluster"].report([figures | changed])
+    assert re.findall(r"(?m)^\| (.*?) \|.*\*\*no\*\*", text) == missed
+    assert is_met == (missed == [])

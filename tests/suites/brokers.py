@@ -68,36 +68,31 @@ def free_ports(count: int) -> list[int]:
     raise BrokerError("found no free ports on loopback")
 
 
-class Broker(ABC):
-    """One broker process at a time, always on the same ports and data."""
+class Server(ABC):
+    """One process at a time, always on the same ports and data."""
 
     kind: str
     restart_signal: signal.Signals
+    start_timeout_s = START_TIMEOUT_S
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory
-        self.log = directory / "broker.log"
-        # The last is Geminga's native one, or that of Pulsar's bookie or Kafka's controller.
-        self.pulsar_port, self.kafka_port, self.http_port, self.own_port = free_ports(4)
+        self.log = directory / f"{self.kind}.log"
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
 
     @abstractmethod
     def command(self) -> list[str]:
-        """The command line that runs the broker in the foreground."""
+        """The command line that runs it in the foreground."""
 
     @abstractmethod
     def serves(self) -> bool:
-        """Whether the broker is ready for clients."""
+        """Whether it is ready for clients."""
 
-    def variables(self) -> dict[str, str]:
-        """What a suite needs in its environment."""
-        return {
-            "BROKER_KIND": self.kind,
-            "KAFKA_BOOTSTRAP": f"{HOST}:{self.kafka_port}",
-            "PULSAR_URL": f"pulsar://{HOST}:{self.pulsar_port}",
-            "PULSAR_ADMIN_URL": f"http://{HOST}:{self.http_port}",
-        }
+    @property
+    def pid(self) -> int | None:
+        """From its start until it is told to stop."""
+        return self._process.pid if self._process else None
 
     def start(self) -> None:
         with self._lock:
@@ -111,24 +106,26 @@ class Broker(ABC):
                     stderr=log,
                     start_new_session=True,
                 )
-            deadline = time.monotonic() + START_TIMEOUT_S
+            deadline = time.monotonic() + self.start_timeout_s
             while not self.serves():
                 self.check_alive()
                 if time.monotonic() > deadline:
-                    raise BrokerError(f"{self.kind} was not ready after {START_TIMEOUT_S} s")
+                    raise BrokerError(f"{self.kind} was not ready after {self.start_timeout_s} s")
                 time.sleep(0.05)
 
-    def stop(self, how: signal.Signals) -> None:
+    def stop(self, how: signal.Signals) -> int | None:
+        """Returns its exit status, if it was started."""
         with self._lock:
             if self._process is None:
-                return
+                return None
             self._process.send_signal(how)
             try:
                 self._process.wait(STOP_TIMEOUT_S)
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
-            self._process = None
+            status, self._process = self._process.returncode, None
+            return status
 
     def restart(self) -> None:
         with self._lock:
@@ -147,6 +144,22 @@ class Broker(ABC):
     def log_tail(self, lines: int = 60) -> str:
         text = self.log.read_text(errors="replace") if self.log.exists() else ""
         return "\n".join(text.splitlines()[-lines:])
+
+
+class Broker(Server):
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        # The last is Geminga's native one, or that of Pulsar's bookie or Kafka's controller.
+        self.pulsar_port, self.kafka_port, self.http_port, self.own_port = free_ports(4)
+
+    def variables(self) -> dict[str, str]:
+        """What a suite needs in its environment."""
+        return {
+            "BROKER_KIND": self.kind,
+            "KAFKA_BOOTSTRAP": f"{HOST}:{self.kafka_port}",
+            "PULSAR_URL": f"pulsar://{HOST}:{self.pulsar_port}",
+            "PULSAR_ADMIN_URL": f"http://{HOST}:{self.http_port}",
+        }
 
     def get(self, path: str) -> bytes | None:
         """The body of a 200 answer from the admin port, or None."""

@@ -1,0 +1,230 @@
+"""A cluster looks like one broker, wherever a client or an operator starts."""
+
+import json
+import signal
+import time
+from contextlib import closing
+
+import confluent_kafka as ck
+import pulsar
+import pytest
+from harness import (
+    MIB,
+    SHARDS,
+    bench,
+    eventually,
+    filler,
+    kafka_send,
+    kafka_settings,
+    numbered,
+    pulsar_client,
+    stats,
+    stored,
+)
+
+import services
+from brokers import HOST
+from clusters import DEADLINE_S, CommandError, wait_for
+
+MANY_PARTITIONS = 300
+
+
+@pytest.fixture(scope="module")
+def cluster(new_cluster):
+    with new_cluster("anywhere", 3, "--segment-size=1M") as running:
+        yield running
+
+
+def pairs(cluster):
+    """Each broker with the next."""
+    return zip(cluster.nodes, [*cluster.nodes[1:], cluster.nodes[0]], strict=True)
+
+
+def spread_topic(cluster, name, partitions=SHARDS):
+    cluster.nodes[0].run("topics", "create", name, f"--partitions={partitions}")
+    return f"public/default/{name}"
+
+
+def test_every_broker_gives_the_same_status(cluster):
+    for node in cluster.nodes:
+        status = json.loads(node.run("cluster", "status", "--json"))
+        assert status == cluster.nodes[0].admin("cluster")
+        assert (status["name"], status["shards"], status["unserved"]) == ("anywhere", SHARDS, [])
+        assert sorted(n for one in status["brokers"] for n in one["shards"]) == [*range(SHARDS)]
+        assert len({one["number"] for one in status["brokers"]}) == 3
+        address = f"{HOST}:{node.own_port}"
+        (own,) = (one for one in status["brokers"] if one["addresses"]["geminga"] == address)
+        assert (own["ready"], own["cores"]) == (True, 1)
+        assert own["version"] in node.run("--version")
+        ports = {"pulsar": node.pulsar_port, "kafka": node.kafka_port, "http": node.http_port}
+        assert own["addresses"].items() > {(name, f"{HOST}:{n}") for name, n in ports.items()}
+        assert HOST in node.run("cluster", "status")
+
+
+def test_native_clients_start_at_any_broker(cluster):
+    topic = spread_topic(cluster, "native")
+    for writer, reader in pairs(cluster):
+        for partition in range(SHARDS):
+            name, lines = f"{topic}-partition-{partition}", numbered(writer, 3)
+            writer.run("produce", name, lines=lines)
+            words = ["consume", name, "--subscription=s", "--from=earliest", "--count=3"]
+            assert reader.run(*words).splitlines() == lines
+
+
+@pytest.mark.parametrize("scheme", ["pulsar", "http"])
+def test_pulsar_clients_start_at_any_broker(cluster, scheme):
+    for writer, reader in pairs(cluster):
+        topic = f"persistent://{spread_topic(cluster, f'{scheme}-{writer}')}"
+        with (
+            pulsar_client(writer, scheme=scheme) as first,
+            pulsar_client(reader, scheme=scheme) as second,
+        ):
+            producer, lines = first.create_producer(topic), numbered(writer, SHARDS)
+            partitions = {producer.send(line.encode()).partition() for line in lines}
+            consumer = second.subscribe(
+                topic, "s", initial_position=pulsar.InitialPosition.Earliest
+            )
+            got = [consumer.receive(DEADLINE_S * 1000).data().decode() for _ in lines]
+        assert (sorted(got), len(partitions)) == (lines, SHARDS)
+
+
+def test_kafka_clients_start_at_any_broker_and_a_group_resumes_at_another(cluster):
+    spread_topic(cluster, "kafka")
+    for writer, reader in pairs(cluster):
+        kafka_send(writer, "kafka", lines := numbered(writer, SHARDS), SHARDS)
+        settings = kafka_settings(
+            reader, group_id="g", auto_offset_reset="earliest", fetch_wait_max_ms=10
+        )
+        with closing(ck.Consumer(settings)) as consumer:
+            consumer.subscribe(["kafka"])
+            got = consumer.consume(len(lines), DEADLINE_S)
+            assert sorted(one.value().decode() for one in got) == lines
+            consumer.commit(asynchronous=False)
+            brokers = consumer.list_topics(timeout=DEADLINE_S).brokers.values()
+        assert {one.port for one in brokers} == {node.kafka_port for node in cluster.nodes}
+
+
+def test_statistics_add_up_over_the_brokers(cluster):
+    topic = spread_topic(cluster, "counted")
+    cluster.nodes[1].run("subscriptions", "create", topic, "s")
+    kafka_send(cluster.nodes[2], "counted", numbered("p", 5 * SHARDS), SHARDS)
+    for node in cluster.nodes:
+        found = stats(node, topic)
+        assert found["msgInCounter"] == found["subscriptions"]["s"]["msgBacklog"] == 5 * SHARDS
+        assert [one["msgInCounter"] for one in found["partitions"].values()] == [5] * SHARDS
+        for partition in range(SHARDS):
+            assert node.admin(f"persistent/{topic}-partition-{partition}/stats")["msgRetained"] == 5
+
+        def overview(node=node):
+            rows = node.admin("overview?by=topic&search=counted")["rows"]
+            return [(row["partitions"], row["backlog"]) for row in rows]
+
+        eventually("the console's row", overview, [(SHARDS, 5 * SHARDS)])
+        assert b"geminga_" in services.ask(node.http_port, "GET", "/metrics")
+    cluster.nodes[2].run("subscriptions", "seek", topic, "s", "--to=latest")
+    assert stats(cluster.nodes[0], topic)["subscriptions"]["s"]["msgBacklog"] == 0
+
+
+def test_a_change_to_the_catalog_shows_at_another_broker_at_once(cluster):
+    for writer, reader in pairs(cluster):
+        tenant = f"of-{writer}"
+        writer.admin(f"tenants/{tenant}", "PUT", {})
+        reader.admin(f"namespaces/{tenant}/n", "PUT", {})
+        writer.admin(f"persistent/{tenant}/n/t/partitions", "PUT", 2)
+        assert reader.admin(f"persistent/{tenant}/n/t/partitions")["partitions"] == 2
+        with pytest.raises(services.HttpError, match="gave 409"):
+            reader.admin(f"persistent/{tenant}/n/t/partitions", "PUT", 3)
+        for seconds in range(100, 105):
+            writer.admin(f"namespaces/{tenant}/n/messageTTL", "POST", seconds)
+            assert reader.admin(f"namespaces/{tenant}/n/messageTTL") == seconds
+        writer.admin(f"persistent/{tenant}/n/t/partitions", "DELETE")
+        assert reader.admin(f"namespaces/{tenant}/n/topics") == []
+
+
+def test_rebalance_and_backup_are_refused(cluster, tmp_path):
+    for words in (["rebalance"], ["backup", str(tmp_path / "backup")]):
+        with pytest.raises(CommandError, match=r"(?s)gave 1: .*cluster"):
+            cluster.nodes[1].run(*words)
+
+
+def test_a_tenants_rate_holds_over_all_brokers(cluster):
+    first, budget = cluster.nodes[0], 600
+    first.run("tenants", "create", "capped", f"--publish-rate={budget}")
+    first.run("namespaces", "create", "capped/n")
+    flags = ["--namespace=capped/n", f"--partitions={SHARDS}", "--in-flight=240", "--batch=10"]
+    answer = bench(first, *flags, "--size=100", "--warm-up=2s", "--duration=3s")
+    assert 0.7 * budget < answer["produce_msgs_per_s"] < 1.25 * budget
+
+
+def test_store_requests_do_not_grow_with_topics(cluster):
+    def requests_during(work):
+        before = cluster.requests()
+        work()
+        return cluster.requests() - before
+
+    def paced(partitions):
+        flags = [f"--partitions={partitions}", "--rate=1000", "--size=100", "--duration=1500ms"]
+        return requests_during(lambda: bench(cluster.nodes[0], *flags))
+
+    few, many = paced(SHARDS), paced(MANY_PARTITIONS)
+    assert 0 < many < 2 * few + MANY_PARTITIONS / 3
+
+    spread_topic(cluster, "many", MANY_PARTITIONS)
+    kafka_send(cluster.nodes[0], "many", numbered("p", MANY_PARTITIONS), MANY_PARTITIONS)
+    wait_for(
+        "two idle seconds with at most a request for each shard",
+        lambda: requests_during(lambda: time.sleep(2)),
+        lambda count: count <= SHARDS,
+    )
+
+
+def test_the_objects_of_a_deleted_topic_are_removed(cluster):
+    def size_mib():
+        return sum(cluster.store.objects(cluster.name).values()) / MIB
+
+    first, second, _ = cluster.nodes
+    kept = spread_topic(cluster, "kept")
+    kafka_send(first, "kept", lines := numbered("p", SHARDS), SHARDS)
+    before = size_mib()
+    first.run("produce", "dropped", lines=filler(16 * MIB))
+    assert size_mib() > before + 12
+    second.run("topics", "delete", "dropped")
+    wait_for("the store to shrink", size_mib, lambda now: now < before + 6)
+    assert sorted(stored(second, kept)) == lines
+
+
+def test_everything_outlives_all_brokers_and_their_disks(cluster):
+    first, second, third = cluster.nodes
+    first.run("tenants", "create", "lasting", "--max-topics=50")
+    first.run("namespaces", "create", "lasting/n", "--retention-time=3d")
+    first.run("topics", "create", topic := "lasting/n/t", f"--partitions={SHARDS}")
+    kafka_send(first, "t", lines := numbered("p", 60), SHARDS, namespace="lasting/n")
+    consume = ["consume", topic, "--subscription=s", "--from=earliest"]
+    taken = second.run(*consume, "--count=25").splitlines()
+    setup = first.run("export")
+
+    for node in cluster.nodes:
+        node.send_signal(signal.SIGSTOP)
+    for node in cluster.nodes:
+        node.kill_and_wipe()
+    cluster.start()
+
+    assert third.run("export") == setup
+    assert sorted(stored(third, topic)) == sorted(lines)
+    assert stats(third, topic)["subscriptions"]["s"]["msgBacklog"] == 35
+    assert sorted(taken + third.run(*consume, "--count=35").splitlines()) == sorted(lines)
+
+
+def test_shards_spread_to_a_broker_that_joins_and_no_data_is_copied(new_cluster):
+    with new_cluster("growing", 1) as cluster:
+        (first,) = cluster.nodes
+        topic = spread_topic(cluster, "t")
+        kafka_send(first, "t", lines := filler(3 * MIB), SHARDS)
+        assert cluster.settle() == {first: [*range(SHARDS)]}
+        before = cluster.store.objects(cluster.name)
+
+        cluster.grow(1)
+        assert [len(held) for held in cluster.settle().values()] == [SHARDS // 2] * 2
+        after = cluster.store.objects(cluster.name)
+        assert sum(after[key] for key in after.keys() - before.keys()) < MIB / 2
+        assert sorted(stored(cluster.nodes[1], topic)) == sorted(lines)
