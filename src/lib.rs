@@ -15,6 +15,7 @@ mod fuzzing;
 mod log;
 mod model;
 mod protocol;
+mod remote;
 mod runtime;
 mod shard;
 

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::compaction::Purpose;
 use super::holdings::Look;
 use super::terms::{Place, Positions};
@@ -10,7 +12,7 @@ use crate::model::error::quoted;
 use crate::model::queue::Settings;
 use crate::model::{Entry, ErrorCode, Now, Offset, PartitionId, Refusal};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum AdminOp {
     Describe,
     Explain {
@@ -77,6 +79,7 @@ pub enum AdminOp {
     Unload,
     /// Starts a compaction up to the present end.
     Compact,
+    #[serde(skip)]
     Move(MoveStep),
 }
 
@@ -88,6 +91,14 @@ impl Broker {
         op: AdminOp,
         now: Now,
     ) -> Result<(), Refusal> {
+        if let AdminOp::CreateSubscription { name, .. }
+        | AdminOp::Configure { name, .. }
+        | AdminOp::DeleteSubscription { name, .. }
+        | AdminOp::ResetCursor { name, .. }
+        | AdminOp::Commit { name, .. } = &op
+        {
+            super::replication::check_not_replication(name)?;
+        }
         let answer = match self.for_group(partition, op) {
             AdminOp::Bounds => self.bounds(partition)?,
             AdminOp::DeleteBelow(offset) => {

@@ -1,11 +1,13 @@
 //! A quick look at a partition, for those who look at all of them. It reads nothing from disk.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Broker, Traffic};
 use crate::log::{AppendTime, Sizes};
 use crate::model::limits::Limit;
 use crate::model::{Offset, PartitionId};
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Reading {
     pub traffic: Traffic,
     pub stored_bytes: u64,
@@ -15,7 +17,7 @@ pub struct Reading {
     pub quotas: [Option<u64>; 2],
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Lag {
     pub name: String,
     /// It keeps its backlog, and so counts towards the quotas.

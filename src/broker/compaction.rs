@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use serde::{Deserialize, Serialize};
+
 use super::holdings::Compacted;
 use super::journal::Change;
 use super::sieve::{self, KEY_BYTES, Kept, Remains, Sieve};
@@ -20,7 +22,7 @@ const STEP_BYTES: usize = 1 << 20;
 /// How long after a failure a policy may start another.
 const RETRY_MS: u64 = 60_000;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CompactionStatus {
     NotRun,
     Running,

@@ -1,6 +1,8 @@
 //! Where Kafka's groups stand. A commit is an offset alone, and keeps no message from going.
 //! On a partition, a name is a group's or a subscription's, and both count against the same limits.
 
+use serde::{Deserialize, Serialize};
+
 use super::journal::{Change, Decoder, Encoder};
 use super::{AdminOp, Broker, Partition, SubscriptionStats};
 use crate::model::error::quoted;
@@ -12,7 +14,7 @@ const STALE_MS: u64 = 7 * 24 * 3600 * 1000;
 /// A commit that changes nothing is stored only this often.
 const REFRESH_MS: u64 = 3600 * 1000;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Commit {
     /// The next that the group will read. It may be beyond the end.
     pub offset: Offset,

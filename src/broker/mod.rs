@@ -29,6 +29,7 @@ mod produce;
 mod queue;
 mod quota;
 mod relay;
+mod replication;
 mod request;
 mod restore;
 mod retention;
@@ -242,6 +243,8 @@ pub struct Broker {
     outlet: Outlet,
     counters: BrokerCounters,
     usages: usage::Usages,
+    /// Partitions that may have something for another cluster.
+    unreplicated: foldhash::HashSet<PartitionId>,
 }
 
 impl Broker {
@@ -292,6 +295,7 @@ impl Broker {
             outlet: Outlet::new(options.send_bytes),
             counters: BrokerCounters::default(),
             usages: Default::default(),
+            unreplicated: Default::default(),
         }
     }
 

@@ -70,6 +70,8 @@ pub(super) struct Partition {
     pub groups: BTreeMap<String, Commit>,
     /// Its subscriptions have been given work since it was loaded.
     pub is_employed: bool,
+    /// Its subscriptions for other clusters are those that its rules stand for.
+    pub knows_replicas: bool,
     pub routing: Option<Box<Routing>>,
     pub tasks: BTreeSet<Task>,
     pub delays: Delays,
@@ -148,6 +150,7 @@ impl Broker {
         (partition.name, partition.non_persistent) = (spec.name.clone(), !spec.persistent);
         let before = std::mem::replace(&mut partition.rules, spec.rules);
         partition.index = spec.index;
+        partition.knows_replicas &= before.replicas == spec.rules.replicas;
         if partition.desks.is_none() {
             partition.desks = spec.desks.cloned();
         }

@@ -6,6 +6,8 @@ use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::terms::{Envelope, NamedProducer};
 use super::{Batch, Broker, Call, EventKind, SubscriptionId};
 use crate::log::Record;
@@ -33,7 +35,7 @@ pub trait Directory {
     ) -> Result<Vec<PartitionId>, Refusal>;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Post {
     pub partition: PartitionId,
     /// Whose sequence numbers its parcels have.
@@ -42,6 +44,7 @@ pub struct Post {
     /// The other subscriptions have them acked at once.
     pub only_for: Option<String>,
     /// Once this is gone, so is its sender, and it need be neither carried nor answered.
+    #[serde(skip)]
     pub awaited: Option<Weak<Loan>>,
 }
 
@@ -105,7 +108,7 @@ impl Post {
 }
 
 /// All that it says is durable.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Posted {
     /// The parcels that are stored, now or from before. Those behind them are not.
     pub taken: usize,
@@ -188,6 +191,9 @@ impl Broker {
                 posted.fresh += count;
             }
             posted.taken += 1;
+        }
+        if producer.is_replica() {
+            self.settle_replicas(id, start..self.partitions[&id].appended);
         }
         let partition = &self.partitions[&id];
         if let Some(name) = only_for.filter(|_| start < partition.appended) {

@@ -333,6 +333,9 @@ impl Broker {
             size_bytes,
             entry.header.append_time_ms,
         );
+        if partition.rules.replicas != 0 {
+            self.unreplicated.insert(entry.header.partition);
+        }
         let share = partition.share();
         if !partition.tasks.is_empty() || now.steady_ms < partition.fetched_until_ms {
             self.cache.insert(share, entry);

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use serde::{Deserialize, Serialize};
+
 use super::groups::Commit;
 use super::poll::{PollRequest, Polled};
 use super::post::{Post, Posted};
@@ -69,19 +71,23 @@ pub struct FetchRequest {
     pub wait_ms: u32,
 }
 
-#[derive(Debug)]
+/// Those that need no handle can be sent to another broker, and so can their answers.
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Op {
     OpenProducer {
         partition: PartitionId,
         producer: ProducerId,
     },
+    #[serde(skip)]
     OpenNamedProducer(Application),
+    #[serde(skip)]
     Send(Batch),
     /// A named producer's batch that failed its checks. It is refused in its turn among the receipts.
     Reject {
         sequence: u64,
         refusal: Refusal,
     },
+    #[serde(skip)]
     Subscribe(Subscribe),
     Flow {
         messages: u32,
@@ -98,6 +104,7 @@ pub enum Op {
         /// They are not to come again.
         is_final: bool,
     },
+    #[serde(skip)]
     AckEntries(EntryAcks),
     /// Gives back these deliveries, or with none all that the consumer holds.
     Redeliver(Vec<Offset>),
@@ -114,7 +121,9 @@ pub enum Op {
         clock: Clock,
         time_ms: u64,
     },
+    #[serde(skip)]
     Fetch(FetchRequest),
+    #[serde(skip)]
     Poll(PollRequest),
     /// The session's polls on this partition's shard are to wait no longer.
     Hurry(PartitionId),
@@ -183,7 +192,7 @@ pub struct Event {
     pub kind: EventKind,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum EventKind {
     Opened {
         generation: u64,
@@ -206,7 +215,9 @@ pub enum EventKind {
         sequence: u64,
         refusal: Refusal,
     },
+    #[serde(skip)]
     Deliver(Delivery),
+    #[serde(skip)]
     DeliverWhole(WholeEntry),
     /// Whether a failover consumer of entries is the one that gets them.
     Active(bool),
@@ -229,11 +240,13 @@ pub enum EventKind {
     Located {
         offset: Offset,
     },
+    #[serde(skip)]
     Fetched {
         runs: Vec<Delivery>,
         next_offset: Offset,
         end_offset: Offset,
     },
+    #[serde(skip)]
     Polled(Polled),
     /// The offsets that can be read.
     Bounds(Range<Offset>),

@@ -3,6 +3,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::dispatch::{Consumer, Dispatcher};
 use super::terms::{NamedProducer, Peer, Properties};
 use super::{
@@ -13,7 +15,7 @@ use crate::log::{AppendTime, Sizes};
 use crate::model::queue::Settings;
 use crate::model::{Offset, PartitionId, Refusal, SubscriptionType, TrackId};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PartitionStats {
     /// What is below it has gone, but for what a compaction has kept.
     pub start_offset: Offset,
@@ -64,7 +66,7 @@ impl PartitionStats {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct SubscriptionStats {
     pub name: String,
     /// It is stored, and keeps its backlog from going.
@@ -91,9 +93,11 @@ pub struct SubscriptionStats {
     /// Present if it has a filter or a queue policy.
     pub queue: Option<Box<QueueStats>>,
     pub awaits_filter: bool,
+    /// If it is for another cluster, why the last try to copy has failed.
+    pub copy_problem: Option<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueueStats {
     pub settings: Settings,
     pub counts: QueueCounts,
@@ -102,7 +106,7 @@ pub struct QueueStats {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ConsumerStats {
     pub name: String,
     pub peer: Option<Arc<Peer>>,
@@ -204,6 +208,7 @@ impl Subscription {
             acked_ranges: self.cursor.acked_range_count(),
             dropped: dispatcher.map_or(0, |live| live.dropped()),
             consumers: dispatcher.into_iter().flat_map(consumers).map(Consumer::stats).collect(),
+            copy_problem: None,
             awaits_filter: self.awaits_filter,
             queue: self.steward.as_ref().map(|steward| {
                 Box::new(QueueStats {

@@ -40,6 +40,7 @@ impl Broker {
             filter,
             terms,
         } = request;
+        name.as_deref().map_or(Ok(()), super::replication::check_not_replication)?;
         let filter = filter.as_deref().map(Filter::parse).transpose()?;
         let own =
             Settings { filter: filter.clone().and_then(Filter::effective), ..Settings::default() };

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::{EntryHeader, Layout, Offset, PartitionId};
 
 pub type Properties = Vec<(String, String)>;
 
 /// Who a producer or a consumer is, for statistics.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Peer {
     pub address: Arc<str>,
     pub version: Arc<str>,
@@ -19,7 +21,7 @@ pub struct Peer {
     pub metadata: Properties,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Access {
     #[default]
     Shared,
@@ -29,7 +31,7 @@ pub enum Access {
 }
 
 /// A producer whose name stands for it across connections and restarts.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct NamedProducer {
     pub name: String,
     pub access: Access,
@@ -77,13 +79,13 @@ pub struct Terms {
 }
 
 /// A delivery, by the offset that it went out under, or some of its messages.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EntryRef {
     pub id: Offset,
     pub part: Part,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Part {
     All,
     /// All but those whose bit is set. Missing words are zero.
@@ -155,7 +157,7 @@ pub fn size_of_properties(properties: &Properties) -> usize {
 }
 
 /// Where to put a cursor. Past the end means the end.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Place {
     Offset(Offset),
     /// At that delivery, or at the next if the id starts none.
@@ -228,7 +230,7 @@ pub struct WholeEntry {
 }
 
 /// The ids by which a client tells whether there is more to read.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Positions {
     /// The last delivery that there could be, and its last index if it is a batch.
     pub last: Option<(Offset, Option<u32>)>,

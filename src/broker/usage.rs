@@ -6,12 +6,12 @@ use std::rc::Rc;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::model::histogram::Histogram;
 use crate::model::limits::Account;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Traffic {
     pub messages_in: u64,
@@ -46,7 +46,7 @@ impl Unread {
 }
 
 /// A namespace's counts. They outlast its topics, so that none ever falls.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Usage {
     pub traffic: Traffic,
     /// Of each batch, from when the shard takes it until it is durable.

@@ -1,6 +1,6 @@
 //! Why a subscription is not moving. It asks what dispatch asks, in the same order, and changes nothing.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::dispatch::{Consumer, Dispatcher, Obstacle, StuckKeys};
 use super::{Broker, Partition, Subscription, SubscriptionId, Task, allowance};
@@ -9,7 +9,7 @@ use crate::model::limits::{Budget, Gauge, Limit};
 use crate::model::units::{counted, format_time};
 use crate::model::{Now, SubscriptionType};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
     CaughtUp,
@@ -27,9 +27,10 @@ pub enum Cause {
     NoPermits,
     Probation,
     SlowReader,
+    Replication,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Why {
     pub cause: Cause,
     pub backlog: u64,

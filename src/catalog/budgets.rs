@@ -55,6 +55,22 @@ impl Snapshot {
         self.chain_from(level.tenant(), level.namespace(), topic)
     }
 
+    /// Of every level that has one.
+    pub fn budgets(&self) -> impl Iterator<Item = &Arc<Budget>> {
+        let tenants = self.tenants.values().map(|one| &one.budget);
+        let narrower = self
+            .namespaces
+            .values()
+            .map(|one| &one.budget)
+            .chain(self.topics.values().map(|one| &one.budget));
+        tenants.chain(narrower).flatten().chain([&self.budget])
+    }
+
+    /// The level's own.
+    pub fn budget_at(&self, level: &Level) -> Option<&Arc<Budget>> {
+        self.chain_at(level).into_iter().flatten().find(|budget| budget.level == *level)
+    }
+
     pub fn partitions_under(&self, level: &Level) -> Vec<Placement> {
         let topics: Vec<_> = match level {
             Level::Broker => self.topics.values().collect(),

@@ -49,11 +49,16 @@ impl From<Scope> for Level {
 }
 
 /// Changes a record as it stands when its turn comes, so that two changes at once both take effect.
-type Edit<T> = Box<dyn FnOnce(&mut T) + Send>;
+type Edit<T> = Arc<dyn Fn(&mut T) + Send + Sync>;
 
+#[derive(Clone)]
 pub enum Change {
+    /// It only brings the catalog up to date with other brokers.
+    Nothing,
     /// Raises the number of shards. The first time, it also makes `public/default`.
     AddShards(u32),
+    /// The same, only if there are no shards yet.
+    Found(u32),
     /// All of it or none, except that no topic is grown. New bindings are on this authority.
     Apply(Arc<Blueprint>, Author),
     /// Its shards exist already.
@@ -126,11 +131,13 @@ impl Change {
     /// The writes that carry the change out.
     pub(super) fn plan(self, now: &Snapshot) -> Result<Writes, Refusal> {
         Ok(match self {
+            Self::Nothing => Writes::new(),
+            Self::Found(_) if now.broker.shards > 0 => Writes::new(),
             Self::AddShards(shards) if shards <= now.broker.shards => Writes::new(),
             Self::AddShards(shards) if now.broker.shards > 0 => {
                 vec![put(BROKER_KEY.into(), BrokerRecord { shards, ..now.broker })]
             }
-            Self::AddShards(shards) => {
+            Self::AddShards(shards) | Self::Found(shards) => {
                 let first_partition = fastrand::u64(..1 << 32) * u64::from(shards);
                 let namespace = NamespaceName::public_default();
 
@@ -149,6 +156,16 @@ impl Change {
                 ]
             }
             Self::Apply(blueprint, author) => blueprint.plan(now, &author)?,
+            Self::PutPool(name, pool)
+                if now.pools().any(|(other, known)| {
+                    (other == Some(&name)) != (known.number == pool.number)
+                }) =>
+            {
+                return Err(Refusal::new(
+                    ErrorCode::Unavailable,
+                    "another broker has just made a pool; try again",
+                ));
+            }
             Self::PutPool(name, pool) => vec![put(format!("pools/{name}"), pool)],
             Self::CreateCluster(name, cluster) => {
                 must_be_new(now.cluster(&name), format_args!("cluster {name}"))?;

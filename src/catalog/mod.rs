@@ -7,11 +7,13 @@ mod change;
 mod file_store;
 mod permissions;
 mod pools;
+mod roster;
 mod routers;
 mod schemas;
 mod snapshot;
 mod store;
 mod tenancy;
+mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
@@ -24,12 +26,12 @@ pub use pools::{MAX_POOLS, Pool, check_pool_name};
 pub use routers::RouterRecord;
 pub use schemas::SchemaUse;
 pub use snapshot::{Labels, Placement, Resolved, Snapshot, Topic};
-pub use store::{Store, StoreError};
+pub use store::{Items, Store, StoreError, Writes, is_dependent};
 pub use tenancy::{Cluster, Namespace, Tenant};
 
+use crate::model::limits::Level;
 use crate::model::policy::Policies;
-use crate::model::{ErrorCode, PartitionId, Refusal};
-use crate::runtime::host;
+use crate::model::{PartitionId, Refusal};
 
 /// Changes that share one sync.
 const MAX_BATCH: usize = 1024;
@@ -42,6 +44,8 @@ struct Published {
     snapshot: Mutex<Arc<Snapshot>>,
     revision: AtomicU64,
     watchers: Mutex<Vec<Watcher>>,
+    /// What other brokers have changed, until [`Catalog::take_foreign`].
+    foreign: Mutex<Vec<Level>>,
 }
 
 #[derive(Clone)]
@@ -60,10 +64,12 @@ impl Catalog {
         let (revision, items) = store.get()?;
         let mut snapshot = Snapshot::of(items)?;
         (snapshot.here, snapshot.defaults) = (cluster.into(), defaults);
+        snapshot.roster = store.is_shared().then(Arc::default);
         let published = Arc::new(Published {
             snapshot: Mutex::new(snapshot.into()),
             revision: revision.into(),
             watchers: Mutex::default(),
+            foreign: Mutex::default(),
         });
         let (changes, inbox) = mpsc::channel();
         let shared = published.clone();
@@ -73,7 +79,7 @@ impl Catalog {
                 while let Ok(first) = inbox.recv() {
                     shared.commit(
                         &mut *store,
-                        std::iter::once(first).chain(inbox.try_iter()).take(MAX_BATCH),
+                        std::iter::once(first).chain(inbox.try_iter()).take(MAX_BATCH).collect(),
                     );
                 }
             })
@@ -83,6 +89,15 @@ impl Catalog {
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
         self.published.snapshot()
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.published.revision.load(Ordering::Acquire)
+    }
+
+    /// The levels whose policies, limits or grants other brokers may have changed since the last call.
+    pub fn take_foreign(&self) -> Vec<Level> {
+        std::mem::take(&mut self.published.foreign.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     pub fn view(&self) -> View {
@@ -120,10 +135,8 @@ impl Catalog {
 impl Snapshot {
     pub fn of(items: store::Items) -> Result<Self, StoreError> {
         let mut snapshot = Self::default();
-        // A topic is counted in its tenant's and its namespace's budgets, so it comes after them. So does a binding after its router.
-        let (topics, others): (Vec<_>, Vec<_>) = items
-            .into_iter()
-            .partition(|(key, _)| key.starts_with("topics/") || key.starts_with("bindings/"));
+        let (topics, others): (Vec<_>, Vec<_>) =
+            items.into_iter().partition(|(key, _)| is_dependent(key));
         for (key, value) in others.into_iter().chain(topics) {
             snapshot.apply(&key, Some(&value), &mut Vec::new()).map_err(StoreError::Unreadable)?;
         }
@@ -135,44 +148,6 @@ impl Snapshot {
 impl Published {
     fn snapshot(&self) -> Arc<Snapshot> {
         self.snapshot.lock().unwrap_or_else(PoisonError::into_inner).clone()
-    }
-
-    fn commit(&self, store: &mut dyn Store, batch: impl Iterator<Item = (Change, Reply)>) {
-        let mut next = Snapshot::clone(&self.snapshot());
-        let (mut writes, mut deleted, mut replies) = (Vec::new(), Vec::new(), Vec::new());
-        for (change, reply) in batch {
-            let outcome = change.plan(&next).map(|planned| {
-                for (key, value) in &planned {
-                    next.apply(key, value.as_deref(), &mut deleted)
-                        .expect("a plan writes what can be read");
-                }
-                writes.extend(planned);
-            });
-            replies.push((reply, outcome));
-        }
-        next.arrange_routers();
-        let next = Arc::new(next);
-        if !writes.is_empty() {
-            match store.compare_and_swap(self.revision.load(Ordering::Acquire), writes) {
-                Ok(revision) => {
-                    *self.snapshot.lock().unwrap_or_else(PoisonError::into_inner) = next.clone();
-                    self.revision.store(revision, Ordering::Release);
-                }
-                Err(StoreError::Unavailable(why)) => {
-                    let refusal = Refusal::new(ErrorCode::Unavailable, why);
-                    return replies.into_iter().for_each(|(reply, _)| reply(Err(refusal.clone())));
-                }
-                Err(error) => host::exit_fatally(error),
-            }
-        }
-        if !deleted.is_empty() {
-            self.watchers
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .iter()
-                .for_each(|watcher| watcher(&deleted));
-        }
-        replies.into_iter().for_each(|(reply, outcome)| reply(outcome.map(|()| next.clone())));
     }
 }
 

@@ -15,6 +15,8 @@ use crate::model::{ErrorCode, NamespaceName, PartitionId, Refusal, TopicName};
 
 /// Of one namespace or topic.
 const MAX_GRANTS: usize = 1000;
+/// How far ahead of this broker the others may be in giving out ids.
+const NEW_IDS: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Use {
@@ -184,6 +186,16 @@ impl Snapshot {
         };
         match self.partition(id).filter(may_see) {
             Some(found) => self.admit(who, &found.topic, wanted).map(|()| found),
+            // Another broker has made it a moment ago.
+            None if self.is_clustered()
+                && (self.broker.next_partition..self.broker.next_partition + NEW_IDS)
+                    .contains(&id.0) =>
+            {
+                Err(Refusal::new(
+                    ErrorCode::Unavailable,
+                    format!("partition {id} is not known here yet; try again"),
+                ))
+            }
             None if who.is_super => Err(crate::broker::unknown_partition(id)),
             None => Err(forbidden(
                 who,

@@ -1,7 +1,7 @@
 //! The catalog at one moment. Cloning it is cheap, since its maps share what has not changed.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
 
 use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,7 @@ use crate::model::error::quoted;
 use crate::model::limits::{Budget, Level, Limits, Meter};
 use crate::model::policy::{Policies, Rules};
 use crate::model::queue::Settings;
+use crate::model::roster::Roster;
 use crate::model::{NamespaceName, PartitionId, Refusal, ShardId, TopicName, key_hash};
 
 pub const BROKER_KEY: &str = "broker";
@@ -144,6 +145,7 @@ pub struct Snapshot {
     pub(super) defaults: Policies,
     /// Nor is the name of the cluster that it was started as.
     pub(super) here: String,
+    pub(super) roster: Option<Arc<RwLock<Arc<Roster>>>>,
     pub(super) budget: Arc<Budget>,
     pub(super) tenants: RedBlackTreeMapSync<String, Tenant>,
     pub(super) clusters: RedBlackTreeMapSync<String, Cluster>,
@@ -248,6 +250,9 @@ impl Snapshot {
             requires_schema: policies.schema_required == Some(true)
                 && self.schemas.latest(topic).is_some(),
             routes: self.is_router(topic),
+            replicas: self
+                .replicas(topic)
+                .fold(0, |sum, name| (sum ^ key_hash(name.as_bytes())).rotate_left(1) | 1),
             requires_subscription: policies.subscription_creation == Some(false),
             retention: policies.retention.unwrap_or_default(),
             message_ttl_ms: policies.message_ttl_ms.filter(|ttl_ms| *ttl_ms > 0),

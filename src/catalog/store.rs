@@ -21,6 +21,9 @@ pub enum StoreError {
     /// The write may or may not be durable.
     #[error("{0}")]
     OutcomeUnknown(String),
+    /// The same, of a store that [`Store::changes_since`] will later settle it for.
+    #[error("{0}")]
+    Unconfirmed(String),
     #[error("the catalog was changed by another writer")]
     Conflict,
 }
@@ -31,4 +34,20 @@ pub trait Store: Send {
 
     /// Makes all of `writes` durable or none, if the store is still at `revision`. Returns the new one.
     fn compare_and_swap(&mut self, revision: u64, writes: Writes) -> Result<u64, StoreError>;
+
+    /// Whether it has other writers.
+    fn is_shared(&self) -> bool {
+        false
+    }
+
+    /// What those have written since the last call of any kind, and the revision that this leads to.
+    fn changes_since(&mut self, revision: u64) -> Result<(u64, Writes), StoreError> {
+        Ok((revision, Writes::new()))
+    }
+}
+
+/// A topic is counted in its tenant's and its namespace's budgets, so it is added after them and removed before.
+/// So is a binding, with its router.
+pub fn is_dependent(key: &str) -> bool {
+    key.starts_with("topics/") || key.starts_with("bindings/")
 }

@@ -12,16 +12,21 @@ use crate::model::error::quoted;
 use crate::model::limits::{Budget, Limits};
 use crate::model::name::{check_identifier, check_label};
 use crate::model::policy::Policies;
-use crate::model::{ErrorCode, NamespaceName, Refusal};
+use crate::model::{ErrorCode, NamespaceName, Refusal, TopicName, native_url};
 
 const MAX_CLUSTERS: usize = 1000;
 /// Of one tenant.
 const MAX_NAMESPACES: usize = 10_000;
 
-/// Where another cluster, or this one, can be reached. These are Pulsar's four kinds of URL.
+/// Where another cluster, or this one, can be reached: by its native port, and by Pulsar's four kinds of URL.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Cluster {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// For copying to it. It is never shown, and stays unless another is given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub service_url: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -114,6 +119,25 @@ impl Snapshot {
         }
     }
 
+    /// The clusters that this one copies its messages to.
+    fn others_of<'a>(&'a self, namespace: &'a Namespace) -> impl Iterator<Item = &'a String> {
+        let all =
+            if namespace.clusters.contains(&self.here) { &namespace.clusters[..] } else { &[] };
+        all.iter().filter(|cluster| **cluster != self.here)
+    }
+
+    /// The same, of a topic.
+    pub fn replicas<'a>(&'a self, topic: &'a TopicName) -> impl Iterator<Item = &'a String> {
+        let namespace = self.namespaces.get(topic.namespace()).filter(|found| {
+            found.clusters.len() > 1 && topic.is_persistent() && !self.is_router(topic)
+        });
+        namespace.into_iter().flat_map(|found| self.others_of(found))
+    }
+
+    pub fn replicates(&self) -> bool {
+        self.clusters.values().any(|cluster| cluster.url.is_some())
+    }
+
     /// Refuses the traffic of a namespace that other clusters serve.
     pub fn check_served(&self, name: &NamespaceName) -> Result<(), Refusal> {
         match self.namespaces.get(name).map(|found| self.clusters_of(found)) {
@@ -133,7 +157,23 @@ impl Snapshot {
                 format!("the broker knows its limit of {MAX_CLUSTERS} clusters; delete some");
             return Err(Refusal::new(ErrorCode::LimitExceeded, message));
         }
-        Ok(vec![put(format!("clusters/{name}"), cluster)])
+        let copied =
+            self.namespaces.iter().find(|(_, one)| self.others_of(one).any(|other| other == name));
+        if let Some((namespace, _)) = copied.filter(|_| cluster.url.is_none()) {
+            return Err(Refusal::new(
+                ErrorCode::InUse,
+                format!("{namespace} is copied to cluster {name}, so that needs a url"),
+            ));
+        }
+        if let Some(url) = cluster.url.as_ref().filter(|url| native_url::parse(url).is_none()) {
+            return Err(Refusal::bad_setting(native_url::problem(url)));
+        }
+        let token = cluster
+            .token
+            .clone()
+            .or_else(|| self.clusters.get(name)?.token.clone())
+            .filter(|token| !token.is_empty());
+        Ok(vec![put(format!("clusters/{name}"), Cluster { token, ..cluster.clone() })])
     }
 
     pub(super) fn plan_delete_cluster(&self, name: &String) -> Result<Writes, Refusal> {
@@ -183,10 +223,13 @@ impl Snapshot {
         let (tenant, clusters) = (self.tenant(name.tenant())?, self.clusters_of(namespace));
         clusters.iter().try_for_each(|cluster| self.check_cluster(cluster))?;
         let refused = |message| Err(Refusal::bad_setting(message));
-        if clusters.iter().any(|cluster| *cluster != clusters[0]) {
-            return refused(
-                "replication between clusters is not supported yet; name one cluster".into(),
-            );
+        if let Some(other) = self
+            .others_of(namespace)
+            .find(|other| self.clusters.get(*other).is_none_or(|found| found.url.is_none()))
+        {
+            return refused(format!(
+                "copying to cluster {other} needs its address; give it with `geminga clusters update {other} --url geminga://HOST:PORT`"
+            ));
         }
         if let Some(cluster) = clusters.iter().find(|cluster| !tenant.allows(cluster)) {
             return refused(format!(

@@ -16,7 +16,7 @@ use crate::model::auth::pem;
 pub struct Credentials {
     /// A token, or file:PATH for a file that is read at each connection
     #[arg(long, global = true, env = "GEMINGA_TOKEN", hide_env_values = true)]
-    token: Option<String>,
+    pub(super) token: Option<String>,
     /// A user of the broker's password file, in place of a token
     #[arg(long, global = true, env = "GEMINGA_USER")]
     user: Option<String>,
@@ -46,7 +46,7 @@ pub struct Credentials {
     client_key: Option<PathBuf>,
 }
 
-fn read_token(given: &str) -> Result<String, String> {
+pub(super) fn read_token(given: &str) -> Result<String, String> {
     let token = match given.strip_prefix("file://").or_else(|| given.strip_prefix("file:")) {
         Some(path) => read_file(path.as_ref(), |bytes| Ok(pem::text(bytes)?.trim().to_owned()))?,
         None => given.trim().to_owned(),

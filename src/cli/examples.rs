@@ -5,6 +5,7 @@ use clap::Command;
 /// Some commands have their own, beside their flags.
 const EXAMPLES: &str = r#"
 serve --data-dir /var/lib/geminga --cores 2-5
+serve --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga --advertise 127.0.0.1
 top --sort backlog
 doctor --config /etc/geminga/geminga.toml
 tune --data-dir /var/lib/geminga --goal latency > geminga.toml
@@ -18,7 +19,8 @@ verify --data-dir /var/lib/geminga
 repair --data-dir /var/lib/geminga
 broker describe
 broker update --max-storage 500G
-clusters create us-east1 --service-url http://east.example.com:8080
+cluster status
+clusters create us-east1 --url geminga://east.example.com:6640 --token file:east.token
 clusters update us-east1 --broker-url pulsar://east.example.com:6650
 clusters list
 clusters describe us-east1

@@ -9,6 +9,7 @@ mod doctor;
 mod examples;
 mod filter;
 mod input;
+mod join;
 mod lines;
 mod output;
 mod position;

@@ -4,15 +4,18 @@ use std::fs::File;
 use std::io;
 use std::net::IpAddr;
 use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use sd_notify::NotifyState;
+use tokio::sync::mpsc::unbounded_channel;
 
 use super::config::{self, Flags, Machine, Settings};
 use super::output::{counted, print};
-use super::{Failure, block_on, stop_signal};
+use super::{Failure, block_on, join, stop_signal};
 use crate::catalog::{Catalog, FileStore};
-use crate::control::{self, Loaded, Ports, Site};
+use crate::control::{self, Loaded, Membership, Peers, Ports, Site};
+use crate::model::auth::Authenticator;
 
 use crate::model::units::{MIB, format_size};
 use crate::runtime::{Audit, host};
@@ -48,7 +51,7 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
 }
 
 async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure> {
-    let stop = stop_signal()?;
+    let mut stop = stop_signal()?;
     // Files of keys are read again unasked, and those who ask all the same must not end the broker.
     let _hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())
         .map_err(Failure::failed)?;
@@ -65,8 +68,23 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
     let (for_cores, for_control) = listen_on_all(settings.site.bind, &mut settings.site.ports)?;
 
-    let catalog = open_catalog(&settings)?;
-    let _pool_locks = take_pools(&settings, &catalog).map_err(Failure::failed)?;
+    let (home, catalog, _pool_locks) = match &settings.cluster {
+        Some(cluster) => tokio::select! {
+            opened = join::open_cluster(&settings, cluster) => opened.map(|(home, catalog)| (Some(home), catalog, Vec::new()))?,
+            () = &mut stop => return Ok(()),
+        },
+        None => {
+            let catalog = open_catalog(&settings)?;
+            let locks = take_pools(&settings, &catalog).map_err(Failure::failed)?;
+            (None, catalog, locks)
+        }
+    };
+    let peer_address = settings
+        .cluster
+        .as_ref()
+        .map(|cluster| SocketAddr::new(settings.site.bind, cluster.peer_port));
+    let for_peers = peer_address.map(|address| listen(address, "--peer-port")).transpose()?;
+    let tier = join::open_tier(&settings)?;
     if let Some(why) = settings.choose_io().map_err(Failure::failed)? {
         tracing::warn!(
             "using the portable runtime, which is as durable and takes more CPU, since {why}"
@@ -75,37 +93,77 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     if settings.may_shrink_segments {
         fit_segments(&mut settings.site.config, catalog.snapshot().broker.shards);
     }
-    let audit = settings.audit_log.take().map(|path| {
-        Audit::start(path.clone()).map_err(|error| {
-            Failure::failed(format!("cannot write the audit log {}: {error}", path.display()))
-        })
-    });
-    let gatekeeper = Gatekeeper::new(authenticator, audit.transpose()?)
-        .map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))?;
+    let gatekeeper = start_gatekeeper(authenticator, settings.audit_log.take())?;
     let site = settings.site;
     warn_of_risks(&site, machine);
-    let (to_control, errands) = tokio::sync::mpsc::unbounded_channel();
+    let ((to_control, errands), (refer, referrals)) = (unbounded_channel(), unbounded_channel());
     let running = Running::start(
         site.config.clone(),
         catalog.clone(),
         Arc::new(gatekeeper),
         for_cores,
-        to_control,
+        (to_control, refer),
+        tier,
     )
     .map_err(Failure::failed)?;
-    print(banner(&site, catalog.snapshot().shards().count()))?;
-    tell_systemd(NotifyState::Ready);
-    tokio::select! {
-        never = control::serve(for_control, errands, catalog, running.cores(), site, loaded) => match never {},
-        () = stop => {}
+    let (mut membership, mut peers) = (None, None);
+    if let Some((home, (listener, address))) = home.zip(for_peers) {
+        peers = Some(Peers::new(adopt(listener).map_err(Failure::failed)?, home.secret()));
+        membership = Some(Membership::start(
+            home,
+            catalog.clone(),
+            running.cores(),
+            join::member(&site, address.port()),
+        ));
     }
-    tell_systemd(NotifyState::Stopping);
+
+    let banner = banner(
+        &site,
+        catalog.snapshot().shards().count(),
+        settings.store.as_ref().map(|store| &*store.url),
+    );
+    // Admin calls are answered during a handover too.
+    let life = async {
+        if let Some(membership) = &membership {
+            membership.settled().await;
+        }
+        print(banner)?;
+        tell_systemd(NotifyState::Ready);
+        stop.await;
+        tell_systemd(NotifyState::Stopping);
+        if let Some(membership) = membership {
+            membership.stop().await;
+        }
+        Ok::<_, Failure>(())
+    };
+    tokio::select! {
+        biased;
+        outcome = life => outcome?,
+        never = control::serve(for_control, (errands, referrals), catalog, running.cores(), site, loaded, peers) => match never {},
+    }
     running.stop().map_err(Failure::failed)?;
     tracing::info!("stopped cleanly");
     Ok(())
 }
 
-fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site, machine: &Machine) {
+fn start_gatekeeper(
+    authenticator: Option<Authenticator>,
+    audit_log: Option<PathBuf>,
+) -> Result<Gatekeeper, Failure> {
+    let audit = audit_log.map(|path| {
+        Audit::start(path.clone()).map_err(|error| {
+            Failure::failed(format!("cannot write the audit log {}: {error}", path.display()))
+        })
+    });
+    Gatekeeper::new(authenticator, audit.transpose()?)
+        .map_err(|error| Failure::failed(format!("cannot start a thread: {error}")))
+}
+
+fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
+    listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener))
+}
+
+fn warn_of_risks(Site { config, security, bind, ports, advertise, .. }: &Site, machine: &Machine) {
     for [problem, fix] in
         [machine.lack_of_cpu(config.cores.len()), machine.lack_of_memory(config.memory_bytes())]
             .into_iter()
@@ -127,7 +185,7 @@ fn warn_of_risks(Site { config, security, bind, ports, .. }: &Site, machine: &Ma
     if security.authenticates() && security.super_users.is_empty() {
         tracing::warn!("there are no --super-users, so nobody can create a tenant");
     }
-    if host::is_in_memory(&config.data_dir).unwrap_or(false) {
+    if advertise.is_none() && host::is_in_memory(&config.data_dir).unwrap_or(false) {
         tracing::warn!(
             "{} is on tmpfs, so nothing in it outlasts a reboot",
             config.data_dir.display()
@@ -166,11 +224,6 @@ fn listen_on_all(bind: IpAddr, ports: &mut Ports) -> Result<Listeners, Failure> 
         Ok::<_, Failure>(Some(listener))
     };
     let on_control = |port: &mut Option<u16>, flag| {
-        let adopt = |listener: TcpListener| {
-            listener
-                .set_nonblocking(true)
-                .and_then(|()| tokio::net::TcpListener::from_std(listener))
-        };
         on(port, flag)?.map(adopt).transpose().map_err(Failure::failed)
     };
     let plain = [
@@ -232,7 +285,7 @@ fn open_catalog(settings: &Settings) -> Result<Catalog, Failure> {
     data_dir::mark_format(path).map(|()| catalog).map_err(Failure::failed)
 }
 
-fn banner(site: &Site, shards: usize) -> String {
+fn banner(site: &Site, shards: usize, store: Option<&str>) -> String {
     let (cores, ports) = (&site.config.cores, site.ports);
     let cpus: Vec<_> = cores.iter().map(|core| core.cpu.to_string()).collect();
     let memory = format_size(site.config.memory_bytes());
@@ -266,8 +319,19 @@ fn banner(site: &Site, shards: usize) -> String {
            cores   {} on CPUs {} with {} I/O, within {memory}\n\
          Try: echo hello | geminga produce demo{url} && geminga consume demo --from earliest --count 1{url}",
         env!("CARGO_PKG_VERSION"),
-        site.config.data_dir.display(),
-        counted(shards as u64, "shard"),
+        match (site.config.data_dir.display(), store) {
+            (directory, None) => directory.to_string(),
+            (directory, Some(store)) if site.advertise.is_some() => format!(
+                "{store}, as cluster {}, with a cache in {directory}",
+                site.config.cluster_name
+            ),
+            (directory, Some(store)) => format!("{directory}, and old files in {store}"),
+        },
+        if site.advertise.is_some() {
+            format!("a share of {}", counted(shards as u64, "shard"))
+        } else {
+            counted(shards as u64, "shard")
+        },
         cpus.join(","),
         site.config.io.name(),
     )

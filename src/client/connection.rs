@@ -26,6 +26,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PING_EVERY: Duration = Duration::from_secs(5);
 /// After so many pings with nothing heard, the broker counts as gone.
 const MAX_SILENT_PINGS: u32 = 3;
+/// A broker is given up on so much sooner if there are others.
+const HASTE: u32 = 3;
 /// A body up to this size is copied in beside its header, which costs less than a slice of its own.
 const INLINE_BYTES: usize = 2 * KIB;
 const MAX_SLICES: usize = 64;
@@ -95,6 +97,8 @@ impl Shared {
 pub struct Connection {
     shared: Arc<Shared>,
     pub max_message_bytes: usize,
+    /// Those of its cluster.
+    pub brokers: Vec<String>,
 }
 
 impl Connection {
@@ -102,16 +106,21 @@ impl Connection {
         address: &str,
         tls: Option<&TlsConnector>,
         hello: Outbound,
+        is_one_of_many: bool,
     ) -> Result<Self, Error> {
-        let greeting = tokio::time::timeout(CONNECT_TIMEOUT, greet(address, tls, hello)).await;
+        let greeting = tokio::time::timeout(
+            CONNECT_TIMEOUT / if is_one_of_many { HASTE } else { 1 },
+            greet(address, tls, hello),
+        )
+        .await;
         let (mut frames, writer, welcome) =
             greeting.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(|error| match tls_fault(&error) {
                 Some(fault) => Error::new(ErrorCode::Unauthenticated, format!("TLS with {address} failed: {fault}; check the port, the authority and the certificates")),
                 None => Error::unavailable(format!("cannot reach a broker at {address}: {error}")),
             })?;
-        let (max_message_bytes, idle_timeout_ms) = match welcome {
-            Some(Reply::Welcome { max_message_bytes, idle_timeout_ms }) => {
-                (max_message_bytes, idle_timeout_ms)
+        let (max_message_bytes, idle_timeout_ms, brokers) = match welcome {
+            Some(Reply::Welcome { max_message_bytes, idle_timeout_ms, brokers }) => {
+                (max_message_bytes, idle_timeout_ms, brokers)
             }
             Some(Reply::Error(error)) => return Err(Error::from_wire(error)),
             _ => {
@@ -123,7 +132,8 @@ impl Connection {
         };
         let shared = Arc::new(Shared::default());
         let (task, address) = (shared.clone(), address.to_owned());
-        let ping_every = PING_EVERY.min(Duration::from_millis(idle_timeout_ms.max(400).into()) / 4);
+        let ping_every = (PING_EVERY / if brokers.len() > 1 { HASTE } else { 1 })
+            .min(Duration::from_millis(idle_timeout_ms.max(400).into()) / 4);
         tokio::spawn(async move {
             let why = tokio::select! {
                 outcome = read_loop(&task, &mut frames) => outcome,
@@ -135,7 +145,11 @@ impl Connection {
                 Some(Error::unavailable(format!("lost the connection to {address}: {why}")));
             *lock(&task.state) = State { broken, ..State::default() };
         });
-        Ok(Self { shared, max_message_bytes })
+        Ok(Self { shared, max_message_bytes, brokers })
+    }
+
+    pub fn failure(&self) -> Option<Error> {
+        lock(&self.shared.state).broken.clone()
     }
 
     pub fn takes_more(&self) -> bool {

@@ -38,6 +38,7 @@ mod options;
 mod pool;
 mod producer;
 mod reader;
+mod replicator;
 mod security;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -54,6 +55,7 @@ pub use reader::Reader;
 
 pub use crate::model::{ErrorCode, SubscriptionType};
 use pool::{Line, Pool};
+pub(crate) use replicator::Replicator;
 pub(crate) use security::{authorities, tls_fault};
 
 /// A way to one broker. For each shard that it uses, it opens one connection to read, and one for each tenant
@@ -77,7 +79,7 @@ impl Client {
     /// timeout if nobody answers.
     pub async fn connect_with(url: &str, options: ClientOptions) -> Result<Self, Error> {
         let pool = Arc::new(Pool::new(url, options)?);
-        pool.retry(|| pool.connection(None, Line::default())).await?;
+        pool.retry(|| pool.connection(Line::default())).await?;
         Ok(Self { pool })
     }
 

@@ -12,13 +12,11 @@ use super::message::to_unix_ms;
 use super::{ClientOptions, Error, Position, lock};
 use crate::broker::Op;
 use crate::catalog::Placement;
-use crate::model::error::quoted;
+use crate::model::native_url;
 use crate::model::{Clock, ErrorCode, Offset, ShardId, TopicName};
 use crate::protocol::native::client::{Outbound, Reply};
 use tokio_rustls::TlsConnector;
 
-const DEFAULT_PORT: u16 = 6640;
-const DEFAULT_TLS_PORT: u16 = 6641;
 const MAX_REDIRECTS: usize = 4;
 /// For so long a failure to connect stands for everybody, so that many partitions try only once.
 const FAILURE_STANDS: Duration = Duration::from_millis(10);
@@ -44,6 +42,7 @@ pub struct Pool {
     address: String,
     pub options: ClientOptions,
     tls: Option<TlsConnector>,
+    directions: Mutex<Directions>,
     slots: Mutex<HashMap<Destination, Arc<Slot>>>,
 }
 
@@ -82,31 +81,48 @@ impl Backoff {
     }
 }
 
-/// Returns the address, and whether it is for TLS.
-fn parse_url(url: &str) -> Option<(String, bool)> {
-    let (url, secure) = (url.trim(), url.trim().strip_prefix("geminga+tls://"));
-    let authority = secure.or(url.strip_prefix("geminga://")).unwrap_or(url).trim_end_matches('/');
-    let (host, port) = match authority.rsplit_once(':') {
-        Some((host, port)) if !authority.ends_with(']') => (host, port.parse().ok()?),
-        _ => (authority, if secure.is_some() { DEFAULT_TLS_PORT } else { DEFAULT_PORT }),
-    };
-    let is_host =
-        !host.is_empty() && host.chars().all(|c| c.is_ascii_alphanumeric() || "-._[]:".contains(c));
-    is_host.then(|| (format!("{host}:{port}"), secure.is_some()))
+/// Where to connect.
+#[derive(Default)]
+struct Directions {
+    /// Those of the URL, and the others that the last of them has named.
+    brokers: Vec<String>,
+    given: usize,
+    /// Counts up whenever the broker that it stands for has failed.
+    turn: usize,
+    /// Where redirects have led.
+    owners: HashMap<ShardId, String>,
+}
+
+impl Directions {
+    fn address(&self, shard: Option<ShardId>) -> String {
+        shard
+            .and_then(|shard| self.owners.get(&shard))
+            .unwrap_or(&self.brokers[self.turn % self.brokers.len()])
+            .clone()
+    }
+
+    fn avoid(&mut self, address: &str) {
+        self.owners.retain(|_, owner| owner != address);
+        self.turn += usize::from(self.address(None) == address);
+    }
+
+    fn learn(&mut self, brokers: &[String]) {
+        let current = self.address(None);
+        self.brokers.truncate(self.given);
+        for one in brokers {
+            if !self.brokers.contains(one) {
+                self.brokers.push(one.clone());
+            }
+        }
+        self.turn = self.brokers.iter().position(|one| *one == current).unwrap_or(self.turn);
+    }
 }
 
 impl Pool {
     pub fn new(url: &str, options: ClientOptions) -> Result<Self, Error> {
-        let bad = || {
-            Error::new(
-                ErrorCode::Malformed,
-                format!(
-                    "{} is not of the form geminga://HOST:PORT or geminga+tls://HOST:PORT",
-                    quoted(url)
-                ),
-            )
-        };
-        let ((address, is_secure), security) = (parse_url(url).ok_or_else(bad)?, &options.security);
+        let bad = || Error::new(ErrorCode::Malformed, native_url::problem(url));
+        let ((brokers, is_secure), security) =
+            (native_url::parse(url).ok_or_else(bad)?, &options.security);
         if !is_secure && (security.ca.is_some() || security.identity.is_some()) {
             return Err(Error::new(
                 ErrorCode::Malformed,
@@ -117,21 +133,32 @@ impl Pool {
             .then(|| security.connector())
             .transpose()
             .map_err(|problem| Error::new(ErrorCode::Malformed, problem))?;
-        Ok(Self { address, options, tls, slots: Mutex::default() })
+        Ok(Self {
+            address: brokers.join(","),
+            options,
+            tls,
+            slots: Mutex::default(),
+            directions: Directions { given: brokers.len(), brokers, ..Directions::default() }
+                .into(),
+        })
     }
 
-    /// A working connection to a shard of the broker at `address`, by default the one in the URL.
-    pub async fn connection(
-        &self,
-        address: Option<&str>,
-        line: Line,
-    ) -> Result<Arc<Connection>, Error> {
-        let shard = line.shard;
-        let address = address.unwrap_or(&self.address);
+    /// A working connection to whichever broker has the line's shard.
+    pub async fn connection(&self, line: Line) -> Result<Arc<Connection>, Error> {
+        self.on_shard(line, async |connection| Ok(connection)).await
+    }
+
+    async fn connect(&self, address: &str, line: Line) -> Result<Arc<Connection>, Error> {
+        let (shard, is_one_of_many) = (line.shard, lock(&self.directions).brokers.len() > 1);
         let slot = lock(&self.slots).entry((address.to_owned(), line)).or_default().clone();
         let mut slot = slot.lock().await;
         match &*slot {
             Some(Ok(connection)) if connection.takes_more() => return Ok(connection.clone()),
+            // It may be there and not answer, so another is asked first.
+            Some(Ok(connection)) if is_one_of_many && let Some(error) = connection.failure() => {
+                *slot = None;
+                return Err(error);
+            }
             Some(Err((error, at))) if at.elapsed() < FAILURE_STANDS => return Err(error.clone()),
             _ => {}
         }
@@ -139,9 +166,11 @@ impl Pool {
             address,
             self.tls.as_ref(),
             Outbound::Hello { shard, credentials: self.options.security.credentials()? },
+            is_one_of_many,
         )
         .await
         .map(Arc::new);
+        opened.iter().for_each(|connection| lock(&self.directions).learn(&connection.brokers));
         *slot = Some(opened.clone().map_err(|error| (error, Instant::now())));
         opened
     }
@@ -152,15 +181,26 @@ impl Pool {
         line: Line,
         attempt: impl Fn(Arc<Connection>) -> F,
     ) -> Result<T, Error> {
-        let mut outcome = attempt(self.connection(None, line.clone()).await?).await;
-        for _ in 0..MAX_REDIRECTS {
-            let Some(address) = outcome.as_ref().err().and_then(Error::redirect).map(str::to_owned)
+        let (mut address, mut redirects) = (lock(&self.directions).address(line.shard), 0);
+        loop {
+            let connected = self.connect(&address, line.clone()).await;
+            let connected = connected.inspect_err(|error| {
+                if error.redirect().is_none() {
+                    lock(&self.directions).avoid(&address)
+                }
+            });
+            let outcome = async { attempt(connected?).await }.await;
+            let Some(owner) = outcome
+                .as_ref()
+                .err()
+                .and_then(Error::redirect)
+                .filter(|_| redirects < MAX_REDIRECTS)
             else {
-                break;
+                return outcome;
             };
-            outcome = attempt(self.connection(Some(&address), line.clone()).await?).await;
+            (address, redirects) = (owner.into(), redirects + 1);
+            lock(&self.directions).owners.extend(line.shard.map(|shard| (shard, address.clone())));
         }
-        outcome
     }
 
     pub async fn retry<T, F: Future<Output = Result<T, Error>>>(
@@ -305,22 +345,6 @@ impl Pool {
         {
             Reply::Located { offset } => Ok(offset),
             _ => Err(Error::unexpected_reply()),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn urls_read_as_typed() {
-        let parse = |url| super::parse_url(url).map(|(address, _)| address);
-        assert_eq!(super::parse_url("geminga+tls://h"), Some(("h:6641".into(), true)));
-        assert_eq!(parse("geminga://localhost:1/").as_deref(), Some("localhost:1"));
-        assert_eq!(parse("127.0.0.1").as_deref(), Some("127.0.0.1:6640"));
-        assert_eq!(parse("geminga://[::1]").as_deref(), Some("[::1]:6640"));
-        for bad in ["", "http://localhost:8080", "geminga://:1", "geminga://localhost:99999", "a b"]
-        {
-            assert_eq!(parse(bad), None, "{bad}");
         }
     }
 }

@@ -24,7 +24,9 @@ use super::{Admin, Api, DONE, answer};
 use crate::catalog::FileStore;
 use crate::log::backup::{Contents, Files};
 use crate::model::{ErrorCode, Refusal};
+use crate::remote::TieredDisk;
 use crate::runtime::files::read_uncached;
+use crate::runtime::{Disk, LocalDisk};
 use crate::shard::{Hold, Stillness, data_dir};
 
 const PIECE_BYTES: u64 = 4 << 20;
@@ -101,6 +103,7 @@ fn list_parts(
 }
 
 async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
+    admin.check_alone("a cluster keeps its data in the object store and in etcd, and `geminga backup` cannot copy those")?;
     // A partition that moved meanwhile could be on neither of the shards as they were taken.
     let no_move = admin.placement.write().await;
     if admin.backups.count() >= MAX_BACKUPS {
@@ -154,6 +157,19 @@ async fn end(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
     DONE
 }
 
+fn read_tiered(path: &std::path::Path, from: u64, size_bytes: usize) -> std::io::Result<Vec<u8>> {
+    let (directory, name) = path.parent().zip(path.file_name()).expect("it is a shard's file");
+    let disk = TieredDisk::new(LocalDisk::blocking(directory.into())?, None)?;
+    futures_lite::future::block_on(async {
+        Ok(disk
+            .open_for_reading(&name.to_string_lossy())
+            .await?
+            .read(from, size_bytes)
+            .await?
+            .to_vec())
+    })
+}
+
 /// Some bytes of the file at a place in the list, from a position on.
 async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
     let (id, file, from): (u64, usize, u64) =
@@ -176,7 +192,13 @@ async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
         if let Some(bytes) = &part.bytes {
             return Ok(bytes[from as usize..][..size_bytes].to_vec());
         }
-        match File::open(&path).and_then(|file| read_uncached(&file, from, size_bytes)) {
+        let read = match File::open(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                read_tiered(&path, from, size_bytes)
+            }
+            file => file.and_then(|file| read_uncached(&file, from, size_bytes)),
+        };
+        match read {
             Ok(bytes) if bytes.len() == size_bytes => Ok(bytes),
             Ok(_) => Err(failed(format!("{} is cut short", path.display()))),
             Err(error) => Err(failed(format!("{}: {error}", path.display()))),

@@ -13,6 +13,7 @@ use super::topics::TOPIC;
 use super::{Admin, Api, ApiError, answer};
 use crate::catalog::Cluster;
 use crate::model::Refusal;
+use crate::model::roster::{HTTP, PULSAR};
 use crate::shard::CoreStats;
 
 pub(super) fn routes(routes: &mut Routes) {
@@ -21,7 +22,7 @@ pub(super) fn routes(routes: &mut Routes) {
     routes.at("/brokers").get(Login, list);
     routes.at("/brokers/{cluster}").get(Login, list);
     routes.at("/brokers/health").get(Nothing, health);
-    routes.at("/brokers/ready").get(Nothing, health);
+    routes.at("/brokers/ready").get(Nothing, ready);
     routes.at("/brokers/version").get(Login, async || env!("CARGO_PKG_VERSION"));
     routes.at("/brokers/leaderBroker").get(Login, leader);
     routes.at("/brokers/configuration").get(SuperUser, async || Json(json!([])));
@@ -75,6 +76,8 @@ impl Admin {
         let reached =
             |is_secure| (target.caller.is_secure == is_secure).then(|| self.http_address(target));
         Cluster {
+            url: url("geminga", ports.native, None).or(url("geminga+tls", ports.native_tls, None)),
+            token: None,
             service_url: url("http", ports.http, reached(false)),
             service_url_tls: url("https", ports.https, reached(true)),
             broker_service_url: url("pulsar", ports.pulsar, site.pulsar_advertise.clone()),
@@ -104,9 +107,33 @@ async fn health(admin: State<Admin>) -> Api<&'static str> {
     cores(admin).await.map(|_| "ok")
 }
 
+/// In a cluster, also that the broker is a member that takes shards.
+async fn ready(admin: State<Admin>) -> Api<&'static str> {
+    if admin
+        .catalog
+        .snapshot()
+        .roster()
+        .is_some_and(|roster| roster.members.get(&roster.me).is_none_or(|me| !me.is_ready))
+    {
+        return Err(ApiError::new(
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the broker is stopping, or cannot reach etcd or the object store",
+        ));
+    }
+    health(admin).await
+}
+
 async fn list(State(admin): State<Admin>, target: Target) -> Json<Vec<String>> {
     let is_here = !target.has("cluster") || target.part("cluster") == admin.cluster_name();
-    Json(Vec::from_iter(is_here.then(|| admin.http_address(&target))))
+    Json(match admin.catalog.snapshot().roster() {
+        _ if !is_here => Vec::new(),
+        None => vec![admin.http_address(&target)],
+        Some(roster) => roster
+            .members
+            .values()
+            .filter_map(|one| Some(one.address(HTTP, target.caller.is_secure).ok()?.into()))
+            .collect(),
+    })
 }
 
 async fn leader(State(admin): State<Admin>, target: Target) -> Json<Value> {
@@ -139,14 +166,23 @@ async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>>
         return Err(ApiError::refused("this broker has no named listeners; set none"));
     }
     // The C++ client needs the keys for TLS, even when they are empty.
-    let urls = admin.urls(&target);
-    let [url, tls, http, https] = [
-        urls.broker_service_url,
-        urls.broker_service_url_tls,
-        urls.service_url,
-        urls.service_url_tls,
-    ]
-    .map(Option::unwrap_or_default);
+    let shard = catalog
+        .resolve(&topic)
+        .map_or_else(|_| catalog.promised_shard(&topic), |found| found.partitions[0].shard);
+    let urls = match catalog.owner(shard)? {
+        Some(owner) => [PULSAR[0], PULSAR[1], HTTP[0], HTTP[1]]
+            .map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?))),
+        None => {
+            let own = admin.urls(&target);
+            [
+                own.broker_service_url,
+                own.broker_service_url_tls,
+                own.service_url,
+                own.service_url_tls,
+            ]
+        }
+    };
+    let [url, tls, http, https] = urls.map(Option::unwrap_or_default);
     Ok(Json(
         json!({ "brokerUrl": url, "nativeUrl": url, "brokerUrlTls": tls, "brokerUrlSsl": tls, "httpUrl": http, "httpUrlTls": https }),
     ))

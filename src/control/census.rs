@@ -8,14 +8,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use serde::Serialize;
 
+use super::cluster::Question;
 use super::{Admin, answer};
 use crate::broker::{AdminOp, EventKind, Lag, Reading, Traffic, Usage};
 use crate::catalog::{Placement, Right, Snapshot, Use};
 use crate::log::AppendTime;
 use crate::model::auth::Principal;
+use crate::model::limits::Level;
 use crate::model::{NamespaceName, Offset, PartitionId, Refusal, ShardId, TopicName};
 use crate::runtime::{clock, host};
 
@@ -26,6 +28,13 @@ const REUSE_FACTOR: u32 = 100;
 const RATE_SPANS: [Duration; 2] = [Duration::from_millis(900), Duration::from_secs(70)];
 /// Ages that are looked up on disk for one answer. The others are lower bounds until a later one.
 pub const MAX_LOOKUPS: usize = 16;
+
+/// Which shards are counted. On one machine the two are the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    Broker,
+    Cluster,
+}
 
 /// Of a topic, or added up over several.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
@@ -234,7 +243,10 @@ impl TopicRow {
 type Place = (Placement, usize, usize);
 
 /// Rows with nothing counted yet. It lets other requests in as it goes.
-async fn outline(catalog: &Snapshot) -> (Vec<NamespaceRow>, BTreeMap<ShardId, Vec<Place>>) {
+async fn outline(
+    catalog: &Snapshot,
+    reach: Reach,
+) -> (Vec<NamespaceRow>, BTreeMap<ShardId, Vec<Place>>) {
     let (mut rows, mut places) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for (name, namespace) in catalog.all_namespaces() {
         let mut topics = Vec::new();
@@ -244,19 +256,23 @@ async fn outline(catalog: &Snapshot) -> (Vec<NamespaceRow>, BTreeMap<ShardId, Ve
             else {
                 continue;
             };
-            topic.partitions().for_each(|one| {
-                places.entry(one.shard).or_default().push((one, rows.len(), topics.len()))
-            });
+            let mut partitions = 0;
+            for one in topic
+                .partitions()
+                .filter(|one| reach == Reach::Cluster || catalog.serves(one.shard))
+            {
+                places.entry(one.shard).or_default().push((one, rows.len(), topics.len()));
+                partitions += 1;
+            }
+            if partitions == 0 {
+                continue;
+            }
             topics.push(TopicRow {
                 name: first.topic.clone(),
                 is_router: catalog.is_router(topic_name),
                 has_grants: !topic.grants.is_empty(),
                 id,
-                figures: Figures {
-                    topics: 1,
-                    partitions: topic.partition_count().into(),
-                    ..Figures::default()
-                },
+                figures: Figures { topics: 1, partitions, ..Figures::default() },
                 subscriptions: Vec::new(),
             });
             tokio::task::coop::consume_budget().await;
@@ -273,8 +289,21 @@ async fn outline(catalog: &Snapshot) -> (Vec<NamespaceRow>, BTreeMap<ShardId, Ve
 }
 
 impl Admin {
-    pub(super) async fn census(&self) -> Result<Arc<Census>, Refusal> {
-        let mut bureau = self.bureau.lock().await;
+    async fn readings(
+        &self,
+        shard: ShardId,
+        ids: Vec<PartitionId>,
+    ) -> Result<(Vec<Option<Reading>>, Duration), Refusal> {
+        match self.other_owner(shard)? {
+            None => answer(|reply| self.cores.readings(shard, ids, reply)).await,
+            Some(owner) => self.ask(&owner, &Question::Readings(shard, ids)).await,
+        }
+    }
+
+    /// A shard that is between brokers counts as empty.
+    pub(super) async fn census(&self, reach: Reach) -> Result<Arc<Census>, Refusal> {
+        let mut bureau =
+            self.bureaus[if self.peers.is_some() { reach as usize } else { 0 }].lock().await;
         if let Some((census, _)) =
             bureau.latest.as_ref().filter(|(_, at)| at.elapsed() < bureau.reuse)
         {
@@ -282,7 +311,7 @@ impl Admin {
         }
         let (own_before, mut cost, mut lookups) = (host::thread_time(), Duration::ZERO, 0);
         bureau.latest = None;
-        let (mut namespaces, places) = outline(&self.catalog.snapshot()).await;
+        let (mut namespaces, places) = outline(&self.catalog.snapshot(), reach).await;
         let (at, taken_ms) = (Instant::now(), clock::now().unix_ms);
         let mut parts = Vec::new();
         for (shard, all) in &places {
@@ -290,7 +319,10 @@ impl Admin {
         }
         for (shard, some) in parts {
             let ids = some.iter().map(|(partition, ..)| partition.id).collect();
-            let (readings, spent) = answer(|reply| self.cores.readings(shard, ids, reply)).await?;
+            let (readings, spent) = match self.readings(shard, ids).await {
+                Err(_) if self.peers.is_some() => continue,
+                found => found?,
+            };
             cost += spent;
             for (&(partition, namespace, topic), reading) in some.iter().zip(readings) {
                 let Some(mut reading) = reading else { continue };
@@ -328,12 +360,22 @@ impl Admin {
     }
 
     /// By the id of each namespace's account. They cost little, and are always of now.
-    pub(super) async fn usages(&self) -> Result<HashMap<u32, Usage>, Refusal> {
+    pub(super) async fn usages(&self, reach: Reach) -> Result<HashMap<u32, Usage>, Refusal> {
         let (catalog, mut all) = (self.catalog.snapshot(), HashMap::<_, Usage>::default());
         let asked =
-            catalog.shards().map(|(_, shard)| answer(move |reply| self.cores.usages(shard, reply)));
-        for (account, usage) in try_join_all(asked.collect::<Vec<_>>()).await?.iter().flatten() {
+            (0..self.cores.count()).map(|core| answer(move |reply| self.cores.usages(core, reply)));
+        for (account, usage) in try_join_all(asked).await?.iter().flatten() {
             *all.entry(*account).or_default() += usage;
+        }
+
+        let roster = catalog.roster().filter(|_| reach == Reach::Cluster).unwrap_or_default();
+        let asked = roster
+            .others()
+            .map(|other| self.ask::<Vec<(NamespaceName, Usage)>>(other, &Question::Usages));
+        for (name, usage) in join_all(Vec::from_iter(asked)).await.into_iter().flatten().flatten() {
+            if let Some(budget) = catalog.budget_at(&Level::Namespace(name)) {
+                *all.entry(budget.account.id).or_default() += &usage;
+            }
         }
         Ok(all)
     }

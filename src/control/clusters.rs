@@ -1,4 +1,4 @@
-//! The clusters that tenants may name. This one always exists, and nothing is copied to the others.
+//! The clusters that tenants may name. This one always exists.
 
 use std::collections::BTreeSet;
 
@@ -40,7 +40,7 @@ async fn list(State(admin): State<Admin>) -> Json<BTreeSet<String>> {
 async fn describe(State(admin): State<Admin>, target: Target) -> Api<Json<Cluster>> {
     admin.check_cluster(target.part("cluster"))?;
     let stored = admin.catalog.snapshot().cluster(target.part("cluster")).cloned();
-    Ok(Json(stored.unwrap_or_else(|_| admin.urls(&target))))
+    Ok(Json(Cluster { token: None, ..stored.unwrap_or_else(|_| admin.urls(&target)) }))
 }
 
 async fn create(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {

@@ -8,6 +8,7 @@ use axum::extract::State;
 use futures_util::future::join_all;
 use serde_json::{Value, json};
 
+use super::cluster::Question;
 use super::extract::Target;
 use super::routes::Need::SuperUser;
 use super::routes::Routes;
@@ -129,17 +130,22 @@ async fn usage(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (mut shards, mut live_bytes) = (Vec::new(), 0);
     let catalog = admin.catalog.snapshot();
     for (pool, ShardId(shard)) in catalog.shards().collect::<Vec<_>>() {
-        let own_bytes = answer(|reply| admin.cores.live_bytes(ShardId(shard), reply)).await?;
+        let own_bytes: u64 = match admin.other_owner(ShardId(shard))? {
+            None => answer(|reply| admin.cores.live_bytes(ShardId(shard), reply)).await?,
+            Some(owner) => admin.ask(&owner, &Question::LiveBytes(ShardId(shard))).await?,
+        };
         live_bytes += own_bytes;
         shards.push(json!({ "shard": shard, "pool": pool, "totalBytes": files.by_shard.get(&shard), "liveBytes": own_bytes }));
     }
-    // Entries may have been added since the files were measured.
-    let live_bytes = live_bytes.min(files.log_bytes);
+    // Entries may be in an object store, or have been added since the files were measured.
+    let (away_bytes, live_bytes) =
+        (live_bytes.saturating_sub(files.log_bytes), live_bytes.min(files.log_bytes));
     Ok(Json(json!({
         "dataDir": admin.site.config.data_dir.to_string_lossy(),
         "totalBytes": files.total_bytes,
         "freeBytes": files.free_bytes,
         "liveBytes": live_bytes,
+        "elsewhereBytes": away_bytes,
         "slackBytes": files.log_bytes - live_bytes,
         "indexBytes": files.index_bytes,
         "reserveBytes": files.reserve_bytes,

@@ -5,6 +5,7 @@ mod apply;
 mod backups;
 mod brokers;
 mod census;
+mod cluster;
 mod clusters;
 mod console;
 mod disk;
@@ -25,20 +26,21 @@ mod pools;
 mod pulsar_limits;
 mod queues;
 mod rebalance;
+mod replication;
 mod routers;
 mod routes;
 mod scan;
 mod schemas;
+mod shards;
 mod stats;
 mod subscriptions;
 mod tenants;
 mod topics;
 mod why;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
@@ -49,23 +51,21 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 
+pub use cluster::{Membership, Peers};
 pub use keys::{Security, read_file, read_identity, read_pem};
 pub use lifetime::{retention, retention_json};
 pub use listener::MAX_CONNECTIONS;
 
-use crate::broker::{AdminOp, EventKind, Op, PartitionStats};
-use crate::catalog::{Catalog, Change, Placement, Scope, Snapshot};
+use crate::catalog::{Catalog, Change, Scope, Snapshot};
 use crate::model::limits::Level;
 use crate::model::policy::Policies;
-use crate::model::{Clock, ErrorCode, Offset, Refusal, ShardId};
-use crate::shard::{Config, Cores, Errand, Protocol};
+use crate::model::{ErrorCode, Refusal};
+use crate::shard::{Config, Cores, Errand, Protocol, Referral};
 use handshake::Handshakes;
 use routes::{Routes, Rules};
 
 /// Sent to the cores together, so that a call about very many partitions holds up no client.
 const CALLS_AT_ONCE: usize = 1024;
-/// How long a call waits for a partition that is being moved.
-const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
 /// One for each listener that is on.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,6 +93,8 @@ pub struct Site {
     pub kafka_tls_advertise: Option<String>,
     /// In lower case.
     pub http_hosts: Vec<String>,
+    /// In a cluster, the host by which the other brokers and clients reach this one.
+    pub advertise: Option<String>,
 }
 
 /// What was read from the files of [`Security`] at the start.
@@ -109,7 +111,10 @@ struct Admin {
     rules: Arc<Rules>,
     reads: Arc<Semaphore>,
     scrapes: Arc<Semaphore>,
-    bureau: Arc<tokio::sync::Mutex<census::Bureau>>,
+    /// By [`census::Reach`].
+    bureaus: Arc<[tokio::sync::Mutex<census::Bureau>; 2]>,
+    peers: Option<Arc<Peers>>,
+    links: Arc<replication::Links>,
     /// They outlive their connections, so they have a bound of their own.
     changes: Arc<Semaphore>,
     pools: Arc<tokio::sync::Mutex<pools::Begun>>,
@@ -127,11 +132,12 @@ struct Admin {
 /// The listeners without TLS for the binary protocols are the cores' own.
 pub async fn serve(
     listeners: Ports<TcpListener>,
-    errands: mpsc::UnboundedReceiver<Errand>,
+    (errands, referrals): (mpsc::UnboundedReceiver<Errand>, mpsc::UnboundedReceiver<Referral>),
     catalog: Catalog,
     cores: Cores,
     site: Site,
     loaded: Loaded,
+    peers: Option<Peers>,
 ) -> std::convert::Infallible {
     let (Routes { router, rules, .. }, (tls, config)) = (Routes::all(), watch::channel(loaded.tls));
     let handshakes = Handshakes { config, cores: cores.clone() };
@@ -142,7 +148,9 @@ pub async fn serve(
         rules: rules.into(),
         reads: Semaphore::new(messages::MAX_READS).into(),
         scrapes: Semaphore::new(metrics::MAX_SCRAPES).into(),
-        bureau: Arc::default(),
+        bureaus: Arc::default(),
+        peers: peers.map(Arc::new),
+        links: Arc::default(),
         changes: Semaphore::new(MAX_CONNECTIONS).into(),
         pools: Arc::default(),
         growth: Arc::default(),
@@ -169,6 +177,9 @@ pub async fn serve(
     tokio::select! {
         never = listener::serve([listeners.http, listeners.https], router, handshakes) => never,
         never = kafka::serve(&admin, errands) => never,
+        never = cluster::serve(&admin) => never,
+        never = replication::copy_out(&admin) => never,
+        never = shards::take_referrals(&admin, referrals) => never,
         never = keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }
 }
@@ -191,9 +202,9 @@ impl Admin {
     async fn set_policies(
         &self,
         scope: Scope,
-        edit: impl FnOnce(&mut Policies) + Send + 'static,
+        edit: impl Fn(&mut Policies) + Send + Sync + 'static,
     ) -> Result<(), Refusal> {
-        let catalog = self.change(Change::SetPolicies(scope.clone(), Box::new(edit))).await?;
+        let catalog = self.change(Change::SetPolicies(scope.clone(), Arc::new(edit))).await?;
         self.refresh(&catalog.partitions_under(&scope.into())).await
     }
 
@@ -210,82 +221,11 @@ impl Admin {
         try_join_all((0..self.cores.count()).map(on_core)).await.map(drop)
     }
 
-    /// Has the partitions' shards look at the catalog again.
-    async fn refresh(&self, partitions: &[Placement]) -> Result<(), Refusal> {
-        for some in partitions.chunks(CALLS_AT_ONCE) {
-            let mut by_shard = BTreeMap::<_, Vec<_>>::new();
-            some.iter().for_each(|one| by_shard.entry(one.shard).or_default().push(one.id));
-            try_join_all(
-                by_shard
-                    .into_iter()
-                    .map(|(shard, ids)| answer(move |reply| self.cores.refresh(shard, ids, reply))),
-            )
-            .await?;
-        }
-        Ok(())
-    }
-
-    async fn on(&self, partition: Placement, op: AdminOp) -> Result<EventKind, Refusal> {
-        self.call(partition, || Op::Admin(partition.id, op.clone())).await
-    }
-
-    /// For each partition, the first offset whose time is `time_ms` or later.
-    async fn locate(
-        &self,
-        partitions: &[Placement],
-        clock: Clock,
-        time_ms: u64,
-    ) -> Result<Vec<Offset>, Refusal> {
-        try_join_all(partitions.iter().map(|one| async move {
-            match self.call(*one, || Op::Locate { partition: one.id, clock, time_ms }).await? {
-                EventKind::Located { offset } => Ok(offset),
-                other => unreachable!("a shard answered Locate with {other:?}"),
-            }
-        }))
-        .await
-    }
-
+    /// In a cluster, every broker that answers has acted on it before this returns.
     async fn change(&self, change: Change) -> Result<Arc<Snapshot>, Refusal> {
-        answer(|reply| self.catalog.submit(change, reply)).await?
-    }
-
-    async fn call_shard(&self, shard: ShardId, op: Op) -> Result<EventKind, Refusal> {
-        match answer(|reply| self.cores.call(shard, op, reply)).await? {
-            EventKind::Refused(refusal) => Err(refusal),
-            answer => Ok(answer),
-        }
-    }
-
-    /// Waits out a move of the partition, and follows it.
-    async fn call(&self, partition: Placement, op: impl Fn() -> Op) -> Result<EventKind, Refusal> {
-        let (mut shard, started) = (partition.shard, Instant::now());
-        loop {
-            let refusal = match self.call_shard(shard, op()).await {
-                Err(refusal) if refusal.code == ErrorCode::Unavailable => refusal,
-                outcome => return outcome,
-            };
-            let asked = shard;
-            shard =
-                self.catalog.snapshot().partition(partition.id).map_or(asked, |found| found.shard);
-            if shard == asked {
-                if !self.rebalance.is_moving(partition.id) || started.elapsed() > MOVE_PATIENCE {
-                    return Err(refusal);
-                }
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-        }
-    }
-
-    async fn describe(&self, partitions: &[Placement]) -> Result<Vec<PartitionStats>, Refusal> {
-        let mut all = try_join_all(partitions.iter().map(|partition| async {
-            match self.on(*partition, AdminOp::Describe).await? {
-                EventKind::Described(stats) => Ok::<_, Refusal>(*stats),
-                other => unreachable!("a shard answered Describe with {other:?}"),
-            }
-        }))
-        .await?;
-        self.groups.add_members(&self.catalog.snapshot(), partitions, &mut all);
-        Ok(all)
+        let catalog = answer(|reply| self.catalog.submit(change, reply)).await??;
+        self.tell_others().await;
+        Ok(catalog)
     }
 }
 
@@ -345,7 +285,7 @@ impl From<Refusal> for ApiError {
             ErrorCode::InvalidName | ErrorCode::InUse | ErrorCode::BadSetting => {
                 StatusCode::PRECONDITION_FAILED
             }
-            ErrorCode::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            ErrorCode::Unavailable | ErrorCode::OutcomeUnknown => StatusCode::SERVICE_UNAVAILABLE,
             _ => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, refusal.message)

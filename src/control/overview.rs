@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use super::census::{Figures, TopicRow, Visible};
+use super::census::{Figures, Reach, TopicRow, Visible};
 use super::extract::Target;
 use super::routes::{Need::Login, Routes};
 use super::{Admin, Api};
@@ -123,8 +123,11 @@ fn rows(
 }
 
 async fn overview(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    let (census, usages, who) =
-        (admin.census().await?, admin.usages().await?, &target.caller.principal);
+    let (census, usages, who) = (
+        admin.census(Reach::Cluster).await?,
+        admin.usages(Reach::Cluster).await?,
+        &target.caller.principal,
+    );
     let mut visible = census.visible_to(who, &admin.catalog.snapshot());
     visible.retain(|Visible { namespace, .. }| {
         target.query("tenant").is_none_or(|wanted| wanted == namespace.name.tenant())

@@ -9,7 +9,7 @@ use futures_util::future::join_all;
 use super::{Admin, answer};
 use crate::catalog::{Change, MAX_POOLS, Pool, check_pool_name};
 use crate::model::{ErrorCode, Refusal};
-use crate::shard::data_dir;
+use crate::shard::{Source, data_dir};
 
 /// The pools that have been begun since the start, with their locks. One that failed keeps its number, since
 /// some of its shards may be running.
@@ -47,6 +47,16 @@ impl Admin {
                         format!("the broker has its limit of {MAX_POOLS} pools; name one of those"),
                     )
                 })?;
+            if catalog.is_clustered() {
+                // Brokers take its shards as they take any that have no owner.
+                return self
+                    .change(Change::PutPool(
+                        name.into(),
+                        Pool { number, shards: catalog.broker.shards },
+                    ))
+                    .await
+                    .map(drop);
+            }
             let (pool, root, own_name) =
                 (Pool { number, shards: self.cores.count() as u32 }, root.clone(), name.to_owned());
             let make = move || {
@@ -64,7 +74,11 @@ impl Admin {
         let _no_backup = self.placement.read().await;
         let open = |id| {
             answer(move |reply| {
-                self.cores.open_shard(id, data_dir::shard_directory(root, Some(name), id), reply)
+                self.cores.open_shard(
+                    id,
+                    Source::Directory(data_dir::shard_directory(root, Some(name), id)),
+                    reply,
+                )
             })
         };
         for opened in join_all(pool.all().map(open)).await {

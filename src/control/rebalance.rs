@@ -157,6 +157,7 @@ async fn status(State(admin): State<Admin>) -> Json<Progress> {
 }
 
 async fn start(State(admin): State<Admin>, target: Target, Body(asked): Body) -> Api<Json<Value>> {
+    admin.check_alone("a cluster spreads its shards over its brokers by itself, and does not move partitions between shards")?;
     // A plan holds only while no other job moves anything.
     let mut progress = admin.rebalance.progress();
     if progress.is_running {

@@ -71,6 +71,7 @@ impl Routes {
             super::backups::routes,
             super::disk::routes,
             super::rebalance::routes,
+            super::cluster::routes,
             super::clusters::routes,
             super::grants::routes,
             super::limits::routes,

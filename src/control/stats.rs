@@ -12,6 +12,7 @@ use super::{Admin, Api, lifetime};
 use crate::broker::terms::{NamedProducer, Peer, Properties};
 use crate::broker::{ConsumerStats, PartitionStats, SubscriptionStats};
 use crate::catalog::{Placement, Resolved};
+use crate::model::replica::cluster_of;
 use crate::model::units::format_time;
 use crate::model::{Offset, Refusal, SubscriptionType};
 use crate::runtime::clock;
@@ -128,10 +129,25 @@ fn summed(partitions: &[PartitionStats], target: &Target) -> Value {
         "waitingPublishers": sum(|stats| stats.waiting_producers as u64),
         "readerCount": sum(|stats| stats.readers as u64),
         "deduplicationStatus": if partitions.iter().any(|stats| stats.deduplicates) { "Enabled" } else { "Disabled" },
-        "replication": {},
+        "replication": subscriptions.iter().filter_map(|(name, parts)| Some((cluster_of(name)?, of_replication(parts)))).collect::<BTreeMap<_, _>>(),
         "lastPublishTimeStamp": partitions.iter().map(|stats| stats.published_ms).max(),
         "publishers": publishers.map(|one| of_producer(one.as_deref())).collect::<Vec<_>>(),
         "subscriptions": subscriptions.iter().map(|(name, parts)| (*name, of_subscription(parts, target))).collect::<BTreeMap<_, _>>(),
+    })
+}
+
+fn backlog_age_ms(parts: &[&SubscriptionStats]) -> u64 {
+    let oldest = parts.iter().filter_map(|part| part.oldest).map(|time| time.unix_ms).min();
+    oldest.map_or(0, |unix_ms| clock::now().unix_ms.saturating_sub(unix_ms))
+}
+
+fn of_replication(parts: &[&SubscriptionStats]) -> Value {
+    let problem = parts.iter().find_map(|part| part.copy_problem.as_ref());
+    json!({
+        "replicationBacklog": parts.iter().map(|part| part.backlog).sum::<u64>(),
+        "replicationDelayInSeconds": backlog_age_ms(parts) / 1000,
+        "connected": problem.is_none(),
+        "problem": problem,
     })
 }
 
@@ -187,7 +203,7 @@ fn of_subscription(parts: &[&SubscriptionStats], target: &Target) -> Value {
         "msgBacklogNoDelayed": sum(|part| part.backlog - part.delayed),
         "msgDelayed": sum(|part| part.delayed),
         "backlogSize": sum(|part| part.backlog_bytes),
-        "backlogAgeMs": parts.iter().filter_map(|part| part.oldest).map(|time| clock::now().unix_ms.saturating_sub(time.unix_ms)).max().unwrap_or(0),
+        "backlogAgeMs": backlog_age_ms(parts),
         "msgOutCounter": consumers().map(|consumer| consumer.messages_out).sum::<u64>(),
         "bytesOutCounter": consumers().map(|consumer| consumer.bytes_out).sum::<u64>(),
         "unackedMessages": consumers().map(|consumer| consumer.unacked).sum::<u64>(),

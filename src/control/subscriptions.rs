@@ -61,11 +61,10 @@ impl Admin {
         topic: &TopicName,
     ) -> Result<BTreeMap<String, Settings>, Refusal> {
         let partitions = self.describe(&self.catalog.snapshot().resolve(topic)?.partitions).await?;
-        let durable = partitions
-            .into_iter()
-            .rev()
-            .flat_map(|stats| stats.subscriptions)
-            .filter(|one| one.is_durable);
+        let durable =
+            partitions.into_iter().rev().flat_map(|stats| stats.subscriptions).filter(|one| {
+                one.is_durable && crate::model::replica::cluster_of(&one.name).is_none()
+            });
 
         Ok(durable.map(|one| (one.name.clone(), one.settings())).collect())
     }

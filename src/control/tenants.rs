@@ -38,7 +38,7 @@ pub(super) fn routes(routes: &mut Routes) {
 }
 
 /// What an update leaves out stays as it is, so a Pulsar client, which knows of no domains, lifts none.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct TenantInfo {
     admin_roles: Option<Vec<String>>,
@@ -110,7 +110,10 @@ async fn update_tenant(
         return Err(ApiError::refused("a tenant's limits are changed at its path with /limits"));
     }
     target.caller.note(json!(info));
-    let change = Change::UpdateTenant(name.into(), Box::new(|tenant| info.apply(tenant)));
+    let change = Change::UpdateTenant(
+        name.into(),
+        std::sync::Arc::new(move |tenant| info.clone().apply(tenant)),
+    );
     admin
         .change(change)
         .await
@@ -177,12 +180,11 @@ async fn set_replication(
         (target.namespace()?, clusters_in(&list)?, admin.catalog.snapshot());
     if !target.has("topic") {
         target.caller.note(json!(clusters));
-        admin.change(Change::SetClusters(name.clone(), clusters)).await?;
+        let changed = admin.change(Change::SetClusters(name.clone(), clusters)).await?;
+        admin.refresh(&changed.partitions_under(&Level::Namespace(name.clone()))).await?;
         admin.recheck(Some(name.tenant())).await?;
     } else if !clusters.is_empty() && clusters != catalog.clusters_of(catalog.namespace(&name)?) {
-        return Err(ApiError::refused(
-            "replication is not supported yet, and a topic is on its namespace's cluster",
-        ));
+        return Err(ApiError::refused("a topic is on its namespace's clusters; set them there"));
     }
     Ok(StatusCode::OK)
 }

@@ -1,5 +1,7 @@
 //! Topics: listing, creating, growing, unloading and deleting them.
 
+use std::sync::Arc;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -153,7 +155,12 @@ async fn add_properties(
     Body(body): Body,
 ) -> Api<StatusCode> {
     let added: Labels = parse(&body, "the properties")?;
-    admin.change(Change::SetProperties(target.topic()?, Box::new(|all| all.extend(added)))).await?;
+    admin
+        .change(Change::SetProperties(
+            target.topic()?,
+            Arc::new(move |all: &mut Labels| all.extend(added.clone())),
+        ))
+        .await?;
     DONE
 }
 
@@ -163,7 +170,10 @@ async fn remove_property(State(admin): State<Admin>, target: Target) -> Api<Stat
         .ok_or_else(|| Refusal::malformed("name the property with ?key="))?
         .to_owned();
     admin
-        .change(Change::SetProperties(target.topic()?, Box::new(move |all| _ = all.remove(&key))))
+        .change(Change::SetProperties(
+            target.topic()?,
+            Arc::new(move |all: &mut Labels| _ = all.remove(&key)),
+        ))
         .await?;
     DONE
 }

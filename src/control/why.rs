@@ -13,6 +13,7 @@ use crate::broker::{AdminOp, Cause, EventKind, SubscriptionStats, Why, no_subscr
 use crate::catalog::Placement;
 use crate::model::Refusal;
 use crate::model::error::quoted;
+use crate::model::replica::cluster_of;
 use crate::model::units::counted;
 
 pub(super) fn routes(routes: &mut Routes) {
@@ -47,6 +48,19 @@ async fn explain(
 ) -> Result<(u32, Why), Refusal> {
     if one.is_group {
         return Ok((partition.index, of_group(one)));
+    }
+    if let Some(cluster) = cluster_of(&one.name) {
+        let (cause, clause) = match &one.copy_problem {
+            _ if one.backlog == 0 => {
+                (Cause::CaughtUp, format!("cluster {cluster} has every message"))
+            }
+            Some(problem) => (
+                Cause::Replication,
+                format!("the last try to copy to cluster {cluster} has failed: {problem}"),
+            ),
+            None => (Cause::Moving, format!("it is being copied to cluster {cluster}")),
+        };
+        return Ok((partition.index, Why { cause, clause, backlog: one.backlog }));
     }
     match admin.on(partition, AdminOp::Explain { name: one.name.clone() }).await? {
         EventKind::Explained(why) => Ok((partition.index, *why)),

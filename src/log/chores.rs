@@ -83,6 +83,10 @@ pub async fn prepare(
     }
     let (id, segment) = manifest.add_segment(size_bytes, disk.random());
     let name = data_name(segment.file);
+    if !disk.is_local(&name) {
+        // What a spare file held would only be kept, and read at the next start.
+        disk.remove(&name).await.on("remove", disk, &name)?;
+    }
     let had_bytes = size_or_zero(disk, &name).await?;
     if had_bytes < size_bytes {
         durable::check_free(disk, &name, size_bytes - had_bytes + beside_bytes).await?;

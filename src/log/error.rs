@@ -23,13 +23,14 @@ impl LogError {
         Self::Damaged { path: disk.path(name), what: what.into() }
     }
 
-    /// Whether space or descriptors ran out, which passes and says nothing about the data.
+    /// Whether space or descriptors ran out or a store is away, which passes and says nothing about the data.
     pub fn is_shortage(&self) -> bool {
         let Self::Io { source, .. } = self else { return false };
-        matches!(
-            source.raw_os_error(),
-            Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE)
-        )
+        source.kind() == io::ErrorKind::NetworkDown
+            || matches!(
+                source.raw_os_error(),
+                Some(libc::ENOSPC | libc::EDQUOT | libc::EMFILE | libc::ENFILE)
+            )
     }
 
     pub(super) fn is_out_of_space(&self) -> bool {

@@ -229,7 +229,7 @@ impl MemoryDisk {
         self.run_while(|| self.step(&mut random), future).expect("it waits for something")
     }
 
-    fn start<T: 'static>(
+    pub fn start<T: 'static>(
         &self,
         work: impl FnOnce(&State, Fate<'_>) -> io::Result<T> + 'static,
     ) -> IoFuture<T> {

@@ -14,6 +14,7 @@ mod index_file;
 mod manifest;
 #[cfg(test)]
 pub mod memory_disk;
+pub mod objects;
 mod pack;
 mod reader;
 mod reclaim;
@@ -24,6 +25,7 @@ mod store;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tiering;
 mod upkeep;
 mod writer;
 
@@ -41,6 +43,8 @@ pub use recovery::Replay;
 pub use repair::{DAMAGED_ENDING, repair};
 pub use survey::{Survey, Witness, survey};
 pub use writer::WriteCounters;
+
+use serde::{Deserialize, Serialize};
 
 use crate::model::{Clock, Entry, Offset, RecordNumber, TrackId};
 use crate::runtime::Disk;
@@ -118,7 +122,7 @@ impl Answer {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct AppendTime {
     pub unix_ms: u64,
     /// If not, its part of the index is on disk, and it may be older. A read of the entry brings that part in.

@@ -13,10 +13,12 @@
 
 use std::rc::Rc;
 
+use futures_util::{StreamExt, stream};
+
 use super::checkpoint::{self, Mark};
 use super::error::{LogError, OnFile};
 use super::format::{GroupHeader, RecordView};
-use super::index::{Index, Row};
+use super::index::{Index, Row, Span};
 use super::index_file::{self, IndexFile};
 use super::manifest::{self, Manifest, Segment, SegmentId, all_names, data_name};
 use super::scan::Scanner;
@@ -25,7 +27,10 @@ use super::upkeep::Upkeep;
 use super::writer::{OpenSegment, Writer};
 use super::{LogOptions, chores, durable};
 use crate::model::{Offset, TrackId};
-use crate::runtime::Disk;
+use crate::runtime::{Disk, Medium};
+
+/// Where each takes a request over the network.
+const INDEXES_AT_ONCE: usize = 32;
 
 /// Rebuilds the state that a log's records add up to. An error says what made no sense.
 pub trait Replay {
@@ -130,6 +135,7 @@ pub(super) async fn recover(
         open,
         tail.last.map(|(_, header)| header),
         tail.unsealed,
+        disk.medium(),
     );
     let store = Store::new(disk, manifest, index);
     let upkeep = Upkeep::new(
@@ -163,7 +169,27 @@ impl Recovery<'_> {
     }
 
     async fn read_segments(&mut self) -> Result<(), LogError> {
-        for (&id, segment) in self.manifest.packs.iter().chain(&self.manifest.segments) {
+        let (disk, manifest) = (self.disk, self.manifest);
+        let all = stream::iter(manifest.packs.iter().chain(&manifest.segments));
+        let with_index = async |(&id, segment): (_, _)| {
+            let segment: &Segment = segment;
+            (
+                id,
+                segment,
+                if segment.sealed_bytes.is_some() {
+                    Some(index_file::load_spans(disk, id, segment).await)
+                } else {
+                    None
+                },
+            )
+        };
+        let mut all =
+            std::pin::pin!(all.map(with_index).buffered(if disk.medium() == Medium::Objects {
+                INDEXES_AT_ONCE
+            } else {
+                1
+            }));
+        while let Some((id, segment, spans)) = all.next().await {
             let name = data_name(segment.file);
             let size_bytes = self.disk.size_bytes(&name).await.on("open", self.disk, &name)?;
             let needed = segment.sealed_bytes.unwrap_or(segment.allocated_bytes);
@@ -173,8 +199,8 @@ impl Recovery<'_> {
                     format!("it has {size_bytes} bytes and should have {needed}"),
                 ));
             }
-            if segment.sealed_bytes.is_some() {
-                self.load_index(id, segment).await?;
+            if let Some(spans) = spans {
+                self.load_index(id, segment, spans).await?;
             } else {
                 // This waits out the writes that a killed broker left in flight, and syncs them:
                 // what is kept here will be delivered, so it must outlast a power cut too.
@@ -194,8 +220,13 @@ impl Recovery<'_> {
         Ok(())
     }
 
-    async fn load_index(&mut self, id: SegmentId, segment: &Segment) -> Result<(), LogError> {
-        let spans = match index_file::load_spans(self.disk, id, segment).await {
+    async fn load_index(
+        &mut self,
+        id: SegmentId,
+        segment: &Segment,
+        spans: Result<Vec<(TrackId, Span)>, LogError>,
+    ) -> Result<(), LogError> {
+        let spans = match spans {
             Ok(spans) => spans,
             Err(error @ LogError::Newer { .. }) => return Err(error),
             Err(error) => {

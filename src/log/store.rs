@@ -73,6 +73,10 @@ impl Store {
         Ok(file)
     }
 
+    pub fn close(&self, segment: SegmentId) {
+        self.open_files.borrow_mut().retain(|(id, ..)| *id != segment);
+    }
+
     async fn read_block(&self, span: &Span) -> Result<Vec<Row>, LogError> {
         let name = index_name(self.segment(span.segment)?.file);
         let file = self.open(span.segment, &name).await?;
@@ -100,7 +104,7 @@ impl Store {
         if let Err(error) = index_file::save(disk, &sealed, rebuilt.bytes).await {
             tracing::warn!("{error}");
         }
-        self.open_files.borrow_mut().retain(|(id, ..)| *id != span.segment);
+        self.close(span.segment);
         Ok(rows)
     }
 }

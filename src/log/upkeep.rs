@@ -17,10 +17,11 @@ use futures_util::future::LocalBoxFuture;
 
 use super::checkpoint::{self, Mark};
 use super::error::LogError;
-use super::manifest::{SegmentId, all_names, is_pack};
+use super::manifest::{SegmentId, all_names, data_name, is_pack};
 use super::pack::{self, Copied, CopyError};
 use super::reclaim::{Plan, Reclaim};
 use super::store::Store;
+use super::tiering::Tiering;
 use super::writer::{OpenSegment, Writer};
 use super::{LogOptions, chores, durable};
 
@@ -98,6 +99,7 @@ pub struct Upkeep {
     /// With the files that it copies.
     packing: Option<(Rc<[SegmentId]>, Packing)>,
     measuring: Option<Work<()>>,
+    tiering: Tiering,
     /// Backups that are reading the files. No file is given up meanwhile.
     pub holds: usize,
 }
@@ -130,6 +132,7 @@ impl Upkeep {
             plan: None,
             packing: None,
             measuring: None,
+            tiering: Tiering::default(),
             holds: 0,
         }
     }
@@ -148,10 +151,16 @@ impl Upkeep {
 
     pub fn deadline_ms(&self) -> Option<u64> {
         let review_at_ms = self.plan.as_ref().and_then(|plan| plan.review_at_ms);
-        [self.provide_at_ms, self.pack_at_ms, self.retry_at_ms, review_at_ms]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.provide_at_ms,
+            self.pack_at_ms,
+            self.retry_at_ms,
+            review_at_ms,
+            self.tiering.deadline_ms(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     /// Notes that some file may have lost live entries.
@@ -196,6 +205,9 @@ impl Upkeep {
                 self.become_full();
             }
             self.poll_packing(cx, writer, now_ms)?;
+            if !self.is_giving_up_files() {
+                self.tiering.poll(cx, &self.store, replay_start, now_ms);
+            }
             if self.running.is_none() {
                 self.running = self.next_chore(writer);
             }
@@ -370,7 +382,7 @@ impl Upkeep {
                 .plan
                 .iter()
                 .flat_map(|plan| &plan.dead)
-                .filter(|id| !is_copied(id))
+                .filter(|id| !is_copied(id) && !self.tiering.is_moving(**id))
                 .copied()
                 .collect();
             if !dead.is_empty() {
@@ -378,7 +390,9 @@ impl Upkeep {
                     async move { chores::retire(&store, &dead).await.map(|()| Outcome::Tidied) };
                 return Some((Kind::GiveUp, retire.boxed_local()));
             }
-            if let Some((from, Packing::Copied(copied))) = &self.packing {
+            if let Some((from, Packing::Copied(copied))) = &self.packing
+                && !from.iter().any(|id| self.tiering.is_moving(*id))
+            {
                 let (from, copied) = (from.clone(), copied.clone());
                 let swap = async move {
                     chores::swap_in(&store, &from, &copied).await.map(|()| Outcome::Swapped)
@@ -409,7 +423,10 @@ impl Upkeep {
         let mut kept = 0;
         let unwanted = manifest.spare_files.iter().rev().filter(|file| {
             kept += usize::from(!is_pack(**file));
-            is_pack(**file) || kept > MAX_SPARE_FILES || self.is_full
+            is_pack(**file)
+                || kept > MAX_SPARE_FILES
+                || !self.store.disk.is_local(&data_name(**file))
+                || self.is_full
         });
         let files: Vec<_> = unwanted.take(REMOVALS_AT_ONCE).copied().collect();
         if files.is_empty() {

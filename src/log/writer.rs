@@ -18,7 +18,7 @@ use super::index::Row;
 use super::manifest::{Segment, SegmentId, data_name};
 use super::store::Store;
 use crate::model::{RecordNumber, TrackId};
-use crate::runtime::{File, IoFuture};
+use crate::runtime::{File, IoFuture, Medium};
 
 /// How long a state record that nobody awaits waits for company.
 const LAZY_MS: u64 = 10;
@@ -102,6 +102,8 @@ pub struct Writer {
     zeroing: Option<Zeroing>,
     heavy_until_ms: u64,
     closing: bool,
+    /// Without it, no group needs another to vouch for it, and zeros ahead gain nothing.
+    is_on_device: bool,
     counters: WriteCounters,
 }
 
@@ -112,6 +114,7 @@ impl Writer {
         open: OpenSegment,
         last: Option<GroupHeader>,
         finished: Vec<(SegmentId, u64)>,
+        medium: Medium,
     ) -> Self {
         Self {
             options,
@@ -122,7 +125,9 @@ impl Writer {
             },
             committed_bytes: open.position,
             durable_groups: last.map_or(0, |last| last.sequence + 1),
-            seal_at_ms: last.filter(|last| last.records > 0).map(|_| 0),
+            seal_at_ms: last
+                .filter(|last| last.records > 0 && medium != Medium::Objects)
+                .map(|_| 0),
             open,
             next: None,
             finished: finished.into(),
@@ -136,6 +141,7 @@ impl Writer {
             zeroing: None,
             heavy_until_ms: 0,
             closing: false,
+            is_on_device: medium != Medium::Objects,
             counters: WriteCounters::default(),
         }
     }
@@ -437,7 +443,7 @@ impl Writer {
         if size_bytes > LIGHT_GROUP_BYTES || self.flights.len() > 1 {
             self.heavy_until_ms = now_ms + LIGHT_AFTER_MS;
         }
-        self.seal_at_ms = (count > 0).then_some(now_ms + SEAL_AFTER_MS);
+        self.seal_at_ms = (count > 0 && self.is_on_device).then_some(now_ms + SEAL_AFTER_MS);
         self.open.position = header.end();
         self.open.rows += rows.len();
         self.last = Some(header);
@@ -458,8 +464,10 @@ impl Writer {
         // The gap lets a few groups be written without waiting for the zeros.
         let start = open.zeroed.max(open.position + 4 * LIGHT_GROUP_BYTES as u64);
         let end = (start + ZERO_STEP_BYTES).min(open.segment.allocated_bytes);
-        let light =
-            now_ms >= self.heavy_until_ms && self.queue.is_empty() && self.counters.groups > 1;
+        let light = self.is_on_device
+            && now_ms >= self.heavy_until_ms
+            && self.queue.is_empty()
+            && self.counters.groups > 1;
         if self.zeroing.is_some()
             || self.closing
             || !light

@@ -1,11 +1,13 @@
 //! The codecs that producers compress with. The broker decompresses only into a buffer whose size its
 //! caller has bounded, and compresses only what is left of a batch after compaction.
 
+use serde::{Deserialize, Serialize};
+
 use std::io::{Read, Write};
 
 const SNAPPY_FRAMES: &[u8] = b"\xff\x06\0\0sNaPpY";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Compression {
     #[default]
     None,

@@ -4,16 +4,19 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use serde::{Deserialize, Serialize};
+
 use super::compression::Compression;
 use super::{Offset, PartitionId, TrackId};
 
 /// Names a producer for deduplication. The client picks it at random and keeps it across reconnects.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProducerId(pub u128);
 
 impl ProducerId {
     /// The top bits of those that are never forgotten for their age.
     const LASTING: u128 = 0x4445_4144 << 96;
+    const REPLICA: u128 = 0x5245_504c << 96;
     const KAFKA: u128 = 0x4b41_464b << 96;
 
     /// For dead letters, which may be sent again after an outage of any length.
@@ -22,7 +25,16 @@ impl ProducerId {
     }
 
     pub fn is_lasting(self) -> bool {
-        self.0 >> 96 << 96 == Self::LASTING
+        self.0 >> 96 << 96 == Self::LASTING || self.is_replica()
+    }
+
+    /// For what is copied from a partition of another cluster. It is never copied on.
+    pub fn replica(cluster: &str, source: PartitionId) -> Self {
+        Self(Self::REPLICA | Self::of_name(&format!("{cluster} {source}")).0 >> 32)
+    }
+
+    pub fn is_replica(self) -> bool {
+        self.0 >> 96 << 96 == Self::REPLICA
     }
 
     /// For an idempotent Kafka producer.
@@ -42,7 +54,7 @@ impl ProducerId {
 }
 
 /// How the messages lie in an entry's body.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
     /// As in [`super::batch`].
     #[default]
@@ -64,7 +76,7 @@ impl Layout {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PulsarLayout {
     pub compression: Compression,
     pub is_batch: bool,
@@ -74,13 +86,13 @@ pub struct PulsarLayout {
 }
 
 /// Who sent an entry, and the sequence number of its last message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProducerMark {
     pub id: ProducerId,
     pub last_sequence: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EntryHeader {
     pub partition: PartitionId,
     pub track: TrackId,
@@ -121,10 +133,11 @@ impl Footprint {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Entry {
     pub header: EntryHeader,
     /// Messages in the header's layout, checked before the entry was appended.
     pub body: Bytes,
+    #[serde(skip)]
     pub footprint: Footprint,
 }

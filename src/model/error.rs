@@ -1,9 +1,11 @@
 //! Why a request was refused, in terms that every protocol can translate.
 
+use serde::{Deserialize, Serialize};
+
 use super::MAX_HANDLES;
 
 /// The cause of a failed request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorCode {
     /// The bytes or the fields of a request make no sense.
@@ -72,7 +74,7 @@ impl ErrorCode {
 }
 
 /// A request that was turned down. The message names the thing, the cause and the way out.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Refusal {
     pub code: ErrorCode,
@@ -124,6 +126,18 @@ impl Refusal {
 
     pub fn no_transactions() -> Self {
         Self::not_allowed("this broker does not support transactions; send and ack without one")
+    }
+
+    /// Its message ends with the address.
+    pub fn redirect(address: &str) -> Self {
+        Self::new(
+            ErrorCode::Redirect,
+            format!("the partition is served by the broker at {address}"),
+        )
+    }
+
+    pub fn redirect_address(&self) -> Option<&str> {
+        self.message.rsplit(' ').next().filter(|_| self.code == ErrorCode::Redirect)
     }
 
     pub fn shutting_down() -> Self {

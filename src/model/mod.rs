@@ -16,13 +16,18 @@ pub mod histogram;
 pub mod kafka;
 pub mod limits;
 pub mod name;
+pub mod native_url;
 pub mod parcel;
 pub mod policy;
 pub mod pulsar;
 pub mod queue;
+pub mod replica;
+pub mod roster;
 pub mod routing;
 pub mod schema;
 pub mod units;
+
+use serde::{Deserialize, Serialize};
 
 use std::fmt;
 
@@ -41,12 +46,14 @@ pub type Offset = u64;
 pub type RecordNumber = u64;
 
 /// Identifies a partition for good: a topic that is deleted and made again gets new ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PartitionId(pub u64);
 
 /// A row of entries in a shard's log, in the order of their offsets. A partition starts on a track with
 /// its own id. It gets another when it moves, and one more for what each compaction keeps.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct TrackId(pub u64);
 
 impl TrackId {
@@ -80,7 +87,7 @@ impl From<PartitionId> for TrackId {
 }
 
 /// Identifies a shard. Nothing on disk ties it to a CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ShardId(pub u32);
 
 impl ShardId {
@@ -124,7 +131,7 @@ pub struct Now {
 }
 
 /// Which time of a message a search goes by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Clock {
     /// When the broker stored it.
     Append,
@@ -133,7 +140,7 @@ pub enum Clock {
 }
 
 /// How a subscription divides messages among its consumers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum SubscriptionType {
     /// One consumer gets everything, in order. A second is refused.

@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use serde::{Deserialize, Serialize};
+
 use super::batch::{MessageView, put_property};
 use super::pulsar::repack::{self, Relabel};
 use super::pulsar::{Body, OpenBatch, take_message};
@@ -17,11 +19,12 @@ const LABEL_SLACK_BYTES: usize = 5 << 10;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// An entry that the broker itself sends to a partition.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parcel {
     pub layout: Layout,
     pub count: u32,
     pub body: Bytes,
+    #[serde(skip)]
     pub footprint: Footprint,
     pub checksum: u32,
     pub deliver_at_ms: Option<u64>,
@@ -31,7 +34,7 @@ pub struct Parcel {
 
 impl Parcel {
     /// `body` must span its allocation.
-    fn new(layout: Layout, count: u32, body: Bytes) -> Self {
+    pub fn new(layout: Layout, count: u32, body: Bytes) -> Self {
         Self {
             layout,
             count,

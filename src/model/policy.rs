@@ -145,6 +145,8 @@ pub struct Rules {
     pub requires_schema: bool,
     /// It is a router's, and stores nothing itself.
     pub routes: bool,
+    /// Stands for the clusters that it is copied to, and is zero for none.
+    pub replicas: u32,
     /// Subscribing does not create a subscription.
     pub requires_subscription: bool,
     pub retention: Retention,

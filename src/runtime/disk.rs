@@ -11,6 +11,16 @@ use std::rc::Rc;
 /// An operation in progress. Dropping it may or may not cancel it.
 pub type IoFuture<T> = Pin<Box<dyn Future<Output = io::Result<T>>>>;
 
+/// What keeps a directory's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    Device,
+    /// A device, with a larger store behind it for files that no longer change.
+    Tiered,
+    /// No write tears, and none is quicker for having been made before.
+    Objects,
+}
+
 /// One directory. A file's contents and size are durable only after [`Disk::sync`], and its name only
 /// after [`Disk::sync_directory`].
 pub trait Disk {
@@ -47,6 +57,21 @@ pub trait Disk {
     fn remove(&self, name: &str) -> IoFuture<()>;
 
     fn sync_directory(&self) -> IoFuture<()>;
+
+    fn medium(&self) -> Medium {
+        Medium::Device
+    }
+
+    /// Whether the file is on the device, where it is quicker to write again than a new one.
+    fn is_local(&self, _name: &str) -> bool {
+        self.medium() != Medium::Objects
+    }
+
+    /// Moves so many bytes of a file to the larger store, from which they are then read. False means that it is too
+    /// new. It must not be changed or removed meanwhile.
+    fn put_away(&self, _name: &str, _size_bytes: u64) -> IoFuture<bool> {
+        Box::pin(std::future::ready(Ok(false)))
+    }
 }
 
 pub type ReadBytes = Box<dyn Deref<Target = [u8]>>;

@@ -23,9 +23,8 @@ mod wake;
 
 pub use self::core::{CoreContext, CoreOptions, Io, Ticker};
 pub use audit::Audit;
-#[cfg(test)]
-pub use disk::ReadBytes;
-pub use disk::{Disk, File, IoFuture};
+
+pub use disk::{Disk, File, IoFuture, Medium, ReadBytes};
 pub use files::{replace_file, sync_directory};
 pub use inbox::Inbox;
 pub use local_disk::LocalDisk;

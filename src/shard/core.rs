@@ -12,9 +12,8 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures_util::StreamExt;
+use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use futures_util::stream::FuturesUnordered;
 use slab::Slab;
 
 use super::Shared;
@@ -23,6 +22,7 @@ use super::connection::{Connection, Next, TURN_BYTES, Wiring};
 use super::local::{LocalShard, Started};
 use super::login::Login;
 use super::message::{Arrival, CoreStats, Message};
+use super::open::Source;
 use super::peer::Peer;
 use super::ports::{Place, Port};
 use super::router::Router;
@@ -31,6 +31,7 @@ use crate::broker::{Event, SessionId};
 use crate::log::LogError;
 use crate::model::fair::FairQueue;
 use crate::model::limits::Account;
+use crate::model::roster::between_brokers;
 use crate::model::{ErrorCode, Now, Refusal, ShardId};
 use crate::protocol::native::Encoder;
 use crate::runtime::{CoreContext, ReadyList, Socket, clock, host};
@@ -47,7 +48,11 @@ const STOP_MS: u64 = 10_000;
 /// Listeners count down from here on the ready list, and the connections' slots count up from zero.
 const FIRST_LISTENER: usize = usize::MAX;
 
-type Opened = (Result<LocalShard, String>, Box<dyn FnOnce(Result<(), String>) + Send>);
+struct Opening {
+    shard: ShardId,
+    work: LocalBoxFuture<'static, Result<LocalShard, String>>,
+    reply: Box<dyn FnOnce(Result<(), String>) + Send>,
+}
 
 struct Core {
     context: CoreContext,
@@ -60,7 +65,7 @@ struct Core {
     to_flush: Vec<usize>,
     /// When which connection's send has waited long enough for its rate.
     parked: BTreeSet<(u64, usize)>,
-    opening: FuturesUnordered<LocalBoxFuture<'static, Opened>>,
+    opening: Vec<Opening>,
     sweep_at_ms: u64,
 
     stop_by_ms: Option<u64>,
@@ -76,7 +81,8 @@ pub async fn run(
 ) {
     let mut shards = Vec::new();
     for (id, directory) in &own {
-        match super::open::open(&shared, *id, directory.clone(), own.len()).await {
+        match super::open::open(&shared, *id, Source::Directory(directory.clone()), own.len()).await
+        {
             Ok(shard) => shards.push(shard),
             Err(error) => return drop(report.send(Err(error))),
         }
@@ -101,7 +107,7 @@ pub async fn run(
         to_run: FairQueue::default(),
         to_flush: Vec::new(),
         parked: BTreeSet::new(),
-        opening: FuturesUnordered::new(),
+        opening: Vec::new(),
         sweep_at_ms: 0,
 
         stop_by_ms: None,
@@ -223,12 +229,22 @@ impl Core {
                     reply(());
                 }
                 Message::Open(id, _, reply) if router.has_shard(id) => reply(Ok(())),
-                Message::Open(id, directory, reply) => {
-                    let (shared, count) = (shared.clone(), router.shards.len() + 1);
-                    self.opening.push(Box::pin(async move {
-                        (super::open::open(&shared, id, directory, count).await, reply)
-                    }));
+                Message::Open(shard, source, reply) => {
+                    let (shared, count) =
+                        (shared.clone(), router.shards.len() + self.opening.len() + 1);
+                    let work =
+                        Box::pin(
+                            async move { super::open::open(&shared, shard, source, count).await },
+                        );
+                    self.opening.push(Opening { shard, work, reply });
                 }
+                Message::Close(shard, Some(reply)) => router.begin_leaving(shard, reply),
+                Message::Close(shard, None) => {
+                    self.opening.retain(|opening| opening.shard != shard);
+                    router.remove_shard(shard);
+                }
+                Message::Left(shard) => self.send_away(shard, now),
+                Message::OnCore(work) => work(router),
                 Message::Changed { session, outcome, resume } => {
                     if let Some(slot) =
                         self.slot_of(session).filter(|slot| !self.connections[*slot].is_closing())
@@ -268,10 +284,22 @@ impl Core {
     }
 
     fn add_opened_shards(&mut self, cx: &mut Context<'_>) {
-        while !self.opening.is_empty()
-            && let Poll::Ready(Some((opened, reply))) = self.opening.poll_next_unpin(cx)
-        {
-            reply(opened.map(|shard| self.wiring.router.add_shard(shard)));
+        for mut opening in std::mem::take(&mut self.opening) {
+            match opening.work.poll_unpin(cx) {
+                Poll::Ready(opened) => {
+                    (opening.reply)(opened.map(|shard| self.wiring.router.add_shard(shard)))
+                }
+                Poll::Pending => self.opening.push(opening),
+            }
+        }
+    }
+
+    /// A closed connection is what the clients of every protocol take for "look it up, and send again".
+    fn send_away(&mut self, shard: ShardId, now: Now) {
+        let users = self.connections.iter().filter(|(_, one)| one.shards.contains(&shard));
+        for slot in Vec::from_iter(users.map(|(slot, _)| slot)) {
+            self.connections[slot].reject(&mut self.wiring, &between_brokers(shard), now);
+            self.queue_flush(slot);
         }
     }
 
@@ -301,14 +329,24 @@ impl Core {
     }
 
     fn run_shards(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
-        let mut started = Started::default();
+        let (mut started, mut failed) = (Started::default(), Vec::new());
         for index in 0..self.wiring.router.shards.len() {
-            let Started { write, read } = self.wiring.router.poll_shard(index, cx, now)?;
+            let polled = self.wiring.router.poll_shard(index, cx, now);
+            let shard = &self.wiring.router.shards[index];
+            // In a cluster the next owner starts from what is committed, so the other shards can go on.
+            if let (Err(error), Some(store)) = (&polled, &shard.store) {
+                store.give_up(error);
+                failed.push(shard.id);
+                continue;
+            }
+            let Started { write, read } = polled?;
             started = Started { write: started.write || write, read: started.read || read };
             while let Some((shard, session, event)) = self.wiring.router.poll_event(index) {
                 self.deliver(shard, session, event, now);
             }
         }
+        failed.into_iter().for_each(|shard| self.wiring.router.remove_shard(shard));
+        self.wiring.router.remove_settled();
         Ok(started)
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::message::Message;
+use super::message::{Message, Referral};
 use super::{Cores, Shared};
 use crate::broker::post::{Directory, Post, Posted, Sender};
 use crate::broker::{Op, unknown_partition};
@@ -56,9 +56,12 @@ fn discreet(refusal: Refusal, is_same_tenant: bool) -> Refusal {
     Refusal::new(refusal.code, format!("a topic of another tenant, where copies go, {why}"))
 }
 
+/// A shard, and which opening of it. A later one knows nothing of the post.
+type Return = (ShardId, u64);
+
 /// A post that is paying its partition's rates, each once the last is due, as a producer's send does.
 struct Paying {
-    from: ShardId,
+    from: Return,
     sender: Sender,
     post: Post,
     meters: std::vec::IntoIter<Meter>,
@@ -95,10 +98,14 @@ fn stillness(shared: &Shared, sender: Sender) -> Option<Posted> {
     is_held.then(|| Refusal::new(ErrorCode::Unavailable, "a backup is being started").into())
 }
 
-fn answer(shared: &Shared, from: ShardId, sender: Sender, posted: Posted) {
+fn answer(shared: &Shared, (from, incarnation): Return, sender: Sender, posted: Posted) {
     shared.inboxes[shared.core_of(from)].push(Message::OnShard(
         from,
-        Box::new(move |local, _, now| local.broker.handle_posted(sender, posted, now)),
+        Box::new(move |local, _, now| {
+            if local.incarnation == incarnation {
+                local.broker.handle_posted(sender, posted, now)
+            }
+        }),
     ));
 }
 
@@ -110,7 +117,7 @@ impl Courier {
     /// Follow it with [`Courier::send_due`].
     pub fn take(
         &mut self,
-        from: ShardId,
+        from: Return,
         (sender, post): (Sender, Post),
         catalog: &Snapshot,
         now: Now,
@@ -139,7 +146,7 @@ impl Courier {
             self.waiting.first_entry().filter(|first| first.key().0 <= now.steady_ms)
         {
             let mut paying = first.remove();
-            let (core, (count, size_bytes)) = (shared.core_of(paying.from), paying.post.size());
+            let (core, (count, size_bytes)) = (shared.core_of(paying.from.0), paying.post.size());
             let mut dues = paying
                 .meters
                 .by_ref()
@@ -164,9 +171,21 @@ fn send(Paying { from, sender, post, .. }: Paying, shared: &Arc<Shared>, catalog
         (tenant_of(sender.partition) == tenant_of(post.partition), shared.clone());
     let reply = Box::new(move |event| {
         let mut posted = stillness(&way_back, sender).unwrap_or_else(|| Posted::from(event));
-        posted.refusal = posted.refusal.map(|refusal| discreet(refusal, is_same_tenant));
+        // Senders post again after either, and the partition knows what it has had.
+        let plain = |refusal: Refusal| {
+            if refusal.code == ErrorCode::OutcomeUnknown {
+                Refusal { code: ErrorCode::Unavailable, ..refusal }
+            } else {
+                refusal
+            }
+        };
+        posted.refusal = posted.refusal.map(|refusal| discreet(plain(refusal), is_same_tenant));
         answer(&way_back, from, sender, posted);
     });
+    if !catalog.serves(target.shard) {
+        _ = shared.referrals.send(Referral::Post(post, reply));
+        return;
+    }
     shared.inboxes[shared.core_of(target.shard)].push(Message::Call {
         shard: target.shard,
         op: Op::Post(post),

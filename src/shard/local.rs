@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Context;
 
 use super::budget::Credit;
@@ -15,6 +16,7 @@ use crate::broker::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Res
 use crate::catalog::Snapshot;
 use crate::log::{Log, LogError, LogOptions, PendingBackup, backup};
 use crate::model::{ErrorCode, Now, PartitionId, RecordNumber, Refusal, ShardId};
+use crate::remote::ShardStore;
 use crate::runtime::Disk;
 
 type BackupReply = Box<dyn FnOnce(backup::Files) + Send>;
@@ -28,6 +30,10 @@ pub struct Started {
 
 pub struct LocalShard {
     pub id: ShardId,
+    /// No other opening of any shard in this process has it.
+    pub incarnation: u64,
+    /// In a cluster.
+    pub store: Option<ShardStore>,
     pub broker: Broker,
     pub log: Log,
     intake: Intake,
@@ -46,11 +52,14 @@ impl LocalShard {
         options: LogOptions,
         mut restore: Restore<impl Fn(PartitionId) -> bool>,
     ) -> Result<(Self, Vec<PartitionId>), LogError> {
+        static OPENINGS: AtomicU64 = AtomicU64::new(0);
         let log = Log::open(disk, options, &mut restore).await?;
         let (known, broker) = (restore.partitions(), restore.finish(log.appended()));
         Ok((
             Self {
                 id,
+                incarnation: OPENINGS.fetch_add(1, Ordering::Relaxed),
+                store: None,
                 broker,
                 log,
                 intake: Intake::default(),
@@ -80,6 +89,20 @@ impl LocalShard {
         });
         if is_unmeasured {
             self.broker.measure_storage(id, &self.log);
+        }
+        if self.broker.wants_replicas(id) {
+            self.broker.handle_replicas(id, catalog.replicas(&found.topic));
+        }
+    }
+
+    /// For one that has just been opened, during which the catalog may have changed.
+    pub fn introduce_all(&mut self, catalog: &Snapshot) {
+        for id in self.broker.partitions() {
+            if catalog.keeps_on(self.id, id) {
+                self.introduce(id, catalog)
+            } else {
+                self.broker.handle_deleted(id)
+            }
         }
     }
 

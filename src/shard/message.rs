@@ -1,7 +1,7 @@
 //! What goes into a core's inbox, and the counts that a core reports.
 
 use std::net::TcpListener;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -12,12 +12,16 @@ use super::connection::{Connection, Wiring};
 use super::gatekeeper::Verdict;
 use super::local::LocalShard;
 use super::login::Login;
+use super::open::Source;
 use super::peer::{Peer, Protocol};
 use super::ports::Place;
+use super::router::Router;
+use crate::broker::post::Post;
 use crate::broker::{Event, EventKind, Op, Request, SessionId};
 use crate::catalog::Snapshot;
 use crate::model::histogram::Histogram;
 use crate::model::limits::Account;
+use crate::model::replica::Shipment;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
 use crate::runtime::Detached;
 
@@ -51,8 +55,13 @@ pub enum Message {
     },
     /// For the connections that count in a tenant's account, or for all.
     Recheck(Option<Arc<Account>>, Box<dyn FnOnce(()) + Send>),
-    /// A shard of a new pool.
-    Open(ShardId, PathBuf, Box<dyn FnOnce(Result<(), String>) + Send>),
+    /// Gives a shard up. With a reply it first commits and answers what it has taken.
+    Close(ShardId, Option<Box<dyn FnOnce(()) + Send>>),
+    /// The connections that have used this shard are to look for it again.
+    Left(ShardId),
+    OnCore(Box<dyn FnOnce(&mut Router) + Send>),
+    /// A shard of a new pool, or one that the broker has taken over.
+    Open(ShardId, Source, Box<dyn FnOnce(Result<(), String>) + Send>),
     /// From a connection on another core.
     ToShard {
         shard: ShardId,
@@ -79,6 +88,13 @@ pub enum Message {
     },
     Stats(Box<dyn FnOnce(CoreStats) + Send>),
     Stop,
+}
+
+/// What a core leaves to the control thread, since it may lead to another broker.
+pub enum Referral {
+    Post(Post, Box<dyn FnOnce(EventKind) + Send>),
+    /// Its sender may administer the tenant.
+    Replicate(Box<Shipment>, Box<dyn FnOnce(Changed) + Send>),
 }
 
 /// What a connection has to tell a shard.

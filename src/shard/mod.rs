@@ -41,18 +41,20 @@ pub use config::{Config, CoreConfig};
 pub use courier::Stillness;
 pub use gatekeeper::{Gatekeeper, Origin};
 pub use kafka::Errand;
-pub use message::{CoreStats, ShardStats};
+pub use message::{CoreStats, Referral, ShardStats};
+pub use open::Source;
 pub use peer::Protocol;
 pub use ports::Place;
 
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::broker::{EventKind, Op, Reading, Usage};
-use crate::catalog::{Catalog, Change, Pool, Snapshot};
+use crate::catalog::{Catalog, Change, Placement, Pool, Snapshot};
 use crate::log::backup;
 use crate::model::auth::Certificate;
 use crate::model::limits::Account;
-use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::model::{Now, Offset, PartitionId, Refusal, ShardId};
+use crate::remote::Tier;
 use crate::runtime::{CoreOptions, Detached, Inbox, Io, Ticker, clock, host};
 use local::LocalShard;
 use login::Login;
@@ -67,6 +69,8 @@ struct Shared {
     gatekeeper: Arc<Gatekeeper>,
     inboxes: Vec<Inbox<Message>>,
     errands: UnboundedSender<Errand>,
+    referrals: UnboundedSender<Referral>,
+    tier: Option<Arc<Tier>>,
     connections: AtomicUsize,
     stillnesses: AtomicUsize,
     /// When the log may next say that connections are refused.
@@ -131,18 +135,52 @@ impl Cores {
         self.0.inboxes[core].push(Message::Recheck(tenant, Box::new(reply)));
     }
 
-    /// Starts a shard of a new pool, unless it runs already.
+    /// Starts a shard, unless it runs already.
     pub fn open_shard(
         &self,
         shard: ShardId,
-        directory: PathBuf,
+        source: Source,
         reply: impl FnOnce(Result<(), String>) + Send + 'static,
     ) {
-        self.0.inboxes[self.0.core_of(shard)].push(Message::Open(
-            shard,
-            directory,
-            Box::new(reply),
-        ));
+        self.0.inboxes[self.0.core_of(shard)].push(Message::Open(shard, source, Box::new(reply)));
+    }
+
+    /// Has a shard commit and answer what it has taken, and then sends its clients away.
+    pub fn close_shard(&self, shard: ShardId, reply: impl FnOnce(()) + Send + 'static) {
+        self.0.inboxes[self.0.core_of(shard)].push(Message::Close(shard, Some(Box::new(reply))));
+    }
+
+    /// The same without waiting for anything, and also for one that is still being opened.
+    pub fn drop_shard(&self, shard: ShardId) {
+        self.0.inboxes[self.0.core_of(shard)].push(Message::Close(shard, None));
+    }
+
+    /// The partitions that may have something new for other clusters.
+    pub fn take_unreplicated(
+        &self,
+        core: usize,
+        reply: impl FnOnce(Vec<PartitionId>) + Send + 'static,
+    ) {
+        self.0.inboxes[core].push(Message::OnCore(Box::new(|router| {
+            reply(
+                router
+                    .shards
+                    .iter_mut()
+                    .flat_map(|shard| shard.broker.take_unreplicated())
+                    .collect(),
+            )
+        })));
+    }
+
+    pub fn owed(
+        &self,
+        partition: Placement,
+        cluster: String,
+        reply: impl FnOnce(Option<Offset>) + Send + 'static,
+    ) {
+        self.on_shard(partition.shard, move |local, _, _| {
+            reply(local.broker.owed(partition.id, &cluster))
+        });
     }
 
     /// Sends an operation that needs no handle to the shard that holds its partition.
@@ -207,9 +245,9 @@ impl Cores {
         });
     }
 
-    /// By the id of each namespace's account.
-    pub fn usages(&self, shard: ShardId, reply: impl FnOnce(Vec<(u32, Usage)>) + Send + 'static) {
-        self.on_shard(shard, |local, _, _| reply(local.broker.usages()));
+    /// By the id of each namespace's account, which may come several times.
+    pub fn usages(&self, core: usize, reply: impl FnOnce(Vec<(u32, Usage)>) + Send + 'static) {
+        self.0.inboxes[core].push(Message::OnCore(Box::new(|router| reply(router.usages()))));
     }
 
     /// The size of the shard's entries that have not been given up.
@@ -249,18 +287,20 @@ pub struct Running {
 }
 
 impl Running {
-    /// Starts every core, recovers every shard, and then serves `listeners`.
+    /// Starts every core, recovers every shard, and then serves `listeners`. In a cluster it starts with no shard.
     pub fn start(
         config: Config,
         catalog: Catalog,
         gatekeeper: Arc<Gatekeeper>,
         listeners: Vec<(Protocol, TcpListener)>,
-        errands: UnboundedSender<Errand>,
+        (errands, referrals): (UnboundedSender<Errand>, UnboundedSender<Referral>),
+        tier: Option<Arc<Tier>>,
     ) -> Result<Self, String> {
         let (known, root) = (catalog.snapshot(), config.data_dir.clone());
         let at_least =
             |pool: Pool| Pool { shards: pool.shards.max(config.cores.len() as u32), ..pool };
         let pools: Vec<_> = data_dir::find_pools(&root, &known)
+            .filter(|_| !known.is_clustered())
             .map(|(name, pool)| (name, at_least(pool)))
             .collect();
         let shards: Vec<_> = pools
@@ -284,6 +324,8 @@ impl Running {
             catalog: catalog.clone(),
             gatekeeper,
             errands,
+            referrals,
+            tier,
             connections: 0.into(),
             stillnesses: 0.into(),
             warn_at_ms: 0.into(),

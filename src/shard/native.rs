@@ -7,9 +7,12 @@ use bytes::Bytes;
 use super::budget::Credit;
 use super::connection::{Connection, Step, Wiring};
 use super::inlet::Received;
+use super::message::Referral;
 use super::peer::Peer;
 use crate::broker::{Event, Request};
-use crate::catalog::{Change, Resolved, Use};
+use crate::catalog::{Change, Resolved, Right, Use};
+use crate::model::replica::Shipment;
+use crate::model::roster::NATIVE;
 use crate::model::{Now, Refusal, ShardId, TopicName};
 use crate::protocol::native::server::{self, Inbound};
 use crate::protocol::native::{Address, Encoder};
@@ -35,17 +38,7 @@ impl Connection {
                 if !self.log_in(credentials, wiring)? {
                     return Ok(Step::Wait);
                 }
-                if let Some(shard) = shard.filter(|shard| !wiring.router.has_shard(*shard)) {
-                    return Err(Refusal::not_found(format!(
-                        "there is no shard {shard}; look the topic up again"
-                    )));
-                }
-                wiring.encoder.welcome(
-                    self.outbox.headers(),
-                    max_message_bytes as u32,
-                    self.peer.idle_timeout_ms() as u32,
-                );
-                self.peer = Peer::Native { is_greeted: true, last_handle: 0 };
+                self.welcome(shard, wiring)?;
             }
             (false, _) | (_, Inbound::Hello { .. }) => {
                 return Err(Refusal::malformed(
@@ -59,11 +52,71 @@ impl Connection {
             (_, Inbound::Lookup { request, topic, create }) => {
                 self.look_up(request, &topic, create, &from.credit, wiring)
             }
+            (_, Inbound::Replicate { request, shipment }) => {
+                self.take_shipment(request, shipment, &from.credit, wiring)
+            }
             (_, Inbound::Request(request)) => {
                 self.route_native(request, &from.credit, wiring, now)?
             }
         }
         Ok(Step::Taken)
+    }
+
+    fn welcome(&mut self, shard: Option<ShardId>, wiring: &mut Wiring) -> Result<(), Refusal> {
+        let catalog = wiring.router.catalog.latest();
+        match shard {
+            Some(shard) if !catalog.serves(shard) => return Err(self.elsewhere(shard, catalog)),
+            Some(shard) if !catalog.has_shard(shard) => {
+                return Err(Refusal::not_found(format!(
+                    "there is no shard {shard}; look the topic up again"
+                )));
+            }
+            _ => {}
+        }
+        let roster = catalog.roster().unwrap_or_default();
+        let brokers = Vec::from_iter(
+            roster
+                .members
+                .values()
+                .filter_map(|one| one.address(NATIVE, self.socket.is_secure()).ok()),
+        );
+        let max_message_bytes = wiring.router.shared.config.max_message_bytes as u32;
+        wiring.encoder.welcome(
+            self.outbox.headers(),
+            max_message_bytes,
+            self.peer.idle_timeout_ms() as u32,
+            &brokers,
+        );
+        self.peer = Peer::Native { is_greeted: true, last_handle: 0 };
+        Ok(())
+    }
+
+    /// It can create a topic and speak for any of its producers, so it takes an administrator.
+    fn take_shipment(
+        &mut self,
+        request: u64,
+        shipment: Box<Shipment>,
+        credit: &Arc<Credit>,
+        wiring: &mut Wiring,
+    ) {
+        let (to, catalog) = (Address { request, handle: 0 }, wiring.router.catalog.latest());
+        let authorize = |name: TopicName| {
+            catalog.authorize(&self.login.principal, Right::Administer(name.namespace().tenant()))
+        };
+        if let Err(refusal) = shipment.topic.parse().and_then(authorize) {
+            self.audit(&refusal, wiring);
+            return wiring.encoder.error(self.outbox.headers(), to, &refusal);
+        }
+        let credit = credit.clone();
+        let reply =
+            wiring.router.resumption(self.session, move |connection, outcome, wiring, _| {
+                drop(credit);
+                match outcome {
+                    Ok(_) => wiring.encoder.done(connection.outbox.headers(), to),
+                    Err(refusal) => wiring.encoder.error(connection.outbox.headers(), to, &refusal),
+                }
+            });
+        _ = wiring.router.shared.referrals.send(Referral::Replicate(shipment, Box::new(reply)));
     }
 
     fn look_up(

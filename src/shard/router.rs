@@ -11,11 +11,12 @@ use super::connection::{Connection, Wiring};
 use super::courier::{Addresses, Courier};
 use super::local::{LocalShard, Started};
 use super::message::{Changed, CoreStats, Input, Message, ShardWork};
-use crate::broker::{Event, EventKind, Op, Request, SessionId};
+use crate::broker::{Event, EventKind, Op, Request, SessionId, Usage};
 use crate::catalog::{Change, View};
 use crate::log::LogError;
 use crate::model::fair::Rivalry;
 use crate::model::limits::Budgets;
+use crate::model::roster::between_brokers;
 use crate::model::{ErrorCode, Now, Refusal, ShardId};
 
 /// Sessions below this serial are the broker's own, since no connection has one: 0 for the control thread, and a
@@ -35,14 +36,19 @@ pub struct Router {
     /// Once set, no request is taken.
     pub stopping: bool,
     pub courier: Courier,
-    calls: HashMap<u64, Call>,
+    calls: HashMap<u64, (ShardId, Call)>,
     next_call: u64,
+    /// Shards that take no more requests, and go once they have answered the others.
+    leaving: HashMap<ShardId, Box<dyn FnOnce(()) + Send>>,
+    /// Of those that have gone, so that no count falls.
+    past_usages: HashMap<u32, Usage>,
 }
 
 impl Router {
-    pub fn new(core: usize, shared: Arc<Shared>, shards: Vec<LocalShard>) -> Self {
+    pub fn new(core: usize, shared: Arc<Shared>, mut shards: Vec<LocalShard>) -> Self {
         let stats = CoreStats { core, cpu: shared.config.cores[core].cpu, ..CoreStats::default() };
-        let catalog = shared.catalog.view();
+        let mut catalog = shared.catalog.view();
+        shards.iter_mut().for_each(|shard| shard.introduce_all(catalog.latest()));
         Self {
             core,
             shared,
@@ -54,6 +60,8 @@ impl Router {
             courier: Courier::default(),
             calls: HashMap::default(),
             next_call: 1,
+            leaving: HashMap::default(),
+            past_usages: HashMap::default(),
         }
     }
 
@@ -61,10 +69,56 @@ impl Router {
         self.places.contains_key(&shard)
     }
 
-    /// The core's memory is divided again.
-    pub fn add_shard(&mut self, shard: LocalShard) {
-        self.places.insert(shard.id, self.shards.len());
+    pub fn add_shard(&mut self, mut shard: LocalShard) {
+        shard.introduce_all(self.catalog.latest());
         self.shards.push(shard);
+        self.rearrange();
+    }
+
+    /// `reply` is called once it has gone.
+    pub fn begin_leaving(&mut self, shard: ShardId, reply: Box<dyn FnOnce(()) + Send>) {
+        let Some(place) = self.places.get(&shard) else { return reply(()) };
+        self.shards[*place].log.close();
+        self.leaving.insert(shard, reply);
+    }
+
+    pub fn remove_settled(&mut self) {
+        let is_done = |shard: &&LocalShard| {
+            self.leaving.contains_key(&shard.id) && shard.is_settled() && !shard.has_work()
+        };
+        if !self.leaving.is_empty() {
+            Vec::from_iter(self.shards.iter().filter(is_done).map(|shard| shard.id))
+                .into_iter()
+                .for_each(|id| self.remove_shard(id));
+        }
+    }
+
+    /// What it has not answered may or may not be stored.
+    pub fn remove_shard(&mut self, id: ShardId) {
+        if let Some(place) = self.places.get(&id) {
+            let usages = self.shards.swap_remove(*place).broker.usages();
+            usages.iter().for_each(|(account, usage)| {
+                *self.past_usages.entry(*account).or_default() += usage
+            });
+            self.rearrange();
+        }
+        let unknown = Refusal { code: ErrorCode::OutcomeUnknown, ..between_brokers(id) };
+        self.calls
+            .extract_if(|_, (shard, _)| *shard == id)
+            .for_each(|(_, (_, reply))| reply(EventKind::Refused(unknown.clone())));
+        self.shared.tell_all(|| Message::Left(id));
+        self.leaving.remove(&id).into_iter().for_each(|reply| reply(()));
+    }
+
+    /// By the id of each namespace's account, which may come several times.
+    pub fn usages(&self) -> Vec<(u32, Usage)> {
+        let past = self.past_usages.iter().map(|(account, usage)| (*account, *usage));
+        self.shards.iter().flat_map(|shard| shard.broker.usages()).chain(past).collect()
+    }
+
+    /// Divides the core's memory again.
+    fn rearrange(&mut self) {
+        self.places = self.shards.iter().map(|shard| shard.id).zip(0..).collect();
         let (config, count) = (&self.shared.config, self.shards.len());
         for shard in &mut self.shards {
             shard.broker.handle_options(config.broker_options(self.core, count));
@@ -96,18 +150,30 @@ impl Router {
         session: SessionId,
         resume: impl FnOnce(&mut Connection, Changed, &mut Wiring, Now) + Send + 'static,
     ) {
+        self.shared.catalog.submit(change, self.resumption(session, resume));
+    }
+
+    /// What another thread calls to have `resume` run so.
+    pub fn resumption<R: FnOnce(&mut Connection, Changed, &mut Wiring, Now) + Send + 'static>(
+        &self,
+        session: SessionId,
+        resume: R,
+    ) -> impl FnOnce(Changed) + Send + use<R> {
         let shared = self.shared.clone();
-        self.shared.catalog.submit(change, move |outcome| {
+        move |outcome| {
             shared.inboxes[session.core as usize].push(Message::Changed {
                 session,
                 outcome,
                 resume: Box::new(resume),
-            });
-        });
+            })
+        }
     }
 
+    /// The work is dropped if the shard is not here.
     pub fn work_on(&mut self, shard: ShardId, work: ShardWork, now: Now) {
-        work(&mut self.shards[self.places[&shard]], self.catalog.latest(), now);
+        if let Some(place) = self.places.get(&shard) {
+            work(&mut self.shards[*place], self.catalog.latest(), now);
+        }
     }
 
     pub fn send(&mut self, shard: ShardId, session: SessionId, input: Input, now: Now) {
@@ -116,9 +182,11 @@ impl Router {
             self.stats.forwarded_requests += 1;
             return self.shared.inboxes[owner].push(Message::ToShard { shard, session, input });
         }
-        let local = &mut self.shards[self.places[&shard]];
+        // Its connection is about to hear that the shard has left.
+        let Some(place) = self.places.get(&shard) else { return };
+        let local = &mut self.shards[*place];
         if let Input::Request(request, _) = &input {
-            if self.stopping {
+            if self.stopping || self.leaving.contains_key(&shard) {
                 return;
             }
             // The owner looks again: it may have heard of a deletion or a move since the sender looked.
@@ -134,6 +202,9 @@ impl Router {
             return reply(EventKind::Refused(Refusal::shutting_down()));
         }
 
+        if !self.has_shard(shard) || self.leaving.contains_key(&shard) {
+            return reply(EventKind::Refused(between_brokers(shard)));
+        }
         let catalog = self.catalog.latest();
         let posted_to =
             if let Op::Post(post) = &op { catalog.partition(post.partition) } else { None };
@@ -148,7 +219,7 @@ impl Router {
         }
         let id = self.next_call;
         self.next_call += 1;
-        self.calls.insert(id, reply);
+        self.calls.insert(id, (shard, reply));
         let session = SessionId { core: self.core as u32, serial };
         self.send(shard, session, Input::Request(Request { id, handle: 0, op }, None), now);
     }
@@ -163,7 +234,7 @@ impl Router {
         let (local, catalog) = (&mut self.shards[index], self.catalog.latest());
         let started = local.poll(cx, &Addresses { catalog, shared: &self.shared }, now)?;
         while let Some(post) = local.broker.poll_post() {
-            self.courier.take(local.id, post, catalog, now);
+            self.courier.take((local.id, local.incarnation), post, catalog, now);
         }
         self.courier.send_due(&self.shared, catalog, now);
         Ok(started)
@@ -184,7 +255,7 @@ impl Router {
                 });
             } else if session.serial >= OWN_SERIALS {
                 return Some((local.id, session, event));
-            } else if let Some(reply) = self.calls.remove(&event.request) {
+            } else if let Some((_, reply)) = self.calls.remove(&event.request) {
                 reply(event.kind);
             }
         }

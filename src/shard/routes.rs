@@ -11,6 +11,7 @@ use super::peer::Peer;
 use crate::broker::{Op, Request, unknown_handle};
 use crate::catalog::{Snapshot, Use};
 use crate::model::limits::{Budgets, Meter};
+use crate::model::roster::{NATIVE, between_brokers};
 use crate::model::{MAX_HANDLES, Now, PartitionId, Refusal, ShardId};
 
 /// Where an open handle leads.
@@ -114,6 +115,9 @@ impl Connection {
             return Err(Refusal::too_many_handles());
         }
         let found = catalog.admit_to(&self.login.principal, partition, wanted)?;
+        if !catalog.serves(found.shard) {
+            return Err(self.elsewhere(found.shard, catalog));
+        }
         let chain = catalog.chain(&found.topic);
         self.login.seats.take(chain)?;
         self.login.note_use(partition, wanted, catalog);
@@ -127,6 +131,16 @@ impl Connection {
                 .insert(request.handle, Route { shard: found.shard, produces, meters, namespace });
         }
         Ok(found.shard)
+    }
+
+    /// For a shard that this broker does not serve. Only the native protocol has redirects; the others look it up again.
+    pub(super) fn elsewhere(&self, shard: ShardId, catalog: &Snapshot) -> Refusal {
+        match catalog.owner(shard) {
+            Ok(Some(owner)) if matches!(self.peer, Peer::Native { .. }) => owner
+                .address(NATIVE, self.socket.is_secure())
+                .map_or_else(|refusal| refusal, Refusal::redirect),
+            _ => between_brokers(shard),
+        }
     }
 
     /// Sends on the send that waits, if its time has come.

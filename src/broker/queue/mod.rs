@@ -15,6 +15,8 @@ use rangemap::RangeSet;
 
 pub use letters::{Doomed, Letters};
 
+use serde::{Deserialize, Serialize};
+
 use super::dispatch::{Bookmark, Progress};
 use super::schedule::Schedule;
 use super::{Broker, SubscriptionId, Task};
@@ -26,7 +28,7 @@ use crate::model::{Now, Offset};
 const RECHECK_MS: u64 = 60_000;
 
 /// Messages, since the start.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct QueueCounts {
     pub filtered: u64,
     /// They were delivered since their labels cannot be read.

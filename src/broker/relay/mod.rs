@@ -12,6 +12,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::post::{Directory, Loan, Post, Posted, Sender};
 use super::{Batch, Broker, Call, EventKind, Handle, SessionId, Task};
 use crate::model::parcel::{Opened, Parcel};
@@ -30,7 +32,7 @@ const OWED_MS: u64 = 60_000;
 const MAX_OWED: usize = 10_000;
 
 /// Messages, since the start.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct RouterCounts {
     pub routed: u64,
     pub unroutable: u64,

@@ -131,7 +131,9 @@ impl Trial<'_> {
                 let clusters = section.clusters.clone();
                 self.change(Change::UpdateTenant(
                     name.clone(),
-                    Box::new(|tenant| tenant.allowed_clusters = clusters),
+                    std::sync::Arc::new(move |tenant| {
+                        tenant.allowed_clusters.clone_from(&clusters)
+                    }),
                 ))
             }
             Object::Router(name) => self.route(name, section),

@@ -42,7 +42,7 @@ impl Object {
     fn keys(&self) -> impl Iterator<Item = &'static str> {
         let [own, shared] = match self {
             Self::Broker => ["", ""],
-            Self::Cluster(_) => ["service-url service-url-tls broker-url broker-url-tls", ""],
+            Self::Cluster(_) => ["url service-url service-url-tls broker-url broker-url-tls", ""],
             Self::Tenant(_) => ["admin-roles allowed-domains allowed-clusters", ""],
             Self::Namespace(_) => [
                 "replication-clusters pool grants topic-creation encryption-required schema-updates",
@@ -140,6 +140,7 @@ impl Draft {
         let (section, text) = (&mut self.section, || scalar(value));
         let (policies, switch) = (&mut section.policies, || parse_switch(&text()?).map(Some));
         match key {
+            "url" => section.urls.url = Some(text()?),
             "service-url" => section.urls.service_url = Some(text()?),
             "service-url-tls" => section.urls.service_url_tls = Some(text()?),
             "broker-url" => section.urls.broker_service_url = Some(text()?),

@@ -72,6 +72,7 @@ impl Section {
     /// Those of its bindings come last, and start with a brace.
     pub(super) fn lines(&self, object: &Object) -> Vec<String> {
         let texts = [
+            ("url", self.urls.url.clone()),
             ("service-url", self.urls.service_url.clone()),
             ("service-url-tls", self.urls.service_url_tls.clone()),
             ("broker-url", self.urls.broker_service_url.clone()),

@@ -1,13 +1,15 @@
-//! `geminga clusters` and `geminga broker`.
+//! `geminga cluster`, `geminga clusters` and `geminga broker`.
 
-use clap::{Args, Subcommand};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, Subcommand};
 use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::http::Api;
 use super::limits::{self, LimitFlags};
-use super::{Report, facts};
-use crate::cli::Failure;
+use super::{Group, Report, facts};
+use crate::cli::output::{counted, table};
+use crate::cli::{DEFAULT_URL, Failure};
 use crate::model::Refusal;
 use crate::model::limits::Level;
 use crate::model::name::check_identifier;
@@ -16,10 +18,54 @@ pub(super) fn cluster_name(text: &str) -> Result<String, Refusal> {
     check_identifier("cluster", text.trim()).map(|()| text.trim().into())
 }
 
+/// How messages are copied to the other cluster. Here `--url`, and `--token` beside it, are not this broker's.
+pub struct Link {
+    url: Option<String>,
+    token: Option<String>,
+    own_token: Option<String>,
+}
+
+impl Args for Link {
+    fn augment_args(command: Command) -> Command {
+        let flag = |id, long, value, help| Arg::new(id).long(long).value_name(value).help(help);
+        command.args([
+flag("url", "url", "URL", "Its native port, for copying to it: geminga://HOST:PORT, with several brokers apart by commas"),
+flag("token", "token", "TOKEN", "With --url, a token that administers the copied tenants there, or file:PATH. Without, the login here"),
+flag("own_token", "admin-token", "TOKEN", "With --url, the login here [default: GEMINGA_TOKEN]").requires("url"),
+])
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Link {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let typed = |id| {
+            matches
+                .get_one::<String>(id)
+                .filter(|_| matches.value_source(id) == Some(ValueSource::CommandLine))
+                .cloned()
+        };
+        Ok(Self {
+            url: typed("url"),
+            token: typed("url").and(typed("token")),
+            own_token: typed("own_token"),
+        })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|link| *self = link)
+    }
+}
+
 #[derive(Args)]
 pub struct Addresses {
     #[arg(value_parser = cluster_name)]
     cluster: String,
+    #[command(flatten)]
+    link: Link,
     /// Where its admin API is, for those who ask
     #[arg(long, value_name = "URL")]
     service_url: Option<String>,
@@ -49,6 +95,12 @@ pub enum ClusterAction {
 }
 
 #[derive(Subcommand)]
+pub enum OwnAction {
+    /// Show the brokers, and which shards each has
+    Status,
+}
+
+#[derive(Subcommand)]
 pub enum BrokerAction {
     /// Show the limits on the whole broker, and what is in use
     Describe,
@@ -57,7 +109,18 @@ pub enum BrokerAction {
 }
 
 impl Addresses {
-    fn over(&self, mut known: Value) -> Value {
+    fn over(&self, mut known: Value) -> Result<Value, Failure> {
+        if let Some(url) = &self.link.url {
+            known["url"] = url.trim().into();
+            known["token"] = self
+                .link
+                .token
+                .as_deref()
+                .map(crate::cli::credentials::read_token)
+                .transpose()
+                .map_err(Failure::usage)?
+                .into();
+        }
         for (field, given) in
             [("serviceUrl", &self.service_url), ("brokerServiceUrl", &self.broker_url)]
         {
@@ -66,27 +129,80 @@ impl Addresses {
                 known[format!("{field}{}", if is_secure { "Tls" } else { "" })] = json!(url);
             }
         }
-        known
+        Ok(known)
     }
 }
 
-pub(super) fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
+pub(super) fn run_clusters(mut group: Group<ClusterAction>) -> Result<(), Failure> {
+    if let ClusterAction::Create(Addresses { link, .. })
+    | ClusterAction::Update(Addresses { link, .. }) = &group.action
+        && link.url.is_some()
+    {
+        group.endpoints.url = std::env::var("GEMINGA_URL").unwrap_or_else(|_| DEFAULT_URL.into());
+        group.endpoints.credentials.token =
+            link.own_token.clone().or_else(|| std::env::var("GEMINGA_TOKEN").ok());
+    }
+    group.run(clusters)
+}
+
+pub(super) fn own(OwnAction::Status: OwnAction, api: &Api) -> Result<Report, Failure> {
+    let json = api.get("cluster")?;
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let numbers = |list: &Value| {
+        items(list)
+            .iter()
+            .map(Value::to_string)
+            .reduce(|all, next| format!("{all},{next}"))
+            .unwrap_or_else(|| "none".into())
+    };
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let mut rows = vec![
+        ["BROKER", "ADDRESS", "STATE", "CORES", "VERSION", "SHARDS"].map(String::from).to_vec(),
+    ];
+    for one in items(&json["brokers"]) {
+        let address = one["addresses"].get("http").unwrap_or(&one["addresses"]["https"]);
+        let state = if one["ready"] == true { "ready" } else { "stopping, or without the store" };
+        rows.push(vec![
+            one["number"].to_string(),
+            text(address),
+            state.into(),
+            one["cores"].to_string(),
+            text(&one["version"]),
+            numbers(&one["shards"]),
+        ]);
+    }
+    let health = if items(&json["unserved"]).is_empty() {
+        "all served".into()
+    } else {
+        format!("of which these are not served now: {}", numbers(&json["unserved"]))
+    };
+    let shards = counted(json["shards"].as_u64().unwrap_or(0), "shard");
+    Ok(Report {
+        text: format!("cluster {} has {shards}, {health}\n{}", text(&json["name"]), table(&rows)),
+        json,
+    })
+}
+
+fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
     let path = |cluster: &str| format!("clusters/{cluster}");
     Ok(match action {
         ClusterAction::Create(given) => {
-            api.call(Method::PUT, &path(&given.cluster), &given.over(json!({})))?;
+            api.call(Method::PUT, &path(&given.cluster), &given.over(json!({}))?)?;
             Report::done("created", "cluster", given.cluster)
         }
-        ClusterAction::Update(Addresses { service_url: None, broker_url: None, .. }) => {
-            return Err(Failure::usage(
-                "say what to change, such as --service-url http://HOST:8080",
-            ));
+        ClusterAction::Update(Addresses {
+            link: Link { url: None, .. },
+            service_url: None,
+            broker_url: None,
+            ..
+        }) => {
+            return Err(Failure::usage("say what to change, such as --url geminga://HOST:6640"));
         }
         ClusterAction::Update(given) => {
             api.call(
                 Method::POST,
                 &path(&given.cluster),
-                &given.over(api.get(&path(&given.cluster))?),
+                &given.over(api.get(&path(&given.cluster))?)?,
             )?;
             Report::done("updated", "cluster", given.cluster)
         }
@@ -97,6 +213,7 @@ pub(super) fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failu
             let both = |field: &str| json!([json[field], json[format!("{field}Tls")]]);
             let rows = [
                 ("cluster", &json["name"]),
+                ("native", &json["url"]),
                 ("admin", &both("serviceUrl")),
                 ("pulsar", &both("brokerServiceUrl")),
             ];

@@ -25,6 +25,8 @@ use http::Api;
 pub enum Command {
     /// Show and change the limits on the whole broker
     Broker(Group<clusters::BrokerAction>),
+    /// Show the cluster that the broker is one of
+    Cluster(Group<clusters::OwnAction>),
     /// Register, list, describe and delete clusters
     Clusters(Group<clusters::ClusterAction>),
     /// Create, list, describe, update and delete tenants
@@ -98,7 +100,8 @@ impl<A: Subcommand> Group<A> {
 pub fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Broker(group) => group.run(clusters::broker),
-        Command::Clusters(group) => group.run(clusters::clusters),
+        Command::Cluster(group) => group.run(clusters::own),
+        Command::Clusters(group) => clusters::run_clusters(group),
         Command::Tenants(group) => group.run(tenants::run),
         Command::Namespaces(group) => group.run(namespaces::run),
         Command::Export(export) => export.run(),

@@ -2,8 +2,9 @@
 
 use std::net::IpAddr;
 
-use super::{DEFAULT_PORT, Sources, values};
+use super::{Sources, cluster, values};
 use crate::control::{Ports, Security};
+use crate::model::native_url::{DEFAULT_PORT, DEFAULT_TLS_PORT};
 
 pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
     let security = Security {
@@ -44,7 +45,8 @@ pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
 }
 
 pub fn load_bind(sources: &Sources<'_>, security: &Security) -> Result<IpAddr, String> {
-    let bind = setting!(sources, bind, None).unwrap_or([127, 0, 0, 1].into());
+    let advertised = setting!(sources, advertise, None).map(|host| cluster::bind_for(&host));
+    let bind = setting!(sources, bind, None).or(advertised).unwrap_or([127, 0, 0, 1].into());
     let is_open_to_all = !security.authenticates()
         || security.anonymous_role.as_ref().is_some_and(|role| security.super_users.contains(role));
     if is_open_to_all
@@ -54,7 +56,7 @@ pub fn load_bind(sources: &Sources<'_>, security: &Security) -> Result<IpAddr, S
         let problem = format!(
             "whoever can reach {bind} could read, write and delete every topic; turn authentication on with --auth-secret-key, or say --allow-unauthenticated"
         );
-        return Err(sources.blame(&["bind"], None, problem));
+        return Err(sources.blame(&["bind", "advertise"], None, problem));
     }
     Ok(bind.to_canonical())
 }
@@ -63,7 +65,7 @@ pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, S
     let with_tls = |port| security.tls.as_ref().map(|_| port);
     let ports = Ports {
         native: setting!(sources, port, None).unwrap_or(Some(DEFAULT_PORT)),
-        native_tls: setting!(sources, tls_port, None).unwrap_or(with_tls(6641)),
+        native_tls: setting!(sources, tls_port, None).unwrap_or(with_tls(DEFAULT_TLS_PORT)),
         pulsar: setting!(sources, pulsar_port, None).unwrap_or(Some(6650)),
         pulsar_tls: setting!(sources, pulsar_tls_port, None).unwrap_or(with_tls(6651)),
         kafka: setting!(sources, kafka_port, None).unwrap_or(Some(9092)),

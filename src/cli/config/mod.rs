@@ -14,6 +14,7 @@ macro_rules! setting {
 }
 
 mod access;
+mod cluster;
 mod file;
 mod machine;
 pub mod show;
@@ -28,6 +29,7 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
 
+pub use cluster::{ClusterSettings, StoreSettings};
 pub use machine::Machine;
 
 use crate::control::Site;
@@ -36,7 +38,6 @@ use crate::model::units::{MIB, format_size};
 use crate::runtime::Io;
 use crate::shard::{Config, CoreConfig};
 
-pub const DEFAULT_PORT: u16 = 6640;
 pub const DEFAULT_DATA_DIR: &str = "geminga-data";
 /// Descriptors kept from clients for the broker's own files and the admin port.
 const RESERVED_FILES: usize = 64 + crate::control::MAX_CONNECTIONS;
@@ -97,9 +98,16 @@ const KEYS: &[Key] = keys! {
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
+    Broker etcd "URL,..." "Be one broker of a cluster that keeps its catalog in this etcd, such as http://HOST:2379";
+    Broker object_store "URL" "s3://BUCKET/PREFIX, reached as the AWS_* variables say. With etcd it holds every message, and without it old ones";
+    Broker advertise "HOST" "Where a cluster's clients and other brokers reach this one. It also sets the default of bind [default: bind]";
+    Broker peer_port "PORT" "The port for a cluster's other brokers [default: any free one]";
+    Broker shards "N" "How many shards a new cluster has, which is how many cores it can use [default: 16]";
+    Broker tier_after "DURATION" "How long a finished file stays on the disk before it moves to the object store [default: 1h]";
+    Broker object_cache_size "SIZE" "Disk for what has been read from the object store [default: 1G]";
     Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more, up to half of what the machine or the cgroup has]";
     Broker max_message_size "SIZE" "The largest message, with its key and properties [default: 5M]";
-    Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system]";
+    Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system, and 16M in a cluster]";
     Broker retention_time "DURATION" "How long acked messages are kept, or unlimited, where no policy says [default: 7d]";
     Broker retention_size "SIZE" "How much of them a partition keeps, where no policy says [default: unlimited]";
     Broker retention_grace "DURATION" "How long they stay all the same under a retention of 0 [default: 15s]";
@@ -210,6 +218,8 @@ pub struct Settings {
     pub policies: Policies,
     pub audit_log: Option<PathBuf>,
     pub pool_dirs: Vec<(String, PathBuf)>,
+    pub store: Option<StoreSettings>,
+    pub cluster: Option<ClusterSettings>,
     pub log_level: tracing::Level,
     pub logs_json: bool,
     allows_unauthenticated: bool,
@@ -274,20 +284,27 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     let reserved_files = RESERVED_FILES + RESERVED_FILES_PER_CORE * cores.len();
     let security = access::load_security(&sources)?;
     let audit_log = security.authenticates().then(|| data_dir.join("audit.log"));
+    let (store, cluster) = cluster::load(&sources)?;
     let config = Config {
         data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
         cluster_name: setting!(sources, cluster_name, None).unwrap_or_else(|| "standalone".into()),
         io: io.unwrap_or(Io::Uring),
         max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
         max_connections: max_files.saturating_sub(reserved_files).max(max_files / 4),
-        segment_bytes: setting!(sources, segment_size, None).unwrap_or(128 * MIB) as u64,
+        segment_bytes: setting!(sources, segment_size, None).unwrap_or(if cluster.is_some() {
+            16 * MIB
+        } else {
+            128 * MIB
+        }) as u64,
         retention_grace: setting!(sources, retention_grace, None)
             .unwrap_or(Duration::from_secs(15)),
         cores,
     };
+    let bind = access::load_bind(&sources, &security)?;
     let site = Site {
         config,
-        bind: access::load_bind(&sources, &security)?,
+        bind,
+        advertise: cluster.as_ref().map(|_| cluster::load_advertise(&sources, bind)).transpose()?,
         ports: access::load_ports(&sources, &security)?,
         pulsar_advertise: setting!(sources, pulsar_advertise, None),
         pulsar_tls_advertise: setting!(sources, pulsar_tls_advertise, None),
@@ -298,7 +315,9 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     };
     Ok(Settings {
         site,
-        may_shrink_segments: sources.find("segment_size", None).is_none(),
+        may_shrink_segments: sources.find("segment_size", None).is_none() && cluster.is_none(),
+        store,
+        cluster,
         policies: load_policies(&sources)?,
         audit_log: setting!(sources, audit_log, None).unwrap_or(audit_log),
         pool_dirs: setting!(sources, pool_dirs, None).unwrap_or_default(),

@@ -109,6 +109,15 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
             list(&settings.pool_dirs, |(name, directory)| format!("{name}={}", path(directory)))?
         }
         "cluster_name" => config.cluster_name.clone(),
+        "etcd" => settings.cluster.as_ref()?.etcd.join(","),
+        "advertise" => site.advertise.clone()?,
+        "peer_port" => settings.cluster.as_ref()?.peer_port.to_string(),
+        "shards" => settings.cluster.as_ref()?.shards?.to_string(),
+        "object_store" => settings.store.as_ref()?.url.clone(),
+        "tier_after" => exact_duration(
+            settings.store.as_ref().filter(|_| settings.cluster.is_none())?.tier_after,
+        ),
+        "object_cache_size" => exact_size(settings.store.as_ref()?.cache_bytes),
         "memory" => exact_size(config.memory_bytes()),
         "max_message_size" => exact_size(config.max_message_bytes as u64),
         "segment_size" => exact_size(config.segment_bytes),

@@ -169,6 +169,46 @@ pub fn pulsar_advertise(text: &str) -> Parsed<String> {
     })
 }
 
+pub use crate::remote::check_url as object_store;
+pub use {cache_size as object_cache_size, retention_grace as tier_after};
+
+pub fn etcd(text: &str) -> Parsed<Vec<String>> {
+    list(text, |given| {
+        let url = if given.contains("://") {
+            given.trim_end_matches('/').into()
+        } else {
+            format!("http://{given}")
+        };
+        let address = url.strip_prefix("http://").or(url.strip_prefix("https://"));
+        address.and_then(|address| pulsar_advertise(address).ok()).map(|_| url.clone()).ok_or_else(
+            || {
+                format!(
+                    "{} is not of the form http://HOST:PORT or https://HOST:PORT",
+                    quoted(given)
+                )
+            },
+        )
+    })
+}
+
+/// As it stands before a port.
+pub fn advertise(text: &str) -> Parsed<String> {
+    match bind(text) {
+        Ok(address) if address.is_unspecified() => Err(format!("{address} is no host's address")),
+        Ok(IpAddr::V6(address)) => Ok(format!("[{address}]")),
+        _ if text.contains(',') => Err(format!("{} is not one host", quoted(text))),
+        _ => http_hosts(text).map(|mut hosts| hosts.remove(0)),
+    }
+}
+
+pub fn peer_port(text: &str) -> Parsed<u16> {
+    number(text, 0..=u16::MAX)
+}
+
+pub fn shards(text: &str) -> Parsed<u32> {
+    number(text, 1..=MAX_CORES as u32)
+}
+
 pub fn cluster_name(text: &str) -> Parsed<String> {
     check_identifier("cluster", text).map(|()| text.into()).map_err(|refusal| refusal.message)
 }

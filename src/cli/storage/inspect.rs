@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 use std::path::Path;
-use std::{fs, io};
 
 use futures_lite::future::block_on;
 use serde_json::{Value, json};
@@ -13,12 +12,13 @@ use crate::cli::Failure;
 use crate::cli::output::{bytes_bar, counted};
 use crate::log::{self, Survey};
 use crate::model::{Offset, ShardId};
+use crate::remote::TieredDisk;
 use crate::runtime::{LocalDisk, files};
 use crate::shard::data_dir;
 
 pub struct Shard {
     pub id: ShardId,
-    disk: LocalDisk,
+    disk: TieredDisk,
     survey: Survey,
     losses: Vec<Loss>,
     lost_changes: u64,
@@ -54,12 +54,6 @@ pub struct Inspection {
     pub shards: Vec<Shard>,
 }
 
-fn names_in(directory: &Path) -> io::Result<Vec<String>> {
-    fs::read_dir(directory)?
-        .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
-        .collect()
-}
-
 /// The caller must keep brokers out of it.
 pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
     data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
@@ -81,10 +75,10 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
                 directory.display()
             ))
         };
-        let (names, disk) = (
-            names_in(&directory).map_err(unreadable)?,
-            LocalDisk::blocking(directory.clone()).map_err(unreadable)?,
-        );
+        let disk = LocalDisk::blocking(directory.clone())
+            .and_then(|local| TieredDisk::new(local, None))
+            .map_err(unreadable)?;
+        let names = disk.names().map_err(unreadable)?;
         let mut salvage = Salvage::new(|partition| catalog.keeps_on(id, partition));
         let survey =
             block_on(log::survey(&disk, &names, &mut salvage, &|size_bytes| bar.inc(size_bytes)))

@@ -144,7 +144,7 @@ impl Producer {
     ) -> Result<Self, Error> {
         let topic = pool.lookup(topic, true).await?;
         let max_message_bytes =
-            pool.retry(|| pool.connection(None, Line::default())).await?.max_message_bytes;
+            pool.retry(|| pool.connection(Line::default())).await?.max_message_bytes;
         let random =
             || u128::from(std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), ()));
         // Starting anywhere spreads producers that send only a message or two.

@@ -21,6 +21,7 @@ use serde_json::json;
 use super::{Call, answer, each, number};
 use crate::broker::{AdminOp, Commit, EventKind};
 use crate::catalog::{Placement, Right, Use};
+use crate::control::cluster::Question;
 use crate::model::{ErrorCode, Offset, Refusal, TopicName};
 use crate::protocol::kafka::group::Claim;
 use crate::protocol::kafka::{Code, code_of, text};
@@ -32,7 +33,7 @@ pub(super) type Stands = BTreeMap<TopicName, Vec<Placement>>;
 
 pub(super) fn code_for_group(refusal: Refusal) -> Code {
     match refusal.code {
-        ErrorCode::Unavailable => Code::CoordinatorLoadInProgress,
+        ErrorCode::Unavailable | ErrorCode::OutcomeUnknown => Code::CoordinatorLoadInProgress,
         // A subscription has the name.
         ErrorCode::InUse => Code::InvalidGroupId,
         _ => code_of(&refusal),
@@ -50,7 +51,17 @@ impl Call<'_> {
             let before = self.admin.catalog.snapshot();
             let asked = before.shards().map(|(_, shard)| {
                 let (prefix, only) = (prefix.clone(), only.map(str::to_owned));
-                answer(move |reply| self.admin.cores.groups(shard, prefix, only, reply))
+                async move {
+                    match self.admin.other_owner(shard)? {
+                        None => {
+                            answer(move |reply| self.admin.cores.groups(shard, prefix, only, reply))
+                                .await
+                        }
+                        Some(owner) => {
+                            self.admin.ask(&owner, &Question::Groups(shard, prefix, only)).await
+                        }
+                    }
+                }
             });
             let (found, after) =
                 (try_join_all(asked).await.map_err(code_for_group)?, self.admin.catalog.snapshot());

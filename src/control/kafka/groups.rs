@@ -58,6 +58,10 @@ impl Call<'_> {
     }
 
     pub(super) async fn list_groups(&self, request: ListGroupsRequest) -> ListGroupsResponse {
+        // Clients ask every broker.
+        if !self.admin.catalog.snapshot().serves(super::COORDINATOR) {
+            return ListGroupsResponse::default();
+        }
         let found = self.find_groups(None).await;
         let (code, mut all): (_, BTreeMap<_, _>) = (number(&found), found.unwrap_or_default());
         let state = self.admin.groups.lock();

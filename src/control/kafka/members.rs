@@ -17,16 +17,20 @@ use kafka_protocol::messages::{
 };
 use tokio::sync::{Notify, oneshot};
 
+use super::COORDINATOR;
 use super::{Call, number};
 use crate::broker::terms::Peer;
 use crate::broker::{ConsumerStats, PartitionStats};
-use crate::catalog::{Placement, Right, Snapshot, Use};
+use crate::catalog::{Placement, Right, Use};
+use crate::control::{Admin, cluster::Question};
+use crate::model::TopicName;
 use crate::model::name::check_label;
 use crate::model::units::MIB;
 use crate::model::{ErrorCode, NamespaceName};
 use crate::protocol::kafka::group::{Claim, Group, Id, Joined, Profile, Reply};
 use crate::protocol::kafka::{Code, text, topic_name};
 use crate::runtime::clock;
+use std::collections::BTreeSet;
 
 /// For the members of all a tenant's groups.
 const TENANT_BYTES: usize = 64 * MIB;
@@ -89,47 +93,68 @@ impl Groups {
             .is_some_and(|group| !group.members.is_empty())
     }
 
-    /// Shows each partition's member as the consumer of its group. The partitions are of one topic.
-    pub fn add_members(
+    /// For each group, the member that has each partition of the topic, as its consumer.
+    pub fn readers(&self, topic: &TopicName, groups: &BTreeSet<String>) -> Readers {
+        let state = self.lock();
+        let of_group = |name: &String| {
+            let members = state
+                .groups
+                .get(&(topic.namespace().clone(), name.clone()))
+                .into_iter()
+                .flat_map(|group| group.members.values());
+            let shown = |profile: &Profile| ConsumerStats {
+                name: profile.instance.as_ref().unwrap_or(&profile.client).clone(),
+                peer: Some(Arc::new(Peer {
+                    address: profile.host.as_str().into(),
+                    since_ms: profile.since_ms,
+                    ..Peer::default()
+                })),
+                ..ConsumerStats::default()
+            };
+            members
+                .flat_map(|member| {
+                    member
+                        .partitions_of(topic.local())
+                        .into_iter()
+                        .map(|index| (index, shown(&member.profile)))
+                })
+                .collect()
+        };
+        groups.iter().map(|name| (name.clone(), of_group(name))).collect()
+    }
+}
+
+type Readers = HashMap<String, HashMap<u32, ConsumerStats>>;
+
+impl Admin {
+    /// The partitions are of one topic. While there is no coordinator, no group has members.
+    pub(in crate::control) async fn add_group_members(
         &self,
-        catalog: &Snapshot,
         partitions: &[Placement],
         stats: &mut [PartitionStats],
     ) {
-        let Some(topic) = partitions
+        let groups = stats.iter().flat_map(|one| &one.subscriptions).filter(|one| one.is_group);
+        let (groups, catalog) =
+            (BTreeSet::from_iter(groups.map(|one| one.name.clone())), self.catalog.snapshot());
+        let Some(found) = partitions
             .first()
             .and_then(|first| catalog.partition(first.id))
-            .map(|found| &found.topic)
+            .filter(|_| !groups.is_empty())
         else {
             return;
         };
-        let (state, mut owners) = (self.lock(), HashMap::<String, HashMap<u32, &Profile>>::new());
+        let mut readers: Readers = match self.other_owner(COORDINATOR) {
+            Ok(Some(owner)) => self
+                .ask(&owner, &Question::Readers(TopicName::clone(&found.topic), groups))
+                .await
+                .unwrap_or_default(),
+            _ => self.groups.readers(&found.topic, &groups),
+        };
         for (partition, stats) in partitions.iter().zip(stats) {
             for one in stats.subscriptions.iter_mut().filter(|one| one.is_group) {
-                let owners = owners.entry(one.name.clone()).or_insert_with(|| {
-                    let members = state
-                        .groups
-                        .get(&(topic.namespace().clone(), one.name.clone()))
-                        .into_iter()
-                        .flat_map(|group| group.members.values());
-                    members
-                        .flat_map(|member| {
-                            member
-                                .partitions_of(topic.local())
-                                .into_iter()
-                                .map(|index| (index, &member.profile))
-                        })
-                        .collect()
-                });
-                one.consumers.extend(owners.get(&partition.index).map(|profile| ConsumerStats {
-                    name: profile.instance.as_ref().unwrap_or(&profile.client).clone(),
-                    peer: Some(Arc::new(Peer {
-                        address: profile.host.as_str().into(),
-                        since_ms: profile.since_ms,
-                        ..Peer::default()
-                    })),
-                    ..ConsumerStats::default()
-                }));
+                one.consumers.extend(
+                    readers.get_mut(&one.name).and_then(|readers| readers.remove(&partition.index)),
+                );
             }
         }
     }
@@ -145,6 +170,9 @@ fn awaited<T: Send + 'static>() -> (Reply<T>, impl Future<Output = Result<T, Cod
 
 impl Call<'_> {
     pub(super) fn key(&self, group: &str) -> Result<(NamespaceName, String), Code> {
+        if !self.admin.catalog.snapshot().serves(COORDINATOR) {
+            return Err(Code::NotCoordinator);
+        }
         check_label("group", group)
             .map(|()| (self.namespace.clone(), group.into()))
             .map_err(|_| Code::InvalidGroupId)

@@ -1,6 +1,7 @@
 //! Where things are. Each shard shows as a broker at the same address, so that a client opens a connection for each.
+//! In a cluster each core of each broker does.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
@@ -10,27 +11,58 @@ use kafka_protocol::messages::{
 };
 
 use super::topics::check_legal;
-use super::{Call, each};
-use crate::catalog::{Change, Right, Topic, Use};
-use crate::model::{ErrorCode, Refusal, ShardId};
+use kafka_protocol::protocol::StrBytes;
+
+use super::{COORDINATOR, Call, each, host_and_port};
+use crate::catalog::{Change, Right, Snapshot, Topic, Use};
+use crate::model::roster::{KAFKA, Member};
+use crate::model::{Refusal, ShardId};
 use crate::protocol::kafka::{Code, code_of, text};
 
-/// It stands for the controller and for every group's coordinator.
-const FIRST: BrokerId = BrokerId(0);
+const NOBODY: BrokerId = BrokerId(-1);
+/// As many as a broker can have cores.
+const IDS_PER_MEMBER: u32 = 1024;
 
 impl Call<'_> {
-    /// A client that cannot tell them apart is shown one, and its requests are forwarded.
-    fn node(&self, shard: ShardId) -> BrokerId {
-        if self.tells_brokers_apart { BrokerId(shard.0 as i32) } else { FIRST }
+    /// A client that cannot tell them apart is shown one for each broker, and its requests are forwarded.
+    fn node_on(&self, member: Option<&Member>, shard: ShardId) -> BrokerId {
+        let own = member.map_or(shard.0, |member| shard.place() % member.cores.max(1));
+        let first = member.map_or(0, |member| member.number * IDS_PER_MEMBER);
+        BrokerId((first + if self.tells_brokers_apart { own } else { 0 }) as i32)
+    }
+
+    fn node(&self, catalog: &Snapshot, shard: ShardId) -> Option<BrokerId> {
+        catalog.owner(shard).ok().map(|owner| self.node_on(owner.as_deref(), shard))
+    }
+
+    fn nodes(&self, catalog: &Snapshot) -> BTreeMap<BrokerId, (StrBytes, i32)> {
+        let Some(roster) = catalog.roster() else {
+            return catalog
+                .shards()
+                .map(|(_, shard)| (self.node_on(None, shard), self.address.clone()))
+                .collect();
+        };
+        let reachable = roster.members.values().filter_map(|one| {
+            Some((one, host_and_port(one.address(KAFKA, self.is_secure).ok()?)?))
+        });
+        reachable
+            .flat_map(|(one, address)| {
+                (0..one.cores)
+                    .map(move |core| (self.node_on(Some(one), ShardId(core)), address.clone()))
+            })
+            .collect()
     }
 
     fn described_topic(&self, local: &str, topic: Result<&Topic, Code>) -> MetadataResponseTopic {
+        let catalog = self.admin.catalog.snapshot();
         let partitions = topic.into_iter().flat_map(Topic::partitions).map(|one| {
+            let node = self.node(&catalog, one.shard);
             MetadataResponsePartition::default()
                 .with_partition_index(one.index as i32)
-                .with_leader_id(self.node(one.shard))
-                .with_replica_nodes(vec![self.node(one.shard)])
-                .with_isr_nodes(vec![self.node(one.shard)])
+                .with_error_code(super::number(&node.ok_or(Code::LeaderNotAvailable)))
+                .with_leader_id(node.unwrap_or(NOBODY))
+                .with_replica_nodes(Vec::from_iter(node))
+                .with_isr_nodes(Vec::from_iter(node))
         });
         MetadataResponseTopic::default()
             .with_name(Some(text(local).into()))
@@ -54,19 +86,18 @@ impl Call<'_> {
                     .await
                 }
             };
-        let (host, port) = &self.address;
-        let nodes: BTreeSet<_> =
-            self.admin.catalog.snapshot().shards().map(|(_, shard)| self.node(shard)).collect();
-        let broker = |node| {
-            MetadataResponseBroker::default()
-                .with_node_id(node)
-                .with_host(host.clone())
-                .with_port(*port)
+        let catalog = self.admin.catalog.snapshot();
+        let nodes = self.nodes(&catalog);
+        // Any broker will do for that.
+        let controller =
+            self.node(&catalog, COORDINATOR).or(nodes.keys().next().copied()).unwrap_or(NOBODY);
+        let broker = |(node, (host, port))| {
+            MetadataResponseBroker::default().with_node_id(node).with_host(host).with_port(port)
         };
         MetadataResponse::default()
             .with_brokers(nodes.into_iter().map(broker).collect())
             .with_cluster_id(Some(text(self.admin.cluster_name())))
-            .with_controller_id(FIRST)
+            .with_controller_id(controller)
             .with_topics(topics)
     }
 
@@ -92,11 +123,7 @@ impl Call<'_> {
             Ok::<_, Refusal>(self.described_topic(local, Ok(catalog.topic(&name)?)))
         };
         let code = |refusal: Refusal| {
-            if refusal.code == ErrorCode::Unavailable {
-                Code::LeaderNotAvailable
-            } else {
-                code_of(&refusal)
-            }
+            if refusal.code.is_retryable() { Code::LeaderNotAvailable } else { code_of(&refusal) }
         };
         found.await.unwrap_or_else(|refusal| self.described_topic(local, Err(code(refusal))))
     }
@@ -105,11 +132,21 @@ impl Call<'_> {
         &self,
         _: FindCoordinatorRequest,
     ) -> FindCoordinatorResponse {
-        let (host, port) = self.address.clone();
-        FindCoordinatorResponse::default()
-            .with_node_id(FIRST)
-            .with_host(host)
-            .with_port(port)
-            .with_error_message(None)
+        let (catalog, response) = (
+            self.admin.catalog.snapshot(),
+            FindCoordinatorResponse::default().with_error_message(None),
+        );
+        match self
+            .node(&catalog, COORDINATOR)
+            .and_then(|node| self.nodes(&catalog).remove_entry(&node))
+        {
+            Some((node, (host, port))) => {
+                response.with_node_id(node).with_host(host).with_port(port)
+            }
+            None => response
+                .with_error_code(Code::CoordinatorNotAvailable.code())
+                .with_node_id(NOBODY)
+                .with_port(-1),
+        }
     }
 }

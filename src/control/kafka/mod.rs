@@ -26,7 +26,7 @@ use super::{Admin, answer};
 use crate::catalog::{Placement, Right, Use};
 use crate::model::auth::Principal;
 use crate::model::units::{KIB, MIB};
-use crate::model::{ErrorCode, NamespaceName, Refusal, TopicName};
+use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName};
 use crate::protocol::kafka::{Code, Frame, code_of, partition_of, shape, text, topic_name};
 use crate::shard::{Errand, Origin};
 
@@ -35,6 +35,8 @@ const ROLE_BYTES: usize = 128 * MIB;
 const SMALL_BYTES: usize = 16 * KIB;
 /// Topics of one request that are worked on together, and likewise the partitions of each.
 const AT_ONCE: usize = 128;
+/// In a cluster, the broker that has this shard has the members of every group.
+const COORDINATOR: ShardId = ShardId(0);
 
 /// One request, and who has sent it.
 struct Call<'a> {
@@ -43,8 +45,9 @@ struct Call<'a> {
     namespace: NamespaceName,
     principal: Arc<Principal>,
     from: Option<SocketAddr>,
-    /// Where every shard is, to this client.
+    /// Where this broker is, to this client.
     address: (StrBytes, i32),
+    is_secure: bool,
     tells_brokers_apart: bool,
 }
 
@@ -64,6 +67,11 @@ fn verdict<T>(outcome: &Result<T, Failure>) -> (i16, Option<StrBytes>) {
 
 fn number<T>(outcome: &Result<T, Code>) -> i16 {
     outcome.as_ref().map_or_else(Code::code, |_| 0)
+}
+
+fn host_and_port(address: &str) -> Option<(StrBytes, i32)> {
+    let (host, port) = address.rsplit_once(':')?;
+    Some((text(host.trim_matches(['[', ']'])), port.parse().ok()?))
 }
 
 /// In the order of `items`.
@@ -130,9 +138,8 @@ async fn run(admin: &Admin, errand: Errand, allowance: Arc<Semaphore>) {
     drop(credit);
     let advertised =
         if is_secure { &admin.site.kafka_tls_advertise } else { &admin.site.kafka_advertise };
-    let advertised = advertised.as_ref().and_then(|whole| whole.rsplit_once(':'));
-    let address = match advertised.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
-        Some((host, port)) => (text(host.trim_matches(['[', ']'])), port),
+    let address = match advertised.as_deref().and_then(host_and_port) {
+        Some(address) => address,
         None => {
             let names = admin.short_names.borrow();
             let name = reached
@@ -144,9 +151,10 @@ async fn run(admin: &Admin, errand: Errand, allowance: Arc<Semaphore>) {
             (text(name.unwrap_or(&reached.0)), reached.1.into())
         }
     };
-    let answer = Call { admin, frame, namespace, principal, from, address, tells_brokers_apart }
-        .answer()
-        .await;
+    let answer =
+        Call { admin, frame, namespace, principal, from, address, is_secure, tells_brokers_apart }
+            .answer()
+            .await;
     drop(held);
     reply(answer.and_then(|out| {
         reserve(&allowance, out.len()).map(|held| Bytes::from_owner(Held(out.into(), held)))

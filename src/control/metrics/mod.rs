@@ -16,7 +16,7 @@ use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::registry::Registry;
 
-use super::census::Census;
+use super::census::{Census, Reach};
 use super::extract::Target;
 use super::messages::Held;
 use super::routes::{Need::Login, Routes};
@@ -73,8 +73,8 @@ async fn metrics(State(admin): State<Admin>, target: Target) -> Api<impl IntoRes
     };
     let turn = admin.scrapes.clone().acquire_owned().await.expect("it is never closed");
     let scrape = Scrape {
-        census: admin.census().await?,
-        usages: admin.usages().await?,
+        census: admin.census(Reach::Broker).await?,
+        usages: admin.usages(Reach::Broker).await?,
         cores: admin.core_stats().await?,
         who: target.caller.principal,
         site: admin.site.clone(),

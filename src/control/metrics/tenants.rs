@@ -1,5 +1,6 @@
 //! The series of namespaces, of quotas, and on request of topics and subscriptions.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use prometheus_client::metrics::MetricType::{Counter, Gauge, Histogram};
@@ -9,9 +10,10 @@ use super::page::Value::{self, Count, Real, Spans};
 use super::page::{Family, Labels, Page};
 use crate::broker::{Traffic, Unread, Usage};
 use crate::catalog::Right;
-use crate::control::census::{Backlog, Figures, Visible};
+use crate::control::census::{Backlog, Figures, NamespaceRow, Visible};
 use crate::model::NamespaceName;
 use crate::model::limits::{Level, Limit};
+use crate::model::replica::cluster_of;
 
 const TRAFFIC: &[Family<Traffic>] = &[
     (Counter, "messages_in", "Messages taken.", |one| Count(one.messages_in)),
@@ -79,6 +81,15 @@ const SUBSCRIPTIONS: &[Family<Backlog>] = &[
     }),
 ];
 
+const REPLICATION: &[Family<Backlog>] = &[
+    (Gauge, "backlog_messages", "Messages that another cluster has yet to get.", |one| {
+        Count(one.messages)
+    }),
+    (Gauge, "backlog_age_seconds", "The age of the oldest of them.", |one| {
+        Value::seconds(one.age_ms * 1000)
+    }),
+];
+
 fn labels(name: &NamespaceName) -> Labels {
     vec![("tenant", name.tenant().into()), ("namespace", name.to_string())]
 }
@@ -130,8 +141,29 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
         FIGURES,
         &Vec::from_iter(whole().map(|one| (labels(&one.name), &one.figures))),
     )?;
+    add_replication(page, whole())?;
     add_quotas(page, scrape, whole().map(|one| Level::Namespace(one.name.clone())))?;
     if scrape.has_topics { add_topics(page, &visible) } else { Ok(()) }
+}
+
+fn add_replication<'a>(
+    page: &mut Page<'_>,
+    namespaces: impl Iterator<Item = &'a NamespaceRow>,
+) -> fmt::Result {
+    let mut sums = BTreeMap::<_, Backlog>::new();
+    for namespace in namespaces {
+        for one in namespace.topics.iter().flat_map(|topic| &topic.subscriptions) {
+            if let Some(cluster) = cluster_of(&one.name) {
+                let sum = sums.entry((&namespace.name, cluster)).or_default();
+                (sum.messages, sum.age_ms) =
+                    (sum.messages + one.messages, sum.age_ms.max(one.age_ms));
+            }
+        }
+    }
+    let rows = sums
+        .iter()
+        .map(|((namespace, cluster), sum)| (with(labels(namespace), "cluster", cluster), sum));
+    page.add_all("replication_", REPLICATION, &Vec::from_iter(rows))
 }
 
 fn add_quotas(
@@ -149,9 +181,7 @@ fn add_quotas(
         .chain(tenants.cloned().map(Level::Tenant));
     let mut quotas = Vec::new();
     for level in levels.chain(namespaces) {
-        let Some(budget) =
-            catalog.chain_at(&level).into_iter().flatten().find(|budget| budget.level == level)
-        else {
+        let Some(budget) = catalog.budget_at(&level) else {
             continue;
         };
         let name = level

@@ -90,7 +90,7 @@ fn replies() -> Vec<Piece> {
     ];
     let mut encoder = Encoder::default();
     let mut frames = vec![BytesMut::new(); 2];
-    encoder.welcome(&mut frames[0], 1000, 2000);
+    encoder.welcome(&mut frames[0], 1000, 2000, &["broker:6640"]);
     let partitions = vec![Placement { id: PARTITION, shard: ShardId(1), index: 2 }];
     let topic = Resolved { name: "t".parse().unwrap(), partitioned: true, partitions };
     encoder.topic(&mut frames[1], 1, &topic);

@@ -185,6 +185,14 @@ impl Server {
                     assert_eq!(name.to_string().parse().as_ref(), Ok(&name));
                 }
             }
+            Inbound::Replicate { shipment, .. } => {
+                let bounds = crate::model::kafka::Bounds {
+                    max_message_bytes: 1 << 16,
+                    max_bytes: 1 << 20,
+                    needs_keys: false,
+                };
+                shipment.entries.into_iter().for_each(|entry| _ = entry.check(bounds));
+            }
             Inbound::Hello { .. } | Inbound::Ping { .. } | Inbound::Unsupported { .. } => {}
         }
         Ok(())

@@ -49,6 +49,8 @@ pub struct Account {
     /// Never zero, and never used again while the process runs.
     pub id: u32,
     totals: [AtomicI64; 6],
+    /// The part of those that other brokers have reported.
+    elsewhere: [AtomicI64; 6],
     stripes: [Stripe; STRIPES],
 }
 
@@ -56,7 +58,12 @@ impl Default for Account {
     fn default() -> Self {
         static LAST_ID: AtomicU32 = AtomicU32::new(0);
         let id = LAST_ID.fetch_add(1, Relaxed) % u32::MAX + 1;
-        Self { id, totals: Default::default(), stripes: Default::default() }
+        Self {
+            id,
+            totals: Default::default(),
+            elsewhere: Default::default(),
+            stripes: Default::default(),
+        }
     }
 }
 
@@ -76,6 +83,16 @@ impl Account {
     pub fn try_add(&self, gauge: Gauge, most: Option<u64>) -> bool {
         let next = |total: i64| most.is_none_or(|most| total < most as i64).then_some(total + 1);
         self.totals[gauge as usize].try_update(Relaxed, Relaxed, next).is_ok()
+    }
+
+    pub fn add_elsewhere(&self, gauge: Gauge, change: i64) {
+        [&self.totals, &self.elsewhere]
+            .iter()
+            .for_each(|counts| _ = counts[gauge as usize].fetch_add(change, Relaxed));
+    }
+
+    pub fn used_here(&self, gauge: Gauge) -> u64 {
+        self.used(gauge).saturating_add_signed(-self.elsewhere[gauge as usize].load(Relaxed))
     }
 
     pub fn used(&self, gauge: Gauge) -> u64 {

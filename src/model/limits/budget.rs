@@ -15,7 +15,7 @@ pub struct Budget {
     pub limits: Limits,
     pub account: Arc<Account>,
     /// For the rates among its totals.
-    meters: Vec<Meter>,
+    pub meters: Vec<Meter>,
 }
 
 impl Budget {

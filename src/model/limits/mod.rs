@@ -221,7 +221,7 @@ impl Bound {
 pub type Limits = BTreeMap<Limit, Bound>;
 
 /// Where something is set.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Level {
     #[default]
     Broker,

@@ -1,7 +1,7 @@
 //! A rate that any core may draw on, with no lock. It is one number: the time up to which it is spent.
 
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
 use super::{Bound, Limit, STRIPES, Unit};
@@ -23,6 +23,8 @@ struct Rate {
     burst_ns: i64,
     lease: u64,
     spent_until_ns: AtomicI64,
+    /// What has been spent here since other brokers were last told.
+    untold: AtomicU64,
     leases: OnceLock<Box<[Lease; STRIPES]>>,
 }
 
@@ -48,6 +50,11 @@ impl Rate {
 
     /// Returns when it will have been earned.
     fn spend(&self, amount: u64, since_ms: u64) -> u64 {
+        self.untold.fetch_add(amount, Relaxed);
+        self.charge(amount, since_ms)
+    }
+
+    fn charge(&self, amount: u64, since_ms: u64) -> u64 {
         let cost_ns = u128::from(amount) * self.period_ns as u128 / u128::from(self.amount);
         let floor_ns = since_ms as i64 * MS - self.burst_ns;
         let later =
@@ -68,6 +75,7 @@ impl Meter {
             burst_ns: if bound.period_s > Some(1) { period_ns } else { BURST_NS },
             lease: 0,
             spent_until_ns: i64::MIN.into(),
+            untold: 0.into(),
             leases: OnceLock::new(),
         };
         rate.lease = rate.earned_in(LEASE_NS);
@@ -91,6 +99,15 @@ impl Meter {
         }
         left.fetch_add(rate.lease as i64, Relaxed);
         rate.spend(rate.lease, since_ms)
+    }
+
+    pub fn take_untold(&self) -> u64 {
+        self.rate.untold.swap(0, Relaxed)
+    }
+
+    /// Counts what another broker has spent since that time.
+    pub fn charge(&self, amount: u64, since_ms: u64) {
+        self.rate.charge(amount, since_ms);
     }
 
     /// Of several meters, the one with the latest is the one that holds back.

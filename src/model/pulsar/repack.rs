@@ -4,6 +4,8 @@ use super::{fields, take_sized};
 
 const ENTRY_PROPERTY: u32 = 4;
 const MESSAGE_PROPERTY: u32 = 1;
+const REPLICATED_FROM: u32 = 5;
+const REPLICATE_TO: u32 = 7;
 const COMPRESSION: u32 = 8;
 const UNCOMPRESSED_SIZE: u32 = 9;
 const BATCH_SIZE: u32 = 11;
@@ -86,4 +88,25 @@ pub fn whole(entry: &[u8], relabel: Option<Relabel<'_>>, schema: Option<&[u8]>) 
     });
     out.extend_from_slice(payload);
     out
+}
+
+/// The entry as the cluster `there` gets it, unless it names only others. Each cluster numbers its own schemas.
+pub fn replicated(entry: &[u8], here: &str, there: &str) -> Option<Vec<u8>> {
+    let (mut names_any, mut names_it, mut rest) = (false, false, entry);
+    fields::each(take_sized(&mut rest)?, |field, value| {
+        names_any |= field == REPLICATE_TO;
+        names_it |= field == REPLICATE_TO && value.bytes() == Some(there.as_bytes());
+        Some(())
+    })?;
+    (names_it || !names_any).then(|| {
+        let mut out = Vec::with_capacity(entry.len() + here.len() + 4);
+        let drops = |field, _: fields::Value<'_>| {
+            [REPLICATED_FROM, REPLICATE_TO, SCHEMA_VERSION].contains(&field)
+        };
+        let payload = rewrite(&mut out, entry, drops, |out| {
+            fields::put_bytes(out, REPLICATED_FROM, here.as_bytes())
+        });
+        out.extend_from_slice(payload);
+        out
+    })
 }

@@ -8,6 +8,7 @@ use crate::broker::{Delivery, FetchRequest, Op};
 use crate::catalog::Placement;
 use crate::model::auth::Credentials;
 use crate::model::batch::MAX_BATCH_MESSAGES;
+use crate::model::replica::Shipment;
 use crate::model::{ErrorCode, Offset, PartitionId, Refusal, ShardId};
 
 #[derive(Debug)]
@@ -16,6 +17,7 @@ pub enum Outbound {
     Lookup { topic: String, create: bool },
     Ping,
     Op(Op),
+    Replicate(Shipment),
 }
 
 /// A refusal as the broker sent it.
@@ -28,7 +30,7 @@ pub struct WireError {
 
 #[derive(Debug)]
 pub enum Reply {
-    Welcome { max_message_bytes: usize, idle_timeout_ms: u32 },
+    Welcome { max_message_bytes: usize, idle_timeout_ms: u32, brokers: Vec<String> },
     Topic { name: String, partitioned: bool, partitions: Vec<Placement> },
     Opened { generation: u64, offset: Offset },
     Receipt { sequence: u64, first_offset: Option<Offset> },
@@ -81,6 +83,29 @@ impl Encoder {
                 frame!(self, out, to, 0, Lookup, wire::LookupArgs { topic, auto_create: create });
             }
             Outbound::Ping => frame!(self, out, to, 0, Ping, wire::PingArgs {}),
+            Outbound::Replicate(Shipment { topic, partitions, index, origin, source, entries }) => {
+                let rows = entries.iter().map(|one| {
+                    wire::Replica::new(
+                        one.first_offset,
+                        one.deliver_at_ms.unwrap_or(0),
+                        one.count,
+                        one.body.len() as u32,
+                        one.checksum,
+                        one.layout,
+                    )
+                });
+                let arguments = wire::ReplicateArgs {
+                    entries: Some(self.builder.create_vector_from_iter(rows)),
+                    topic: Some(self.builder.create_string(&topic)),
+                    origin: Some(self.builder.create_string(&origin)),
+                    partitions,
+                    index,
+                    source: source.0,
+                };
+                let body = Vec::from_iter(entries.iter().map(|one| &one.body[..])).concat();
+                frame!(self, out, to, body.len(), Replicate, arguments);
+                return Some(body.into());
+            }
             Outbound::Op(op) => return self.op(out, to, op),
         }
         None
@@ -261,6 +286,7 @@ fn decode_reply(header: &wire::Frame<'_>, body: Bytes) -> Option<Reply> {
             Reply::Welcome {
                 max_message_bytes: welcome.max_message_bytes() as usize,
                 idle_timeout_ms: welcome.idle_timeout_ms(),
+                brokers: welcome.brokers().iter().flatten().map(str::to_owned).collect(),
             }
         }
         wire::Command::Topic => {

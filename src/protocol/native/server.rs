@@ -11,6 +11,7 @@ use crate::broker::{Batch, Delivery, Event, EventKind, FetchRequest, Op, Request
 use crate::catalog::Resolved;
 use crate::model::auth::Credentials;
 use crate::model::filter::MAX_FILTER_BYTES;
+use crate::model::replica::{Replica, Shipment};
 use crate::model::{
     Clock, ErrorCode, Footprint, Offset, PartitionId, ProducerId, Refusal, ShardId, batch, crc32c,
     has_arrived_whole,
@@ -31,6 +32,10 @@ pub enum Inbound {
         request: u64,
     },
     Request(Request),
+    Replicate {
+        request: u64,
+        shipment: Box<Shipment>,
+    },
     /// A well-formed frame that this version cannot act on. The connection goes on.
     Unsupported {
         request: u64,
@@ -61,8 +66,14 @@ pub fn decode(
             body,
             footprint,
         })
+    } else if let Some(replicate) = header.command_as_replicate() {
+        check_request_number(&header, true)?;
+        return Ok(Inbound::Replicate {
+            request,
+            shipment: decode_shipment(replicate, body)?.into(),
+        });
     } else if !body.is_empty() {
-        return Err(Refusal::malformed("only a Send frame may have a body"));
+        return Err(Refusal::malformed("only Send and Replicate may have a body"));
     } else if let Some(hello) = header.command_as_hello() {
         if !(hello.min_version()..=hello.max_version()).contains(&VERSION) {
             let (min, max) = (hello.min_version(), hello.max_version());
@@ -113,6 +124,29 @@ pub fn decode(
         _ => check_request_number(&header, true)?,
     }
     Ok(Inbound::Request(Request { id: request, handle, op }))
+}
+
+fn decode_shipment(header: wire::Replicate<'_>, mut body: Bytes) -> Result<Shipment, Refusal> {
+    let sizes = header.entries().iter().map(|one| u64::from(one.size_bytes()));
+    if sizes.sum::<u64>() != body.len() as u64 {
+        return Err(Refusal::malformed("a Replicate frame's entries are not as long as its body"));
+    }
+    let entries = header.entries().iter().map(|one| Replica {
+        first_offset: one.first_offset(),
+        deliver_at_ms: Some(one.deliver_at_ms()).filter(|due_ms| *due_ms > 0),
+        count: one.count(),
+        checksum: one.checksum(),
+        layout: one.layout(),
+        body: body.split_to(one.size_bytes() as usize),
+    });
+    Ok(Shipment {
+        topic: header.topic().into(),
+        partitions: header.partitions(),
+        index: header.index(),
+        origin: header.origin().into(),
+        source: PartitionId(header.source()),
+        entries: entries.collect(),
+    })
 }
 
 fn check_request_number(header: &wire::Frame<'_>, needed: bool) -> Result<(), Refusal> {
@@ -195,14 +229,23 @@ fn decode_op(header: &wire::Frame<'_>) -> Option<Op> {
 }
 
 impl Encoder {
-    pub fn welcome(&mut self, out: &mut BytesMut, max_message_bytes: u32, idle_timeout_ms: u32) {
+    pub fn welcome(
+        &mut self,
+        out: &mut BytesMut,
+        max_message_bytes: u32,
+        idle_timeout_ms: u32,
+        brokers: &[&str],
+    ) {
+        let brokers: Vec<_> =
+            brokers.iter().map(|address| self.builder.create_string(address)).collect();
+        let brokers = (!brokers.is_empty()).then(|| self.builder.create_vector(&brokers));
         frame!(
             self,
             out,
             Address::default(),
             0,
             Welcome,
-            wire::WelcomeArgs { version: VERSION, max_message_bytes, idle_timeout_ms }
+            wire::WelcomeArgs { version: VERSION, max_message_bytes, idle_timeout_ms, brokers }
         );
     }
 
@@ -242,7 +285,7 @@ impl Encoder {
             code: to_wire(&CODES, refusal.code),
             retryable: refusal.code.is_retryable(),
             message: Some(self.builder.create_string(&refusal.message)),
-            address: None,
+            address: refusal.redirect_address().map(|address| self.builder.create_string(address)),
         }
     }
 

@@ -12,6 +12,7 @@ use super::wire::{self, Code};
 use super::{Context, FRAME_SLACK_BYTES, code_of, need};
 use crate::catalog::{Change, Right, Snapshot, Use};
 use crate::model::error::quoted;
+use crate::model::roster::PULSAR;
 use crate::model::units::MIB;
 use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName, crc32c};
 
@@ -70,11 +71,24 @@ pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal
             Err(Refusal::new(ErrorCode::Unavailable, format!("the broker do not have {shown} listener: it has no named listeners, so set none")))
         }
         _ if topic.starts_with(COORDINATOR_TOPIC) => Err(Refusal::no_transactions()),
-        _ => cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name)),
-    });
+        _ => cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name)), });
+    let found = found.and_then(|shard| Ok((shard, cx.catalog.owner(shard)?)));
     let location = wire::Location { request, ..wire::Location::default() };
     cx.send(Body::Location(match found {
-        Ok(shard) => wire::Location {
+        // The address that the client started with may be any broker's.
+        Ok((_, Some(owner))) => {
+            let [url, tls_url] =
+                PULSAR.map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?)));
+            wire::Location {
+                url: url.or(tls_url.clone()),
+                tls_url,
+                outcome: Outcome::Connect.into(),
+                authoritative: Some(true),
+                through_service_url: Some(false),
+                ..location
+            }
+        }
+        Ok((shard, None)) => wire::Location {
             url: Some(format!("pulsar://shard-{shard}{SHARD_DOMAIN}")),
             tls_url: Some(format!("pulsar+ssl://shard-{shard}{SHARD_DOMAIN}")),
             outcome: Outcome::Connect.into(),

@@ -44,6 +44,22 @@ fn random_histories_keep_every_promise() {
 }
 
 #[test]
+fn random_histories_on_an_object_store_keep_every_promise() {
+    let history = |seed| {
+        let mut world = World::on_objects(seed);
+        let weather = Weather::pick(&mut world.random);
+        world.play(200, weather);
+        world.calm_down();
+    };
+    let failed: Vec<_> = seeds()
+        .step_by(2)
+        .filter(|seed| catch_unwind(|| history(*seed)).is_err())
+        .take(5)
+        .collect();
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
 fn a_seed_reproduces_its_run() {
     let traces = |_| (0..10).map(|seed| history(seed, None)).collect::<Vec<_>>();
     let [first, second] = [(); 2].map(traces);

@@ -63,7 +63,7 @@ impl World {
             self.act(true);
             self.suffer(weather);
         }
-        if self.random.u8(..4) == 0 {
+        if self.random.u8(..4) == 0 && self.stores.is_none() {
             self.crash(false, &[]);
             self.disks.iter().for_each(|disk| disk.capacity_bytes.set(None));
             (0..20).for_each(|_| self.act(true));

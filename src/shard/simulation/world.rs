@@ -19,9 +19,11 @@ use crate::broker::{
     AdminOp, BrokerOptions, EventKind, MoveStep, Op, PartitionSpec, Request, Restore, SessionId,
 };
 use crate::log::memory_disk::MemoryDisk;
+use crate::log::objects::memory::MemoryStore;
 use crate::log::{Log, LogError, LogOptions};
 use crate::model::policy::Rules;
 use crate::model::{Now, PartitionId, Refusal, ShardId};
+use crate::runtime::Disk;
 use crate::shard::local::LocalShard;
 use crate::shard::message::Input;
 use crate::shard::mover::{Shards, Side, move_partition};
@@ -77,6 +79,8 @@ pub struct World {
     pub log_options: LogOptions,
     pub options: BrokerOptions,
     pub disks: [MemoryDisk; 2],
+    /// If present, the shards are on these, and the disks only time their requests.
+    pub stores: Option<[Rc<MemoryStore>; 2]>,
     pub shards: Vec<LocalShard>,
     /// The catalog, which is durable at once, along with what the clients know of each topic.
     pub topics: BTreeMap<PartitionId, Topic>,
@@ -128,6 +132,15 @@ impl World {
         world
     }
 
+    /// Each start is then another owner's.
+    pub fn on_objects(seed: u64) -> Self {
+        let mut world = Self::new(seed);
+        world.end_process(false);
+        world.stores = Some(Default::default());
+        world.start(None).unwrap();
+        world
+    }
+
     pub fn stopped(
         random: Rng,
         now: Now,
@@ -141,6 +154,7 @@ impl World {
             log_options: options.0,
             options: options.1,
             disks,
+            stores: None,
             shards: Vec::new(),
             topics,
             plain: BTreeMap::new(),
@@ -188,12 +202,19 @@ impl World {
                 .filter(|id| self.shard_of(*id) == Some(index))
                 .collect();
             let restore = Restore::new(self.options, |id| own.contains(&id));
-            let opening = LocalShard::open(
-                ShardId(index as u32),
-                Rc::new(disk.clone()),
-                self.log_options,
-                restore,
-            );
+            let (options, taking) =
+                (self.log_options, self.stores.as_ref().map(|stores| stores[index].take(disk)));
+            let opening = async {
+                let disk: Rc<dyn Disk> = match taking {
+                    Some(taking) => {
+                        let objects = taking.await.expect("no request fails in a recovery");
+                        Log::create(&objects, options).await?;
+                        Rc::new(objects)
+                    }
+                    None => Rc::new(disk.clone()),
+                };
+                LocalShard::open(ShardId(index as u32), disk, options, restore).await
+            };
             let proceed =
                 || left.replace(left.get().saturating_sub(1)) > 0 && disk.step(&mut self.random);
             match disk.run_while(proceed, opening).transpose() {
@@ -233,7 +254,7 @@ impl World {
             assert!(outcome.as_ref().err().is_none_or(LogError::is_shortage), "{outcome:?}");
             self.end_process(true);
         }
-        if self.random.u8(..8) == 0 {
+        if self.random.u8(..8) == 0 && self.stores.is_none() {
             self.check_sound();
         }
         if let Err(error) = self.start(None) {

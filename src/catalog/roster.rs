@@ -1,0 +1,36 @@
+//! Which broker serves a shard. Unlike the rest of a snapshot it is always the latest, and it is not stored with it.
+
+use std::sync::{Arc, PoisonError};
+
+use super::Snapshot;
+use crate::model::roster::{Member, Roster};
+use crate::model::{Refusal, ShardId};
+
+impl Snapshot {
+    pub fn is_clustered(&self) -> bool {
+        self.roster.is_some()
+    }
+
+    /// `None` on one machine.
+    pub fn roster(&self) -> Option<Arc<Roster>> {
+        Some(self.roster.as_ref()?.read().unwrap_or_else(PoisonError::into_inner).clone())
+    }
+
+    pub fn set_roster(&self, roster: Roster) {
+        self.roster.iter().zip([roster]).for_each(|(shared, roster)| {
+            *shared.write().unwrap_or_else(PoisonError::into_inner) = roster.into()
+        });
+    }
+
+    #[inline]
+    pub fn serves(&self, shard: ShardId) -> bool {
+        self.roster.as_ref().is_none_or(|roster| {
+            roster.read().unwrap_or_else(PoisonError::into_inner).served.contains(&shard)
+        })
+    }
+
+    /// `None` on one machine.
+    pub fn owner(&self, shard: ShardId) -> Result<Option<Arc<Member>>, Refusal> {
+        self.roster().map(|roster| roster.owner(shard).cloned()).transpose()
+    }
+}

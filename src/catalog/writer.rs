@@ -1,0 +1,117 @@
+//! The catalog's thread: it plans a batch of changes on the latest snapshot, stores them and publishes the next.
+
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use super::{Change, Published, Reply, Snapshot, Store, StoreError};
+use crate::model::limits::Level;
+use crate::model::{ErrorCode, PartitionId, Refusal};
+use crate::runtime::host;
+
+/// For how long a batch is planned again while other brokers keep getting in first.
+const CONTEST: Duration = Duration::from_secs(10);
+
+type Outcomes = Vec<Result<(), Refusal>>;
+
+/// Whose clients and partitions a write to the key can concern, unless it makes something new.
+fn level_of(key: &str, before: &Snapshot) -> Option<Level> {
+    match key.split_once('/').unwrap_or((key, "")) {
+        (super::budgets::LIMITS_KEY, _) => Some(Level::Broker),
+        ("tenants", name) => before.tenant(name).ok().map(|_| Level::Tenant(name.into())),
+        ("namespaces", name) => {
+            name.parse().ok().filter(|name| before.namespace(name).is_ok()).map(Level::Namespace)
+        }
+        ("topics", name) => {
+            name.parse().ok().filter(|name| before.topic(name).is_ok()).map(Level::Topic)
+        }
+        _ => None,
+    }
+}
+
+impl Published {
+    pub(super) fn commit(&self, store: &mut dyn Store, batch: Vec<(Change, Reply)>) {
+        let ((mut changes, replies), began): ((Vec<_>, Vec<_>), _) =
+            (batch.into_iter().unzip(), Instant::now());
+        let outcomes = loop {
+            let attempt =
+                if store.is_shared() { changes.clone() } else { std::mem::take(&mut changes) };
+            let (code, why) =
+                match self.catch_up(store).and_then(|()| self.try_commit(store, attempt)) {
+                    Ok(outcomes) => break outcomes,
+                    Err(StoreError::Conflict) if store.is_shared() && began.elapsed() < CONTEST => {
+                        continue;
+                    }
+                    Err(error @ StoreError::Conflict) if store.is_shared() => {
+                        (ErrorCode::Unavailable, error.to_string())
+                    }
+                    Err(StoreError::Unavailable(why)) => (ErrorCode::Unavailable, why),
+                    Err(StoreError::Unconfirmed(why)) => (ErrorCode::OutcomeUnknown, why),
+                    Err(error) => host::exit_fatally(error),
+                };
+            break vec![Err(Refusal::new(code, why)); replies.len()];
+        };
+        let now = self.snapshot();
+        replies
+            .into_iter()
+            .zip(outcomes)
+            .for_each(|(reply, outcome)| reply(outcome.map(|()| now.clone())));
+    }
+
+    fn catch_up(&self, store: &mut dyn Store) -> Result<(), StoreError> {
+        let known = self.revision.load(Ordering::Acquire);
+        let (revision, writes) = store.changes_since(known)?;
+        if revision != known {
+            let (before, mut deleted) = (self.snapshot(), Vec::new());
+            let mut next = Snapshot::clone(&before);
+            writes
+                .iter()
+                .try_for_each(|(key, value)| next.apply(key, value.as_deref(), &mut deleted))
+                .map_err(StoreError::Unreadable)?;
+            deleted.retain(|id| next.partition(*id).is_none());
+            self.publish(next, revision, &deleted);
+            self.foreign
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .extend(writes.iter().filter_map(|(key, _)| level_of(key, &before)));
+        }
+        Ok(())
+    }
+
+    fn try_commit(
+        &self,
+        store: &mut dyn Store,
+        changes: Vec<Change>,
+    ) -> Result<Outcomes, StoreError> {
+        let (mut next, mut writes, mut deleted) =
+            (Snapshot::clone(&self.snapshot()), Vec::new(), Vec::new());
+        let plan = |change: Change| {
+            change.plan(&next).map(|planned| {
+                for (key, value) in &planned {
+                    next.apply(key, value.as_deref(), &mut deleted)
+                        .expect("a plan writes what can be read");
+                }
+                writes.extend(planned);
+            })
+        };
+        let outcomes = changes.into_iter().map(plan).collect();
+        if !writes.is_empty() {
+            let revision = store.compare_and_swap(self.revision.load(Ordering::Acquire), writes)?;
+            self.publish(next, revision, &deleted);
+        }
+        Ok(outcomes)
+    }
+
+    fn publish(&self, mut next: Snapshot, revision: u64, deleted: &[PartitionId]) {
+        next.arrange_routers();
+        *self.snapshot.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(next);
+        self.revision.store(revision, Ordering::Release);
+        if !deleted.is_empty() {
+            self.watchers
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .iter()
+                .for_each(|watcher| watcher(deleted));
+        }
+    }
+}

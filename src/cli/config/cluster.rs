@@ -1,0 +1,82 @@
+//! The settings of a cluster and of an object store. One that would do nothing is refused.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::{Sources, values};
+use crate::model::units::GIB;
+
+#[derive(Debug)]
+pub struct StoreSettings {
+    pub url: String,
+    pub cache_bytes: u64,
+    pub tier_after: Duration,
+}
+
+#[derive(Debug)]
+pub struct ClusterSettings {
+    pub etcd: Vec<String>,
+    pub peer_port: u16,
+    /// `None` takes what the cluster has.
+    pub shards: Option<u32>,
+}
+
+impl ClusterSettings {
+    pub const DEFAULT_SHARDS: u32 = 16;
+}
+
+pub fn load(
+    sources: &Sources<'_>,
+) -> Result<(Option<StoreSettings>, Option<ClusterSettings>), String> {
+    let (etcd, url) = (setting!(sources, etcd, None), setting!(sources, object_store, None));
+    for (keys, is_met, problem) in [
+        (
+            &["etcd", "tier_after", "object_cache_size"][..],
+            url.is_some(),
+            "this needs object_store",
+        ),
+        (
+            &["advertise", "peer_port", "shards"],
+            etcd.is_some(),
+            "this is for a cluster, and needs etcd",
+        ),
+        (
+            &["tier_after", "pool_dirs"],
+            etcd.is_none(),
+            "this is for a single broker; a cluster keeps every message in the object store",
+        ),
+    ] {
+        if !is_met && keys.iter().any(|key| sources.find(key, None).is_some()) {
+            return Err(sources.blame(keys, None, problem.into()));
+        }
+    }
+    let cache_bytes = setting!(sources, object_cache_size, None).unwrap_or(GIB) as u64;
+    let tier_after = setting!(sources, tier_after, None).unwrap_or(Duration::from_secs(3600));
+    let (peer_port, shards) =
+        (setting!(sources, peer_port, None).unwrap_or(0), setting!(sources, shards, None));
+    Ok((
+        url.map(|url| StoreSettings { url, cache_bytes, tier_after }),
+        etcd.map(|etcd| ClusterSettings { etcd, peer_port, shards }),
+    ))
+}
+
+/// What a broker must listen on to be reached by this host. One that is not loopback may be translated on the way.
+pub fn bind_for(advertise: &str) -> IpAddr {
+    match values::bind(advertise) {
+        Ok(address) if address.is_loopback() => address,
+        Ok(IpAddr::V6(_)) => std::net::Ipv6Addr::UNSPECIFIED.into(),
+        _ => std::net::Ipv4Addr::UNSPECIFIED.into(),
+    }
+}
+
+pub fn load_advertise(sources: &Sources<'_>, bind: IpAddr) -> Result<String, String> {
+    let needed = |_| {
+        sources.blame(
+            &["bind"],
+            None,
+            "others cannot reach a broker by this address; name its host with --advertise".into(),
+        )
+    };
+    setting!(sources, advertise, None)
+        .map_or_else(|| values::advertise(&bind.to_string()).map_err(needed), Ok)
+}

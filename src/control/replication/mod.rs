@@ -1,0 +1,198 @@
+//! Copying to other clusters. Each partition's owner sends what its subscription for a cluster has not acked, one
+//! shipment at a time, and acks it once that cluster has it.
+
+mod inbound;
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use super::{Admin, answer};
+use crate::broker::terms::Place;
+use crate::broker::{AdminOp, EventKind, Op, PartitionStats};
+use crate::catalog::{Cluster, Placement};
+use crate::client::Replicator;
+use crate::model::replica::{Replica, SUBSCRIPTION_PREFIX, Shipment, cluster_of};
+use crate::model::{Entry, ErrorCode, Offset, PartitionId, Refusal};
+use crate::protocol::native::MIN_BODY_LIMIT_BYTES;
+
+/// How often the cores are asked what is new, while any cluster has an address and while none has.
+const LOOK_EVERY: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(250)];
+/// To one cluster. This bounds the memory that copying takes.
+const SHIPMENTS_AT_ONCE: usize = 32;
+/// So many fit in a frame's header.
+const MAX_ENTRIES: usize = 1024;
+const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
+
+struct Link {
+    url: String,
+    token: Option<String>,
+    client: Replicator,
+    turns: Semaphore,
+}
+
+/// A partition that is being copied to a cluster.
+#[derive(Default)]
+struct Job {
+    has_news: bool,
+    problem: Option<String>,
+}
+
+type Key = (PartitionId, String);
+
+#[derive(Default)]
+pub struct Links {
+    by_cluster: Mutex<HashMap<String, Arc<Link>>>,
+    jobs: Mutex<HashMap<Key, Job>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Links {
+    fn to(&self, name: &str, cluster: &Cluster) -> Result<Arc<Link>, Refusal> {
+        let (mut all, url) = (lock(&self.by_cluster), cluster.url.clone().unwrap_or_default());
+        if let Some(link) =
+            all.get(name).filter(|link| link.url == url && link.token == cluster.token)
+        {
+            return Ok(link.clone());
+        }
+        let client = Replicator::new(&url, cluster.token.as_deref())
+            .map_err(|error| Refusal::new(error.code(), error.to_string()))?;
+        let link = Arc::new(Link {
+            url,
+            token: cluster.token.clone(),
+            client,
+            turns: Semaphore::new(SHIPMENTS_AT_ONCE),
+        });
+        all.insert(name.into(), link.clone());
+        Ok(link)
+    }
+
+    pub fn add_problems(&self, partition: PartitionId, stats: &mut PartitionStats) {
+        for one in &mut stats.subscriptions {
+            one.copy_problem = cluster_of(&one.name).and_then(|cluster| {
+                lock(&self.jobs).get(&(partition, cluster.into()))?.problem.clone()
+            });
+        }
+    }
+}
+
+pub(super) async fn copy_out(admin: &Admin) -> Infallible {
+    loop {
+        let replicates = admin.catalog.snapshot().replicates();
+        sleep(LOOK_EVERY[usize::from(!replicates)]).await;
+        for core in (0..admin.cores.count()).filter(|_| replicates) {
+            let news = answer(|reply| admin.cores.take_unreplicated(core, reply))
+                .await
+                .unwrap_or_default();
+            let (catalog, mut jobs) = (admin.catalog.snapshot(), lock(&admin.links.jobs));
+            for (id, found) in news.into_iter().filter_map(|id| Some((id, catalog.partition(id)?)))
+            {
+                for cluster in catalog.replicas(&found.topic) {
+                    let start = |key: &Key| {
+                        tokio::spawn(admin.clone().run_job(key.clone()));
+                        Job::default()
+                    };
+                    jobs.entry((id, cluster.clone())).or_insert_with_key(start).has_news = true;
+                }
+            }
+        }
+    }
+}
+
+/// As many of the entries as go in one frame, and the offset behind the last that was looked at.
+fn pack(entries: &[Entry], here: &str, there: &str) -> (Vec<Replica>, Option<Offset>) {
+    let (mut packed, mut size_bytes, mut end) = (Vec::new(), 0, None);
+    for entry in entries {
+        let replica = Replica::of(entry, here, there);
+        size_bytes += replica.as_ref().map_or(0, |one| one.body.len());
+        if !packed.is_empty() && (size_bytes > MIN_BODY_LIMIT_BYTES || packed.len() == MAX_ENTRIES)
+        {
+            break;
+        }
+        packed.extend(replica);
+        end = Some(entry.header.offsets().end);
+    }
+    (packed, end)
+}
+
+impl Admin {
+    async fn run_job(self, key: Key) {
+        let mut pause = PAUSES[0];
+        loop {
+            let outcome = self.ship_next(&key, pause).await;
+            {
+                let mut jobs = lock(&self.links.jobs);
+                let job = jobs.get_mut(&key).expect("only this task removes it");
+                if outcome == Ok(false) && !std::mem::take(&mut job.has_news) {
+                    jobs.remove(&key);
+                    return;
+                }
+                job.problem = outcome.as_ref().err().map(ToString::to_string);
+            }
+            if outcome.is_err() {
+                sleep(pause).await;
+            }
+            pause = if outcome.is_err() { (pause * 2).min(PAUSES[1]) } else { PAUSES[0] };
+        }
+    }
+
+    /// Returns whether there was anything to send. A shard that has left is its next owner's affair.
+    async fn ship_next(&self, (id, cluster): &Key, pause: Duration) -> Result<bool, Refusal> {
+        let catalog = self.catalog.snapshot();
+        let Some(found) = catalog
+            .partition(*id)
+            .filter(|found| catalog.replicas(&found.topic).any(|one| one == cluster))
+        else {
+            return Ok(false);
+        };
+        let (link, topic) =
+            (self.links.to(cluster, catalog.cluster(cluster)?)?, catalog.topic(&found.topic)?);
+        let partition = Placement { id: *id, shard: found.shard, index: found.index.unwrap_or(0) };
+        let mut shipment = Shipment {
+            topic: found.topic.to_string(),
+            partitions: found.index.map_or(0, |_| topic.partition_count()),
+            index: partition.index,
+            origin: self.cluster_name().into(),
+            source: *id,
+            entries: Vec::new(),
+        };
+        let tenant = found.topic.namespace().tenant().to_owned();
+        drop(catalog);
+
+        let _turn = link.turns.acquire().await;
+        let Ok(Some(offset)) =
+            answer(|reply| self.cores.owed(partition, cluster.clone(), reply)).await
+        else {
+            return Ok(false);
+        };
+        let EventKind::Exported { entries, end } =
+            self.call_shard(partition.shard, Op::Admin(*id, AdminOp::Entries { offset })).await?
+        else {
+            unreachable!("Entries is answered with some")
+        };
+        let (packed, packed_end) = pack(&entries, &shipment.origin, cluster);
+        shipment.entries = packed;
+        drop(entries);
+        if !shipment.entries.is_empty()
+            && let Err(error) = link.client.ship(&tenant, &shipment).await
+        {
+            // While the link is down, the tries of all partitions together are few.
+            if error.code() == ErrorCode::Unavailable {
+                sleep(pause.min(PAUSES[1] / 4)).await;
+            }
+            return Err(Refusal::new(error.code(), error.to_string()));
+        }
+        let ack = AdminOp::AckBelow {
+            name: format!("{SUBSCRIPTION_PREFIX}{cluster}"),
+            end: Place::Offset(packed_end.unwrap_or(end)),
+        };
+        self.call_shard(partition.shard, Op::Admin(*id, ack)).await.map(|_| true)
+    }
+}

@@ -1,0 +1,131 @@
+//! The brokers of a cluster, which shards each has, and which it should have.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{ErrorCode, Refusal, ShardId};
+
+/// So that a member's number and a core's make one of Kafka's broker ids.
+pub const MAX_MEMBER_NUMBER: u32 = 1 << 20;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Member {
+    /// No other member has it now. A broker that comes back gets another.
+    pub number: u32,
+    pub version: String,
+    pub cores: u32,
+    /// It takes shards: it is not stopping, and it can reach the store.
+    pub is_ready: bool,
+    /// `HOST:PORT`, by the scheme of the listener's URLs.
+    pub addresses: BTreeMap<String, String>,
+}
+
+impl Member {
+    /// `schemes` are those without TLS and with it.
+    pub fn address(&self, schemes: [&str; 2], is_secure: bool) -> Result<&str, Refusal> {
+        let scheme = schemes[usize::from(is_secure)];
+        let missing = || {
+            Refusal::not_allowed(format!(
+                "the broker that has the topic does not listen for {scheme}; give every broker the same listeners"
+            ))
+        };
+        self.addresses.get(scheme).map(String::as_str).ok_or_else(missing)
+    }
+}
+
+pub const NATIVE: [&str; 2] = ["geminga", "geminga+tls"];
+pub const PULSAR: [&str; 2] = ["pulsar", "pulsar+ssl"];
+pub const KAFKA: [&str; 2] = ["kafka", "kafka+ssl"];
+pub const HTTP: [&str; 2] = ["http", "https"];
+pub const PEER: &str = "peer";
+
+/// As one broker last saw it. It is empty while that is no member.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Roster {
+    pub me: u32,
+    pub members: BTreeMap<u32, Arc<Member>>,
+    pub owners: BTreeMap<ShardId, u32>,
+    /// Those of its own that are open.
+    pub served: BTreeSet<ShardId>,
+}
+
+pub fn between_brokers(shard: ShardId) -> Refusal {
+    Refusal::new(
+        ErrorCode::Unavailable,
+        format!("shard {shard} is between brokers, or etcd or the object store is away; try again"),
+    )
+}
+
+impl Roster {
+    pub fn owner(&self, shard: ShardId) -> Result<&Arc<Member>, Refusal> {
+        let number = self
+            .owners
+            .get(&shard)
+            .filter(|number| **number != self.me || self.served.contains(&shard));
+        number.and_then(|number| self.members.get(number)).ok_or_else(|| between_brokers(shard))
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = &Arc<Member>> {
+        self.members.values().filter(|one| one.number != self.me)
+    }
+
+    /// Who should have each shard. Every member works out the same, and it moves as few as it can.
+    pub fn plan(&self, shards: &[ShardId]) -> BTreeMap<ShardId, u32> {
+        let mut plan = BTreeMap::new();
+        for pool in shards.chunk_by(|a, b| a.pool() == b.pool()) {
+            let own = |number| {
+                pool.iter().copied().filter(move |shard| self.owners.get(shard) == Some(&number))
+            };
+            let mut ready: Vec<_> =
+                self.members.values().filter(|one| one.is_ready).map(|one| one.number).collect();
+            ready.sort_by_key(|number| std::cmp::Reverse(own(*number).count()));
+            let mut vacancies = Vec::new();
+            for (place, number) in ready.iter().enumerate() {
+                let share =
+                    pool.len() / ready.len() + usize::from(place < pool.len() % ready.len());
+                plan.extend(own(*number).take(share).map(|shard| (shard, *number)));
+                vacancies.extend(std::iter::repeat_n(
+                    *number,
+                    share.saturating_sub(own(*number).count()),
+                ));
+            }
+            vacancies.sort_unstable();
+            let left: Vec<_> =
+                pool.iter().copied().filter(|shard| !plan.contains_key(shard)).collect();
+            plan.extend(left.into_iter().zip(vacancies));
+        }
+        plan
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn following_the_plan_in_any_order_ends_even_and_moves_no_shard_twice(
+            ready in prop::collection::vec(any::<bool>(), 1..6),
+            owners in prop::collection::vec(prop::option::of(0u32..6), 1..20),
+            seed: u64,
+        ) {
+            let members = ready.iter().zip(0..).map(|(is_ready, number)| (number, Arc::new(Member { number, is_ready: *is_ready || number == 0, ..Member::default() })));
+            let shards: Vec<_> = (0..owners.len() as u32).map(ShardId).collect();
+            let owners = shards.iter().zip(owners).filter_map(|(shard, owner)| Some((*shard, owner? % ready.len() as u32))).collect();
+            let (mut roster, mut random, mut moves) = (Roster { members: members.collect(), owners, ..Roster::default() }, fastrand::Rng::with_seed(seed), 0);
+            while let Some((shard, to)) = random.choice(Vec::from_iter(roster.plan(&shards).into_iter().filter(|(shard, to)| roster.owners.get(shard) != Some(to)))) {
+                roster.owners.insert(shard, to);
+                moves += 1;
+                prop_assert!(moves <= shards.len());
+            }
+            let counts = Vec::from_iter(roster.members.values().filter(|one| one.is_ready).map(|one| roster.owners.values().filter(|owner| **owner == one.number).count()));
+            prop_assert_eq!(counts.iter().sum::<usize>(), shards.len());
+            prop_assert!(counts.iter().max().unwrap() - counts.iter().min().unwrap() <= 1);
+        }
+    }
+}
