@@ -1,10 +1,10 @@
 //! The limits at each level: changing them, and finding those that a topic is under.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use super::snapshot::{PartitionRecord, Placement, Snapshot};
 use crate::model::limits::{Bound, Budget, Budgets, Chain, Gauge, Level, Limit, Limits, Meter};
-use crate::model::{NamespaceName, Refusal, TopicName};
+use crate::model::{NamespaceName, Refusal, TopicName, lock};
 
 pub const LIMITS_KEY: &str = "limits";
 
@@ -88,7 +88,7 @@ impl Snapshot {
     /// What a send to the partition must pay, the narrowest first.
     pub fn publish_meters(&self, partition: &PartitionRecord) -> Vec<Meter> {
         let budgets = Budgets::of(self.chain(&partition.topic));
-        let mut own = partition.publish_meters.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut own = lock(&partition.publish_meters);
         *own = budgets
             .own_meters([Limit::PartitionPublishRate, Limit::PartitionPublishByteRate], &own)
             .into();

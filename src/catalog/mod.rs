@@ -16,7 +16,7 @@ mod tenancy;
 mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 pub use budgets::{LimitChanges, change_limits};
 pub use change::{Change, MAX_PARTITIONS, Scope};
@@ -31,7 +31,7 @@ pub use tenancy::{Cluster, Namespace, Tenant};
 
 use crate::model::limits::Level;
 use crate::model::policy::Policies;
-use crate::model::{PartitionId, Refusal};
+use crate::model::{PartitionId, Refusal, lock};
 
 /// Changes that share one sync.
 const MAX_BATCH: usize = 1024;
@@ -97,7 +97,7 @@ impl Catalog {
 
     /// The levels whose policies, limits or grants other brokers may have changed since the last call.
     pub fn take_foreign(&self) -> Vec<Level> {
-        std::mem::take(&mut self.published.foreign.lock().unwrap_or_else(PoisonError::into_inner))
+        std::mem::take(&mut lock(&self.published.foreign))
     }
 
     pub fn view(&self) -> View {
@@ -107,11 +107,7 @@ impl Catalog {
 
     /// Calls `watcher` with the partitions that each change deletes, once no snapshot has them.
     pub fn watch(&self, watcher: impl Fn(&[PartitionId]) + Send + 'static) {
-        self.published
-            .watchers
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(Box::new(watcher));
+        lock(&self.published.watchers).push(Box::new(watcher));
     }
 
     /// `reply` runs on the catalog's thread, and must not wait.
@@ -147,7 +143,7 @@ impl Snapshot {
 
 impl Published {
     fn snapshot(&self) -> Arc<Snapshot> {
-        self.snapshot.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.snapshot).clone()
     }
 }
 

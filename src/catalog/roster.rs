@@ -29,6 +29,16 @@ impl Snapshot {
         })
     }
 
+    /// See [`Roster::stand_in`].
+    pub fn stand_in(&self) -> Option<Arc<Member>> {
+        self.roster()?.stand_in(fastrand::usize(..)).cloned()
+    }
+
+    /// Whether this is a cluster's broker that is not among its members now.
+    pub fn is_outside(&self) -> bool {
+        self.roster().is_some_and(|roster| !roster.is_member())
+    }
+
     /// `None` on one machine.
     pub fn owner(&self, shard: ShardId) -> Result<Option<Arc<Member>>, Refusal> {
         self.roster().map(|roster| roster.owner(shard).cloned()).transpose()

@@ -1,12 +1,12 @@
 //! The catalog's thread: it plans a batch of changes on the latest snapshot, stores them and publishes the next.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::{Change, Published, Reply, Snapshot, Store, StoreError};
 use crate::model::limits::Level;
-use crate::model::{ErrorCode, PartitionId, Refusal};
+use crate::model::{ErrorCode, PartitionId, Refusal, lock};
 use crate::runtime::host;
 
 /// For how long a batch is planned again while other brokers keep getting in first.
@@ -70,10 +70,7 @@ impl Published {
                 .map_err(StoreError::Unreadable)?;
             deleted.retain(|id| next.partition(*id).is_none());
             self.publish(next, revision, &deleted);
-            self.foreign
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .extend(writes.iter().filter_map(|(key, _)| level_of(key, &before)));
+            lock(&self.foreign).extend(writes.iter().filter_map(|(key, _)| level_of(key, &before)));
         }
         Ok(())
     }
@@ -104,14 +101,10 @@ impl Published {
 
     fn publish(&self, mut next: Snapshot, revision: u64, deleted: &[PartitionId]) {
         next.arrange_routers();
-        *self.snapshot.lock().unwrap_or_else(PoisonError::into_inner) = Arc::new(next);
+        *lock(&self.snapshot) = Arc::new(next);
         self.revision.store(revision, Ordering::Release);
         if !deleted.is_empty() {
-            self.watchers
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .iter()
-                .for_each(|watcher| watcher(deleted));
+            lock(&self.watchers).iter().for_each(|watcher| watcher(deleted));
         }
     }
 }

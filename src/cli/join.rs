@@ -17,7 +17,7 @@ use crate::remote::{self, Bucket, Home, SharedStore, Tier};
 const PATIENCE: Duration = Duration::from_secs(30);
 
 fn cache(settings: &Settings, store: &StoreSettings) -> (PathBuf, u64) {
-    (settings.site.config.data_dir.join("cache"), store.cache_bytes)
+    (settings.site.config.data_dir.join("object-cache"), store.cache_bytes)
 }
 
 /// It makes no request, since a single broker serves whether its store answers or not.

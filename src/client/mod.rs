@@ -41,7 +41,7 @@ mod reader;
 mod replicator;
 mod security;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 pub use consumer::Consumer;
 pub use error::Error;
@@ -53,7 +53,7 @@ pub use options::{
 pub use producer::{PendingSend, Producer, Receipt};
 pub use reader::Reader;
 
-pub use crate::model::{ErrorCode, SubscriptionType};
+pub use crate::model::{ErrorCode, SubscriptionType, lock};
 use pool::{Line, Pool};
 pub(crate) use replicator::Replicator;
 pub(crate) use security::{authorities, tls_fault};
@@ -122,9 +122,4 @@ impl Client {
     pub async fn fetcher(&self, topic: &str, partition: u32) -> Result<Fetcher, Error> {
         Fetcher::open(self.pool.clone(), topic, partition).await
     }
-}
-
-/// No user code runs under our locks, so a poisoned one is still sound.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

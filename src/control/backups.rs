@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use axum::Json;
@@ -23,7 +23,7 @@ use super::routes::Routes;
 use super::{Admin, Api, DONE, answer};
 use crate::catalog::FileStore;
 use crate::log::backup::{Contents, Files};
-use crate::model::{ErrorCode, Refusal};
+use crate::model::{ErrorCode, Refusal, lock};
 use crate::remote::TieredDisk;
 use crate::runtime::files::read_uncached;
 use crate::runtime::{Disk, LocalDisk};
@@ -56,13 +56,9 @@ struct Backup {
 #[derive(Default)]
 pub struct Backups(Mutex<BTreeMap<u64, Arc<Backup>>>);
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Backups {
     pub fn count(&self) -> usize {
-        locked(&self.0).len()
+        lock(&self.0).len()
     }
 }
 
@@ -134,7 +130,7 @@ async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
         .map(|part| json!({ "path": part.path, "size": part.size_bytes }))
         .collect::<Vec<_>>();
     let id = fastrand::u64(..1 << 53);
-    locked(&admin.backups.0)
+    lock(&admin.backups.0)
         .insert(id, Arc::new(Backup { parts, used_at: Instant::now().into(), _holds: holds }));
     drop(no_move);
     tokio::spawn(expire(admin.backups.clone(), id));
@@ -142,18 +138,18 @@ async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
 }
 
 async fn expire(backups: Arc<Backups>, id: u64) {
-    let ends_at = || locked(&backups.0).get(&id).map(|backup| *locked(&backup.used_at) + LEASE);
+    let ends_at = || lock(&backups.0).get(&id).map(|backup| *lock(&backup.used_at) + LEASE);
     while let Some(at) = ends_at() {
         if at <= Instant::now() {
             tracing::warn!("a backup has been abandoned; reclaiming space again");
-            locked(&backups.0).remove(&id);
+            lock(&backups.0).remove(&id);
         }
         tokio::time::sleep_until(at.into()).await;
     }
 }
 
 async fn end(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    locked(&admin.backups.0).remove(&target.number("id")?);
+    lock(&admin.backups.0).remove(&target.number("id")?);
     DONE
 }
 
@@ -174,14 +170,14 @@ fn read_tiered(path: &std::path::Path, from: u64, size_bytes: usize) -> std::io:
 async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
     let (id, file, from): (u64, usize, u64) =
         (target.number("id")?, target.number("file")?, target.number("from")?);
-    let backup = locked(&admin.backups.0).get(&id).cloned();
+    let backup = lock(&admin.backups.0).get(&id).cloned();
     let backup = backup.ok_or_else(|| {
         Refusal::not_found("that backup has ended, or the broker has restarted; start another")
     })?;
     if backup.parts.get(file).is_none_or(|part| from >= part.size_bytes) {
         return Err(Refusal::not_found("the backup has no such file, or it is shorter").into());
     }
-    *locked(&backup.used_at) = Instant::now();
+    *lock(&backup.used_at) = Instant::now();
     let turn = admin.reads.clone().acquire_owned().await.expect("it is never closed");
     let read = move || {
         let part = &backup.parts[file];

@@ -34,6 +34,7 @@ struct Files {
     reserve_bytes: u64,
     by_shard: BTreeMap<u32, u64>,
     free_bytes: u64,
+    has_stubs: bool,
 }
 
 fn measure(data_dir: &Path) -> std::io::Result<Files> {
@@ -50,6 +51,7 @@ fn measure(data_dir: &Path) -> std::io::Result<Files> {
         match path.extension().and_then(|ending| ending.to_str()) {
             Some("seg" | "pack") => found.log_bytes += size_bytes,
             Some("idx" | "pdx") => found.index_bytes += size_bytes,
+            Some("remote") => found.has_stubs = true,
             _ if path.ends_with(RESERVE) => found.reserve_bytes += size_bytes,
             _ => {}
         }
@@ -138,8 +140,11 @@ async fn usage(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
         shards.push(json!({ "shard": shard, "pool": pool, "totalBytes": files.by_shard.get(&shard), "liveBytes": own_bytes }));
     }
     // Entries may be in an object store, or have been added since the files were measured.
-    let (away_bytes, live_bytes) =
-        (live_bytes.saturating_sub(files.log_bytes), live_bytes.min(files.log_bytes));
+    let (away_bytes, live_bytes) = (
+        live_bytes.saturating_sub(files.log_bytes)
+            * u64::from(admin.peers.is_some() || files.has_stubs),
+        live_bytes.min(files.log_bytes),
+    );
     Ok(Json(json!({
         "dataDir": admin.site.config.data_dir.to_string_lossy(),
         "totalBytes": files.total_bytes,

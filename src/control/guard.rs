@@ -22,6 +22,7 @@ use super::{Admin, Api, ApiError, answer};
 use crate::catalog::{Right, Use};
 use crate::model::auth::{Certificate, Credentials, Principal, unauthenticated};
 use crate::model::error::quoted;
+use crate::model::replica::cluster_of;
 use crate::model::{ErrorCode, Refusal};
 use crate::shard::Origin;
 
@@ -138,7 +139,10 @@ impl Admin {
         };
         let (target, catalog) =
             (Target::from_request_parts(parts, self).await?, self.catalog.snapshot());
-        Ok(match wanted {
+        // What another cluster has yet to get is not a consumer's to skip.
+        let is_copying =
+            target.has("subscription") && cluster_of(target.part("subscription")).is_some();
+        Ok(match wanted.filter(|_| !is_copying || parts.method.is_safe()) {
             None => catalog.authorize(who, Right::Administer(target.part("tenant"))),
             Some(wanted) if need == Need::List || !target.has("topic") => {
                 catalog.authorize(who, Right::Namespace(&target.namespace()?, wanted))

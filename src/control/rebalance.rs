@@ -1,7 +1,7 @@
 //! Moving partitions between shards: which to move, and the one job that does it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use axum::Json;
 use axum::extract::State;
@@ -16,7 +16,7 @@ use super::routes::Routes;
 use super::{Admin, Api, ApiError};
 use crate::broker::{AdminOp, EventKind, MoveStep, Op};
 use crate::catalog::{Change, Placement, Pool, Snapshot};
-use crate::model::{PartitionId, Refusal, ShardId, TopicName};
+use crate::model::{PartitionId, Refusal, ShardId, TopicName, lock};
 use crate::shard::mover::{Shards, Side, move_partition};
 
 /// They share their syncs. Each holds a few MiB.
@@ -48,7 +48,7 @@ pub struct Job(Mutex<Progress>);
 
 impl Job {
     fn progress(&self) -> MutexGuard<'_, Progress> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn is_moving(&self, id: PartitionId) -> bool {

@@ -13,6 +13,7 @@ use super::routes::Need::Consume;
 use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
 use super::{Admin, Api, DONE};
+use crate::broker::SubscriptionStats;
 use crate::broker::terms::{Part, Place};
 use crate::broker::{AdminOp, no_subscription, subscription_in_use};
 use crate::catalog::{Change, Placement, Resolved};
@@ -20,6 +21,7 @@ use crate::model::error::quoted;
 use crate::model::filter::Filter;
 use crate::model::name::check_label;
 use crate::model::queue::Settings;
+use crate::model::replica::cluster_of;
 use crate::model::{Clock, ErrorCode, Offset, Refusal, TopicName};
 use crate::protocol::pulsar::ids::Ledger;
 use crate::runtime::clock;
@@ -39,6 +41,11 @@ pub(super) fn routes(routes: &mut Routes) {
     routes.at(format!("{NAMESPACE}/clearBacklog")).post(Consume, clear_namespace);
 }
 
+/// It is durable, and is not the broker's own for another cluster.
+fn is_consumers_own(one: &SubscriptionStats) -> bool {
+    one.is_durable && cluster_of(&one.name).is_none()
+}
+
 impl Admin {
     pub(super) async fn subscription_names(
         &self,
@@ -49,7 +56,7 @@ impl Admin {
         let names: BTreeSet<_> = partitions
             .into_iter()
             .flat_map(|stats| stats.subscriptions)
-            .filter(|one| one.is_durable || !durable_only)
+            .filter(|one| is_consumers_own(one) || !durable_only)
             .map(|one| one.name)
             .collect();
         Ok(names.into_iter().collect())
@@ -61,10 +68,11 @@ impl Admin {
         topic: &TopicName,
     ) -> Result<BTreeMap<String, Settings>, Refusal> {
         let partitions = self.describe(&self.catalog.snapshot().resolve(topic)?.partitions).await?;
-        let durable =
-            partitions.into_iter().rev().flat_map(|stats| stats.subscriptions).filter(|one| {
-                one.is_durable && crate::model::replica::cluster_of(&one.name).is_none()
-            });
+        let durable = partitions
+            .into_iter()
+            .rev()
+            .flat_map(|stats| stats.subscriptions)
+            .filter(is_consumers_own);
 
         Ok(durable.map(|one| (one.name.clone(), one.settings())).collect())
     }

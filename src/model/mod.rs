@@ -30,6 +30,7 @@ pub mod units;
 use serde::{Deserialize, Serialize};
 
 use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use checksum::{crc32c, crc32c_append, damaged_arrivals, has_arrived_whole};
 pub use entry::{Entry, EntryHeader, Footprint, Layout, ProducerId, ProducerMark, PulsarLayout};
@@ -185,6 +186,11 @@ impl fmt::Display for SubscriptionType {
             Self::KeyShared => "key-shared",
         })
     }
+}
+
+/// Nothing that can panic halfway runs under our locks, so a poisoned one is still sound.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The hash that routes a key to a partition and to a key-shared consumer: 32-bit Murmur3 with

@@ -42,9 +42,10 @@ pub const KAFKA: [&str; 2] = ["kafka", "kafka+ssl"];
 pub const HTTP: [&str; 2] = ["http", "https"];
 pub const PEER: &str = "peer";
 
-/// As one broker last saw it. It is empty while that is no member.
+/// As one broker last saw it. While that is no member, it has only those that were the others.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Roster {
+    /// Zero while it is no member.
     pub me: u32,
     pub members: BTreeMap<u32, Arc<Member>>,
     pub owners: BTreeMap<ShardId, u32>,
@@ -68,8 +69,25 @@ impl Roster {
         number.and_then(|number| self.members.get(number)).ok_or_else(|| between_brokers(shard))
     }
 
+    pub fn is_member(&self) -> bool {
+        self.me != 0
+    }
+
     pub fn others(&self) -> impl Iterator<Item = &Arc<Member>> {
-        self.members.values().filter(|one| one.number != self.me)
+        self.members.values().filter(|one| self.is_member() && one.number != self.me)
+    }
+
+    /// Where a broker that is no member sends the clients that know only it. `turn` picks one.
+    pub fn stand_in(&self, turn: usize) -> Option<&Arc<Member>> {
+        self.members
+            .values()
+            .nth(turn.checked_rem(self.members.len())?)
+            .filter(|_| !self.is_member())
+    }
+
+    pub fn leave(&mut self) {
+        self.members.remove(&self.me);
+        *self = Self { members: std::mem::take(&mut self.members), ..Self::default() };
     }
 
     /// Who should have each shard. Every member works out the same, and it moves as few as it can.

@@ -3,6 +3,8 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -28,6 +30,7 @@ pub struct Bucket {
     store: Arc<dyn ObjectStore>,
     prefix: Path,
     gets: Arc<Semaphore>,
+    is_away: Arc<AtomicBool>,
 }
 
 fn split(url: &str) -> Option<(&str, Path)> {
@@ -62,7 +65,13 @@ impl Bucket {
             store,
             prefix,
             gets: Semaphore::new(GETS_AT_ONCE).into(),
+            is_away: Arc::default(),
         })
+    }
+
+    /// Whether the last request to end was lost.
+    pub fn is_away(&self) -> bool {
+        self.is_away.load(Relaxed)
     }
 
     fn path(&self, key: &str) -> Path {
@@ -82,7 +91,10 @@ impl Bucket {
             )
             .await
             {
-                Ok(Ok(value)) => return Ok(value),
+                Ok(Ok(value)) => {
+                    self.is_away.store(false, Relaxed);
+                    return Ok(value);
+                }
                 Ok(Err(object_store::Error::NotFound { path, .. })) => {
                     return Err(io::Error::new(
                         io::ErrorKind::NotFound,
@@ -93,6 +105,7 @@ impl Bucket {
                 Err(_) => "it does not answer".into(),
             };
             if began.elapsed() + pause > PATIENCE {
+                self.is_away.store(true, Relaxed);
                 return Err(away(format_args!("cannot use the object store {}: {why}", self.url)));
             }
             tokio::time::sleep(pause).await;

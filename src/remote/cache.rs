@@ -11,8 +11,8 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::try_join_all;
 use tokio::task::spawn_blocking;
 
-use super::{Bucket, lock};
-use crate::model::crc32c;
+use super::Bucket;
+use crate::model::{crc32c, lock};
 
 const BLOCK_BYTES: u64 = 1 << 20;
 /// What a block counts as at least, which bounds their number.

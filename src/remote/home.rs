@@ -140,6 +140,10 @@ impl Home {
         format!("{}/shards/{shard}", self.identity.id)
     }
 
+    pub fn is_store_away(&self) -> bool {
+        self.bucket.is_away()
+    }
+
     /// Whether the store takes this broker's writes.
     pub async fn probe_store(&self) -> io::Result<()> {
         self.bucket

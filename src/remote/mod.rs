@@ -11,7 +11,7 @@ mod shard_store;
 mod tier;
 
 use std::io;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::LazyLock;
 
 pub use bucket::{Bucket, check_url};
 pub use catalog::SharedStore;
@@ -72,10 +72,6 @@ fn explained(error: &(dyn std::error::Error + 'static)) -> String {
         None => text,
     };
     text.replace(char::is_control, " ").chars().take(600).collect()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn random_name() -> String {

@@ -9,7 +9,7 @@ use std::future::{Future, poll_fn};
 use std::io;
 use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -19,6 +19,7 @@ use glommio::timer::Timer;
 use glommio::{LocalExecutorBuilder, Placement};
 
 use super::{clock, epoll, host};
+use crate::model::lock;
 
 /// The grain of every deadline on a core, and the longest that a lost wake-up goes unnoticed.
 const TICK: Duration = Duration::from_millis(10);
@@ -63,7 +64,7 @@ impl Wake for ReactorTurn {
 
 impl Signal {
     fn set_spare(&self, waker: Option<Waker>) {
-        *self.spare.lock().unwrap_or_else(PoisonError::into_inner) = waker;
+        *lock(&self.spare) = waker;
     }
 
     /// `stuck_at` is the poll count at which the last tick saw the task waiting to run.
@@ -72,7 +73,7 @@ impl Signal {
         let waiting = polls.is_multiple_of(2) && self.runnable.load(Ordering::Acquire);
         if waiting && *stuck_at == Some(polls) {
             self.rescues.fetch_add(1, Ordering::Relaxed);
-            if let Some(waker) = &*self.spare.lock().unwrap_or_else(PoisonError::into_inner) {
+            if let Some(waker) = &*lock(&self.spare) {
                 waker.wake_by_ref();
             }
             *stuck_at = None;
@@ -153,7 +154,7 @@ impl Ticker {
         thread::Builder::new().name("ticker".into()).spawn(move || {
             while let Some(watched) = weak.upgrade() {
                 let now_ms = clock::steady_ms();
-                let mut cores = watched.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut cores = lock(&watched);
                 cores.iter_mut().for_each(|(signal, stuck_at)| signal.tick(stuck_at, now_ms));
                 drop(cores);
                 thread::sleep(TICK);
@@ -170,7 +171,7 @@ impl Ticker {
     ) -> io::Result<JoinHandle<io::Result<()>>> {
         let signal = Arc::new(Signal { deadline_ms: u64::MAX.into(), ..Signal::default() });
         let watched = self.watched.clone();
-        watched.lock().unwrap_or_else(PoisonError::into_inner).push((signal.clone(), None));
+        lock(&watched).push((signal.clone(), None));
         thread::Builder::new().name(options.name.clone()).spawn(move || {
             let _keeps_the_ticker_running = watched;
             if options.io == Io::Portable {

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::IoFuture;
+use crate::model::lock;
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -56,7 +57,7 @@ impl Drop for Helpers {
 
 impl Queue {
     fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     fn add_thread(self: &Arc<Self>, state: &mut State) -> io::Result<()> {

@@ -135,8 +135,8 @@ impl Connection {
 
     /// For a shard that this broker does not serve. Only the native protocol has redirects; the others look it up again.
     pub(super) fn elsewhere(&self, shard: ShardId, catalog: &Snapshot) -> Refusal {
-        match catalog.owner(shard) {
-            Ok(Some(owner)) if matches!(self.peer, Peer::Native { .. }) => owner
+        match catalog.owner(shard).unwrap_or_else(|_| catalog.stand_in()) {
+            Some(owner) if matches!(self.peer, Peer::Native { .. }) => owner
                 .address(NATIVE, self.socket.is_secure())
                 .map_or_else(|refusal| refusal, Refusal::redirect),
             _ => between_brokers(shard),

@@ -17,7 +17,7 @@ fn at_ms(time_ms: u64) -> SystemTime {
 }
 
 fn look_up(service: &mut Pulsar, topic: &str) -> String {
-    let lookup = wire::Lookup { topic: Some(topic.into()), request: Some(1), listener: None };
+    let lookup = wire::Lookup { topic: Some(topic.into()), request: Some(1), ..Default::default() };
     let Body::Location(location) = service.call(Body::Lookup(lookup)) else {
         panic!("no location")
     };

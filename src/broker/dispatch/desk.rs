@@ -6,9 +6,10 @@
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::model::Offset;
+use crate::model::lock;
 
 const RETRY_MS: u64 = 10;
 /// A client that leaves once it has done its work has gone by then, so a trial does not begin sooner after an ack.
@@ -32,7 +33,7 @@ struct Desk {
 
 impl Desks {
     pub fn seat(&self, subscription: &str, consumer: String) -> Seat {
-        let mut desks = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut desks = lock(&self.0);
         if desks.len() == desks.capacity() {
             desks.retain(|_, desk| desk.strong_count() > 0);
         }

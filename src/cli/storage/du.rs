@@ -62,6 +62,12 @@ fn describe(usage: &Value) -> String {
         ("otherBytes", "catalog, checkpoints and other files"),
     ];
     text += &table(&parts.map(|(field, what)| vec![size(&usage[field]), what.into()]));
+    if usage["elsewhereBytes"].as_u64() > Some(0) {
+        text += &format!(
+            "\n\nAt least {} more of messages is in the object store.",
+            size(&usage["elsewhereBytes"])
+        );
+    }
     if usage["backupsRunning"] != 0 {
         text += "\n\nA backup is running, and nothing is reclaimed until it ends.";
     }

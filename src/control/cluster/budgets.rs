@@ -9,10 +9,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Question;
-use super::peers::lock;
 use crate::catalog::Snapshot;
 use crate::control::Admin;
 use crate::model::limits::{Account, Budget, Gauge, Level, Limit};
+use crate::model::lock;
 use crate::model::roster::Roster;
 use crate::runtime::clock;
 

@@ -11,10 +11,10 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::peers::lock;
 use crate::catalog::{Catalog, Change};
 use crate::control::answer;
 use crate::model::ShardId;
+use crate::model::lock;
 use crate::model::roster::{Member, Roster};
 use crate::remote::{self, Claim, Home, LEASE, Scene, Seat, ShardStore};
 use crate::shard::{Cores, Source};
@@ -169,7 +169,7 @@ impl Broker {
             () = self.follow_plan(seat, &mut tasks) => {}
         }
         tasks.shutdown().await;
-        self.publish(|roster| *roster = Roster::default());
+        self.publish(Roster::leave);
     }
 
     async fn keep_lease(&self, seat: Seat) {
@@ -320,8 +320,11 @@ impl Broker {
         };
         if let Err(why) = &outcome {
             tracing::warn!("giving up shard {shard}: {why}");
-            self.doubts_store.send_replace(true);
-            self.wake.notify_one();
+            // A shard that is damaged says nothing of the others.
+            if self.home.is_store_away() {
+                self.doubts_store.send_replace(true);
+                self.wake.notify_one();
+            }
         }
         // If this fails, the next look finds the key and tries again.
         _ = self.home.release(shard, claim.epoch).await;

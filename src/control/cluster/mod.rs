@@ -53,7 +53,7 @@ async fn status(State(admin): State<Admin>) -> Api<Json<Value>> {
     let roster = catalog.roster().ok_or_else(|| {
         Refusal::not_found("this broker runs alone; a cluster's brokers are started with --etcd")
     })?;
-    if roster.members.is_empty() {
+    if !roster.is_member() {
         return Err(Refusal::new(
             ErrorCode::Unavailable,
             "this broker cannot reach etcd; ask another",

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use aws_lc_rs::{hmac, rand};
@@ -20,7 +20,7 @@ use super::budgets::Ledger;
 use super::{decode, encode};
 use crate::control::Admin;
 use crate::model::roster::{Member, PEER, Roster};
-use crate::model::{ErrorCode, Refusal};
+use crate::model::{ErrorCode, Refusal, lock};
 
 const GREETING_TIME: Duration = Duration::from_secs(2);
 const ANSWER_TIME: Duration = Duration::from_secs(20);
@@ -57,10 +57,6 @@ pub struct Peers {
     links: Mutex<HashMap<u32, Arc<Slot>>>,
     pub(super) following: tokio::sync::Mutex<()>,
     pub(super) ledger: Ledger,
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn read_frame(socket: &mut BufReader<OwnedReadHalf>) -> io::Result<Frame> {
@@ -192,8 +188,8 @@ impl Peers {
 
     /// Nobody waits for a broker that has left.
     pub(super) fn forget_strangers(&self, roster: &Roster) {
-        for (_, slot) in
-            lock(&self.links).extract_if(|number, _| !roster.members.contains_key(number))
+        for (_, slot) in lock(&self.links)
+            .extract_if(|number, _| !roster.others().any(|other| other.number == *number))
         {
             slot.try_lock().iter().flat_map(|slot| slot.iter()).for_each(|link| link.cut());
         }

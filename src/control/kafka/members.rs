@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -26,7 +26,7 @@ use crate::control::{Admin, cluster::Question};
 use crate::model::TopicName;
 use crate::model::name::check_label;
 use crate::model::units::MIB;
-use crate::model::{ErrorCode, NamespaceName};
+use crate::model::{ErrorCode, NamespaceName, lock};
 use crate::protocol::kafka::group::{Claim, Group, Id, Joined, Profile, Reply};
 use crate::protocol::kafka::{Code, text, topic_name};
 use crate::runtime::clock;
@@ -64,7 +64,7 @@ impl State {
 
 impl Groups {
     pub(super) fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     pub(super) async fn expire_members(&self) -> Infallible {

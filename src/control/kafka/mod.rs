@@ -126,6 +126,13 @@ async fn run(admin: &Admin, errand: Errand, allowance: Arc<Semaphore>) {
         tells_brokers_apart,
         reply,
     } = errand;
+    // It knows of no leader, and a client would go on asking it for as long as it answered.
+    if admin.catalog.snapshot().is_outside() {
+        return reply(Err(Refusal::new(
+            ErrorCode::Unavailable,
+            "this broker cannot reach etcd; ask another",
+        )));
+    }
     let held = match reserve(&allowance, frame.body.len() + frame.items * shape::ITEM_BYTES) {
         Ok(held) => held,
         Err(refusal) => return reply(Err(refusal)),

@@ -5,7 +5,7 @@ mod inbound;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -17,7 +17,7 @@ use crate::broker::{AdminOp, EventKind, Op, PartitionStats};
 use crate::catalog::{Cluster, Placement};
 use crate::client::Replicator;
 use crate::model::replica::{Replica, SUBSCRIPTION_PREFIX, Shipment, cluster_of};
-use crate::model::{Entry, ErrorCode, Offset, PartitionId, Refusal};
+use crate::model::{Entry, ErrorCode, Offset, PartitionId, Refusal, lock};
 use crate::protocol::native::MIN_BODY_LIMIT_BYTES;
 
 /// How often the cores are asked what is new, while any cluster has an address and while none has.
@@ -48,10 +48,6 @@ type Key = (PartitionId, String);
 pub struct Links {
     by_cluster: Mutex<HashMap<String, Arc<Link>>>,
     jobs: Mutex<HashMap<Key, Job>>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Links {

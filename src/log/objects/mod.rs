@@ -16,7 +16,7 @@ use std::future::{poll_fn, ready};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 use std::{fmt, io};
 
@@ -24,6 +24,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
+use crate::model::lock;
 use crate::runtime::{Disk, File, IoFuture, Medium, ReadBytes};
 use journal::Journal;
 
@@ -85,7 +86,7 @@ struct Waiters(Mutex<Vec<Waker>>);
 
 impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
-        let all = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let all = std::mem::take(&mut *lock(&self.0));
         all.into_iter().for_each(Waker::wake);
     }
 }
@@ -174,7 +175,7 @@ impl ObjectDisk {
         let (volume, wanted) = (self.0.clone(), self.0.state.borrow().journal.appended());
         Box::pin(poll_fn(move |cx| {
             let State { journal, failure, .. } = &mut *volume.state.borrow_mut();
-            let mut waiting = volume.waiters.0.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut waiting = lock(&volume.waiters.0);
             if !waiting.iter().any(|waker| waker.will_wake(cx.waker())) {
                 waiting.push(cx.waker().clone());
             }

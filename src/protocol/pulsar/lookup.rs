@@ -72,7 +72,12 @@ pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal
         }
         _ if topic.starts_with(COORDINATOR_TOPIC) => Err(Refusal::no_transactions()),
         _ => cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name)), });
-    let found = found.and_then(|shard| Ok((shard, cx.catalog.owner(shard)?)));
+    // One that has been sent here already is not sent on.
+    let stand_in = cx.catalog.stand_in().filter(|_| lookup.authoritative != Some(true));
+    let outcome = if stand_in.is_some() { Outcome::Redirect } else { Outcome::Connect };
+    let found = found.and_then(|shard| {
+        Ok((shard, stand_in.map_or_else(|| cx.catalog.owner(shard), |other| Ok(Some(other)))?))
+    });
     let location = wire::Location { request, ..wire::Location::default() };
     cx.send(Body::Location(match found {
         // The address that the client started with may be any broker's.
@@ -82,7 +87,7 @@ pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal
             wire::Location {
                 url: url.or(tls_url.clone()),
                 tls_url,
-                outcome: Outcome::Connect.into(),
+                outcome: outcome.into(),
                 authoritative: Some(true),
                 through_service_url: Some(false),
                 ..location

@@ -18,7 +18,7 @@ fn a_platform_teams_commands_work_and_every_flag_holds() {
     assert_says(
         &broker
             .refused("namespaces create marketing/both --replication-clusters us-east1,us-west1"),
-        &["not supported yet"],
+        &["clusters update us-east1 --url"],
     );
     broker.crash_and_restart();
 

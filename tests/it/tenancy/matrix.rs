@@ -233,7 +233,9 @@ fn pulsar_trials(command: &str, tenant: &str) -> Vec<(Body, &'static str)> {
         ..Default::default()
     };
     match command {
-        "lookup" => vec![(Body::Lookup(wire::Lookup { topic, request, listener: None }), "See")],
+        "lookup" => {
+            vec![(Body::Lookup(wire::Lookup { topic, request, ..Default::default() }), "See")]
+        }
         "count_partitions" => vec![(
             Body::CountPartitions(wire::CountPartitions { topic, request, may_create: None }),
             "See",

@@ -4,6 +4,8 @@
 //! out what they said. Every step is bounded, and rounds go on until there is nothing to do, a
 //! write is waiting to be submitted, or its time slice is over.
 
+mod inbox;
+
 use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::path::PathBuf;
@@ -12,8 +14,7 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use futures_util::future::LocalBoxFuture;
+use inbox::Opening;
 use slab::Slab;
 
 use super::Shared;
@@ -21,7 +22,7 @@ use super::budget::Budget;
 use super::connection::{Connection, Next, TURN_BYTES, Wiring};
 use super::local::{LocalShard, Started};
 use super::login::Login;
-use super::message::{Arrival, CoreStats, Message};
+use super::message::{Arrival, Message};
 use super::open::Source;
 use super::peer::Peer;
 use super::ports::{Place, Port};
@@ -30,8 +31,6 @@ use super::sweep::{self, SWEEP_EVERY_MS, Verdict};
 use crate::broker::{Event, SessionId};
 use crate::log::LogError;
 use crate::model::fair::FairQueue;
-use crate::model::limits::Account;
-use crate::model::roster::between_brokers;
 use crate::model::{ErrorCode, Now, Refusal, ShardId};
 use crate::protocol::native::Encoder;
 use crate::runtime::{CoreContext, ReadyList, Socket, clock, host};
@@ -39,20 +38,11 @@ use crate::runtime::{CoreContext, ReadyList, Socket, clock, host};
 /// The longest that a core goes on with work in hand before it looks at its sockets and disk again.
 /// Shorter gains no latency, and longer gains no throughput.
 const TIME_SLICE: Duration = Duration::from_micros(250);
-const MESSAGES_PER_ROUND: usize = 1024;
 const CONNECTIONS_PER_ROUND: usize = 32;
 /// What all connections together may bring in one round while tenants compete.
 const CONTENDED_ROUND_BYTES: usize = 256 << 10;
-/// How long a shutdown waits for the disk. What it leaves unfinished, recovery settles.
-const STOP_MS: u64 = 10_000;
 /// Listeners count down from here on the ready list, and the connections' slots count up from zero.
 const FIRST_LISTENER: usize = usize::MAX;
-
-struct Opening {
-    shard: ShardId,
-    work: LocalBoxFuture<'static, Result<LocalShard, String>>,
-    reply: Box<dyn FnOnce(Result<(), String>) + Send>,
-}
 
 struct Core {
     context: CoreContext,
@@ -189,142 +179,6 @@ impl Core {
         for (_, connection) in &mut self.connections {
             connection.reject(&mut self.wiring, reason, now);
             connection.flush(&mut self.wiring, now);
-        }
-    }
-
-    /// Returns whether it left some messages for the next round.
-    fn drain_inbox(&mut self, shared: &Arc<Shared>, now: Now) -> bool {
-        for _ in 0..MESSAGES_PER_ROUND {
-            let router = &mut self.wiring.router;
-            let Some(message) = shared.inboxes[router.core].pop() else { return false };
-            match message {
-                Message::ToShard { shard, session, input } => {
-                    router.send(shard, session, input, now)
-                }
-                Message::ToSession { shard, session, event } => {
-                    self.deliver(shard, session, event, now)
-                }
-                Message::Adopt(socket, arrival) => {
-                    router.stats.handoffs_in += 1;
-                    match Socket::adopt(socket) {
-                        Ok(socket) => _ = self.add_connection(socket, *arrival, now),
-                        Err(error) => tracing::warn!("cannot take a connection over: {error}"),
-                    }
-                }
-                Message::Checked { session, verdict } => {
-                    if let Some(slot) = self.slot_of(session) {
-                        self.connections[slot].take_verdict(verdict);
-                        self.follow(slot, Next::Again, now);
-                    }
-                }
-                Message::Answered { session, answer } => {
-                    if let Some(slot) = self.slot_of(session) {
-                        self.connections[slot].take_answer(answer, &mut self.wiring, now);
-                        self.queue_flush(slot);
-                        self.follow(slot, Next::Again, now);
-                    }
-                }
-                Message::Recheck(tenant, reply) => {
-                    self.recheck(tenant.as_deref(), now);
-                    reply(());
-                }
-                Message::Open(id, _, reply) if router.has_shard(id) => reply(Ok(())),
-                Message::Open(shard, source, reply) => {
-                    let (shared, count) =
-                        (shared.clone(), router.shards.len() + self.opening.len() + 1);
-                    let work =
-                        Box::pin(
-                            async move { super::open::open(&shared, shard, source, count).await },
-                        );
-                    self.opening.push(Opening { shard, work, reply });
-                }
-                Message::Close(shard, Some(reply)) => router.begin_leaving(shard, reply),
-                Message::Close(shard, None) => {
-                    self.opening.retain(|opening| opening.shard != shard);
-                    router.remove_shard(shard);
-                }
-                Message::Left(shard) => self.send_away(shard, now),
-                Message::OnCore(work) => work(router),
-                Message::Changed { session, outcome, resume } => {
-                    if let Some(slot) =
-                        self.slot_of(session).filter(|slot| !self.connections[*slot].is_closing())
-                    {
-                        resume(&mut self.connections[slot], outcome, &mut self.wiring, now);
-                        self.queue_flush(slot);
-                    }
-                }
-                Message::OnShard(shard, work) => router.work_on(shard, work, now),
-                Message::Deleted(partitions) => {
-                    for shard in &mut router.shards {
-                        partitions
-                            .iter()
-                            .for_each(|partition| shard.broker.handle_deleted(*partition));
-                    }
-                    // Lets go of the old snapshot, which an idle core would otherwise keep alive.
-                    router.catalog.latest();
-                }
-                Message::Call { shard, op, reply } => router.call(shard, op, reply, now),
-                Message::Stats(reply) => reply(self.stats(now)),
-                Message::Listen(protocol, listener) => {
-                    let token = self.woken.token(FIRST_LISTENER - self.ports.len());
-                    let port = Port::new(protocol, listener, token);
-                    self.ports.push(port.unwrap_or_else(|error| {
-                        host::exit_fatally(format_args!("cannot listen: {error}"))
-                    }));
-                }
-                Message::Stop => {
-                    router.stopping = true;
-                    router.shards.iter_mut().for_each(|shard| shard.log.close());
-                    self.ports.clear();
-                    self.stop_by_ms = Some(now.steady_ms + STOP_MS);
-                }
-            }
-        }
-        true
-    }
-
-    fn add_opened_shards(&mut self, cx: &mut Context<'_>) {
-        for mut opening in std::mem::take(&mut self.opening) {
-            match opening.work.poll_unpin(cx) {
-                Poll::Ready(opened) => {
-                    (opening.reply)(opened.map(|shard| self.wiring.router.add_shard(shard)))
-                }
-                Poll::Pending => self.opening.push(opening),
-            }
-        }
-    }
-
-    /// A closed connection is what the clients of every protocol take for "look it up, and send again".
-    fn send_away(&mut self, shard: ShardId, now: Now) {
-        let users = self.connections.iter().filter(|(_, one)| one.shards.contains(&shard));
-        for slot in Vec::from_iter(users.map(|(slot, _)| slot)) {
-            self.connections[slot].reject(&mut self.wiring, &between_brokers(shard), now);
-            self.queue_flush(slot);
-        }
-    }
-
-    fn recheck(&mut self, tenant: Option<&Account>, now: Now) {
-        let chosen = self
-            .connections
-            .iter()
-            .filter(|(_, one)| tenant.is_none_or(|account| one.login.seats.has(account)));
-        for slot in chosen.map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.connections[slot].recheck(&mut self.wiring, now);
-            self.follow(slot, Next::Again, now);
-        }
-    }
-
-    fn stats(&self, now: Now) -> CoreStats {
-        let (router, cpu_us) = (&self.wiring.router, host::thread_time().as_micros() as u64);
-        let spins = !router.shared.config.cores[router.core].spin.is_zero();
-        CoreStats {
-            cpu_us,
-            busy_us: if spins { router.stats.turns.sum_us } else { cpu_us },
-            connections: self.connections.len(),
-            receive_bytes: self.wiring.budget.used_bytes(),
-            rescues: self.context.rescues(),
-            shards: router.shards.iter().map(|shard| shard.stats(now)).collect(),
-            ..router.stats.clone()
         }
     }
 
