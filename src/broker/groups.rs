@@ -35,7 +35,12 @@ impl Commit {
 
 impl Partition {
     pub(super) fn count_subscriptions(&mut self) {
-        self.tally.set(Gauge::Subscriptions, (self.subscriptions.len() + self.groups.len()) as u64);
+        self.tally.set(Gauge::Subscriptions, self.subscription_count() as u64);
+    }
+
+    /// As limits count them: with groups, and without the broker's own.
+    pub(super) fn subscription_count(&self) -> usize {
+        self.subscriptions.len() + self.groups.len() - self.replications().count()
     }
 
     pub(super) fn group_stats(&self) -> impl Iterator<Item = SubscriptionStats> {

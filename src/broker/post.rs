@@ -242,7 +242,12 @@ impl Broker {
         });
         self.check_producer(
             id,
-            Some(&NamedProducer { encrypts, has_schema, ..Default::default() }),
+            // Its own cluster has checked a copy against its schemas, whose versions mean nothing here.
+            Some(&NamedProducer {
+                encrypts,
+                has_schema: has_schema || producer.is_replica(),
+                ..Default::default()
+            }),
         )?;
         let last = sequences.last().filter(|_| !self.partitions[&id].non_persistent);
         let mark = last.map(|run| ProducerMark { id: producer, last_sequence: run.end - 1 });

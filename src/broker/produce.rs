@@ -45,6 +45,11 @@ impl Broker {
         id: PartitionId,
         producer: ProducerId,
     ) -> Result<(), Refusal> {
+        if producer.is_lasting() {
+            return Err(Refusal::not_allowed(
+                "this producer id is of a kind that the broker keeps for itself; choose another at random",
+            ));
+        }
         // What is still on its way over an old connection must not be stored behind the new one.
         if let Some((session, handle)) =
             self.partition(id)?.producers.get(&producer).and_then(|known| known.attached)

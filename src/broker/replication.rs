@@ -1,7 +1,7 @@
 //! What a partition has yet to copy to each other cluster. That is a subscription of the broker's own, so it keeps its
 //! messages, counts as backlog and shows wherever one does. The copying itself is the driver's.
 
-use std::ops::Range;
+use std::ops::{Bound, Range};
 
 use super::{Broker, Partition, SubscriptionId};
 use crate::model::error::quoted;
@@ -20,9 +20,9 @@ pub fn check_not_replication(name: &str) -> Result<(), Refusal> {
 }
 
 impl Partition {
-    fn replications(&self) -> impl Iterator<Item = (&str, SubscriptionId)> {
+    pub(super) fn replications(&self) -> impl Iterator<Item = (&str, SubscriptionId)> {
         self.subscriptions
-            .range(SUBSCRIPTION_PREFIX.to_owned()..)
+            .range::<str, _>((Bound::Included(SUBSCRIPTION_PREFIX), Bound::Unbounded))
             .map_while(|(name, id)| Some((cluster_of(name)?, *id)))
     }
 }

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::log::{AppendTime, Sizes};
 use crate::model::queue::Settings;
+use crate::model::replica::cluster_of;
 use crate::model::{Offset, PartitionId, Refusal, SubscriptionType, TrackId};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,6 +64,14 @@ impl PartitionStats {
     pub fn is_in_use(&self) -> bool {
         self.producers.len() + self.readers > 0
             || self.subscriptions.iter().any(|one| !one.consumers.is_empty())
+    }
+
+    /// A cluster that has yet to get some of its messages.
+    pub fn creditor(&self) -> Option<&str> {
+        self.subscriptions
+            .iter()
+            .filter(|one| one.backlog > 0)
+            .find_map(|one| cluster_of(&one.name))
     }
 }
 

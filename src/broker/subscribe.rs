@@ -243,8 +243,8 @@ impl Broker {
             );
             return Err(Refusal::new(ErrorCode::LimitExceeded, message));
         }
-        let Partition { name: topic, tally, subscriptions, groups, .. } = self.partition(id)?;
-        let count = subscriptions.len() + groups.len();
+        let count = self.partition(id)?.subscription_count();
+        let Partition { name: topic, tally, .. } = self.partition(id)?;
         if count >= MAX_SUBSCRIPTIONS {
             let message =
                 format!("{topic} has its limit of {MAX_SUBSCRIPTIONS} subscriptions; delete some");

@@ -192,5 +192,6 @@ async fn change(
         sets_filter,
     };
     admin.on_existing(&topic, name, configure).await?;
+    admin.on_partitions(&admin.added_to(&topic).await?, ErrorCode::NotFound, configure).await?;
     Ok(Json(to_json(&settings)))
 }

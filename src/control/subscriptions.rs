@@ -13,9 +13,9 @@ use super::routes::Need::Consume;
 use super::routes::Routes;
 use super::topics::{NAMESPACE, TOPIC};
 use super::{Admin, Api, DONE};
-use crate::broker::SubscriptionStats;
+
 use crate::broker::terms::{Part, Place};
-use crate::broker::{AdminOp, no_subscription, subscription_in_use};
+use crate::broker::{AdminOp, SubscriptionStats, no_subscription, subscription_in_use};
 use crate::catalog::{Change, Placement, Resolved};
 use crate::model::error::quoted;
 use crate::model::filter::Filter;
@@ -65,9 +65,9 @@ impl Admin {
     /// The durable ones, as a new partition gets them.
     pub(super) async fn inheritance(
         &self,
-        topic: &TopicName,
+        partitions: &[Placement],
     ) -> Result<BTreeMap<String, Settings>, Refusal> {
-        let partitions = self.describe(&self.catalog.snapshot().resolve(topic)?.partitions).await?;
+        let partitions = self.describe(partitions).await?;
         let durable = partitions
             .into_iter()
             .rev()
@@ -79,7 +79,7 @@ impl Admin {
 
     /// Does something on every partition, and returns whether it changed any. Those that refuse with
     /// `as_it_should_be` are passed over, so that a call which a crash cut short can be repeated.
-    async fn on_partitions(
+    pub(super) async fn on_partitions(
         &self,
         topic: &Resolved,
         as_it_should_be: ErrorCode,
@@ -230,6 +230,9 @@ async fn create(State(admin): State<Admin>, target: Target, Body(id): Body) -> A
     let _not_growing = admin.growth.read().await;
     let topic = admin.change(Change::EnsureTopic(topic.clone(), None)).await?.resolve(&topic)?;
     if admin.create_subscription(&topic, name, &start.check(&topic)?, &settings).await? {
+        admin
+            .create_subscription(&admin.added_to(&topic).await?, name, &Id::Offset(0), &settings)
+            .await?;
         return DONE;
     }
     let message = format!("subscription {} of {} exists already", quoted(name), topic.name);
@@ -251,9 +254,10 @@ async fn delete(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
         ))
         .into());
     }
-    admin
-        .on_existing(&topic, name, |_| AdminOp::DeleteSubscription { name: name.into(), force })
-        .await
+    let delete = |_| AdminOp::DeleteSubscription { name: name.into(), force };
+    admin.on_existing(&topic, name, delete).await?;
+    admin.on_partitions(&admin.added_to(&topic).await?, ErrorCode::NotFound, delete).await?;
+    DONE
 }
 
 /// The topic and the subscription in the path.

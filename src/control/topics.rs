@@ -8,12 +8,14 @@ use axum::http::StatusCode;
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
+use super::answer;
 use super::extract::{Body, Target, integer, parse};
 use super::routes::Need::{List, See, TenantAdmin};
 use super::routes::Routes;
 use super::subscriptions::Id;
 use super::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, lifetime, stats};
 use crate::broker::AdminOp;
+use crate::catalog::Resolved;
 use crate::catalog::{Change, Labels, Placement};
 use crate::model::{ErrorCode, Refusal, TopicName};
 
@@ -220,7 +222,7 @@ impl Admin {
         let _alone = self.growth.write().await;
         let had = self.check_growable(name).await?;
         // The new partitions inherit these in the same step, or their first messages could be missed.
-        let subscriptions = self.inheritance(name).await?;
+        let subscriptions = self.inheritance(&had).await?;
         let grow = Change::GrowTopic {
             name: name.clone(),
             partitions,
@@ -228,13 +230,45 @@ impl Admin {
         };
         let mut added = self.change(grow).await?.resolve(name)?;
         added.partitions = added.partitions.into_iter().skip(had.len()).collect();
-        // A consumer may have made another meanwhile.
-        for (late, settings) in self.inheritance(name).await? {
-            if name.is_persistent() && !subscriptions.contains_key(&late) {
-                self.create_subscription(&added, &late, &Id::Offset(0), &settings).await?;
+        // A consumer, or another broker, may have changed them meanwhile.
+        let mut stale = subscriptions;
+        for (late, settings) in
+            self.inheritance(&had).await?.into_iter().filter(|_| name.is_persistent())
+        {
+            match stale.remove(&late) {
+                None => {
+                    _ = self.create_subscription(&added, &late, &Id::Offset(0), &settings).await?
+                }
+                Some(before) if before == settings => {}
+                Some(_) => {
+                    let configure = |_| AdminOp::Configure {
+                        name: late.clone(),
+                        settings: settings.clone().into(),
+                        sets_filter: true,
+                    };
+                    self.on_partitions(&added, ErrorCode::NotFound, configure).await?;
+                }
             }
         }
+        for gone in stale.into_keys() {
+            self.on_partitions(&added, ErrorCode::NotFound, |_| AdminOp::DeleteSubscription {
+                name: gone.clone(),
+                force: true,
+            })
+            .await?;
+        }
         Ok(())
+    }
+
+    /// With only the partitions that another broker has added since it was resolved. After a change to a subscription,
+    /// either this finds them or that broker's second look finds the change.
+    pub(super) async fn added_to(&self, topic: &Resolved) -> Result<Resolved, Refusal> {
+        let catalog = answer(|reply| self.catalog.submit(Change::Nothing, reply)).await??;
+        let now = catalog.resolve(&topic.name)?;
+        Ok(Resolved {
+            partitions: now.partitions.into_iter().skip(topic.partitions.len()).collect(),
+            ..now
+        })
     }
 }
 
@@ -267,9 +301,15 @@ pub(super) async fn delete_topic(
             format!("topic {name} {has} partitions; use the path {path} /partitions"),
         ));
     }
-    if !target.flag("force")
-        && admin.describe(&topic.partitions).await?.iter().any(|stats| stats.is_in_use())
-    {
+    let partitions =
+        if target.flag("force") { Vec::new() } else { admin.describe(&topic.partitions).await? };
+    if let Some(cluster) = partitions.iter().find_map(|stats| stats.creditor()) {
+        let message = format!(
+            "topic {name} has messages that cluster {cluster} has yet to get; wait for that, or force the delete"
+        );
+        return Err(Refusal::new(ErrorCode::InUse, message).into());
+    }
+    if partitions.iter().any(|stats| stats.is_in_use()) {
         let message =
             format!("topic {name} has producers or consumers; close them, or force the delete");
         return Err(Refusal::new(ErrorCode::InUse, message).into());

@@ -11,6 +11,8 @@ use super::{
 /// With a cluster's name, that of the subscription which keeps what that cluster has yet to get.
 pub const SUBSCRIPTION_PREFIX: &str = "geminga.replication.";
 
+/// How much larger than a message an entry can be, with a dead letter's labels or Pulsar's metadata and its origin.
+pub const SLACK_BYTES: usize = 12 << 10;
 const NATIVE: u32 = 1;
 const PULSAR: u32 = 2;
 const KAFKA: u32 = 3;
@@ -37,6 +39,7 @@ pub struct Shipment {
     pub partitions: u32,
     pub index: u32,
     pub origin: String,
+    pub destination: String,
     pub source: PartitionId,
     pub entries: Vec<Replica>,
 }
@@ -75,6 +78,8 @@ impl Replica {
                 "a copied entry does not match its checksum",
             ));
         }
+        let bounds =
+            kafka::Bounds { max_message_bytes: bounds.max_message_bytes + SLACK_BYTES, ..bounds };
         let bad = || Refusal::malformed("a copied entry is not what it claims to be");
         let (layout, found) = match layout {
             NATIVE => batch::check(&body, count, bounds.max_message_bytes)
@@ -83,7 +88,7 @@ impl Replica {
                 let parsed = pulsar::Body::parse(&body)
                     .filter(|parsed| !parsed.is_control)
                     .ok_or_else(bad)?;
-                if body.len() > bounds.max_message_bytes + pulsar::MAX_METADATA_SLACK_BYTES {
+                if body.len() > bounds.max_message_bytes {
                     return Err(batch::too_large(body.len(), bounds.max_message_bytes));
                 }
                 (parsed.check(bounds.max_message_bytes)?, parsed.count())

@@ -29,11 +29,14 @@ pub(super) const CATALOG_REVISION: &str = "live/revision";
 const HEADS: &str = "heads/";
 /// The object that says whose the prefix is.
 const MARKER: &str = "cluster";
+const PROBE: &str = "probe";
 
 #[derive(Serialize, Deserialize)]
 struct Identity {
     format: u16,
     id: String,
+    /// Where the first broker has put the marker.
+    store: String,
     /// By which brokers know each other.
     secret: String,
 }
@@ -88,8 +91,17 @@ async fn identify(etcd: &Etcd, bucket: &Bucket) -> io::Result<Identity> {
     };
     let (before, fresh) = (
         marker().await?,
-        json(&Identity { format: FORMAT_VERSION, id: random_name(), secret: random_name() }),
+        json(&Identity {
+            format: FORMAT_VERSION,
+            id: random_name(),
+            store: bucket.url.to_string(),
+            secret: random_name(),
+        }),
     );
+    // A store that takes no write must not be paired.
+    if before.is_none() {
+        bucket.put(PROBE, Vec::new()).await?;
+    }
     let steps = [Do::Put(IDENTITY, &fresh), Do::Get(IDENTITY), Do::GetUnder(HEADS)];
     let first = if before.is_none() { &steps[..] } else { &steps[1..] };
     let found = etcd.transact(&[If::Holds(IDENTITY, None)], first, &steps[1..]).await?.items;
@@ -103,11 +115,11 @@ async fn identify(etcd: &Etcd, bucket: &Bucket) -> io::Result<Identity> {
             )
         }
         (Some(identity), Some(marker)) if marker == identity.id => return Ok(identity),
-        (Some(identity), None) if found.len() == 1 => {
+        (Some(identity), None) if found.len() == 1 && *identity.store == **url => {
             return bucket.put(MARKER, vec![identity.id.clone().into()]).await.map(|()| identity);
         }
-        (Some(_), None) => format!(
-            "{url} does not have this cluster's objects; give every broker the same --object-store"
+        (Some(Identity { store, .. }), None) => format!(
+            "{url} does not have the objects of this cluster, which was started on {store}; give every broker the same --object-store and AWS_* variables"
         ),
         (_, _) => format!(
             "{url} belongs to a cluster that this etcd does not know under this name; check --etcd and --cluster-name, or choose another prefix for a new cluster"
@@ -146,9 +158,7 @@ impl Home {
 
     /// Whether the store takes this broker's writes.
     pub async fn probe_store(&self) -> io::Result<()> {
-        self.bucket
-            .put(&format!("{}/probe", self.identity.id), vec![bytes::Bytes::from_static(b"\n")])
-            .await
+        self.bucket.put(PROBE, Vec::new()).await
     }
 
     /// A lease that an error leaves behind runs out by itself.

@@ -171,7 +171,7 @@ fn send(Paying { from, sender, post, .. }: Paying, shared: &Arc<Shared>, catalog
         (tenant_of(sender.partition) == tenant_of(post.partition), shared.clone());
     let reply = Box::new(move |event| {
         let mut posted = stillness(&way_back, sender).unwrap_or_else(|| Posted::from(event));
-        // Senders post again after either, and the partition knows what it has had.
+        // Senders post again after this. The partition then knows what it has had, if the parcels are numbered.
         let plain = |refusal: Refusal| {
             if refusal.code == ErrorCode::OutcomeUnknown {
                 Refusal { code: ErrorCode::Unavailable, ..refusal }

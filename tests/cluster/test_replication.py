@@ -1,6 +1,7 @@
 """Geo-replication. Each side reaches each other through a link that can be cut."""
 
 import itertools
+import json
 import re
 import signal
 import subprocess
@@ -8,7 +9,7 @@ import threading
 from contextlib import ExitStack, closing, contextmanager
 
 import pytest
-from harness import SHARDS, eventually, kafka_send, numbered, pulsar_client, stats, stored
+from harness import MIB, SHARDS, eventually, kafka_send, numbered, pulsar_client, stats, stored
 from history import number_of
 
 import services
@@ -232,7 +233,7 @@ def test_a_side_that_asks_for_credentials_gets_the_token(sides, new_broker, tmp_
     guarded = new_broker("guarded", f"--auth-secret-key={key}", "--super-users=admin")
     guarded.token = a.run("tokens", "create", f"--secret-key={key}", "--subject=admin").strip()
     register(a, "guarded", guarded.own_port, f"--token={guarded.token}")
-    guarded.run("clusters", "create", "a")
+    register(guarded, "a", a.own_port)
     topic = replicated({"a": a, "guarded": guarded})
     a.run("produce", topic, lines=(lines := numbered("a", 10)))
     eventually("the copies", lambda: stored(guarded, topic), lines)
@@ -262,3 +263,45 @@ def test_one_side_may_be_a_cluster_that_loses_a_broker(sides, new_cluster):
             first.kill_and_wipe()
             cluster.settle(without=first)
         assert_everywhere(both, topic, sent.values())
+
+
+def test_a_dead_letter_of_the_largest_message_is_copied(sides):
+    a, b = (both := only(sides, "ab")).values()
+    topic, line = replicated(both), "x" * (5 * MIB - 20)
+    source = f"{topic}-source"
+    a.run("subscriptions", "create", source, "s", f"--dead-letter-topic={topic}", "--max-length=1")
+    a.run("produce", source, lines=[line, "next"])
+    eventually("the letter's size", lambda: [*map(len, stored(b, topic))], [len(line)])
+
+
+def test_copies_pass_a_schema_and_take_no_subscription_of_the_tenants(sides):
+    a, b = (both := only(sides, "ab")).values()
+    topic = replicated(both)
+    namespace = topic.rpartition("/")[0]
+    b.run("namespaces", "update", namespace, "--partition-subscriptions=1")
+    b.run("subscriptions", "create", topic, "s")
+    b.admin(f"schemas/{topic}/schema", "POST", {"type": "STRING", "schema": "", "properties": {}})
+    b.admin(f"namespaces/{namespace}/schemaValidationEnforced", "POST", True)
+    a.run("produce", topic, lines=["text"])
+    eventually("the copy", lambda: stored(b, topic), ["text"])
+
+
+def test_copies_wait_while_a_url_leads_to_the_wrong_cluster(sides, links):
+    a, topic = sides["a"], replicated(sides)
+
+    def aim(link):
+        a.run("clusters", "update", "c", f"--url=geminga://{HOST}:{links[link].port}")
+
+    def why():
+        return json.loads(a.run("subscriptions", "why", topic, "geminga.replication.c", "--json"))
+
+    aim("ab")
+    try:
+        a.run("produce", topic, lines=["one"])
+        wait_for("the cause", why, lambda found: "leads to cluster b" in found["sentence"])
+        a.admin(f"namespaces/{topic.rpartition('/')[0]}/clearBacklog", "POST")
+        with pytest.raises(CommandError, match="has yet to get"):
+            a.run("topics", "delete", topic)
+    finally:
+        aim("ac")
+    eventually("the copy", lambda: stored(sides["c"], topic), ["one"])

@@ -141,6 +141,41 @@ def test_a_change_to_the_catalog_shows_at_another_broker_at_once(cluster):
         assert reader.admin(f"namespaces/{tenant}/n/topics") == []
 
 
+def test_routers_and_dead_letters_reach_topics_on_other_brokers(cluster):
+    first, second, third = cluster.nodes
+    targets = [spread_topic(cluster, f"routed-{number}", 1) for number in range(SHARDS)]
+    first.run("routers", "create", "everybody", "--type=fanout")
+    for topic in targets:
+        second.run("routers", "bind", "everybody", topic)
+        third.run(
+            "subscriptions", "create", topic, "s", "--dead-letter-topic=dead", "--max-length=1"
+        )
+    assert len({stats(first, f"{topic}-partition-0")["shard"] for topic in targets}) > SHARDS // 2
+    third.run("produce", "everybody", lines=(lines := numbered("p", 3)))
+    assert [stored(first, topic) for topic in targets] == [lines] * SHARDS
+    eventually(
+        "the letters",
+        lambda: sorted(stored(second, "public/default/dead")),
+        sorted(lines[:2] * SHARDS),
+    )
+
+
+def test_a_limit_on_a_count_holds_at_every_broker(cluster):
+    first, second, _ = cluster.nodes
+    first.run("tenants", "create", "counted", f"--max-subscriptions={SHARDS}")
+    first.run("namespaces", "create", "counted/n")
+    first.run("topics", "create", "counted/n/t", f"--partitions={SHARDS}")
+    first.run("subscriptions", "create", "counted/n/t", "s")
+    for node in cluster.nodes:
+        eventually(
+            "the count",
+            lambda node=node: node.admin("tenants/counted/limits")["used"]["subscriptions"],
+            SHARDS,
+        )
+    with pytest.raises(CommandError, match="max-subscriptions"):
+        second.run("subscriptions", "create", "counted/n/t", "another")
+
+
 def test_rebalance_and_backup_are_refused(cluster, tmp_path):
     for words in (["rebalance"], ["backup", str(tmp_path / "backup")]):
         with pytest.raises(CommandError, match=r"(?s)gave 1: .*cluster"):
@@ -185,9 +220,11 @@ def test_the_objects_of_a_deleted_topic_are_removed(cluster):
     first, second, _ = cluster.nodes
     kept = spread_topic(cluster, "kept")
     kafka_send(first, "kept", lines := numbered("p", SHARDS), SHARDS)
-    before = size_mib()
+    earlier = cluster.store.objects(cluster.name)
+    before = sum(earlier.values()) / MIB
     first.run("produce", "dropped", lines=filler(16 * MIB))
-    assert size_mib() > before + 12
+    later = cluster.store.objects(cluster.name)
+    assert sum(later[key] for key in later.keys() - earlier.keys()) > 16 * MIB
     second.run("topics", "delete", "dropped")
     wait_for("the store to shrink", size_mib, lambda now: now < before + 6)
     assert sorted(stored(second, kept)) == lines

@@ -7,7 +7,9 @@ from clusters import wait_for
 BUCKET, KEPT = "tier", "public/default/kept"
 
 
-def test_old_packs_move_to_the_store_are_read_back_and_go_with_their_topic(new_broker, store):
+def test_old_packs_move_to_the_store_are_read_back_and_go_with_their_topic(
+    new_broker, store, tmp_path
+):
     store.create_bucket(BUCKET)
     flags = [f"--object-store=s3://{BUCKET}/old", "--tier-after=1s"]
     node, lines = new_broker("tiered", *flags, store_port=store.port), []
@@ -32,6 +34,10 @@ def test_old_packs_move_to_the_store_are_read_back_and_go_with_their_topic(new_b
     before = store.requests(BUCKET, "GET")
     assert stored(node, KEPT) == lines
     assert store.requests(BUCKET, "GET") > before
+
+    # The backup is checked by a command that is not told where the store is.
+    node.run("backup", str(tmp_path / "backup"))
+    assert any(tmp_path.rglob("*.pack")) and not any(tmp_path.rglob("*.remote"))
 
     node.run("topics", "delete", KEPT)
     eventually("what is left", lambda: (store.objects(BUCKET), files("*.remote")), ({}, []))

@@ -1,5 +1,6 @@
 use super::*;
 use crate::broker::rig::{PRODUCER, batch};
+use crate::model::ProducerId;
 use crate::model::SubscriptionType::Exclusive;
 
 fn receipts(rig: &mut Rig, handle: u32) -> Vec<Option<Offset>> {
@@ -100,4 +101,18 @@ fn append_times_do_not_follow_the_clock_back() {
         rig.deliveries(1).iter().map(|one| one.append_time_ms).collect::<Vec<_>>(),
         [500, 500]
     );
+}
+
+#[test]
+fn no_client_can_speak_for_another_cluster_or_for_dead_letters() {
+    let mut rig = rig();
+    let partition = PARTITION;
+    for producer in [ProducerId::replica("far", partition), ProducerId::lasting("letters")] {
+        rig.call(7, Op::OpenProducer { partition, producer });
+        let answer = rig.take(7);
+        assert!(
+            matches!(&answer[..], [EventKind::Refused(refusal)] if refusal.code == ErrorCode::NotAllowed),
+            "{answer:?}"
+        );
+    }
 }

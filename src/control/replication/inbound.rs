@@ -50,7 +50,14 @@ impl Admin {
     }
 
     pub(in crate::control) async fn copy_in(&self, shipment: Shipment) -> Result<(), Refusal> {
-        let Shipment { topic, partitions, index, origin, source, entries } = shipment;
+        let Shipment { topic, partitions, index, origin, destination, source, entries } = shipment;
+        if destination != self.cluster_name() {
+            return Err(Refusal::not_allowed(format!(
+                "the url of cluster {} leads to cluster {}; correct it with `geminga clusters update`",
+                quoted(&destination),
+                self.cluster_name()
+            )));
+        }
         let name: TopicName = topic.parse()?;
         if !self.catalog.snapshot().replicas(&name).any(|cluster| *cluster == origin) {
             return Err(Refusal::not_allowed(format!(

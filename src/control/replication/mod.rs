@@ -156,6 +156,7 @@ impl Admin {
             partitions: found.index.map_or(0, |_| topic.partition_count()),
             index: partition.index,
             origin: self.cluster_name().into(),
+            destination: cluster.clone(),
             source: *id,
             entries: Vec::new(),
         };

@@ -23,8 +23,6 @@ use super::{ErrorCode, Layout, PulsarLayout, Refusal, key_hash};
 pub const MAX_BATCH_MESSAGES: u32 = 1 << 18;
 /// Consumers allocate what an entry claims to decompress to.
 const MAX_CLAIMED_BYTES: usize = 1 << 30;
-/// What clients allow a frame beyond the largest message.
-pub const MAX_METADATA_SLACK_BYTES: usize = 10 << 10;
 const MAX_CHUNKS: u32 = 100_000;
 /// A length, and metadata that holds only the size of an empty payload.
 const MIN_MESSAGE_BYTES: usize = 6;

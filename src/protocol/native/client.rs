@@ -83,7 +83,15 @@ impl Encoder {
                 frame!(self, out, to, 0, Lookup, wire::LookupArgs { topic, auto_create: create });
             }
             Outbound::Ping => frame!(self, out, to, 0, Ping, wire::PingArgs {}),
-            Outbound::Replicate(Shipment { topic, partitions, index, origin, source, entries }) => {
+            Outbound::Replicate(Shipment {
+                topic,
+                partitions,
+                index,
+                origin,
+                destination,
+                source,
+                entries,
+            }) => {
                 let rows = entries.iter().map(|one| {
                     wire::Replica::new(
                         one.first_offset,
@@ -98,6 +106,7 @@ impl Encoder {
                     entries: Some(self.builder.create_vector_from_iter(rows)),
                     topic: Some(self.builder.create_string(&topic)),
                     origin: Some(self.builder.create_string(&origin)),
+                    destination: Some(self.builder.create_string(&destination)),
                     partitions,
                     index,
                     source: source.0,

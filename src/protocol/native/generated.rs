@@ -3028,6 +3028,7 @@ impl<'a> Replicate<'a> {
   pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 10;
   pub const VT_SOURCE: ::flatbuffers::VOffsetT = 12;
   pub const VT_ENTRIES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3040,6 +3041,7 @@ impl<'a> Replicate<'a> {
   ) -> ::flatbuffers::WIPOffset<Replicate<'bldr>> {
     let mut builder = ReplicateBuilder::new(_fbb);
     builder.add_source(args.source);
+    if let Some(x) = args.destination { builder.add_destination(x); }
     if let Some(x) = args.entries { builder.add_entries(x); }
     if let Some(x) = args.origin { builder.add_origin(x); }
     builder.add_index(args.index);
@@ -3094,6 +3096,14 @@ impl<'a> Replicate<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Replica>>>(Replicate::VT_ENTRIES, None).unwrap()}
   }
+  /// The cluster that it is meant for. Any other refuses it.
+  #[inline]
+  pub fn destination(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Replicate::VT_DESTINATION, None).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Replicate<'_> {
@@ -3108,6 +3118,7 @@ impl ::flatbuffers::Verifiable for Replicate<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("origin", Self::VT_ORIGIN, true)?
      .visit_field::<u64>("source", Self::VT_SOURCE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Replica>>>("entries", Self::VT_ENTRIES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("destination", Self::VT_DESTINATION, true)?
      .finish();
     Ok(())
   }
@@ -3119,6 +3130,7 @@ pub struct ReplicateArgs<'a> {
     pub origin: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub source: u64,
     pub entries: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Replica>>>,
+    pub destination: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for ReplicateArgs<'a> {
   #[inline]
@@ -3130,6 +3142,7 @@ impl<'a> Default for ReplicateArgs<'a> {
       origin: None, // required field
       source: 0,
       entries: None, // required field
+      destination: None, // required field
     }
   }
 }
@@ -3164,6 +3177,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Replicate::VT_ENTRIES, entries);
   }
   #[inline]
+  pub fn add_destination(&mut self, destination: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Replicate::VT_DESTINATION, destination);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReplicateBuilder {
@@ -3177,6 +3194,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicateBuilder<'a, 'b, A> {
     self.fbb_.required(o, Replicate::VT_TOPIC,"topic");
     self.fbb_.required(o, Replicate::VT_ORIGIN,"origin");
     self.fbb_.required(o, Replicate::VT_ENTRIES,"entries");
+    self.fbb_.required(o, Replicate::VT_DESTINATION,"destination");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -3190,6 +3208,7 @@ impl ::core::fmt::Debug for Replicate<'_> {
       ds.field("origin", &self.origin());
       ds.field("source", &self.source());
       ds.field("entries", &self.entries());
+      ds.field("destination", &self.destination());
       ds.finish()
   }
 }

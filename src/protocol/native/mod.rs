@@ -14,6 +14,7 @@ use flatbuffers::{FlatBufferBuilder, VerifierOptions, WIPOffset};
 use generated::geminga::wire;
 
 use crate::model::batch::BATCH_SLACK_BYTES;
+use crate::model::replica;
 use crate::model::units::{KIB, MIB, format_size};
 use crate::model::{ErrorCode, Refusal, SubscriptionType};
 
@@ -25,6 +26,10 @@ pub const MIN_BODY_LIMIT_BYTES: usize = MIB;
 pub const MAX_MESSAGE_LIMIT_BYTES: usize = 256 * MIB;
 /// So many ranges fit in a header.
 pub const MAX_RANGES: usize = 2048;
+
+fn max_batch_bytes(max_message_bytes: usize) -> usize {
+    MIN_BODY_LIMIT_BYTES.max(max_message_bytes + BATCH_SLACK_BYTES)
+}
 
 /// The largest frame that one end accepts.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +47,7 @@ impl FrameLimits {
     pub fn requests(max_message_bytes: usize) -> Self {
         Self {
             header_bytes: 64 * KIB,
-            body_bytes: MIN_BODY_LIMIT_BYTES.max(max_message_bytes + BATCH_SLACK_BYTES),
+            body_bytes: max_batch_bytes(max_message_bytes) + replica::SLACK_BYTES,
         }
     }
 

@@ -56,6 +56,9 @@ pub fn decode(
         if !has_arrived_whole(crc32c(&body), send.checksum()) {
             return Err(Refusal::malformed("a batch does not match its checksum"));
         }
+        if body.len() > super::max_batch_bytes(max_message_bytes) {
+            return Err(batch::too_large(body.len(), max_message_bytes));
+        }
         batch::check(&body, send.count(), max_message_bytes)?;
         Op::Send(Batch {
             sequence: send.sequence(),
@@ -144,6 +147,7 @@ fn decode_shipment(header: wire::Replicate<'_>, mut body: Bytes) -> Result<Shipm
         partitions: header.partitions(),
         index: header.index(),
         origin: header.origin().into(),
+        destination: header.destination().into(),
         source: PartitionId(header.source()),
         entries: entries.collect(),
     })

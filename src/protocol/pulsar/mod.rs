@@ -39,7 +39,7 @@ use wire::Code;
 use wire::command::Body;
 
 /// What Pulsar's clients allow a frame beyond the largest message.
-const FRAME_SLACK_BYTES: usize = crate::model::pulsar::MAX_METADATA_SLACK_BYTES;
+const FRAME_SLACK_BYTES: usize = 10 * KIB;
 const GREETING_BYTES: usize = 64 * KIB;
 /// A decoded command can take many times its bytes. This has room for a schema, or 50,000 ids.
 const MAX_COMMAND_BYTES: usize = MIB + MIB / 2;

@@ -168,6 +168,24 @@ fn native_trial(command: Command, topic: &str, partition: u64) -> Option<(Vec<u8
                 "Consume",
             )
         }
+        Command::Replicate => {
+            let copy = frame(1, 0, command, &[], |builder| {
+                let [topic, origin, destination] =
+                    [topic, "far", "standalone"].map(|text| Some(builder.create_string(text)));
+                let entries = Some(builder.create_vector::<schema::Replica>(&[]));
+                schema::Replicate::create(
+                    builder,
+                    &schema::ReplicateArgs {
+                        topic,
+                        origin,
+                        destination,
+                        entries,
+                        ..Default::default()
+                    },
+                )
+            });
+            (copy, "TenantAdmin")
+        }
         // They go by a handle, which one of the above has opened.
         Command::Send
         | Command::Flow
@@ -186,6 +204,9 @@ fn native_trial(command: Command, topic: &str, partition: u64) -> Option<(Vec<u8
 #[test]
 fn every_native_command_lets_in_exactly_the_roles_of_its_rule() {
     let (broker, roles) = start();
+    // Nothing is sent to it, since the topic has no message.
+    broker.ok("clusters create far --url geminga://127.0.0.1:1");
+    broker.ok("namespaces update a/n --replication-clusters standalone,far");
     let partition = Wire::greeted(&broker).lookup("a/n/t")[0];
     for command in Command::ENUM_VALUES {
         for (role, token, has) in &roles {
