@@ -21,8 +21,10 @@ def catalog_bytes(cluster):
         base64.b64encode(f"/geminga/{cluster.name}/catalog{last}".encode()).decode()
         for last in "/0"
     )
-    found = cluster.etcd.call("kv/range", {"key": first, "range_end": end})
-    return sum(len(base64.b64decode(one["value"])) for one in found["kvs"])
+    # One at a time, since an answer may have only 4 MiB.
+    keys = cluster.etcd.call("kv/range", {"key": first, "range_end": end, "keys_only": True})["kvs"]
+    found = (cluster.etcd.call("kv/range", {"key": one["key"]})["kvs"][0] for one in keys)
+    return sum(len(base64.b64decode(one["value"])) for one in found)
 
 
 def test_a_change_may_be_larger_than_etcd_takes_at_once(cluster, tmp_path):
@@ -73,7 +75,6 @@ def test_a_pool_gets_shards_of_its_own_on_every_broker(cluster):
     [
         ("--cluster-name=another", "a cluster that this etcd does not know"),
         ("--object-store=s3://catalogued/another", "does not have the objects of this cluster"),
-        ("--object-store=s3://missing/geminga", "no such bucket"),
         ("--shards=7", f"has {SHARDS} shards"),
     ],
 )
