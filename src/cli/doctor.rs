@@ -1,17 +1,16 @@
 //! `geminga doctor`: what stands between this machine and a healthy broker, and the fix for each. It changes nothing.
 
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
 
-use super::Failure;
-use super::admin::Report;
 use super::config::{self, Flags, Machine, Settings};
-use super::output::{counted, table, waiting};
+use super::output::{Report, counted, table, waiting};
+use super::{Failure, join};
 use crate::control::Security;
 use crate::model::units::{MIB, format_size, format_span, format_time};
 use crate::runtime::probe::{self, Scratch};
@@ -25,7 +24,8 @@ const SOON_S: i64 = 30 * 86_400;
 /// Check this machine and the broker's settings, and say how to fix what is wrong
 ///
 /// Run it as the broker's user, with the broker's settings. It changes nothing, and may run beside
-/// the broker. It exits with 1 if the broker would not start, or could lose data.
+/// the broker. It exits with 1 if the broker would not start, or could lose data. It contacts neither
+/// etcd nor an object store.
 #[derive(Args)]
 #[group(skip)]
 pub struct Arguments {
@@ -98,9 +98,23 @@ impl Findings {
 
     fn check(&mut self, settings: &Settings, machine: &Machine) {
         let config = &settings.site.config;
-        self.ok("settings", "they are valid");
+        let untried = match (&settings.cluster, &settings.store) {
+            (Some(_), _) => "; etcd and the object store have not been tried",
+            (None, Some(_)) => "; the object store has not been tried",
+            (None, None) => "",
+        };
+        self.ok("settings", format!("they are valid{untried}"));
         self.io_uring(settings.io);
         self.limits(config, machine);
+        match settings.cluster.as_ref().and(settings.store.as_ref()) {
+            Some(store) => self.cache(&config.data_dir, store.cache_bytes),
+            None => self.disks(settings),
+        }
+        self.keys(&settings.site.security);
+    }
+
+    fn disks(&mut self, settings: &Settings) {
+        let config = &settings.site.config;
         let pools = std::fs::read_dir(config.data_dir.join(crate::shard::data_dir::POOLS))
             .into_iter()
             .flatten()
@@ -124,7 +138,28 @@ impl Findings {
                 )
             }
         }
-        self.keys(&settings.site.security);
+    }
+
+    /// A cluster's broker has no log on its disk, so no ack waits for that, and no message is lost with it.
+    fn cache(&mut self, data_dir: &Path, cache_bytes: u64) {
+        if let Err([found, fix]) = join::check_cluster_directory(data_dir) {
+            return self.add("directory", Status::Fail, found, fix);
+        }
+        let Some(place) = self.directory(data_dir) else { return };
+        self.ok("file system", "any will do, since a cluster keeps no log on it");
+        let Some(space) = self.read_space(&place) else { return };
+        let found =
+            format!("{} of {}", format_size(space.free_bytes), format_size(space.total_bytes));
+        if space.free_bytes < cache_bytes {
+            self.add(
+                "free space",
+                Status::Warn,
+                format!("{found}, and the cache may take {}", format_size(cache_bytes)),
+                "add space, or lower `object_cache_size`",
+            );
+        } else {
+            self.ok("free space", found);
+        }
     }
 
     fn io_uring(&mut self, wanted: Option<Io>) {
@@ -192,7 +227,8 @@ impl Findings {
         }
     }
 
-    fn disk(&mut self, wanted: &Path, settings: &Settings) {
+    /// Returns the nearest directory that exists, if it can be written.
+    fn directory(&mut self, wanted: &Path) -> Option<PathBuf> {
         let place = probe::nearest_existing(wanted);
         let writable = if place.is_dir() {
             host::check_writable(&place)
@@ -200,12 +236,13 @@ impl Findings {
             Err(std::io::ErrorKind::NotADirectory.into())
         };
         if let Err(error) = writable {
-            return self.add(
+            self.add(
                 "directory",
                 Status::Fail,
                 format!("this user cannot write in {}: {error}", place.display()),
                 "give it to the broker's user with chown, or choose another `data_dir`",
             );
+            return None;
         }
         self.ok(
             "directory",
@@ -215,6 +252,11 @@ impl Findings {
                 if wanted.exists() { "can be written" } else { "can be created" }
             ),
         );
+        Some(place)
+    }
+
+    fn disk(&mut self, wanted: &Path, settings: &Settings) {
+        let Some(place) = self.directory(wanted) else { return };
         let scratch = Scratch::new(&place, 0);
         self.file_system(&place, scratch.as_ref().map_or(true, Scratch::is_direct));
         self.space(&place, settings);
@@ -269,47 +311,42 @@ impl Findings {
         }
     }
 
-    fn space(&mut self, place: &Path, settings: &Settings) {
-        let (config, fix) =
-            (&settings.site.config, "add space, or see `geminga du` and shorten retention");
-        match File::open(place).and_then(|directory| host::space_of(&directory)) {
-            Err(error) => self.add(
+    fn read_space(&mut self, place: &Path) -> Option<host::Space> {
+        let space = File::open(place).and_then(|directory| host::space_of(&directory));
+        if let Err(error) = &space {
+            self.add(
                 "free space",
                 Status::Warn,
                 format!("it cannot be read: {error}"),
                 "let the broker's user read the directory",
-            ),
-            Ok(space) => {
-                let segment_bytes = if settings.may_shrink_segments {
-                    config.segment_bytes.min(space.total_bytes / 16 / config.cores.len() as u64)
-                } else {
-                    config.segment_bytes
-                };
-                let least_bytes =
-                    (segment_bytes * 3 / 2).max(3 * MIB as u64) * config.cores.len() as u64;
-                let found = format!(
-                    "{} of {}",
-                    format_size(space.free_bytes),
-                    format_size(space.total_bytes)
-                );
-                if space.free_bytes < least_bytes {
-                    self.add(
-                        "free space",
-                        Status::Fail,
-                        format!("{found}, and taking messages needs {}", format_size(least_bytes)),
-                        fix,
-                    );
-                } else if space.free_bytes < space.total_bytes / 10 {
-                    self.add(
-                        "free space",
-                        Status::Warn,
-                        format!("{found}, which is under a tenth"),
-                        fix,
-                    );
-                } else {
-                    self.ok("free space", found);
-                }
-            }
+            );
+        }
+        space.ok()
+    }
+
+    fn space(&mut self, place: &Path, settings: &Settings) {
+        let Some(space) = self.read_space(place) else { return };
+        let (config, fix) =
+            (&settings.site.config, "add space, or see `geminga du` and shorten retention");
+        let segment_bytes = if settings.may_shrink_segments {
+            config.segment_bytes.min(space.total_bytes / 16 / config.cores.len() as u64)
+        } else {
+            config.segment_bytes
+        };
+        let least_bytes = (segment_bytes * 3 / 2).max(3 * MIB as u64) * config.cores.len() as u64;
+        let found =
+            format!("{} of {}", format_size(space.free_bytes), format_size(space.total_bytes));
+        if space.free_bytes < least_bytes {
+            self.add(
+                "free space",
+                Status::Fail,
+                format!("{found}, and taking messages needs {}", format_size(least_bytes)),
+                fix,
+            );
+        } else if space.free_bytes < space.total_bytes / 10 {
+            self.add("free space", Status::Warn, format!("{found}, which is under a tenth"), fix);
+        } else {
+            self.ok("free space", found);
         }
     }
 
@@ -409,6 +446,25 @@ fn judge(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cluster_needs_only_room_for_its_cache_and_no_single_brokers_data() {
+        let directory = tempfile::tempdir().unwrap();
+        let faults = |cache_bytes| {
+            let mut all = Findings::default();
+            all.cache(directory.path(), cache_bytes);
+            Vec::from_iter(
+                all.0
+                    .iter()
+                    .filter(|one| one.status != Status::Ok)
+                    .map(|one| (one.check, one.status)),
+            )
+        };
+        assert!(faults(0).is_empty());
+        assert!(faults(u64::MAX / 2) == [("free space", Status::Warn)]);
+        File::create(directory.path().join(crate::catalog::FileStore::NAME)).unwrap();
+        assert!(faults(0) == [("directory", Status::Fail)]);
+    }
 
     #[test]
     fn a_file_system_that_can_lose_a_synced_write_fails() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -60,18 +60,27 @@ async fn find_home(settings: &Settings, cluster: &ClusterSettings) -> Result<Hom
     }
 }
 
+/// The error says what is wrong, and then its fix.
+pub fn check_cluster_directory(data_dir: &Path) -> Result<(), [String; 2]> {
+    if data_dir.join(FileStore::NAME).exists() {
+        return Err([
+            format!(
+                "{} holds a single broker's data, which a cluster would not serve",
+                data_dir.display()
+            ),
+            "choose another --data-dir".into(),
+        ]);
+    }
+    Ok(())
+}
+
 /// Finds the cluster, or founds it.
 pub async fn open_cluster(
     settings: &Settings,
     cluster: &ClusterSettings,
 ) -> Result<(Arc<Home>, Catalog), Failure> {
     let config = &settings.site.config;
-    if config.data_dir.join(FileStore::NAME).exists() {
-        return Err(Failure::usage(format!(
-            "{} holds a single broker's data, which a cluster would not serve; choose another --data-dir",
-            config.data_dir.display()
-        )));
-    }
+    check_cluster_directory(&config.data_dir).map_err(|both| Failure::usage(both.join("; ")))?;
     let home = Arc::new(find_home(settings, cluster).await?);
 
     let (store, name, policies, wanted) = (

@@ -4,9 +4,34 @@ use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::{Value, json};
 
 use super::Failure;
 pub use crate::model::units::counted;
+
+/// A result, for people and for programs.
+pub struct Report {
+    pub text: String,
+    pub json: Value,
+}
+
+impl Report {
+    pub fn done(verb: &str, what: &str, name: impl Display) -> Self {
+        Self { text: format!("{verb} {what} {name}"), json: json!({ verb: name.to_string() }) }
+    }
+
+    pub fn print(&self, as_json: bool) -> Result<(), Failure> {
+        match self.text.as_str() {
+            _ if as_json => print(format_args!("{:#}", self.json)),
+            "" => Ok(()),
+            text => print(text),
+        }
+    }
+
+    pub fn list(names: Vec<String>) -> Self {
+        Self { text: names.join("\n"), json: names.into() }
+    }
+}
 
 /// Writes a line of data to standard output. A reader that has gone is not an error.
 pub fn print(line: impl Display) -> Result<(), Failure> {

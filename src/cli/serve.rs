@@ -2,8 +2,7 @@
 
 use std::fs::File;
 use std::io;
-use std::net::IpAddr;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -16,7 +15,6 @@ use super::{Failure, block_on, join, stop_signal};
 use crate::catalog::{Catalog, FileStore};
 use crate::control::{self, Loaded, Membership, Peers, Ports, Site};
 use crate::model::auth::Authenticator;
-
 use crate::model::units::{MIB, format_size};
 use crate::runtime::{Audit, host};
 use crate::shard::{Config, Gatekeeper, Protocol, Running, data_dir};
@@ -164,12 +162,8 @@ fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
 }
 
 fn warn_of_risks(Site { config, security, bind, ports, advertise, .. }: &Site, machine: &Machine) {
-    for [problem, fix] in
-        [machine.lack_of_cpu(config.cores.len()), machine.lack_of_memory(config.memory_bytes())]
-            .into_iter()
-            .flatten()
-    {
-        tracing::warn!("{problem}; {fix}");
+    for warning in machine.warnings(config) {
+        tracing::warn!("{warning}");
     }
     if !bind.is_loopback() && !security.authenticates() {
         tracing::warn!(

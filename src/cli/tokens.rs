@@ -11,7 +11,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::Failure;
-use super::admin::Report;
+use super::output::Report;
 use crate::control::read_file;
 use crate::model::auth::token::{NewClaims, SECRET_BYTES, sign};
 use crate::model::name::check_label;

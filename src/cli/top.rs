@@ -9,9 +9,8 @@ use crossterm::terminal::{self, Clear, ClearType};
 use crossterm::{cursor, execute, queue};
 use serde_json::{Value, json};
 
-use super::admin::Report;
 use super::admin::http::Api;
-use super::output::table;
+use super::output::{Report, table};
 use super::{Endpoints, Failure, stop_signal};
 use crate::model::histogram::Histogram;
 use crate::model::units::{counted, format_size, format_span, parse_duration};

@@ -11,8 +11,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Failure;
-use super::admin::Report;
 use super::config::{self, Machine};
+use super::output::Report;
 use crate::model::document::literal;
 use crate::model::units::{
     KIB, MIB, counted, exact_duration, exact_size, format_size, format_span, parse_duration,
@@ -28,10 +28,15 @@ const MAX_WRITERS: usize = 64;
 const SCRATCH_BYTES: u64 = 2 << 30;
 /// A core that spins for longer burns its CPU to save little of the whole wait.
 const MAX_SPIN: Duration = Duration::from_millis(1);
+const HEADING: &str = "\
+# From `geminga tune`. Use it with `geminga serve --config FILE`.
+# It is for a single broker. With `etcd`, commits go to the object store, which was not measured.
+";
 
 /// Measure the disk and the CPUs, and print a configuration file with the reason for each value
 ///
 /// It writes up to 2 GiB to a file that leaves nothing behind. Run it while the machine is quiet.
+/// The advice is for a single broker, since a cluster commits to its object store and not to a disk.
 #[derive(Args)]
 pub struct Arguments {
     /// What to favour
@@ -213,6 +218,7 @@ fn advise(
         value: exact_size((core_bytes * count) as u64),
         reason,
     }];
+    let has_spare_quota = machine.cgroup.cpus.is_none_or(|quota| quota >= count as f64 + 1.0);
     for (index, (cpu, Cpu { bytes_per_s, wake })) in cpus.iter().enumerate() {
         let mut add =
             |key, value, reason| all.push(Advice { core: Some(index), key, value, reason });
@@ -259,41 +265,45 @@ fn advise(
                 format_span(fair_bytes as f64 / share)
             ),
         );
-        let (spin, wake) = (
-            Duration::from_micros((sync.as_micros() as u64 * 2).next_multiple_of(50)),
-            format_span(wake.as_secs_f64()),
-        );
-        let (spin, reason) = match goal {
-            Goal::Throughput => (
-                Duration::ZERO,
-                format!(
-                    "A busy core never sleeps. An idle one takes {wake} to wake, which --goal latency spends CPU to save."
-                ),
-            ),
-            Goal::Latency
-                if machine.cgroup.cpus.is_some_and(|quota| quota < count as f64 + 1.0) =>
-            {
-                (Duration::ZERO, "Spinning would use up the cgroup's CPU quota.".into())
-            }
-            Goal::Latency if spin > MAX_SPIN => (
-                Duration::ZERO,
-                format!("Waking takes {wake}, which is little beside a sync of {sync_text}."),
-            ),
-            Goal::Latency => (
-                spin,
-                format!(
-                    "Longer than a sync of {sync_text}, so the core is awake when the disk answers, and saves {wake}."
-                ),
-            ),
-        };
+        let (spin, reason) = choose_spin(goal, *sync, *wake, has_spare_quota);
         add("spin", exact_duration(spin), reason);
     }
     all
 }
 
+fn choose_spin(
+    goal: Goal,
+    sync: Duration,
+    wake: Duration,
+    has_spare_quota: bool,
+) -> (Duration, String) {
+    let spin = Duration::from_micros((sync.as_micros() as u64 * 2).next_multiple_of(50));
+    let [sync, wake] = [sync, wake].map(|span| format_span(span.as_secs_f64()));
+    match goal {
+        Goal::Throughput => (
+            Duration::ZERO,
+            format!(
+                "A busy core never sleeps. An idle one takes {wake} to wake, which --goal latency spends CPU to save."
+            ),
+        ),
+        Goal::Latency if !has_spare_quota => {
+            (Duration::ZERO, "Spinning would use up the cgroup's CPU quota.".into())
+        }
+        Goal::Latency if spin > MAX_SPIN => (
+            Duration::ZERO,
+            format!("Waking takes {wake}, which is little beside a sync of {sync}."),
+        ),
+        Goal::Latency => (
+            spin,
+            format!(
+                "Longer than a sync of {sync}, so the core is awake when the disk answers, and saves {wake}."
+            ),
+        ),
+    }
+}
+
 fn file(all: &[Advice]) -> String {
-    let (mut text, mut section) =
-        ("# From `geminga tune`. Use it with `geminga serve --config FILE`.\n".to_owned(), None);
+    let (mut text, mut section) = (HEADING.to_owned(), None);
     for Advice { core, key, value, reason } in all {
         text.extend(
             core.filter(|_| std::mem::replace(&mut section, *core) != *core)

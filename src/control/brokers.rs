@@ -88,9 +88,7 @@ impl Admin {
             ),
         }
     }
-}
 
-impl Admin {
     pub(super) async fn core_stats(&self) -> Result<Vec<CoreStats>, Refusal> {
         let cores = &self.cores;
         try_join_all((0..cores.count()).map(|core| answer(move |reply| cores.stats(core, reply))))

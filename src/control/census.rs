@@ -27,7 +27,7 @@ const REUSE_FACTOR: u32 = 100;
 /// Rates are over at least the first, and are not given over more than the second, beyond the time of reuse.
 const RATE_SPANS: [Duration; 2] = [Duration::from_millis(900), Duration::from_secs(70)];
 /// Ages that are looked up on disk for one answer. The others are lower bounds until a later one.
-pub const MAX_LOOKUPS: usize = 16;
+const MAX_LOOKUPS: usize = 16;
 
 /// Which shards are counted. On one machine the two are the same.
 #[derive(Clone, Copy, PartialEq, Eq)]

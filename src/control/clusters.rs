@@ -1,4 +1,4 @@
-//! The clusters that tenants may name. This one always exists.
+//! The clusters that tenants and namespaces may name, and where their copies go. This one always exists.
 
 use std::collections::BTreeSet;
 

@@ -51,7 +51,7 @@ pub(super) fn changes_in(body: &Value) -> Api<LimitChanges> {
     parse::<Map<_, _>>(body, "the limits")?.into_iter().map(change).collect()
 }
 
-pub(super) fn changes_json(changes: &LimitChanges) -> Value {
+fn changes_json(changes: &LimitChanges) -> Value {
     changes.iter().map(|(limit, bound)| (limit.name(), json!(bound))).collect()
 }
 

@@ -1,5 +1,6 @@
-//! The admin HTTP API, on Pulsar's `/admin/v2` paths. It runs on one tokio thread, away from the
-//! cores, and reaches them only through their inboxes.
+//! What runs on one tokio thread, away from the cores: the admin HTTP API on Pulsar's `/admin/v2` paths, TLS
+//! handshakes, Kafka's groups, and the traffic with other brokers and clusters. It reaches the cores only through
+//! their inboxes.
 
 mod apply;
 mod backups;
@@ -42,10 +43,9 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-
-use axum::Json;
 use futures_util::future::try_join_all;
 use serde_json::json;
 use tokio::net::TcpListener;

@@ -310,7 +310,7 @@ pub(super) fn from_json(settings: &Map<String, Value>) -> Api<Policies> {
     for (name, value) in settings {
         match (ENFORCED.iter().find(|policy| policy.names.2 == name), name.as_str()) {
             (Some(policy), _) => policy.apply(&mut policies, value)?,
-            // They divide a namespace among brokers, and there is one.
+            // They divide a namespace among brokers, which shards do here.
             (None, "bundles") => {}
             // An older name for the default strategy, which clients send unasked.
             (None, "schema_auto_update_compatibility_strategy") if value == "Full" => {}

@@ -47,7 +47,7 @@ fn is_consumers_own(one: &SubscriptionStats) -> bool {
 }
 
 impl Admin {
-    pub(super) async fn subscription_names(
+    async fn subscription_names(
         &self,
         topic: &TopicName,
         durable_only: bool,

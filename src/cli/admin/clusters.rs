@@ -1,4 +1,4 @@
-//! `geminga cluster`, `geminga clusters` and `geminga broker`.
+//! `geminga clusters`: those that tenants and namespaces can name, and how messages are copied to them.
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, Subcommand};
@@ -6,12 +6,9 @@ use serde_json::{Value, json};
 use ureq::http::Method;
 
 use super::http::Api;
-use super::limits::{self, LimitFlags};
 use super::{Group, Report, facts};
-use crate::cli::output::{counted, table};
 use crate::cli::{DEFAULT_URL, Failure};
 use crate::model::Refusal;
-use crate::model::limits::Level;
 use crate::model::name::check_identifier;
 
 pub(super) fn cluster_name(text: &str) -> Result<String, Refusal> {
@@ -29,10 +26,10 @@ impl Args for Link {
     fn augment_args(command: Command) -> Command {
         let flag = |id, long, value, help| Arg::new(id).long(long).value_name(value).help(help);
         command.args([
-flag("url", "url", "URL", "Its native port, for copying to it: geminga://HOST:PORT, with several brokers apart by commas"),
-flag("token", "token", "TOKEN", "With --url, a token that administers the copied tenants there, or file:PATH. Without, the login here"),
-flag("own_token", "admin-token", "TOKEN", "With --url, the login here [default: GEMINGA_TOKEN]").requires("url"),
-])
+            flag("url", "url", "URL", "Its native port, for copying to it: geminga://HOST:PORT, with several brokers apart by commas"),
+            flag("token", "token", "TOKEN", "With --url, a token that administers the copied tenants there, or file:PATH. Without, the login here"),
+            flag("own_token", "admin-token", "TOKEN", "With --url, the login here [default: GEMINGA_TOKEN]").requires("url"),
+        ])
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -75,7 +72,7 @@ pub struct Addresses {
 }
 
 #[derive(Subcommand)]
-pub enum ClusterAction {
+pub enum Action {
     /// Register another cluster, so that tenants and namespaces can name it
     Create(Addresses),
     /// Change a cluster's addresses
@@ -92,20 +89,6 @@ pub enum ClusterAction {
         #[arg(value_parser = cluster_name)]
         cluster: String,
     },
-}
-
-#[derive(Subcommand)]
-pub enum OwnAction {
-    /// Show the brokers, and which shards each has
-    Status,
-}
-
-#[derive(Subcommand)]
-pub enum BrokerAction {
-    /// Show the limits on the whole broker, and what is in use
-    Describe,
-    /// Change them. They are stored, and outlast a restart
-    Update(LimitFlags),
 }
 
 impl Addresses {
@@ -133,64 +116,26 @@ impl Addresses {
     }
 }
 
-pub(super) fn run_clusters(mut group: Group<ClusterAction>) -> Result<(), Failure> {
-    if let ClusterAction::Create(Addresses { link, .. })
-    | ClusterAction::Update(Addresses { link, .. }) = &group.action
+pub(super) fn run(mut group: Group<Action>) -> Result<(), Failure> {
+    if let Action::Create(Addresses { link, .. }) | Action::Update(Addresses { link, .. }) =
+        &group.action
         && link.url.is_some()
     {
         group.endpoints.url = std::env::var("GEMINGA_URL").unwrap_or_else(|_| DEFAULT_URL.into());
         group.endpoints.credentials.token =
             link.own_token.clone().or_else(|| std::env::var("GEMINGA_TOKEN").ok());
     }
-    group.run(clusters)
+    group.run(act)
 }
 
-pub(super) fn own(OwnAction::Status: OwnAction, api: &Api) -> Result<Report, Failure> {
-    let json = api.get("cluster")?;
-    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
-    let numbers = |list: &Value| {
-        items(list)
-            .iter()
-            .map(Value::to_string)
-            .reduce(|all, next| format!("{all},{next}"))
-            .unwrap_or_else(|| "none".into())
-    };
-    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
-    let mut rows = vec![
-        ["BROKER", "ADDRESS", "STATE", "CORES", "VERSION", "SHARDS"].map(String::from).to_vec(),
-    ];
-    for one in items(&json["brokers"]) {
-        let address = one["addresses"].get("http").unwrap_or(&one["addresses"]["https"]);
-        let state = if one["ready"] == true { "ready" } else { "stopping, or without the store" };
-        rows.push(vec![
-            one["number"].to_string(),
-            text(address),
-            state.into(),
-            one["cores"].to_string(),
-            text(&one["version"]),
-            numbers(&one["shards"]),
-        ]);
-    }
-    let health = if items(&json["unserved"]).is_empty() {
-        "all served".into()
-    } else {
-        format!("of which these are not served now: {}", numbers(&json["unserved"]))
-    };
-    let shards = counted(json["shards"].as_u64().unwrap_or(0), "shard");
-    Ok(Report {
-        text: format!("cluster {} has {shards}, {health}\n{}", text(&json["name"]), table(&rows)),
-        json,
-    })
-}
-
-fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
+fn act(action: Action, api: &Api) -> Result<Report, Failure> {
     let path = |cluster: &str| format!("clusters/{cluster}");
     Ok(match action {
-        ClusterAction::Create(given) => {
+        Action::Create(given) => {
             api.call(Method::PUT, &path(&given.cluster), &given.over(json!({}))?)?;
             Report::done("created", "cluster", given.cluster)
         }
-        ClusterAction::Update(Addresses {
+        Action::Update(Addresses {
             link: Link { url: None, .. },
             service_url: None,
             broker_url: None,
@@ -198,7 +143,7 @@ fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
         }) => {
             return Err(Failure::usage("say what to change, such as --url geminga://HOST:6640"));
         }
-        ClusterAction::Update(given) => {
+        Action::Update(given) => {
             api.call(
                 Method::POST,
                 &path(&given.cluster),
@@ -206,8 +151,8 @@ fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
             )?;
             Report::done("updated", "cluster", given.cluster)
         }
-        ClusterAction::List => Report::list(api.names("clusters")?),
-        ClusterAction::Describe { cluster } => {
+        Action::List => Report::list(api.names("clusters")?),
+        Action::Describe { cluster } => {
             let mut json = api.get(&path(&cluster))?;
             json["name"] = cluster.into();
             let both = |field: &str| json!([json[field], json[format!("{field}Tls")]]);
@@ -219,27 +164,9 @@ fn clusters(action: ClusterAction, api: &Api) -> Result<Report, Failure> {
             ];
             Report { text: facts(&rows), json }
         }
-        ClusterAction::Delete { cluster } => {
+        Action::Delete { cluster } => {
             api.call(Method::DELETE, &path(&cluster), &Value::Null)?;
             Report::done("deleted", "cluster", cluster)
         }
     })
-}
-
-pub(super) fn broker(action: BrokerAction, api: &Api) -> Result<Report, Failure> {
-    match action {
-        BrokerAction::Update(flags) if flags.is_empty() => {
-            return Err(Failure::usage("say what to change, such as --max-storage 500G"));
-        }
-        BrokerAction::Update(flags) => {
-            limits::set(api, "brokers", &flags.checked(&Level::Broker)?)?
-        }
-        BrokerAction::Describe => {}
-    }
-    let json = api.get("brokers/configuration/runtime")?;
-    let text = facts(&[
-        ("cluster", &json["clusterName"]),
-        ("authentication", &json["authenticationEnabled"]),
-    ]);
-    limits::describe(api, "brokers", Report { text, json })
 }

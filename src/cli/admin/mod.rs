@@ -1,5 +1,7 @@
 //! The commands for clusters, tenants, namespaces, topics, routers and subscriptions. They go through the admin API.
 
+mod broker;
+mod cluster;
 mod clusters;
 mod grants;
 pub mod http;
@@ -17,18 +19,18 @@ pub mod topics;
 use clap::{Args, Subcommand};
 use serde_json::Value;
 
-use super::output::print;
+use super::output::Report;
 use super::{Endpoints, Failure};
 use http::Api;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show and change the limits on the whole broker
-    Broker(Group<clusters::BrokerAction>),
+    /// Show and change the limits on the whole broker, or in a cluster on all brokers together
+    Broker(Group<broker::Action>),
     /// Show the cluster that the broker is one of
-    Cluster(Group<clusters::OwnAction>),
-    /// Register, list, describe and delete clusters
-    Clusters(Group<clusters::ClusterAction>),
+    Cluster(Group<cluster::Action>),
+    /// Register, list, describe, update and delete the clusters that namespaces can be on
+    Clusters(Group<clusters::Action>),
     /// Create, list, describe, update and delete tenants
     Tenants(Group<tenants::Action>),
     /// Create, list, describe, update and delete namespaces, and grant their use
@@ -54,33 +56,6 @@ pub struct Group<A: Subcommand> {
     endpoints: Endpoints,
 }
 
-/// A result, for people and for programs.
-pub struct Report {
-    pub text: String,
-    pub json: Value,
-}
-
-impl Report {
-    pub(in crate::cli) fn done(verb: &str, what: &str, name: impl std::fmt::Display) -> Self {
-        Self {
-            text: format!("{verb} {what} {name}"),
-            json: serde_json::json!({ verb: name.to_string() }),
-        }
-    }
-
-    pub(in crate::cli) fn print(&self, as_json: bool) -> Result<(), Failure> {
-        match self.text.as_str() {
-            _ if as_json => print(format_args!("{:#}", self.json)),
-            "" => Ok(()),
-            text => print(text),
-        }
-    }
-
-    fn list(names: Vec<String>) -> Self {
-        Self { text: names.join("\n"), json: names.into() }
-    }
-}
-
 /// Lines of `label  a, b, c`.
 fn facts(rows: &[(&str, &Value)]) -> String {
     let row = |(label, value): &(&str, &Value)| {
@@ -99,9 +74,9 @@ impl<A: Subcommand> Group<A> {
 
 pub fn run(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Broker(group) => group.run(clusters::broker),
-        Command::Cluster(group) => group.run(clusters::own),
-        Command::Clusters(group) => clusters::run_clusters(group),
+        Command::Broker(group) => group.run(broker::run),
+        Command::Cluster(group) => group.run(cluster::run),
+        Command::Clusters(group) => clusters::run(group),
         Command::Tenants(group) => group.run(tenants::run),
         Command::Namespaces(group) => group.run(namespaces::run),
         Command::Export(export) => export.run(),

@@ -18,7 +18,7 @@ use crate::model::limits::Level;
 pub struct Settings {
     /// As tenant/namespace
     namespace: NamespaceName,
-    /// The cluster that serves it. Any other refuses its traffic [default: this one]
+    /// The clusters that serve it, and copy its messages to each other. Any other refuses its traffic [default: this one]
     #[arg(long, value_name = "CLUSTERS", value_delimiter = ',', value_parser = cluster_name)]
     replication_clusters: Option<Vec<String>>,
     #[command(flatten)]
@@ -31,13 +31,13 @@ pub struct Settings {
 pub enum Action {
     /// Create a namespace
     Create {
-        /// Keep its messages on this pool's logs, for good. A new pool is made, under pools/NAME in the data directory
+        /// Keep its messages on this pool's logs, for good. A new pool is made, which a single broker keeps under pools/NAME in the data directory
         #[arg(long, value_name = "NAME")]
         pool: Option<String>,
         #[command(flatten)]
         settings: Settings,
     },
-    /// Change a namespace's cluster, its limits, or how long its messages live
+    /// Change a namespace's clusters, its limits, or how long its messages live
     Update(Settings),
     /// List the namespaces of one tenant, or of all that you are an admin of
     List {

@@ -28,19 +28,17 @@ pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
         "kafka_tls_port",
         "kafka_tls_advertise",
     ];
-    for (keys, is_met, needs) in [
-        (&tls_keys[..], security.tls.is_some(), "both tls_cert and tls_key"),
-        (&["auth_audience"], security.takes_tokens(), "auth_secret_key or auth_public_key"),
-        (
-            &["super_users", "anonymous_role"],
-            security.authenticates(),
-            "authentication, by auth_secret_key, auth_public_key, auth_password_file or tls_client_ca",
-        ),
-    ] {
-        if !is_met && keys.iter().any(|key| sources.find(key, None).is_some()) {
-            return Err(sources.blame(keys, None, format!("this needs {needs}")));
-        }
-    }
+    sources.require(&tls_keys, security.tls.is_some(), "this needs both tls_cert and tls_key")?;
+    sources.require(
+        &["auth_audience"],
+        security.takes_tokens(),
+        "this needs auth_secret_key or auth_public_key",
+    )?;
+    sources.require(
+        &["super_users", "anonymous_role"],
+        security.authenticates(),
+        "this needs authentication, by auth_secret_key, auth_public_key, auth_password_file or tls_client_ca",
+    )?;
     Ok(security)
 }
 

@@ -29,27 +29,21 @@ pub fn load(
     sources: &Sources<'_>,
 ) -> Result<(Option<StoreSettings>, Option<ClusterSettings>), String> {
     let (etcd, url) = (setting!(sources, etcd, None), setting!(sources, object_store, None));
-    for (keys, is_met, problem) in [
-        (
-            &["etcd", "tier_after", "object_cache_size"][..],
-            url.is_some(),
-            "this needs object_store",
-        ),
-        (
-            &["advertise", "peer_port", "shards"],
-            etcd.is_some(),
-            "this is for a cluster, and needs etcd",
-        ),
-        (
-            &["tier_after", "pool_dirs"],
-            etcd.is_none(),
-            "this is for a single broker; a cluster keeps every message in the object store",
-        ),
-    ] {
-        if !is_met && keys.iter().any(|key| sources.find(key, None).is_some()) {
-            return Err(sources.blame(keys, None, problem.into()));
-        }
-    }
+    sources.require(
+        &["etcd", "tier_after", "object_cache_size"],
+        url.is_some(),
+        "this needs object_store",
+    )?;
+    sources.require(
+        &["advertise", "peer_port", "shards"],
+        etcd.is_some(),
+        "this is for a cluster, and needs etcd",
+    )?;
+    sources.require(
+        &["tier_after", "pool_dirs"],
+        etcd.is_none(),
+        "this is for a single broker; a cluster keeps every message in the object store",
+    )?;
     let cache_bytes = setting!(sources, object_cache_size, None).unwrap_or(GIB) as u64;
     let tier_after = setting!(sources, tier_after, None).unwrap_or(Duration::from_secs(3600));
     let (peer_port, shards) =

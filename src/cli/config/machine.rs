@@ -4,7 +4,7 @@ use super::Settings;
 use crate::catalog::FileStore;
 use crate::model::units::{GIB, MIB, counted, format_size};
 use crate::runtime::{Io, cgroup, direct, host};
-use crate::shard::CoreConfig;
+use crate::shard::{Config, CoreConfig};
 
 #[derive(Clone, Debug, Default)]
 pub struct Machine {
@@ -58,6 +58,15 @@ impl Machine {
             .max(CoreConfig::MIN_MEMORY_BYTES * cores)
     }
 
+    /// What the machine lacks for these settings, each with its fix.
+    pub fn warnings(&self, config: &Config) -> Vec<String> {
+        [self.lack_of_cpu(config.cores.len()), self.lack_of_memory(config.memory_bytes())]
+            .into_iter()
+            .flatten()
+            .map(|both| both.join("; "))
+            .collect()
+    }
+
     /// This and the next say what is wrong, and then its fix.
     pub fn lack_of_cpu(&self, cores: usize) -> Option<[String; 2]> {
         let quota = self.cgroup.cpus.filter(|quota| *quota < cores as f64)?;
@@ -85,7 +94,8 @@ impl Machine {
 }
 
 impl Settings {
-    /// Returns why it is not io_uring, if that was wanted. Call it once the catalog exists.
+    /// Returns why it is not io_uring, if that was wanted. Call it once the catalog exists, whose file shows
+    /// whether there is direct I/O. A cluster has no such file, and needs none.
     pub fn choose_io(&mut self) -> Result<Option<String>, String> {
         let config = &mut self.site.config;
         if self.io == Some(Io::Portable) {

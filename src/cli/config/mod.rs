@@ -23,7 +23,6 @@ mod tests;
 pub mod values;
 
 use std::collections::BTreeMap;
-
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -68,7 +67,7 @@ macro_rules! keys {
 }
 
 const KEYS: &[Key] = keys! {
-    Broker data_dir "DIR" "Where messages are stored [default: ./geminga-data]";
+    Broker data_dir "DIR" "Where messages are stored, or in a cluster only cached [default: ./geminga-data]";
     Broker cores "CPUS" "The CPUs to run on, such as 0,1 or 0-3; one named twice runs two cores [default: all, or as many as the cgroup has time for]";
     Broker io "KIND" "uring, portable (epoll), or auto, which is uring where that is allowed [default: auto]";
     Broker bind "ADDRESS" "The address to listen on [default: 127.0.0.1]";
@@ -97,7 +96,7 @@ const KEYS: &[Key] = keys! {
     Broker kafka_tls_advertise "HOST:PORT" "As kafka_advertise, for that port";
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
-    Broker cluster_name "NAME" "This cluster's name in the admin API [default: standalone]";
+    Broker cluster_name "NAME" "This cluster's name, in the admin API and to clusters that it copies with [default: standalone]";
     Broker etcd "URL,..." "Be one broker of a cluster that keeps its catalog in this etcd, such as http://HOST:2379";
     Broker object_store "URL" "s3://BUCKET/PREFIX, reached as the AWS_* variables say. With etcd it holds every message, and without it old ones";
     Broker advertise "HOST" "Where a cluster's clients and other brokers reach this one. It also sets the default of bind [default: bind]";
@@ -249,6 +248,14 @@ impl Sources<'_> {
             Some(typed) => format!("{}: {problem}", typed.origin),
             None => problem,
         }
+    }
+
+    /// Refuses any of `keys` that is set although `is_met` is false.
+    fn require(&self, keys: &[&'static str], is_met: bool, problem: &str) -> Result<(), String> {
+        if !is_met && keys.iter().any(|key| self.find(key, None).is_some()) {
+            return Err(self.blame(keys, None, problem.into()));
+        }
+        Ok(())
     }
 }
 

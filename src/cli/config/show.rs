@@ -7,8 +7,7 @@ use serde_json::json;
 
 use super::{Flags, KEYS, Machine, Scope, Settings, load};
 use crate::cli::Failure;
-use crate::cli::admin::Report;
-use crate::cli::output::{counted, note};
+use crate::cli::output::{Report, counted, note};
 use crate::model::document::literal;
 use crate::model::units::{exact_duration, exact_millis, exact_size, format_size};
 use crate::runtime::Io;
@@ -16,7 +15,7 @@ use crate::shard::CoreConfig;
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Check the settings, and the keys and certificates that they name
+    /// Check the settings, and the keys and certificates that they name. It contacts neither etcd nor an object store
     Check(Arguments),
     /// Print every setting that would be in force, and where it comes from
     Show(Arguments),
@@ -47,11 +46,8 @@ pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
     }
     security.load_tls().and_then(|_| security.load_authenticator()).map_err(Failure::usage)?;
     let (cores, memory_bytes) = (config.cores.len(), config.memory_bytes());
-    let warnings = [machine.lack_of_cpu(cores), machine.lack_of_memory(memory_bytes)]
-        .into_iter()
-        .flatten()
-        .map(|both| both.join("; "));
-    let warnings: Vec<_> = warnings.inspect(|text| note(format_args!("warning: {text}"))).collect();
+    let warnings = machine.warnings(config);
+    warnings.iter().for_each(|text| note(format_args!("warning: {text}")));
     let text = format!(
         "the settings are valid: {} within {}",
         counted(cores as u64, "core"),

@@ -12,9 +12,8 @@ use ureq::http::Method;
 use super::Directory;
 use super::inspect::inspect;
 use crate::catalog::FileStore;
-use crate::cli::admin::Report;
 use crate::cli::admin::http::Api;
-use crate::cli::output::{bytes_bar, note};
+use crate::cli::output::{Report, bytes_bar, note};
 use crate::cli::{Endpoints, Failure};
 use crate::model::units::format_size;
 use crate::runtime::{files, sync_directory};
@@ -23,7 +22,7 @@ use crate::shard::data_dir;
 /// Copy a running broker's messages, subscriptions and catalog to a directory, and check the copy
 ///
 /// It has everything that was acknowledged before the command began. The broker may be on another
-/// machine, and reclaims no space until the copy is made.
+/// machine, and reclaims no space until the copy is made. A cluster cannot be backed up this way.
 #[derive(Args)]
 #[command(after_help = "Example:\n  geminga backup /mnt/backups/monday")]
 pub struct Backup {

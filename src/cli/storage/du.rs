@@ -3,9 +3,8 @@
 use clap::Args;
 use serde_json::Value;
 
-use crate::cli::admin::Report;
 use crate::cli::admin::http::Api;
-use crate::cli::output::{counted, table};
+use crate::cli::output::{Report, counted, table};
 use crate::cli::{Endpoints, Failure};
 use crate::model::error::quoted;
 use crate::model::units::format_size;

@@ -7,9 +7,8 @@ use indicatif::ProgressBar;
 use serde_json::{Value, json};
 use ureq::http::Method;
 
-use crate::cli::admin::Report;
 use crate::cli::admin::http::Api;
-use crate::cli::output::{counted, table};
+use crate::cli::output::{Report, counted, table};
 use crate::cli::{Endpoints, Failure};
 use crate::model::TopicName;
 use crate::model::units::format_size;
@@ -17,7 +16,8 @@ use crate::model::units::format_size;
 /// Move partitions between shards while clients run, so that each has as many as the others
 ///
 /// A partition is copied first. Its clients are then closed for a moment, and come back by
-/// themselves. The moves go on in the broker if this command is interrupted.
+/// themselves. The moves go on in the broker if this command is interrupted. It is for a single
+/// broker, since a cluster moves only whole shards.
 #[derive(Args)]
 #[command(after_help = "Example:\n  geminga rebalance orders-partition-3 --to 1")]
 pub struct Arguments {

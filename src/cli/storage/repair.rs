@@ -7,8 +7,7 @@ use clap::Args;
 use super::Directory;
 use super::inspect::{Inspection, inspect};
 use crate::cli::Failure;
-use crate::cli::admin::Report;
-use crate::cli::output::{counted, note, print};
+use crate::cli::output::{Report, counted, note, print};
 use crate::log::DAMAGED_ENDING;
 use crate::shard::data_dir;
 

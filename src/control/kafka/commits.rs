@@ -31,7 +31,7 @@ const MAX_NOTE_BYTES: usize = 4096;
 /// A group's partitions, by topic.
 pub(super) type Stands = BTreeMap<TopicName, Vec<Placement>>;
 
-pub(super) fn code_for_group(refusal: Refusal) -> Code {
+fn code_for_group(refusal: Refusal) -> Code {
     match refusal.code {
         ErrorCode::Unavailable | ErrorCode::OutcomeUnknown => Code::CoordinatorLoadInProgress,
         // A subscription has the name.

@@ -1,0 +1,53 @@
+//! `geminga cluster`: the brokers of this cluster. Other clusters are in [`super::clusters`].
+
+use clap::Subcommand;
+use serde_json::Value;
+
+use super::Report;
+use super::http::Api;
+use crate::cli::Failure;
+use crate::cli::output::{counted, table};
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Show the brokers, and which shards each has
+    Status,
+}
+
+pub(super) fn run(Action::Status: Action, api: &Api) -> Result<Report, Failure> {
+    let json = api.get("cluster")?;
+    let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
+    let numbers = |list: &Value| {
+        items(list)
+            .iter()
+            .map(Value::to_string)
+            .reduce(|all, next| format!("{all},{next}"))
+            .unwrap_or_else(|| "none".into())
+    };
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    let mut rows = vec![
+        ["BROKER", "ADDRESS", "STATE", "CORES", "VERSION", "SHARDS"].map(String::from).to_vec(),
+    ];
+    for one in items(&json["brokers"]) {
+        let address = one["addresses"].get("http").unwrap_or(&one["addresses"]["https"]);
+        let state = if one["ready"] == true { "ready" } else { "stopping, or without the store" };
+        rows.push(vec![
+            one["number"].to_string(),
+            text(address),
+            state.into(),
+            one["cores"].to_string(),
+            text(&one["version"]),
+            numbers(&one["shards"]),
+        ]);
+    }
+    let health = if items(&json["unserved"]).is_empty() {
+        "all served".into()
+    } else {
+        format!("of which these are not served now: {}", numbers(&json["unserved"]))
+    };
+    let shards = counted(json["shards"].as_u64().unwrap_or(0), "shard");
+    Ok(Report {
+        text: format!("cluster {} has {shards}, {health}\n{}", text(&json["name"]), table(&rows)),
+        json,
+    })
+}
