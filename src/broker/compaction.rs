@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::holdings::Compacted;
 use super::journal::Change;
+use super::reads::Errand;
 use super::sieve::{self, KEY_BYTES, Kept, Remains, Sieve};
-use super::tasks::Errand;
 use super::terms::Shape;
 use super::{AfterCommit, Broker, LogCommand, read_failure};
 use crate::log::{LogError, Query, Record};

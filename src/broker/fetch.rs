@@ -3,7 +3,7 @@
 use super::allowance::{self, Allowance, Retry};
 use super::cache::Readable;
 use super::dispatch::Bookmark;
-use super::tasks::Errand;
+use super::reads::Errand;
 use super::{
     Broker, Call, Delivery, Event, EventKind, FetchRequest, Partition, Task, read_failure,
 };

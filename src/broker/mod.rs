@@ -28,6 +28,7 @@ pub mod post;
 mod produce;
 mod queue;
 mod quota;
+mod reads;
 mod relay;
 mod replication;
 mod request;
@@ -72,7 +73,6 @@ pub use usage::{Traffic, Unread, Usage};
 pub use why::{Cause, Why};
 
 use crate::log::{LogError, Query, Record};
-
 use crate::model::fair::{FairQueue, Rivalry, Share};
 use crate::model::histogram::Histogram;
 use crate::model::{
@@ -82,17 +82,15 @@ use cache::Cache;
 use compaction::Compactions;
 use cursor::Cursor;
 use deferred::Deferred;
+use fetch::Fetch;
 use moves::{Arrival, Returning};
+use outlet::Outlet;
 use partition::Partition;
 use post::{Loans, Post, Sender};
 use quota::Quotas;
+use reads::{Errand, Read};
 use relay::Relay;
 use retention::Reviews;
-use tasks::{Errand, Read};
-
-use fetch::Fetch;
-use outlet::Outlet;
-
 use subscription::Subscription;
 
 #[derive(Clone, Copy, Debug)]

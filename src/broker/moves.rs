@@ -7,7 +7,7 @@
 use foldhash::HashMap;
 
 use super::journal::{Change, Decoder, Encoder};
-use super::tasks::Errand;
+use super::reads::Errand;
 use super::{AfterCommit, Broker, Call, EventKind, LogCommand, missing_offset, read_failure};
 use crate::log::{LogError, Query, Record};
 use crate::model::{

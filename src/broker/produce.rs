@@ -6,7 +6,7 @@ use super::delays::{Delay, MAX_DELAYED, MAX_DELAYED_BATCH};
 use super::idempotence::Recent;
 use super::journal::Change;
 use super::terms::{NamedProducer, Shape};
-use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, SessionId, Traffic};
+use super::{AfterCommit, Batch, Broker, Call, EventKind, Handle, Partition, SessionId, Traffic};
 use crate::log::Record;
 use crate::model::limits::{Gauge, Limit};
 use crate::model::{
@@ -258,21 +258,7 @@ impl Broker {
         let may_wait = envelope.is_none() || !partition.non_persistent;
         let deliver_at_ms = deliver_at_ms.filter(|due_ms| *due_ms > now.unix_ms && may_wait);
         if deliver_at_ms.is_some() {
-            if partition.non_persistent {
-                return Err(Refusal::cannot_delay(&partition.name));
-            }
-            if count > MAX_DELAYED_BATCH {
-                let message =
-                    format!("a delayed batch may hold {MAX_DELAYED_BATCH} messages, not {count}");
-                return Err(Refusal::new(ErrorCode::TooLarge, message));
-            }
-            if self.delayed_entries >= MAX_DELAYED {
-                let message = format!(
-                    "the shard of {} has its limit of {MAX_DELAYED} delayed batches; wait for some to fall due",
-                    partition.name
-                );
-                return Err(Refusal::new(ErrorCode::Unavailable, message));
-            }
+            check_delay(partition, count, self.delayed_entries)?;
         }
 
         self.last_append_ms = self.last_append_ms.max(now.unix_ms);
@@ -351,4 +337,23 @@ impl Broker {
             }
         }
     }
+}
+
+/// Whether a batch of `count` messages may be delayed, beside the `delayed_entries` that the shard has.
+fn check_delay(partition: &Partition, count: u32, delayed_entries: usize) -> Result<(), Refusal> {
+    if partition.non_persistent {
+        return Err(Refusal::cannot_delay(&partition.name));
+    }
+    if count > MAX_DELAYED_BATCH {
+        let message = format!("a delayed batch may hold {MAX_DELAYED_BATCH} messages, not {count}");
+        return Err(Refusal::new(ErrorCode::TooLarge, message));
+    }
+    if delayed_entries >= MAX_DELAYED {
+        let message = format!(
+            "the shard of {} has its limit of {MAX_DELAYED} delayed batches; wait for some to fall due",
+            partition.name
+        );
+        return Err(Refusal::new(ErrorCode::Unavailable, message));
+    }
+    Ok(())
 }

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use super::tasks::Errand;
+use super::reads::Errand;
 use super::{Broker, Partition, Task, Unread};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::error::quoted;
@@ -115,7 +115,7 @@ impl Quotas {
     }
 
     /// With `surely`, the backlog may have grown other than by an append.
-    pub fn consider(&mut self, id: PartitionId, partition: &mut Partition, surely: bool) {
+    fn consider(&mut self, id: PartitionId, partition: &mut Partition, surely: bool) {
         if let Some(watch) = &mut partition.watch
             && (surely || watch.needs_look(partition.uncommitted_bytes, self.time_ms))
             && !std::mem::replace(&mut watch.is_listed, true)

@@ -7,7 +7,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::compaction::Purpose;
 use super::journal::Change;
-use super::tasks::Errand;
+use super::reads::Errand;
 use super::{AfterCommit, Broker, LogCommand, Partition, Subscription};
 use crate::log::{Cut, Limits, LogError, Query, Sizes};
 use crate::model::policy::Rules;

@@ -70,19 +70,7 @@ impl Broker {
             }
         };
         self.check_filter(id, filter.as_ref())?;
-        if let Some(dispatcher) = &self.subscriptions[&id].dispatcher
-            && let Some((code, why)) = dispatcher.objection(kind, &consumer)
-        {
-            return Err(Refusal::new(code, format!("{} {why}", self.describe_subscription(id))));
-        }
-        let count =
-            self.subscriptions[&id].dispatcher.as_ref().map_or(0, |one| one.consumer_count());
-        if count > 0 {
-            let budgets = self.partitions[&partition].tally.budgets();
-            budgets.check_count(Limit::SubscriptionConsumers, count, || {
-                self.describe_subscription(id)
-            })?;
-        }
+        self.check_newcomer(id, kind, &consumer)?;
         self.adopt_filter(id, filter);
         match terms {
             Some(terms) => self.adopt_properties(id, terms.properties),
@@ -120,6 +108,26 @@ impl Broker {
         }
         self.announce_end(id);
         Ok(())
+    }
+
+    /// Whether the consumers that the subscription has leave room for this one.
+    fn check_newcomer(
+        &self,
+        id: SubscriptionId,
+        kind: SubscriptionType,
+        consumer: &Consumer,
+    ) -> Result<(), Refusal> {
+        let subscription = &self.subscriptions[&id];
+        let Some(dispatcher) = &subscription.dispatcher else { return Ok(()) };
+        if let Some((code, why)) = dispatcher.objection(kind, consumer) {
+            return Err(Refusal::new(code, format!("{} {why}", self.describe_subscription(id))));
+        }
+        let count = dispatcher.consumer_count();
+        if count == 0 {
+            return Ok(());
+        }
+        let budgets = self.partitions[&subscription.partition].tally.budgets();
+        budgets.check_count(Limit::SubscriptionConsumers, count, || self.describe_subscription(id))
     }
 
     fn find_or_create(

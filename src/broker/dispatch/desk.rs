@@ -124,7 +124,7 @@ impl Seat {
     }
 
     /// Gives up its claim, unless it `keeps` that.
-    pub fn withdraw(&mut self, keeps: bool) {
+    fn withdraw(&mut self, keeps: bool) {
         if !keeps && self.claim != Claim::None {
             self.desk.has_trial.fetch_and(self.claim != Claim::Granted, SeqCst);
             self.desk.claims.fetch_sub(1, SeqCst);
