@@ -118,7 +118,12 @@ pub enum Answer {
 
 impl Answer {
     pub fn has_met_damage(&self) -> bool {
-        matches!(self, Self::Entries { entries: Err(error), .. } | Self::Time { offset: Err(error), .. } | Self::Cut { cut: Err(error), .. } if error.is_damage())
+        let error = match self {
+            Self::Entries { entries, .. } => entries.as_ref().err(),
+            Self::Time { offset, .. } => offset.as_ref().err(),
+            Self::Cut { cut, .. } => cut.as_ref().err(),
+        };
+        error.is_some_and(LogError::is_damage)
     }
 }
 

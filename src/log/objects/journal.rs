@@ -17,7 +17,7 @@ use crate::model::crc32c;
 use crate::runtime::IoFuture;
 
 /// Objects that are not committed yet.
-pub const MAX_UPLOADS: usize = 8;
+const MAX_UPLOADS: usize = 8;
 /// Objects that a new owner reads, unless the tree is so large that a base would cost more.
 const BASE_EVERY: u64 = 64;
 const READS_AT_ONCE: usize = 64;

@@ -9,6 +9,8 @@
 //! | No room for those either, since others have taken it | The rest of the reserve is removed |
 //! | Room for the reserve and a segment again | It is no longer full |
 
+mod packing;
+
 use std::rc::Rc;
 use std::task::{Context, Poll};
 
@@ -17,13 +19,13 @@ use futures_util::future::LocalBoxFuture;
 
 use super::checkpoint::{self, Mark};
 use super::error::LogError;
-use super::manifest::{SegmentId, all_names, data_name, is_pack};
-use super::pack::{self, Copied, CopyError};
+use super::manifest::{SegmentId, data_name, is_pack};
 use super::reclaim::{Plan, Reclaim};
 use super::store::Store;
 use super::tiering::Tiering;
 use super::writer::{OpenSegment, Writer};
 use super::{LogOptions, chores, durable};
+use packing::Packing;
 
 /// Files kept for recycling. Writing over one is faster than writing a new one.
 const MAX_SPARE_FILES: usize = 2;
@@ -65,11 +67,6 @@ type Chore = (Kind, Work<Result<Outcome, LogError>>);
 
 fn chore(work: impl Future<Output = Result<Outcome, LogError>> + 'static) -> Option<Chore> {
     Some((Kind::Other, work.boxed_local()))
-}
-
-enum Packing {
-    Copying(Work<Result<Copied, CopyError>>),
-    Copied(Rc<Copied>),
 }
 
 pub struct Upkeep {
@@ -436,55 +433,6 @@ impl Upkeep {
         chore(async move { chores::remove_spares(&store, &files).await.map(|()| Outcome::Tidied) })
     }
 
-    fn poll_packing(
-        &mut self,
-        cx: &mut Context<'_>,
-        writer: &Writer,
-        now_ms: u64,
-    ) -> Result<(), LogError> {
-        if writer.is_closing() {
-            // The next start removes what there is of it.
-            self.packing.take_if(|(_, packing)| matches!(packing, Packing::Copying(_)));
-            return Ok(());
-        }
-        // A running chore may be giving up a file that the plan still names.
-        if self.packing.is_none()
-            && self.running.is_none()
-            && self.pack_at_ms.is_none()
-            && self.holds == 0
-            && let Some(plan) = self.plan.as_ref().filter(|plan| !plan.sparse.is_empty())
-        {
-            let from: Rc<[_]> = plan.sparse.iter().map(|(id, _)| *id).collect();
-            let live_bytes: u64 = plan.sparse.iter().map(|(_, live_bytes)| live_bytes).sum();
-            let needed_bytes = live_bytes + live_bytes / 8 + self.options.small_segment_bytes();
-            let copying = copy_or_clean_up(self.store.clone(), from.clone(), needed_bytes);
-            self.packing = Some((from, Packing::Copying(copying.boxed_local())));
-        }
-        let Some((_, packing)) = &mut self.packing else { return Ok(()) };
-        let Packing::Copying(copying) = packing else { return Ok(()) };
-        match copying.poll_unpin(cx) {
-            Poll::Pending => return Ok(()),
-            Poll::Ready(Ok(copied)) => {
-                *packing = Packing::Copied(copied.into());
-                return Ok(());
-            }
-            Poll::Ready(Err(CopyError::Source(_, error) | CopyError::Pack(error)))
-                if error.is_shortage() =>
-            {
-                tracing::debug!("{error}");
-            }
-            Poll::Ready(Err(CopyError::Source(id, error))) => {
-                tracing::error!(
-                    "{error}; its space cannot be reclaimed until `geminga repair` has been run"
-                );
-                self.reclaim.damaged.insert(id);
-            }
-            Poll::Ready(Err(CopyError::Pack(error))) => return Err(error),
-        }
-        (self.packing, self.plan, self.pack_at_ms) = (None, None, Some(now_ms + RETRY_MS));
-        Ok(())
-    }
-
     /// Reads the index blocks that tell how much is left of the spans which tracks start in.
     fn poll_measuring(&mut self, cx: &mut Context<'_>) {
         if self.measuring.is_none() && self.store.index.borrow().has_unmeasured() {
@@ -504,20 +452,6 @@ impl Upkeep {
             self.look_again();
         }
     }
-}
-
-async fn copy_or_clean_up(
-    store: Rc<Store>,
-    from: Rc<[SegmentId]>,
-    needed_bytes: u64,
-) -> Result<Copied, CopyError> {
-    let names = all_names(store.manifest.borrow().next_pack());
-    durable::check_free(&*store.disk, &names[2], needed_bytes).await.map_err(CopyError::Pack)?;
-    let copied = pack::copy(&store, &from).await;
-    if copied.is_err() {
-        durable::remove(&*store.disk, names).await.map_err(CopyError::Pack)?;
-    }
-    copied
 }
 
 /// A checkpoint a segment, or fewer when they would add over a sixteenth to the bytes written.
