@@ -40,7 +40,12 @@ impl Directory for Addresses<'_> {
                 let lost = if may_read { "produce where its copies go" } else { "consume it" };
                 Refusal::new(refusal.code, format!("the role that set it up may no longer {lost}; grant that, or set it up again as another"))
             }
-            _ => discreet(refusal, self.catalog.partition(source).is_some_and(|found| found.topic.namespace().tenant() == to.topic.namespace().tenant())),
+            _ => {
+                let is_same_tenant = self.catalog.partition(source).is_some_and(|found| {
+                    found.topic.namespace().tenant() == to.topic.namespace().tenant()
+                });
+                discreet(refusal, is_same_tenant)
+            }
         })
     }
 }

@@ -19,7 +19,7 @@ pub const POOLS: &str = "pools";
 pub const FORMAT: &str = "format";
 pub const LOCK: &str = "lock";
 
-pub fn pool_directory(data_dir: &Path, pool: Option<&str>) -> PathBuf {
+fn pool_directory(data_dir: &Path, pool: Option<&str>) -> PathBuf {
     pool.map_or_else(|| data_dir.join(SHARDS), |name| data_dir.join(POOLS).join(name))
 }
 

@@ -12,7 +12,7 @@ use super::connection::{Connection, Next, Phase, Step, Wiring};
 use super::inlet::Received;
 use super::message::{Input, Message};
 use super::peer::Peer;
-use crate::broker::{Event, EventKind, Op, Request};
+use crate::broker::{Event, Op, Request};
 use crate::model::auth::{Credentials, Principal};
 use crate::model::{NamespaceName, Now, Refusal, ShardId};
 use crate::protocol::kafka::{self, Action, Context, Frame, Session};
@@ -176,7 +176,6 @@ impl Connection {
         &mut self,
         actions: Vec<Action>,
         credit: Option<&Arc<Credit>>,
-
         wiring: &mut Wiring,
         now: Now,
     ) {
@@ -184,16 +183,7 @@ impl Connection {
             match action {
                 _ if self.is_closing() => {}
                 Action::Request(request) => {
-                    let (id, handle, released) =
-                        (request.id, request.handle, request.op.opens_handle());
-                    if let Err(refusal) = self.route(request, credit, wiring, now) {
-                        let event = Event {
-                            request: id,
-                            handle,
-                            released,
-                            cost_bytes: 0,
-                            kind: EventKind::Refused(refusal),
-                        };
+                    if let Some(event) = self.route_or_refuse(request, credit, wiring, now) {
                         let ((), actions, _) = self
                             .feed_kafka(wiring, now, |session, cx| session.handle_event(event, cx));
                         self.carry_out_kafka(actions, None, wiring, now);

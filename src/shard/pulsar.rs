@@ -9,7 +9,7 @@ use super::connection::{Connection, Step, TURN_BYTES, Wiring};
 use super::inlet::Received;
 use super::message::Input;
 use super::peer::Peer;
-use crate::broker::{Event, EventKind};
+use crate::broker::Event;
 use crate::model::{Now, Refusal, ShardId};
 use crate::protocol::pulsar::{Action, Context, Frame, Session};
 
@@ -93,16 +93,7 @@ impl Connection {
             match wiring.actions.remove(0) {
                 _ if self.is_closing() => {}
                 Action::Request(request) => {
-                    let (id, handle, released) =
-                        (request.id, request.handle, request.op.opens_handle());
-                    if let Err(refusal) = self.route(request, credit, wiring, now) {
-                        let event = Event {
-                            request: id,
-                            handle,
-                            released,
-                            cost_bytes: 0,
-                            kind: EventKind::Refused(refusal),
-                        };
+                    if let Some(event) = self.route_or_refuse(request, credit, wiring, now) {
                         self.feed(wiring, now, |session, cx| session.handle_event(event, cx));
                     }
                 }

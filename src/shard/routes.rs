@@ -8,7 +8,7 @@ use super::budget::Credit;
 use super::connection::{Connection, Wiring};
 use super::message::Input;
 use super::peer::Peer;
-use crate::broker::{Op, Request, unknown_handle};
+use crate::broker::{Event, EventKind, Op, Request, unknown_handle};
 use crate::catalog::{Snapshot, Use};
 use crate::model::limits::{Budgets, Meter};
 use crate::model::roster::{NATIVE, between_brokers};
@@ -60,6 +60,20 @@ fn use_of(op: &Op) -> Use {
 }
 
 impl Connection {
+    /// [`Connection::route`], with a refusal as the event that a shard would have answered with.
+    #[inline]
+    pub(super) fn route_or_refuse(
+        &mut self,
+        request: Request,
+        credit: Option<&Arc<Credit>>,
+        wiring: &mut Wiring,
+        now: Now,
+    ) -> Option<Event> {
+        let (id, handle, released) = (request.id, request.handle, request.op.opens_handle());
+        let kind = EventKind::Refused(self.route(request, credit, wiring, now).err()?);
+        Some(Event { request: id, handle, released, cost_bytes: 0, kind })
+    }
+
     /// Sends a request to its shard. One that asks for no answer is never refused.
     pub(super) fn route(
         &mut self,
