@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::snapshot::{PartitionRecord, Placement, Snapshot};
+use super::store::{Writes, put};
 use crate::model::limits::{Bound, Budget, Budgets, Chain, Gauge, Level, Limit, Limits, Meter};
 use crate::model::{NamespaceName, Refusal, TopicName, lock};
 
@@ -16,10 +17,9 @@ pub fn change_limits(
     level: &Level,
     changes: LimitChanges,
 ) -> Result<(), Refusal> {
-    let refused = |problem: String| Refusal::bad_setting(problem);
     for (limit, bound) in changes {
-        let limit = limit.at(level).map_err(refused)?;
-        bound.map_or(Ok(()), |bound| limit.check(bound)).map_err(refused)?;
+        let limit = limit.at(level).map_err(Refusal::bad_setting)?;
+        bound.map_or(Ok(()), |bound| limit.check(bound)).map_err(Refusal::bad_setting)?;
         // A total cannot lift a wider level's, so without an amount it is as good as unset.
         match bound.filter(|bound| bound.amount.is_some() || !limit.is_total()) {
             Some(bound) => limits.insert(limit, bound),
@@ -30,6 +30,28 @@ pub fn change_limits(
 }
 
 impl Snapshot {
+    pub(super) fn plan_limits(
+        &self,
+        level: &Level,
+        changes: LimitChanges,
+    ) -> Result<Writes, Refusal> {
+        let change = |limits: &mut _| change_limits(limits, level, changes);
+        match level {
+            Level::Broker => {
+                let mut limits = self.budget.limits.clone();
+                change(&mut limits).map(|()| vec![put(LIMITS_KEY.into(), limits)])
+            }
+            Level::Tenant(name) => {
+                let mut tenant = self.tenant(name)?.clone();
+                change(&mut tenant.limits).and_then(|()| self.plan_tenant(name, &tenant))
+            }
+            Level::Namespace(name) => {
+                self.edit_namespace(name, |namespace| change(&mut namespace.limits))
+            }
+            Level::Topic(name) => self.try_edit_topic(name, |topic| change(&mut topic.limits)),
+        }
+    }
+
     fn chain_from(
         &self,
         tenant: Option<&str>,

@@ -283,7 +283,7 @@ mod tests {
 
     fn put(store: &mut FileStore, key: &str, value: Value) {
         store
-            .compare_and_swap(store.revision, vec![super::super::change::put(key.into(), value)])
+            .compare_and_swap(store.revision, vec![super::super::store::put(key.into(), value)])
             .unwrap();
     }
 

@@ -13,13 +13,14 @@ mod schemas;
 mod snapshot;
 mod store;
 mod tenancy;
+mod topics;
 mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
 pub use budgets::{LimitChanges, change_limits};
-pub use change::{Change, MAX_PARTITIONS, Scope};
+pub use change::{Change, Scope};
 pub use file_store::FileStore;
 pub use permissions::{Grant, Grants, Right, Use, set_grant};
 pub use pools::{MAX_POOLS, Pool, check_pool_name};
@@ -28,6 +29,7 @@ pub use schemas::SchemaUse;
 pub use snapshot::{Labels, Placement, Resolved, Snapshot, Topic};
 pub use store::{Items, Store, StoreError, Writes, is_dependent};
 pub use tenancy::{Cluster, Namespace, Tenant};
+pub use topics::MAX_PARTITIONS;
 
 use crate::model::limits::Level;
 use crate::model::policy::Policies;

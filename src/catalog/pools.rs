@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::snapshot::Snapshot;
+use super::store::{Writes, put};
 use crate::model::error::quoted;
 use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId};
 
@@ -70,5 +71,16 @@ impl Snapshot {
     /// Every shard, with its pool's name.
     pub fn shards(&self) -> impl Iterator<Item = (Option<&str>, ShardId)> {
         self.pools().flat_map(|(name, pool)| pool.all().map(move |shard| (name, shard)))
+    }
+
+    pub(super) fn plan_pool(&self, name: &str, pool: Pool) -> Result<Writes, Refusal> {
+        if self.pools().any(|(other, known)| (other == Some(name)) != (known.number == pool.number))
+        {
+            return Err(Refusal::new(
+                ErrorCode::Unavailable,
+                "another broker has just made a pool; try again",
+            ));
+        }
+        Ok(vec![put(format!("pools/{name}"), pool)])
     }
 }

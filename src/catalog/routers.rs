@@ -7,10 +7,9 @@ use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::change::put;
 use super::permissions::Use;
 use super::snapshot::Snapshot;
-use super::store::Writes;
+use super::store::{Writes, put};
 use crate::model::auth::Principal;
 use crate::model::routing::{Binding, Kind, Rule, Table, Unroutable};
 use crate::model::{ErrorCode, NamespaceName, PartitionId, ProducerId, Refusal, TopicName};

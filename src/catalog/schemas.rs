@@ -5,9 +5,8 @@ use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::change::put;
 use super::snapshot::Snapshot;
-use super::store::Writes;
+use super::store::{Writes, put};
 use crate::model::schema::{Schema, Strategy, check_reader, check_writer};
 use crate::model::units::{MIB, format_size};
 use crate::model::{ErrorCode, NamespaceName, Refusal, TopicName};

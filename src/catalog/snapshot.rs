@@ -12,6 +12,7 @@ use super::permissions::Grants;
 use super::pools::Pool;
 use super::routers::Router;
 use super::schemas::Schemas;
+use super::store::Writes;
 use super::tenancy::{Cluster, Namespace, Tenant};
 use crate::broker::Desks;
 use crate::model::error::quoted;
@@ -329,22 +330,34 @@ impl Snapshot {
         value: Option<&RawValue>,
         deleted: &mut Vec<PartitionId>,
     ) -> Result<(), String> {
-        let bad = |error: &dyn std::fmt::Display| {
-            format!("the catalog's item {} cannot be read: {error}", quoted(key))
-        };
+        self.apply_item(key, value, deleted)
+            .map_err(|error| format!("the catalog's item {} cannot be read: {error}", quoted(key)))
+    }
+
+    /// The same, for all the writes of a change that was planned on this snapshot.
+    pub(super) fn apply_plan(&mut self, writes: &Writes, deleted: &mut Vec<PartitionId>) {
+        for (key, value) in writes {
+            self.apply(key, value.as_deref(), deleted).expect("a plan writes what can be read");
+        }
+    }
+
+    fn apply_item(
+        &mut self,
+        key: &str,
+        value: Option<&RawValue>,
+        deleted: &mut Vec<PartitionId>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
         match (key.split_once('/').unwrap_or((key, "")), value) {
-            ((BROKER_KEY, ""), Some(value)) => {
-                self.broker = serde_json::from_str(value.get()).map_err(|e| bad(&e))?
-            }
+            ((BROKER_KEY, ""), Some(value)) => self.broker = serde_json::from_str(value.get())?,
             ((LIMITS_KEY, ""), Some(value)) => {
-                let limits = serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                let limits = serde_json::from_str(value.get())?;
                 self.budget = Budget::after(Some(&self.budget), Level::Broker, &limits);
             }
-            (("pools", name), Some(value)) => self
-                .pools
-                .insert_mut(name.into(), serde_json::from_str(value.get()).map_err(|e| bad(&e))?),
+            (("pools", name), Some(value)) => {
+                self.pools.insert_mut(name.into(), serde_json::from_str(value.get())?)
+            }
             (("tenants", name), Some(value)) => {
-                let mut tenant: Tenant = serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                let mut tenant: Tenant = serde_json::from_str(value.get())?;
                 let old = self.tenants.get(name).and_then(|old| old.budget.as_ref());
                 tenant.budget =
                     Some(Budget::after(old, Level::Tenant(name.into()), &tenant.limits));
@@ -352,37 +365,28 @@ impl Snapshot {
             }
             (("tenants", name), None) => _ = self.tenants.remove_mut(name),
             (("clusters", name), Some(value)) => {
-                self.clusters.insert_mut(
-                    name.into(),
-                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
-                );
+                self.clusters.insert_mut(name.into(), serde_json::from_str(value.get())?);
             }
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
-            (("routers", name), value) => self.apply_router(name, value).map_err(|e| bad(&e))?,
-            (("bindings", key), value) => self.apply_binding(key, value).map_err(|e| bad(&e))?,
-            (("schemas", name), value) => self.schemas.apply(name, value).map_err(|e| bad(&e))?,
+            (("routers", name), value) => self.apply_router(name, value)?,
+            (("bindings", key), value) => self.apply_binding(key, value)?,
+            (("schemas", name), value) => self.schemas.apply(name, value)?,
             (("namespaces", name), Some(value)) => {
-                let name: NamespaceName = name.parse().map_err(|e| bad(&e))?;
-                let mut namespace: Namespace =
-                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?;
+                let name: NamespaceName = name.parse()?;
+                let mut namespace: Namespace = serde_json::from_str(value.get())?;
                 let old = self.namespaces.get(&name).and_then(|old| old.budget.as_ref());
                 namespace.budget =
                     Some(Budget::after(old, Level::Namespace(name.clone()), &namespace.limits));
                 self.namespaces.insert_mut(name, namespace);
             }
             (("namespaces", name), None) => {
-                self.namespaces.remove_mut(&name.parse::<NamespaceName>().map_err(|e| bad(&e))?);
+                self.namespaces.remove_mut(&name.parse::<NamespaceName>()?);
             }
             (("topics", name), Some(value)) => {
-                self.put_topic(
-                    name.parse().map_err(|e| bad(&e))?,
-                    serde_json::from_str(value.get()).map_err(|e| bad(&e))?,
-                );
+                self.put_topic(name.parse()?, serde_json::from_str(value.get())?);
             }
-            (("topics", name), None) => {
-                self.remove_topic(&name.parse().map_err(|e| bad(&e))?, deleted)
-            }
-            _ => return Err(bad(&"its kind is unknown")),
+            (("topics", name), None) => self.remove_topic(&name.parse()?, deleted),
+            _ => return Err("its kind is unknown".into()),
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use serde::Serialize;
 use serde_json::value::RawValue;
 
 /// Keys to set, or with `None` to remove, in order.
@@ -9,6 +10,10 @@ pub type Writes = Vec<(String, Option<Json>)>;
 pub type Items = BTreeMap<String, Json>;
 /// A value as its text, which takes a tenth of the memory of its tree.
 pub type Json = Box<RawValue>;
+
+pub(super) fn put(key: String, value: impl Serialize) -> (String, Option<Json>) {
+    (key, Some(serde_json::value::to_raw_value(&value).expect("catalog records serialise")))
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {

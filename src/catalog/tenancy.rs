@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::change::put;
 use super::permissions::Grants;
 use super::snapshot::Snapshot;
-use super::store::Writes;
+use super::store::{Writes, put};
 use crate::model::error::quoted;
 use crate::model::limits::{Budget, Limits};
 use crate::model::name::{check_identifier, check_label};
@@ -214,6 +213,17 @@ impl Snapshot {
         Ok(vec![put(format!("tenants/{name}"), tenant)])
     }
 
+    pub(super) fn plan_delete_tenant(&self, name: &str) -> Result<Writes, Refusal> {
+        self.tenant(name)?;
+        if let Some(namespace) = self.namespaces(name).next() {
+            let message = format!(
+                "tenant {name} still has namespaces, such as {namespace}; delete them first"
+            );
+            return Err(Refusal::new(ErrorCode::InUse, message));
+        }
+        Ok(vec![(format!("tenants/{name}"), None)])
+    }
+
     /// For one that is new, or whose clusters have changed.
     pub fn check_namespace(
         &self,
@@ -247,5 +257,28 @@ impl Snapshot {
             return Err(Refusal::new(ErrorCode::LimitExceeded, message));
         }
         Ok(())
+    }
+
+    pub(super) fn edit_namespace(
+        &self,
+        name: &NamespaceName,
+        edit: impl FnOnce(&mut Namespace) -> Result<(), Refusal>,
+    ) -> Result<Writes, Refusal> {
+        let mut namespace = self.namespace(name)?.clone();
+        edit(&mut namespace)?;
+        Ok(vec![put(format!("namespaces/{name}"), namespace)])
+    }
+
+    pub(super) fn plan_delete_namespace(&self, name: &NamespaceName) -> Result<Writes, Refusal> {
+        self.namespace(name)?;
+        if let Some((topic, _)) = self.topics(name).next() {
+            let kind = if self.is_router(topic) { "routers" } else { "topics" };
+            let message =
+                format!("namespace {name} still has {kind}, such as {topic}; delete them first");
+            return Err(Refusal::new(ErrorCode::InUse, message));
+        }
+        let mut writes = vec![(format!("namespaces/{name}"), None)];
+        writes.extend(self.schemas.plan_delete_namespace(name));
+        Ok(writes)
     }
 }

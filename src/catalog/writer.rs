@@ -84,10 +84,7 @@ impl Published {
             (Snapshot::clone(&self.snapshot()), Vec::new(), Vec::new());
         let plan = |change: Change| {
             change.plan(&next).map(|planned| {
-                for (key, value) in &planned {
-                    next.apply(key, value.as_deref(), &mut deleted)
-                        .expect("a plan writes what can be read");
-                }
+                next.apply_plan(&planned, &mut deleted);
                 writes.extend(planned);
             })
         };

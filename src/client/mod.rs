@@ -33,6 +33,7 @@ mod consumer;
 mod error;
 mod feed;
 mod fetcher;
+mod lookup;
 mod message;
 mod options;
 mod pool;

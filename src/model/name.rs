@@ -9,8 +9,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::error::{ErrorCode, Refusal, quoted};
 
 pub const MAX_NAME_BYTES: usize = 255;
-pub const DEFAULT_TENANT: &str = "public";
-pub const DEFAULT_NAMESPACE: &str = "default";
+const DEFAULT_TENANT: &str = "public";
+const DEFAULT_NAMESPACE: &str = "default";
 const PARTITION_MARK: &str = "-partition-";
 
 fn invalid(what: &str, name: &str, rule: &str) -> Refusal {

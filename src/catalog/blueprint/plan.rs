@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::{Blueprint, Object, Section, write};
-use crate::catalog::change::{check_properties, put};
-use crate::catalog::store::Writes;
+use crate::catalog::store::{Writes, put};
+use crate::catalog::topics::check_properties;
 use crate::catalog::{Change, Namespace, RouterRecord, Snapshot, Tenant};
 use crate::model::auth::Author;
 use crate::model::queue::Destination;
@@ -36,11 +36,7 @@ impl Blueprint {
 
 impl Trial<'_> {
     fn write(&mut self, writes: Writes) {
-        for (key, value) in &writes {
-            self.next
-                .apply(key, value.as_deref(), &mut Vec::new())
-                .expect("a plan writes what can be read");
-        }
+        self.next.apply_plan(&writes, &mut Vec::new());
         self.writes.extend(writes);
     }
 

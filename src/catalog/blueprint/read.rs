@@ -6,7 +6,7 @@ use std::str::FromStr;
 use toml::de::{DeTable, DeValue};
 
 use super::{Blueprint, Object, Section};
-use crate::catalog::{Grant, MAX_PARTITIONS, change_limits, check_pool_name, set_grant};
+use crate::catalog::{Grant, Grants, MAX_PARTITIONS, change_limits, check_pool_name, set_grant};
 use crate::model::document::{Document, scalar, scalars};
 use crate::model::error::quoted;
 use crate::model::limits::Limit;
@@ -87,6 +87,20 @@ fn names(value: &DeValue<'_>) -> Parsed<Vec<String>> {
     Ok(items.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect())
 }
 
+fn grants(value: &DeValue<'_>) -> Parsed<Grants> {
+    let mut grants = Grants::default();
+    for (role, actions) in table(value)? {
+        let role = role.get_ref();
+        let actions = names(actions.get_ref()).map_err(|problem| {
+            format!("{}: {problem}; a role with a dot goes in quotes", quoted(role))
+        })?;
+        let actions: Vec<_> = actions.iter().map(|action| normal(action)).collect();
+        let grant = Grant::of(actions.iter().map(String::as_str))?;
+        set_grant(&mut grants, role.to_string(), grant).map_err(|refusal| refusal.message)?;
+    }
+    Ok(grants)
+}
+
 fn partitions(text: &str) -> Parsed<u32> {
     let count = text.trim().parse().ok().filter(|count| (1..=MAX_PARTITIONS).contains(count));
     count.ok_or_else(|| format!("{} is not a number from 1 to {MAX_PARTITIONS}", quoted(text)))
@@ -153,23 +167,7 @@ impl Draft {
             }
             "partitions" => section.partitions = Some(partitions(&text()?)?),
             "properties" => section.properties = labels(value)?,
-            "grants" => {
-                for (role, actions) in table(value)? {
-                    let actions = names(actions.get_ref()).map_err(|problem| {
-                        format!(
-                            "{}: {problem}; a role with a dot goes in quotes",
-                            quoted(role.get_ref())
-                        )
-                    })?;
-                    let actions: Vec<_> = actions.iter().map(|action| normal(action)).collect();
-                    set_grant(
-                        &mut section.grants,
-                        role.get_ref().to_string(),
-                        Grant::of(actions.iter().map(String::as_str))?,
-                    )
-                    .map_err(|refusal| refusal.message)?;
-                }
-            }
+            "grants" => section.grants = grants(value)?,
             "retention-time" => self.retention[0] = Some(parse_limit(&text()?, parse_millis)?),
             "retention-size" => self.retention[1] = Some(parse_limit(&text()?, parse_size)?),
             "message-ttl" => policies.message_ttl_ms = Some(parse_ttl(&text()?)?),

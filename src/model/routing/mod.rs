@@ -16,7 +16,7 @@ use super::{ErrorCode, Refusal};
 use words::Patterns;
 
 /// As in AMQP.
-pub const MAX_KEY_BYTES: usize = 255;
+const MAX_KEY_BYTES: usize = 255;
 const MAX_HEADERS: usize = 16;
 /// What matching one message may take. Only tens of thousands of bindings that all fit it in part come near.
 const MAX_STEPS: usize = 250_000;

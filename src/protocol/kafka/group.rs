@@ -13,7 +13,7 @@ const SESSION_MS: RangeInclusive<u64> = 6000..=1_800_000;
 const MAX_MEMBERS: usize = 2000;
 const MAX_PROTOCOLS: usize = 16;
 /// What a member takes beyond its protocols and its assignment.
-pub const MEMBER_BYTES: usize = 2048;
+const MEMBER_BYTES: usize = 2048;
 pub const CONSUMER: &str = "consumer";
 
 pub type Reply<T> = Box<dyn FnOnce(Result<T, Code>) + Send>;

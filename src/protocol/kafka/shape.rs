@@ -141,7 +141,7 @@ impl Walk<'_> {
 }
 
 impl Api {
-    pub fn is_compact(&self, version: i16) -> bool {
+    fn is_compact(&self, version: i16) -> bool {
         self.api.request_header_version(version) >= 2
     }
 

@@ -78,22 +78,7 @@ pub fn decode(
     } else if !body.is_empty() {
         return Err(Refusal::malformed("only Send and Replicate may have a body"));
     } else if let Some(hello) = header.command_as_hello() {
-        if !(hello.min_version()..=hello.max_version()).contains(&VERSION) {
-            let (min, max) = (hello.min_version(), hello.max_version());
-            let message = format!(
-                "the client speaks protocol versions {min} to {max}, and this broker only {VERSION}"
-            );
-            return Err(Refusal::new(ErrorCode::UnsupportedVersion, message));
-        }
-        let credentials = match (hello.token(), hello.user()) {
-            (Some(token), _) => Credentials::Token(token.into()),
-            (None, Some(user)) => Credentials::Password {
-                user: user.into(),
-                password: hello.password().unwrap_or_default().into(),
-            },
-            (None, None) => Credentials::None,
-        };
-        return Ok(Inbound::Hello { shard: hello.shard().map(ShardId), credentials });
+        return decode_hello(hello);
     } else if let Some(lookup) = header.command_as_lookup() {
         check_request_number(&header, true)?;
         return Ok(Inbound::Lookup {
@@ -127,6 +112,25 @@ pub fn decode(
         _ => check_request_number(&header, true)?,
     }
     Ok(Inbound::Request(Request { id: request, handle, op }))
+}
+
+fn decode_hello(hello: wire::Hello<'_>) -> Result<Inbound, Refusal> {
+    if !(hello.min_version()..=hello.max_version()).contains(&VERSION) {
+        let (min, max) = (hello.min_version(), hello.max_version());
+        let message = format!(
+            "the client speaks protocol versions {min} to {max}, and this broker only {VERSION}"
+        );
+        return Err(Refusal::new(ErrorCode::UnsupportedVersion, message));
+    }
+    let credentials = match (hello.token(), hello.user()) {
+        (Some(token), _) => Credentials::Token(token.into()),
+        (None, Some(user)) => Credentials::Password {
+            user: user.into(),
+            password: hello.password().unwrap_or_default().into(),
+        },
+        (None, None) => Credentials::None,
+    };
+    Ok(Inbound::Hello { shard: hello.shard().map(ShardId), credentials })
 }
 
 fn decode_shipment(header: wire::Replicate<'_>, mut body: Bytes) -> Result<Shipment, Refusal> {

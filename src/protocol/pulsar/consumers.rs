@@ -1,47 +1,32 @@
-//! Consumers and readers: subscribing, leaving, seeking, and asking where they stand.
-
-use std::sync::Arc;
+//! Consumers and readers that have subscribed: their events, leaving, seeking, and asking where they stand.
 
 use bytes::Bytes;
 
 use super::ids::{Ledger, part_of};
-use super::session::{Client, OPENING, Pending, Session};
+use super::session::{Client, Pending, Session};
+use super::subscribe::Opening;
 use super::wire::command::Body;
 use super::wire::{self, Code};
-use super::{Action, Context, NO_REQUEST, deliver, label, lookup, need, properties, schemas};
-use crate::broker::terms::{MAX_KEY_RANGES, Part, Place, Positions, Terms};
-use crate::broker::{AdminOp, EventKind, Op, Request, Subscribe};
-use crate::catalog::{SchemaUse, Use};
-use crate::model::filter::Filter;
-use crate::model::schema::Schema;
+use super::{Context, NO_REQUEST, deliver, need};
+use crate::broker::terms::{Part, Place, Positions};
+use crate::broker::{EventKind, Op};
 use crate::model::units::format_time;
-use crate::model::{Clock, Offset, PartitionId, Refusal, SubscriptionType, TopicName};
+use crate::model::{Clock, Refusal};
 
 pub(super) struct Consumer {
     pub id: u64,
     /// The SUBSCRIBE that has not been answered.
-    request: Option<u64>,
+    pub request: Option<u64>,
     /// Present until a shard is asked, and then `ledger` is.
-    opening: Option<Box<Opening>>,
+    pub opening: Option<Box<Opening>>,
     pub ledger: Option<Ledger>,
     /// Java numbers its requests to redeliver everything, and drops deliveries from before the last.
     pub epoch: Option<u64>,
 }
 
-/// Each step takes away what it has settled.
-struct Opening {
-    topic: TopicName,
-    may_create: bool,
-    schema: Option<Schema>,
-    start: Option<wire::MessageId>,
-    since_ms: Option<u64>,
-    subscribe: Subscribe,
-    terms: Terms,
-}
-
 const NO_CONSUMER: &str = "that consumer is not subscribed on this connection";
 
-fn place_of(ledger: Ledger, id: wire::MessageId, part: Part) -> Result<Place, Refusal> {
+pub(super) fn place_of(ledger: Ledger, id: wire::MessageId, part: Part) -> Result<Place, Refusal> {
     Ok(ledger.place(
         need(id.ledger, "a message id", "ledgerId")?,
         need(id.entry, "a message id", "entryId")?,
@@ -50,182 +35,6 @@ fn place_of(ledger: Ledger, id: wire::MessageId, part: Part) -> Result<Place, Re
 }
 
 impl Session {
-    pub(super) fn subscribe(
-        &mut self,
-        subscribe: wire::Subscribe,
-        cx: &mut Context<'_>,
-    ) -> Result<(), Refusal> {
-        let request = need(subscribe.request, "SUBSCRIBE", "request_id")?;
-        match subscribe.consumer.and_then(|id| self.consumers.get(self.consumer_ids.get(&id)?)) {
-            Some(known) if known.request.is_none() => cx.succeed(request),
-            Some(_) => {
-                cx.fail(request, Code::NotReady, "that consumer is still being opened".into())
-            }
-            None => match self.new_consumer(subscribe, request, cx) {
-                Ok(handle) => self.advance_subscribe(handle, Ok(()), cx),
-                Err(refusal) => cx.refuse(request, refusal),
-            },
-        }
-        Ok(())
-    }
-
-    fn new_consumer(
-        &mut self,
-        asked: wire::Subscribe,
-        request: u64,
-        cx: &mut Context<'_>,
-    ) -> Result<u32, Refusal> {
-        use SubscriptionType::{Exclusive, Failover, KeyShared, Shared};
-        let id = need(asked.consumer, "SUBSCRIBE", "consumer_id")?;
-        let topic = cx.topic(asked.topic.as_deref(), "SUBSCRIBE", Use::Consume)?;
-        let kind = usize::try_from(need(asked.kind, "SUBSCRIBE", "subType")?).ok();
-        let kind =
-            kind.and_then(|kind| [Exclusive, Shared, Failover, KeyShared].get(kind).copied());
-        let kind = kind.ok_or_else(|| Refusal::malformed("the subscription's type is unknown"))?;
-        let (is_transient, may_create) = (!asked.durable(), asked.may_create_topic());
-        let reads_compacted = asked.read_compacted();
-        let start = if asked.from_earliest() { 0 } else { Offset::MAX };
-        let rollback_s =
-            asked.rollback_seconds.filter(|seconds| *seconds > 0 && topic.is_persistent());
-        let keys = asked.keys.filter(|_| matches!(kind, KeyShared | Exclusive)).unwrap_or_default();
-        let ranges = || {
-            keys.ranges
-                .iter()
-                .take(MAX_KEY_RANGES + 1)
-                .map(|range| range.start.unwrap_or(-1)..=range.end.unwrap_or(-1))
-                .collect()
-        };
-        let terms = Terms {
-            is_transient,
-            start: None,
-            priority: asked.priority.unwrap_or(0),
-            slots: keys.sticky().then(ranges),
-            allows_disorder: keys.allows_disorder(),
-            properties: properties(asked.subscription_properties, "a subscription's properties")?,
-            peer: Arc::new(self.peer(asked.metadata, cx)?),
-        };
-        let subscription =
-            Some(need(label("subscription", asked.subscription)?, "SUBSCRIBE", "subscription")?);
-        let given = terms.properties.iter().chain(&terms.peer.metadata);
-        let filter = Filter::among(given.map(|(name, value)| (name, value)))?.map(String::from);
-        let opening = Opening {
-            topic,
-            may_create,
-            schema: schemas::decode(asked.schema, false)?,
-            start: asked
-                .start
-                .filter(|_| is_transient)
-                .map(|id| wire::MessageId { unacked: Vec::new(), ..id }),
-            since_ms: rollback_s
-                .map(|seconds| cx.now.unix_ms.saturating_sub(seconds.saturating_mul(1000))),
-            subscribe: Subscribe {
-                partition: PartitionId(0),
-                subscription,
-                kind,
-                start,
-                consumer: label("consumer", asked.name)?.unwrap_or_default(),
-                reads_compacted,
-                filter,
-                terms: None,
-            },
-            terms,
-        };
-        let handle = self.new_handle()?;
-        let consumer = Consumer {
-            id,
-            request: Some(request),
-            opening: Some(Box::new(opening)),
-            ledger: None,
-            epoch: asked.epoch,
-        };
-        self.consumers.insert(handle, consumer);
-        self.consumer_ids.insert(id, handle);
-        Ok(handle)
-    }
-
-    pub(super) fn advance_subscribe(
-        &mut self,
-        handle: u32,
-        last_step: Result<(), Refusal>,
-        cx: &mut Context<'_>,
-    ) {
-        if let Err(refusal) = last_step.and_then(|()| self.next_step(handle, cx)) {
-            self.consumer_event(handle, EventKind::Refused(refusal), cx);
-            self.forget_consumer(handle);
-        }
-    }
-
-    /// The topic, then the schema, then the time to start from, and then the shard.
-    fn next_step(&mut self, handle: u32, cx: &mut Context<'_>) -> Result<(), Refusal> {
-        let Some(consumer) = self.consumers.get_mut(&handle) else { return Ok(()) };
-        let (Some(opening), pending) = (&mut consumer.opening, Pending::Consumer(handle)) else {
-            return Ok(());
-        };
-        let Some(ledger) = lookup::find(&opening.topic, opening.may_create, cx)? else {
-            let change = lookup::creation(&opening.topic, cx);
-            self.submit(change, pending, cx);
-            return Ok(());
-        };
-        let (partition, latest) = (ledger.partition, cx.catalog.schemas.latest(&opening.topic));
-        opening.schema.take_if(|schema| latest.is_some_and(|(.., latest)| latest.same_as(schema)));
-        if let Some(schema) = opening.schema.take_if(|_| latest.is_some()) {
-            let change = schemas::change(
-                &opening.topic,
-                schema,
-                SchemaUse::Consumer { is_topic_unused: false },
-                cx,
-            );
-            self.submit(change, pending, cx);
-        } else if opening.schema.is_some() {
-            self.ask(0, Op::Admin(partition, AdminOp::Describe), Some(pending), cx);
-        } else if let Some(time_ms) = opening.since_ms.take() {
-            self.ask(
-                0,
-                Op::Locate { partition, clock: Clock::Publish, time_ms },
-                Some(pending),
-                cx,
-            );
-        } else if let Some(opening) = consumer.opening.take() {
-            let Opening { start, subscribe, mut terms, .. } = *opening;
-            // The entry itself is always sent, and the client drops what it does not want of it.
-            terms.start = start.map(|id| place_of(ledger, id, Part::All)).transpose()?;
-            consumer.ledger = Some(ledger);
-            let op =
-                Op::Subscribe(Subscribe { partition, terms: Some(Box::new(terms)), ..subscribe });
-            cx.actions.push(Action::Request(Request { id: OPENING, handle, op }));
-        }
-        Ok(())
-    }
-
-    /// A shard has answered a step.
-    pub(super) fn resume_subscribe(
-        &mut self,
-        handle: u32,
-        answer: EventKind,
-        cx: &mut Context<'_>,
-    ) {
-        let Some(opening) =
-            self.consumers.get_mut(&handle).and_then(|consumer| consumer.opening.as_mut())
-        else {
-            return;
-        };
-        match (answer, opening.schema.take()) {
-            (EventKind::Described(stats), Some(schema)) => {
-                let by = SchemaUse::Consumer {
-                    is_topic_unused: stats.stored_bytes == 0 && !stats.is_in_use(),
-                };
-                let change = schemas::change(&opening.topic, schema, by, cx);
-                self.submit(change, Pending::Consumer(handle), cx);
-            }
-            (EventKind::Located { offset }, _) => {
-                (opening.start, opening.subscribe.start) = (None, offset);
-                self.advance_subscribe(handle, Ok(()), cx);
-            }
-            (EventKind::Refused(refusal), _) => self.advance_subscribe(handle, Err(refusal), cx),
-            (other, _) => unreachable!("no step is answered with {other:?}"),
-        }
-    }
-
     /// The handle and the partition of a consumer that a shard has heard of.
     pub(super) fn attached(&self, id: u64) -> Option<(u32, Ledger)> {
         let handle = *self.consumer_ids.get(&id)?;

@@ -10,6 +10,7 @@ mod lookup;
 mod producers;
 mod schemas;
 mod session;
+mod subscribe;
 #[allow(
     dead_code,
     clippy::all,
