@@ -8,7 +8,10 @@ COPY . .
 RUN cargo install --locked --path . --root /out && strip /out/bin/geminga
 
 FROM debian:bookworm-slim
-RUN useradd --uid 10001 --user-group --no-create-home geminga \
+# The authorities are for object stores, etcd and other clusters.
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates \
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 10001 --user-group --no-create-home geminga \
  && install -d -o geminga -g geminga -m 700 /var/lib/geminga
 COPY --from=build /out/bin/geminga /usr/local/bin/
 USER 10001:10001

@@ -47,13 +47,27 @@ groups:
         annotations:
           summary: "One sync in a hundred takes over 100 ms"
           description: "`geminga doctor` measures the disk."
+      - alert: GemingaShardsUnserved
+        expr: geminga_unserved_shards > 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $value }} shards have no broker, as this one sees it"
+          description: "`geminga cluster status` names them, and the brokers' logs say why."
+      - alert: GemingaReplicationLags
+        expr: geminga_replication_backlog_age_seconds > 300
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Cluster {{ $labels.cluster }} is over 5 minutes behind on {{ $labels.namespace }}"
+          description: "`geminga subscriptions why TOPIC geminga.replication.{{ $labels.cluster }}` says why."
       - alert: GemingaCoreSaturated
         expr: rate(geminga_core_busy_seconds_total[5m]) > 0.9
         for: 15m
         labels: { severity: ticket }
         annotations:
           summary: "Core {{ $labels.core }} is over 90% busy"
-          description: "`geminga top` shows the busiest topics, and `geminga rebalance` moves them."
+          description: "`geminga top` shows the busiest topics, and on a single broker `geminga rebalance` moves them."
       - alert: GemingaCoreStalls
         expr: rate(geminga_core_stalls_total[5m]) > 1
         for: 15m

@@ -1,5 +1,7 @@
 //! Tenants and namespaces.
 
+use std::collections::HashSet;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -165,8 +167,8 @@ async fn get_replication(State(admin): State<Admin>, target: Target) -> Api<Json
 }
 
 fn clusters_in(list: &Value) -> Api<Vec<String>> {
-    let mut clusters: Vec<String> = parse(list, "the clusters")?;
-    clusters.dedup();
+    let (mut clusters, mut seen) = (parse::<Vec<String>>(list, "the clusters")?, HashSet::new());
+    clusters.retain(|name| seen.insert(name.clone()));
     Ok(clusters)
 }
 
@@ -199,10 +201,16 @@ async fn create_namespace(
     let mut changes = pulsar_limits::take_from(&mut settings, admin.cluster_name())?;
     let mut take = |field: &str| settings.remove(field).unwrap_or_default();
     changes.extend(limits::changes_in(&take("limits"))?);
-    let mut clusters =
-        [clusters_in(&take("replication_clusters"))?, clusters_in(&take("allowed_clusters"))?]
-            .concat();
-    clusters.dedup();
+    let (mut clusters, allowed) =
+        (clusters_in(&take("replication_clusters"))?, clusters_in(&take("allowed_clusters"))?);
+    if clusters.is_empty() && allowed.len() == 1 {
+        clusters.clone_from(&allowed);
+    }
+    if !allowed.is_empty() && HashSet::<_>::from_iter(&allowed) != HashSet::from_iter(&clusters) {
+        return Err(ApiError::refused(
+            "a namespace's allowed_clusters must be its replication_clusters; allow others on its tenant",
+        ));
+    }
     let (pool, grants) =
         (parse(&take("pool"), "the pool")?, grants::from_json(&take("auth_policies"))?);
     let mut namespace = Namespace {

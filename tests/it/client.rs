@@ -68,8 +68,12 @@ async fn a_redirect_is_followed() {
     let url = format!("geminga://{}", listener.local_addr().unwrap());
     let redirect_everything = |mut wire: Wire, owner: String| {
         wire.expect(schema::Command::Hello);
-        let welcome =
-            schema::WelcomeArgs { version: 1, max_message_bytes: 1000, idle_timeout_ms: 60_000 };
+        let welcome = schema::WelcomeArgs {
+            version: 1,
+            max_message_bytes: 1000,
+            idle_timeout_ms: 60_000,
+            brokers: None,
+        };
         wire.write(&frame(0, 0, schema::Command::Welcome, &[], |builder| {
             schema::Welcome::create(builder, &welcome)
         }));

@@ -119,8 +119,8 @@ pub(super) async fn report(admin: &Admin) -> Infallible {
 
         if is_whole || !report.used.is_empty() || !report.spent.is_empty() {
             let question = Arc::new(Question::Spent(report));
-            for other in roster.others().cloned() {
-                let (admin, question) = (admin.clone(), question.clone());
+            for other in roster.others() {
+                let (admin, other, question) = (admin.clone(), other.clone(), question.clone());
                 // The next whole one makes up for one that is lost.
                 tokio::spawn(async move { _ = admin.ask::<()>(&other, &question).await });
             }

@@ -61,18 +61,8 @@ async fn status(State(admin): State<Admin>) -> Api<Json<Value>> {
         .into());
     }
     // An owner may still be opening a shard, and only it knows.
-    let asked = roster.others().map(|other| {
-        tokio::time::timeout(
-            TELL_PATIENCE,
-            admin.ask::<BTreeSet<ShardId>>(other, &Question::Nothing),
-        )
-    });
-    let served = join_all(Vec::from_iter(asked)).await.into_iter().flatten().flatten().flatten();
-    let served = BTreeSet::from_iter(
-        served
-            .chain(roster.served.iter().copied())
-            .filter(|shard| roster.owners.contains_key(shard)),
-    );
+    let served = admin.tell_others().await.into_iter().chain(roster.served.iter().copied());
+    let served = BTreeSet::from_iter(served.filter(|shard| roster.owners.contains_key(shard)));
     let broker = |one: &Arc<Member>| {
         let shards =
             roster.owners.iter().filter(|(_, owner)| **owner == one.number).map(|(shard, _)| shard);
@@ -138,7 +128,8 @@ impl Admin {
         decode(&peers.ask(member, self.catalog.revision(), encode(question)?).await?)
     }
 
-    pub(super) async fn tell_others(&self) {
+    /// Has them act on the catalog as it is now, and returns the shards that they serve.
+    pub(super) async fn tell_others(&self) -> Vec<ShardId> {
         let roster = self.catalog.snapshot().roster().unwrap_or_default();
         let told = roster.others().map(|other| {
             tokio::time::timeout(
@@ -146,7 +137,7 @@ impl Admin {
                 self.ask::<BTreeSet<ShardId>>(other, &Question::Nothing),
             )
         });
-        join_all(Vec::from_iter(told)).await;
+        join_all(Vec::from_iter(told)).await.into_iter().flatten().flatten().flatten().collect()
     }
 
     /// Has what other brokers have changed hold for this one's partitions and connections.

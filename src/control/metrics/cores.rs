@@ -7,7 +7,7 @@ use prometheus_client::metrics::MetricType::{Counter, Gauge, Histogram};
 
 use super::Scrape;
 use super::page::Value::{self, Count, Spans};
-use super::page::{Family, Page};
+use super::page::{Family, Labels, Page};
 use crate::model::damaged_arrivals;
 use crate::runtime::host;
 use crate::shard::{CoreStats, ShardStats, data_dir};
@@ -111,6 +111,16 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
         ("io", config.io.name()),
     ];
     page.add((Gauge, "build_info", "Always 1."), [(about, Count(1))])?;
+    let unserved =
+        scrape.catalog.shards().filter(|(_, shard)| scrape.catalog.owner(*shard).is_err());
+    page.add(
+        (
+            Gauge,
+            "unserved_shards",
+            "A cluster's shards that have no owner, or that this broker has yet to open.",
+        ),
+        [(Labels::new(), Count(unserved.count() as u64))],
+    )?;
     page.add_all(
         "",
         CORES,

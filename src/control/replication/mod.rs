@@ -20,13 +20,15 @@ use crate::model::replica::{Replica, SUBSCRIPTION_PREFIX, Shipment, cluster_of};
 use crate::model::{Entry, ErrorCode, Offset, PartitionId, Refusal, lock};
 use crate::protocol::native::MIN_BODY_LIMIT_BYTES;
 
-/// How often the cores are asked what is new, while any cluster has an address and while none has.
-const LOOK_EVERY: [Duration; 2] = [Duration::from_millis(20), Duration::from_millis(250)];
+/// How often the cores are asked what is new, and the catalog whether any cluster has an address.
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+const DOZE: Duration = Duration::from_millis(250);
 /// To one cluster. This bounds the memory that copying takes.
 const SHIPMENTS_AT_ONCE: usize = 32;
 /// So many fit in a frame's header.
 const MAX_ENTRIES: usize = 1024;
-const PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(1)];
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 struct Link {
     url: String,
@@ -82,7 +84,7 @@ impl Links {
 pub(super) async fn copy_out(admin: &Admin) -> Infallible {
     loop {
         let replicates = admin.catalog.snapshot().replicates();
-        sleep(LOOK_EVERY[usize::from(!replicates)]).await;
+        sleep(if replicates { LOOK_EVERY } else { DOZE }).await;
         for core in (0..admin.cores.count()).filter(|_| replicates) {
             let news = answer(|reply| admin.cores.take_unreplicated(core, reply))
                 .await
@@ -120,7 +122,7 @@ fn pack(entries: &[Entry], here: &str, there: &str) -> (Vec<Replica>, Option<Off
 
 impl Admin {
     async fn run_job(self, key: Key) {
-        let mut pause = PAUSES[0];
+        let mut pause = FIRST_PAUSE;
         loop {
             let outcome = self.ship_next(&key, pause).await;
             {
@@ -135,7 +137,7 @@ impl Admin {
             if outcome.is_err() {
                 sleep(pause).await;
             }
-            pause = if outcome.is_err() { (pause * 2).min(PAUSES[1]) } else { PAUSES[0] };
+            pause = if outcome.is_err() { (pause * 2).min(LONGEST_PAUSE) } else { FIRST_PAUSE };
         }
     }
 
@@ -182,7 +184,7 @@ impl Admin {
         {
             // While the link is down, the tries of all partitions together are few.
             if error.code() == ErrorCode::Unavailable {
-                sleep(pause.min(PAUSES[1] / 4)).await;
+                sleep(pause.min(LONGEST_PAUSE / 4)).await;
             }
             return Err(Refusal::new(error.code(), error.to_string()));
         }

@@ -53,6 +53,11 @@ impl Session {
         use SubscriptionType::{Exclusive, Failover, KeyShared, Shared};
         let id = need(asked.consumer, "SUBSCRIBE", "consumer_id")?;
         let topic = cx.topic(asked.topic.as_deref(), "SUBSCRIBE", Use::Consume)?;
+        if asked.is_replicated() && cx.catalog.replicas(&topic).next().is_some() {
+            return Err(Refusal::not_allowed(
+                "subscriptions are not copied between clusters; turn replicateSubscriptionState off",
+            ));
+        }
         let kind = usize::try_from(need(asked.kind, "SUBSCRIBE", "subType")?).ok();
         let kind =
             kind.and_then(|kind| [Exclusive, Shared, Failover, KeyShared].get(kind).copied());
