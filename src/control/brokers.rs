@@ -167,7 +167,7 @@ async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>>
     let shard = catalog
         .resolve(&topic)
         .map_or_else(|_| catalog.promised_shard(&topic), |found| found.partitions[0].shard);
-    let urls = match catalog.owner(shard)? {
+    let urls = match admin.await_owner(shard).await?.owner(shard)? {
         Some(owner) => [PULSAR[0], PULSAR[1], HTTP[0], HTTP[1]]
             .map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?))),
         None => {

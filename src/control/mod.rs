@@ -111,6 +111,7 @@ struct Admin {
     rules: Arc<Rules>,
     reads: Arc<Semaphore>,
     scrapes: Arc<Semaphore>,
+    awaiting: Arc<Semaphore>,
     /// By [`census::Reach`].
     bureaus: Arc<[tokio::sync::Mutex<census::Bureau>; 2]>,
     peers: Option<Arc<Peers>>,
@@ -148,6 +149,7 @@ pub async fn serve(
         rules: rules.into(),
         reads: Semaphore::new(messages::MAX_READS).into(),
         scrapes: Semaphore::new(metrics::MAX_SCRAPES).into(),
+        awaiting: Semaphore::new(shards::MAX_AWAITING).into(),
         bureaus: Arc::default(),
         peers: peers.map(Arc::new),
         links: Arc::default(),

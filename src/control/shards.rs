@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{join_all, try_join_all};
@@ -11,13 +12,16 @@ use super::cluster::Question;
 use super::{Admin, CALLS_AT_ONCE, answer};
 use crate::broker::post::Post;
 use crate::broker::{AdminOp, EventKind, Op, PartitionStats, unknown_partition};
-use crate::catalog::Placement;
+use crate::catalog::{Placement, Snapshot};
 use crate::model::{Clock, ErrorCode, Offset, Refusal, ShardId};
 use crate::shard::Referral;
 
 /// How long a call waits for a partition that is being moved, and for a shard that is between brokers.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 const OWNER_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Lookups that wait for that. Any more are refused at once.
+pub const MAX_AWAITING: usize = 4096;
 
 pub(super) async fn take_referrals(
     admin: &Admin,
@@ -30,6 +34,8 @@ pub(super) async fn take_referrals(
                 Referral::Post(post, reply) => {
                     reply(admin.post(post).await.unwrap_or_else(EventKind::Refused))
                 }
+                Referral::Change(change, reply) => reply(admin.change(*change).await),
+                Referral::AwaitOwner(shard, reply) => reply(admin.await_owner(shard).await),
                 Referral::Replicate(shipment, reply) => {
                     reply(admin.copy_in(*shipment).await.map(|()| admin.catalog.snapshot()))
                 }
@@ -87,6 +93,20 @@ impl Admin {
             }
         }))
         .await
+    }
+
+    /// Returns the catalog once it names a broker that serves the shard.
+    pub(super) async fn await_owner(&self, shard: ShardId) -> Result<Arc<Snapshot>, Refusal> {
+        let (started, turn) = (Instant::now(), self.awaiting.try_acquire());
+        loop {
+            let catalog = self.catalog.snapshot();
+            match catalog.owner(shard) {
+                Err(_) if turn.is_ok() && started.elapsed() < OWNER_PATIENCE => {
+                    tokio::time::sleep(Duration::from_millis(50)).await
+                }
+                found => return found.map(|_| catalog),
+            }
+        }
     }
 
     /// Only on this broker.

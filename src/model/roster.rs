@@ -49,6 +49,8 @@ pub struct Roster {
     pub me: u32,
     pub members: BTreeMap<u32, Arc<Member>>,
     pub owners: BTreeMap<ShardId, u32>,
+    /// Those whose owners have yet to say that they are open.
+    pub opening: BTreeSet<ShardId>,
     /// Those of its own that are open.
     pub served: BTreeSet<ShardId>,
 }
@@ -62,10 +64,13 @@ pub fn between_brokers(shard: ShardId) -> Refusal {
 
 impl Roster {
     pub fn owner(&self, shard: ShardId) -> Result<&Arc<Member>, Refusal> {
-        let number = self
-            .owners
-            .get(&shard)
-            .filter(|number| **number != self.me || self.served.contains(&shard));
+        let number = self.owners.get(&shard).filter(|number| {
+            if **number == self.me {
+                self.served.contains(&shard)
+            } else {
+                !self.opening.contains(&shard)
+            }
+        });
         number.and_then(|number| self.members.get(number)).ok_or_else(|| between_brokers(shard))
     }
 

@@ -34,6 +34,7 @@ pub struct Item {
     pub value: Vec<u8>,
     pub created: u64,
     pub changed: u64,
+    pub lease: u64,
 }
 
 impl Item {
@@ -110,6 +111,7 @@ impl Etcd {
             value: bytes(&one["value"]),
             created: number(&one["create_revision"]),
             changed: number(&one["mod_revision"]),
+            lease: number(&one["lease"]),
         })
     }
 

@@ -16,7 +16,7 @@ use super::{Bucket, random_name};
 use crate::log::format::FORMAT_VERSION;
 use crate::log::objects::Head;
 use crate::model::ShardId;
-use crate::model::roster::{MAX_MEMBER_NUMBER, Member};
+use crate::model::roster::{MAX_MEMBER_NUMBER, Member, PEER};
 
 /// How long after it was last heard from a broker loses its shards.
 pub const LEASE: Duration = Duration::from_secs(5);
@@ -55,11 +55,18 @@ pub struct Seat {
     pub number: u32,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Owner {
+    pub member: u32,
+    pub is_open: bool,
+    #[serde(skip)]
+    pub epoch: u64,
+}
+
 #[derive(Default)]
 pub struct Scene {
     pub members: BTreeMap<u32, Arc<Member>>,
-    /// Each with its member's number and its epoch.
-    pub owners: BTreeMap<ShardId, (u32, u64)>,
+    pub owners: BTreeMap<ShardId, Owner>,
     pub catalog_revision: u64,
     pub etcd_revision: u64,
 }
@@ -161,6 +168,20 @@ impl Home {
         self.bucket.put(PROBE, Vec::new()).await
     }
 
+    /// Ends the membership of any broker that clients would reach by this one's addresses. That is its own last
+    /// process, whose shards would otherwise wait for the lease.
+    pub async fn succeed(&self, member: &Member) -> io::Result<()> {
+        for item in self.etcd.apply(&[Do::GetUnder(MEMBERS)]).await?.items {
+            let known: Member = item.parse()?;
+            if member.addresses.iter().all(|(scheme, address)| {
+                scheme == PEER || known.addresses.get(scheme) == Some(address)
+            }) {
+                self.etcd.revoke(item.lease).await?;
+            }
+        }
+        Ok(())
+    }
+
     /// A lease that an error leaves behind runs out by itself.
     pub async fn join(&self, member: &Member) -> io::Result<Seat> {
         let lease = self.etcd.grant(LEASE).await?;
@@ -206,7 +227,7 @@ impl Home {
                 let member: Member = item.parse()?;
                 scene.members.insert(member.number, member.into());
             } else if let Some(Ok(shard)) = item.key.strip_prefix(OWNERS).map(str::parse) {
-                scene.owners.insert(ShardId(shard), (item.parse()?, item.created));
+                scene.owners.insert(ShardId(shard), Owner { epoch: item.created, ..item.parse()? });
             } else if item.key == CATALOG_REVISION {
                 scene.catalog_revision = item.parse()?;
             }
@@ -221,11 +242,25 @@ impl Home {
 
     /// Takes a shard that has no owner. From that step on no earlier owner can commit, so the head is read in it.
     pub async fn claim(&self, seat: Seat, shard: ShardId) -> io::Result<Option<Claim>> {
-        let (owner, head, number) = (owner_key(shard), head_key(shard), json(&seat.number));
-        let steps = [Do::PutLeased(&owner, &number, seat.lease), Do::Get(&head)];
+        let (owner, head, value) = (
+            owner_key(shard),
+            head_key(shard),
+            json(&Owner { member: seat.number, is_open: false, epoch: 0 }),
+        );
+        let steps = [Do::PutLeased(&owner, &value, seat.lease), Do::Get(&head)];
         let taken = self.etcd.transact(&[If::Holds(&owner, None)], &steps, &[]).await?;
         let head = taken.items.first().map(|head| head.parse()).transpose()?;
         Ok(taken.succeeded.then_some(Claim { shard, epoch: taken.revision, head }))
+    }
+
+    /// Has the other brokers send the shard's clients here.
+    pub async fn declare_open(&self, seat: Seat, shard: ShardId, epoch: u64) -> io::Result<()> {
+        let (key, value) =
+            (owner_key(shard), json(&Owner { member: seat.number, is_open: true, epoch }));
+        self.etcd
+            .transact(&[If::Created(&key, epoch)], &[Do::PutLeased(&key, &value, seat.lease)], &[])
+            .await
+            .map(drop)
     }
 
     pub async fn release(&self, shard: ShardId, epoch: u64) -> io::Result<()> {

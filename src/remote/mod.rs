@@ -15,7 +15,7 @@ use std::sync::LazyLock;
 
 pub use bucket::{Bucket, check_url};
 pub use catalog::SharedStore;
-pub use home::{Claim, Home, LEASE, Scene, Seat};
+pub use home::{Claim, Home, LEASE, Owner, Scene, Seat};
 pub use shard_store::ShardStore;
 pub use tier::{Tier, TieredDisk};
 use tokio::runtime::{Builder, Handle, Runtime};

@@ -8,10 +8,23 @@ use super::budget::Credit;
 use super::connection::{Connection, Step, TURN_BYTES, Wiring};
 use super::inlet::Received;
 use super::message::Input;
+use super::message::{Changed, Referral};
 use super::peer::Peer;
 use crate::broker::Event;
 use crate::model::{Now, Refusal, ShardId};
 use crate::protocol::pulsar::{Action, Context, Frame, Session};
+
+/// The frame's memory stays counted until the session has gone on with it.
+fn resume(
+    ticket: u64,
+    credit: Option<Arc<Credit>>,
+) -> impl FnOnce(&mut Connection, Changed, &mut Wiring, Now) {
+    move |connection, outcome, wiring, now| {
+        connection
+            .feed(wiring, now, |session, cx| session.handle_changed(ticket, outcome.map(drop), cx));
+        connection.carry_out(credit.as_ref(), wiring, now);
+    }
+}
 
 impl Connection {
     /// Gives the session one input. What it asks for is left in `wiring.actions`.
@@ -98,17 +111,16 @@ impl Connection {
                     }
                 }
                 Action::Change { ticket, change } => {
-                    let credit = credit.cloned();
-                    wiring.router.submit(
-                        change,
-                        self.session,
-                        move |connection, outcome, wiring, now| {
-                            connection.feed(wiring, now, |session, cx| {
-                                session.handle_changed(ticket, outcome.map(drop), cx)
-                            });
-                            connection.carry_out(credit.as_ref(), wiring, now);
-                        },
-                    );
+                    wiring.router.submit(change, self.session, resume(ticket, credit.cloned()))
+                }
+                Action::AwaitOwner { ticket, shard } => {
+                    let reply =
+                        wiring.router.resumption(self.session, resume(ticket, credit.cloned()));
+                    _ = wiring
+                        .router
+                        .shared
+                        .referrals
+                        .send(Referral::AwaitOwner(shard, Box::new(reply)));
                 }
                 Action::Audit(refusal) => self.audit(&refusal, wiring),
                 Action::Alive => self.report_alive(wiring, now),

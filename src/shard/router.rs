@@ -10,7 +10,7 @@ use super::Shared;
 use super::connection::{Connection, Wiring};
 use super::courier::{Addresses, Courier};
 use super::local::{LocalShard, Started};
-use super::message::{Changed, CoreStats, Input, Message, ShardWork};
+use super::message::{Changed, CoreStats, Input, Message, Referral, ShardWork};
 use crate::broker::{Event, EventKind, Op, Request, SessionId, Usage};
 use crate::catalog::{Change, View};
 use crate::log::LogError;
@@ -150,7 +150,13 @@ impl Router {
         session: SessionId,
         resume: impl FnOnce(&mut Connection, Changed, &mut Wiring, Now) + Send + 'static,
     ) {
-        self.shared.catalog.submit(change, self.resumption(session, resume));
+        let reply = self.resumption(session, resume);
+        if self.shared.catalog.snapshot().is_clustered() {
+            // The client may go straight to another broker, which must know by then.
+            _ = self.shared.referrals.send(Referral::Change(Box::new(change), Box::new(reply)));
+        } else {
+            self.shared.catalog.submit(change, reply);
+        }
     }
 
     /// What another thread calls to have `resume` run so.

@@ -1,11 +1,14 @@
 """One cluster under one load, through one fault after another. Each test ends with an audit of the whole history."""
 
+import itertools
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from harness import SHARDS
 
 import load as loads
+import services
 from clusters import CommandError
 
 
@@ -48,6 +51,15 @@ def test_a_killed_broker_is_replaced_and_comes_back_without_its_disk(cluster, lo
     cluster.settle(without=victim)
     load.await_acks()
     cluster.start()
+    load.audit(victim)
+
+
+def test_a_broker_that_restarts_does_not_stand_beside_its_last_process(cluster, load):
+    victim = cluster.nodes[1]
+    victim.kill_and_wipe()
+    services.start(victim)
+    assert len(victim.admin("cluster")["brokers"]) == len(cluster.nodes)
+    cluster.settle()
     load.audit(victim)
 
 
@@ -98,6 +110,18 @@ def test_nothing_is_acked_without_etcd_and_all_goes_on_after_its_restart(cluster
     load.await_acks()
     cluster.settle()
     load.audit(first)
+
+
+def test_a_lookup_names_a_broker_all_through_a_handover(cluster, load):
+    first, _, leaving = cluster.nodes
+    path = "/lookup/v2/topic/persistent/public/default/through-pulsar-partition-"
+    with ThreadPoolExecutor() as pool:
+        stopped = pool.submit(leaving.stop, signal.SIGTERM)
+        for partition in itertools.cycle(range(SHARDS)):
+            assert b"pulsar://" in services.ask(first.http_port, "GET", f"{path}{partition}")
+            if stopped.done() and not first.admin("cluster")["unserved"]:
+                break
+    assert stopped.result() == 0
 
 
 def test_brokers_hand_over_and_restart_in_turn(cluster, load):

@@ -88,6 +88,19 @@ def test_pulsar_clients_start_at_any_broker(cluster, scheme):
         assert (sorted(got), len(partitions)) == (lines, SHARDS)
 
 
+def test_a_topic_that_is_made_by_first_use_is_known_at_every_broker_at_once(cluster):
+    with pulsar_client(cluster.nodes[0]) as client:
+        for number in range(2 * SHARDS):
+            with closing(client.create_producer(f"first-use-{number}")):
+                for node in cluster.nodes:
+                    assert (
+                        node.admin(f"persistent/public/default/first-use-{number}/stats")[
+                            "producerCount"
+                        ]
+                        == 1
+                    )
+
+
 def test_kafka_clients_start_at_any_broker_and_a_group_resumes_at_another(cluster):
     spread_topic(cluster, "kafka")
     for writer, reader in pairs(cluster):

@@ -16,7 +16,7 @@ use crate::control::answer;
 use crate::model::ShardId;
 use crate::model::lock;
 use crate::model::roster::{Member, Roster};
-use crate::remote::{self, Claim, Home, LEASE, Scene, Seat, ShardStore};
+use crate::remote::{self, Claim, Home, LEASE, Owner, Scene, Seat, ShardStore};
 use crate::shard::{Cores, Source};
 
 /// How often the lease is renewed, etcd is asked without a hint, and what has failed is tried again.
@@ -144,8 +144,9 @@ impl Broker {
 
     /// The last seat may have outlived an outage of etcd, and would keep its shards from everybody.
     async fn join(&self, last: &mut Option<Seat>) -> std::io::Result<Seat> {
-        if let Some(seat) = last {
-            self.home.leave(*seat).await?;
+        match last {
+            Some(seat) => self.home.leave(*seat).await?,
+            None => self.home.succeed(&self.member).await?,
         }
         Ok(*last.insert(self.home.join(&self.as_member(0)).await?))
     }
@@ -237,7 +238,13 @@ impl Broker {
         self.publish(|roster| {
             (roster.me, roster.members) = (seat.number, scene.members.clone());
             roster.owners =
-                scene.owners.iter().map(|(shard, (owner, _))| (*shard, *owner)).collect();
+                scene.owners.iter().map(|(shard, owner)| (*shard, owner.member)).collect();
+            roster.opening = scene
+                .owners
+                .iter()
+                .filter(|(_, owner)| !owner.is_open)
+                .map(|(shard, _)| *shard)
+                .collect();
         });
         if scene.catalog_revision > self.catalog.revision() {
             self.catch_up().await?;
@@ -267,8 +274,8 @@ impl Broker {
         for shard in shards {
             let (owner, planned) = (scene.owners.get(&shard).copied(), plan.get(&shard).copied());
             match (tenures.get_mut(&shard), owner) {
-                (Some(tenure), Some((other, _)))
-                    if other != seat.number && roster.served.contains(&shard) =>
+                (Some(tenure), Some(owner))
+                    if owner.member != seat.number && roster.served.contains(&shard) =>
                 {
                     tenure.task.abort()
                 }
@@ -292,7 +299,7 @@ impl Broker {
                     );
                 }
                 // A claim or a release whose answer was lost.
-                (None, Some((owner, epoch))) if owner == seat.number => {
+                (None, Some(Owner { member, epoch, .. })) if member == seat.number => {
                     let home = self.home.clone();
                     let release = async move {
                         if home.release(shard, epoch).await.is_err() {
@@ -316,7 +323,7 @@ impl Broker {
         let outcome = tokio::select! {
             biased;
             Some(why) = losses.recv() => Err(why),
-            outcome = self.serve(claim, ShardStore::new(self.home.clone(), claim, lost), hand_over) => outcome,
+            outcome = self.serve(seat, claim, ShardStore::new(self.home.clone(), claim, lost), hand_over) => outcome,
         };
         if let Err(why) = &outcome {
             tracing::warn!("giving up shard {shard}: {why}");
@@ -335,6 +342,7 @@ impl Broker {
 
     async fn serve(
         &self,
+        seat: Seat,
         Claim { shard, epoch, .. }: Claim,
         store: ShardStore,
         hand_over: oneshot::Receiver<()>,
@@ -349,6 +357,9 @@ impl Broker {
             roster.owners.insert(shard, roster.me);
             roster.served.insert(shard);
         });
+        while self.home.declare_open(seat, shard, epoch).await.is_err() {
+            sleep(BEAT / 4).await;
+        }
         self.wake.notify_one();
         tracing::info!(
             "serving shard {shard} in epoch {epoch}, opened in {} ms",

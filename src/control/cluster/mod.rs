@@ -60,9 +60,7 @@ async fn status(State(admin): State<Admin>) -> Api<Json<Value>> {
         )
         .into());
     }
-    // An owner may still be opening a shard, and only it knows.
-    let served = admin.tell_others().await.into_iter().chain(roster.served.iter().copied());
-    let served = BTreeSet::from_iter(served.filter(|shard| roster.owners.contains_key(shard)));
+
     let broker = |one: &Arc<Member>| {
         let shards =
             roster.owners.iter().filter(|(_, owner)| **owner == one.number).map(|(shard, _)| shard);
@@ -71,7 +69,7 @@ async fn status(State(admin): State<Admin>) -> Api<Json<Value>> {
     Ok(Json(json!({
         "name": admin.cluster_name(),
         "shards": catalog.shards().count(),
-        "unserved": Vec::from_iter(catalog.shards().map(|(_, shard)| shard).filter(|shard| !served.contains(shard))),
+        "unserved": Vec::from_iter(catalog.shards().map(|(_, shard)| shard).filter(|shard| roster.owner(*shard).is_err())),
         "brokers": Vec::from_iter(roster.members.values().map(broker)),
     })))
 }
@@ -128,16 +126,13 @@ impl Admin {
         decode(&peers.ask(member, self.catalog.revision(), encode(question)?).await?)
     }
 
-    /// Has them act on the catalog as it is now, and returns the shards that they serve.
-    pub(super) async fn tell_others(&self) -> Vec<ShardId> {
+    /// Has them act on the catalog as it is now.
+    pub(super) async fn tell_others(&self) {
         let roster = self.catalog.snapshot().roster().unwrap_or_default();
         let told = roster.others().map(|other| {
-            tokio::time::timeout(
-                TELL_PATIENCE,
-                self.ask::<BTreeSet<ShardId>>(other, &Question::Nothing),
-            )
+            tokio::time::timeout(TELL_PATIENCE, self.ask::<()>(other, &Question::Nothing))
         });
-        join_all(Vec::from_iter(told)).await.into_iter().flatten().flatten().flatten().collect()
+        join_all(Vec::from_iter(told)).await;
     }
 
     /// Has what other brokers have changed hold for this one's partitions and connections.
@@ -167,7 +162,7 @@ impl Admin {
 
         let (cores, catalog) = (&self.cores, self.catalog.snapshot());
         match decode(question)? {
-            Question::Nothing => encode(&catalog.roster().unwrap_or_default().served),
+            Question::Nothing => encode(&()),
             Question::Call(shard, mut op) => {
                 if let Op::Post(post) = &mut op {
                     post.parcels

@@ -117,7 +117,7 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
         (
             Gauge,
             "unserved_shards",
-            "A cluster's shards that have no owner, or that this broker has yet to open.",
+            "A cluster's shards that no broker has open, as this one sees it.",
         ),
         [(Labels::new(), Count(unserved.count() as u64))],
     )?;

@@ -221,6 +221,7 @@ impl Server {
             match action {
                 _ if self.connections[to].is_closed => {}
                 Action::Request(request) => self.route(to, request),
+                Action::AwaitOwner { .. } => unreachable!("a single broker has every shard"),
                 Action::Change { ticket, change } => self.changes.push_back((to, ticket, change)),
                 Action::Alive => self
                     .rigs

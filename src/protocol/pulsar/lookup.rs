@@ -4,15 +4,17 @@
 //! that it started with. The client then opens one connection for each shard and names it in
 //! CONNECT, so one port serves every core, also behind a port mapping.
 
+use std::sync::Arc;
+
 use super::ids::Ledger;
 use super::session::{Pending, Session};
 use super::wire::command::Body;
 use super::wire::location::Outcome;
 use super::wire::{self, Code};
-use super::{Context, FRAME_SLACK_BYTES, code_of, need};
+use super::{Action, Context, FRAME_SLACK_BYTES, code_of, need};
 use crate::catalog::{Change, Right, Snapshot, Use};
 use crate::model::error::quoted;
-use crate::model::roster::PULSAR;
+use crate::model::roster::{Member, PULSAR};
 use crate::model::units::MIB;
 use crate::model::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName, crc32c};
 
@@ -62,18 +64,49 @@ pub fn creation(name: &TopicName, cx: &Context<'_>) -> Change {
     Change::EnsureTopic(name.clone(), Some(cx.catalog.promised_shard(name)))
 }
 
-pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal> {
-    let request = need(lookup.request, "LOOKUP", "request_id")?;
-    let found = need(lookup.topic, "LOOKUP", "topic").and_then(|topic| match lookup.listener {
-        // The C++ client gives up only on these words, and would otherwise retry until it times out.
-        Some(listener) if !listener.trim().is_empty() => {
-            let shown: String = listener.chars().take(100).flat_map(char::escape_debug).collect();
-            Err(Refusal::new(ErrorCode::Unavailable, format!("the broker do not have {shown} listener: it has no named listeners, so set none")))
+impl Session {
+    pub(super) fn look_up(
+        &mut self,
+        lookup: wire::Lookup,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        let request = need(lookup.request, "LOOKUP", "request_id")?;
+        // One that has been sent here already is not sent on.
+        let stand_in = cx.catalog.stand_in().filter(|_| lookup.authoritative != Some(true));
+        match wanted_shard(lookup, cx) {
+            // The Go client does not try again if it is making a producer or a consumer.
+            Ok(shard) if stand_in.is_none() && cx.catalog.owner(shard).is_err() => {
+                let ticket = self.ticket(Pending::Lookup(request, shard));
+                cx.actions.push(Action::AwaitOwner { ticket, shard });
+            }
+            found => put_location(request, found, stand_in, cx),
         }
-        _ if topic.starts_with(COORDINATOR_TOPIC) => Err(Refusal::no_transactions()),
-        _ => cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name)), });
-    // One that has been sent here already is not sent on.
-    let stand_in = cx.catalog.stand_in().filter(|_| lookup.authoritative != Some(true));
+        Ok(())
+    }
+}
+
+fn wanted_shard(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<ShardId, Refusal> {
+    let topic = need(lookup.topic, "LOOKUP", "topic")?;
+    if let Some(listener) = lookup.listener.filter(|listener| !listener.trim().is_empty()) {
+        let shown: String = listener.chars().take(100).flat_map(char::escape_debug).collect();
+        // The C++ client gives up only on these words, and would otherwise retry until it times out.
+        let message = format!(
+            "the broker do not have {shown} listener: it has no named listeners, so set none"
+        );
+        return Err(Refusal::new(ErrorCode::Unavailable, message));
+    }
+    if topic.starts_with(COORDINATOR_TOPIC) {
+        return Err(Refusal::no_transactions());
+    }
+    cx.topic(Some(&topic), "LOOKUP", Use::See).and_then(|name| shard_of(cx.catalog, &name))
+}
+
+pub fn put_location(
+    request: u64,
+    found: Result<ShardId, Refusal>,
+    stand_in: Option<Arc<Member>>,
+    cx: &mut Context<'_>,
+) {
     let outcome = if stand_in.is_some() { Outcome::Redirect } else { Outcome::Connect };
     let found = found.and_then(|shard| {
         Ok((shard, stand_in.map_or_else(|| cx.catalog.owner(shard), |other| Ok(Some(other)))?))
@@ -108,7 +141,6 @@ pub fn look_up(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<(), Refusal
             ..location
         },
     }));
-    Ok(())
 }
 
 impl Session {

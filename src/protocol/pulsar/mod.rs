@@ -102,6 +102,8 @@ pub enum Action {
     Request(Request),
     /// Its outcome goes to [`Session::handle_changed`].
     Change { ticket: u64, change: Change },
+    /// Waits a while for a shard that is between brokers, and then calls the same.
+    AwaitOwner { ticket: u64, shard: ShardId },
     /// It has been refused something that its role may not do.
     Audit(Refusal),
     /// The client has answered a ping.

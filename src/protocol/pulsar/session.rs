@@ -14,7 +14,7 @@ use crate::broker::terms::Peer;
 use crate::broker::{Event, EventKind, Op, Request};
 use crate::catalog::Change;
 use crate::model::schema::Schema;
-use crate::model::{ErrorCode, Footprint, MAX_HANDLES, Refusal, TopicName};
+use crate::model::{ErrorCode, Footprint, MAX_HANDLES, Refusal, ShardId, TopicName};
 
 const PROTOCOL_VERSION: i32 = 21;
 const MAX_VERSION_CHARS: usize = 100;
@@ -46,6 +46,7 @@ pub(super) enum Pending {
         request: u64,
     },
     Stats(u64),
+    Lookup(u64, ShardId),
     CountPartitions(u64, TopicName),
     AddSchema(u64, TopicName, Schema),
 }
@@ -123,7 +124,7 @@ impl Session {
             Body::Response(_) => {}
             Body::Ping(_) => cx.send(Body::Pong(wire::Empty {})),
             Body::Pong(_) => cx.actions.push(Action::Alive),
-            Body::Lookup(lookup) => lookup::look_up(lookup, cx)?,
+            Body::Lookup(lookup) => self.look_up(lookup, cx)?,
             Body::CountPartitions(count) => self.count_partitions(count, cx)?,
             Body::ListTopics(list) => lookup::list_topics(list, cx)?,
             Body::GetSchema(get) => schemas::get(get, cx)?,
@@ -216,6 +217,9 @@ impl Session {
         match self.pending.remove(&ticket) {
             Some(Pending::Producer(handle)) => self.advance_producer(handle, outcome, cx),
             Some(Pending::Consumer(handle)) => self.advance_subscribe(handle, outcome, cx),
+            Some(Pending::Lookup(request, shard)) => {
+                lookup::put_location(request, outcome.map(|()| shard), None, cx)
+            }
             Some(Pending::CountPartitions(request, topic)) => {
                 lookup::put_count(
                     request,
@@ -236,7 +240,7 @@ impl Session {
         }
     }
 
-    fn ticket(&mut self, pending: Pending) -> u64 {
+    pub(super) fn ticket(&mut self, pending: Pending) -> u64 {
         self.last_ticket += 1;
         self.pending.insert(self.last_ticket, pending);
         self.last_ticket
