@@ -82,8 +82,17 @@ async fn allocations(traffic: Traffic, batches: u64) -> u64 {
     count
 }
 
-/// Of the core's own thread.
+/// Timers add calls for as long as a run is held up, and nothing takes any away. So the least is the batches' own.
 async fn system_calls(traffic: Traffic, batches: u64) -> u64 {
+    let mut least = u64::MAX;
+    for _ in 0..3 {
+        least = least.min(traced_calls(traffic, batches).await);
+    }
+    least
+}
+
+/// Of the core's own thread.
+async fn traced_calls(traffic: Traffic, batches: u64) -> u64 {
     let trace = |broker: &Broker| broker.scratch.path().join("trace").display().to_string();
     let mut broker =
         start_after(|broker| format!("set -- strace -D -ff -o '{}' \"$@\"", trace(broker)));
@@ -122,6 +131,7 @@ async fn a_batch_takes_few_system_calls_and_pipelined_ones_share_them() {
         [(Traffic::Stored(100), 14.0), (Traffic::Consumed(100), 17.0), (Traffic::Pipelined, 0.2)]
     {
         let count = for_a_batch(traffic, system_calls).await;
+        println!("{count} system calls");
         assert!(count <= most, "{count} system calls, and the bound is {most}");
     }
 }
