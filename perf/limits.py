@@ -4,10 +4,12 @@ import json
 import math
 import re
 import socket
+import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -34,16 +36,18 @@ BOUNDED_JOBS = {
 }
 
 
-def fio_command(*options: str) -> list[str]:
-    """One direct job through io_uring, on a file in its working directory."""
-    job = ["fio", "--name=limit", "--filename=fio", "--direct=1", "--thread"]
+def fio_command(*options: str, files: str = "fio") -> list[str]:
+    """One direct job through io_uring, on files in its working directory, with colons between them."""
+    job = ["fio", "--name=limit", f"--filename={files}", "--direct=1", "--thread"]
     engine = [] if "--ioengine=psync" in options else ["--ioengine=io_uring"]
     return [*job, *engine, "--output-format=json", *options]
 
 
-def fio(setup: Setup, *options: str, direction: str = "write") -> dict[str, Any]:
+def fio(
+    setup: Setup, *options: str, direction: str = "write", files: str = "fio"
+) -> dict[str, Any]:
     """Runs a job, and returns its figures."""
-    job = fio_command(f"--rw={direction}", *options)
+    job = fio_command(f"--rw={direction}", *options, files=files)
     output = subprocess.check_output(pinned(setup.broker_cpus, job), cwd=setup.directory)
     figures: dict[str, Any] = json.loads(output)["jobs"][0][direction]
     return figures
@@ -79,6 +83,26 @@ def synced_write_us(setup: Setup, *options: str) -> float:
     figures = fio(setup, "--bs=4k", "--size=64M", "--sync=dsync", "--overwrite=1", *timed, *options)
     remove(setup.directory / "fio")
     return float(figures["lat_ns"]["percentile"]["50.000000"]) / 1000
+
+
+def slower_synced_write_us(setup: Setup) -> float:
+    """The median time until two such writes, which are submitted together to two files, have both ended."""
+    names = ["fio", "second-fio"]
+    files = ":".join(names)
+    fio(setup, "--bs=1M", "--size=128M", "--end_fsync=1", files=files)
+    job = ["--bs=4k", "--size=128M", "--sync=dsync", "--overwrite=1", "--iodepth=2"]
+    job += ["--iodepth_batch_submit=2", "--iodepth_batch_complete_min=2"]
+    job += ["--time_based", "--runtime=1500ms", "--lat_percentiles=1"]
+    figures = fio(setup, *job, files=files)
+    for name in names:
+        (setup.directory / name).unlink()
+    return float(figures["lat_ns"]["percentile"]["50.000000"]) / 1000
+
+
+def concurrent_write_rate(setups: list[Setup]) -> float:
+    """The mean of the `write_rate` of several writers at once, each in its own directory."""
+    with ThreadPoolExecutor(len(setups)) as pool:
+        return statistics.mean(pool.map(write_rate, setups))
 
 
 def round_trip_us(setup: Setup) -> float:

@@ -76,9 +76,18 @@ class JavaLoad:
             return self.tell("done")
         return answer
 
-    def connect(self, server: Server) -> None:
-        recipe = server.recipe
-        self.do("connect", client=server.system.client, url=recipe.url, adminUrl=recipe.admin_url)
+    def connect(self, *servers: Server) -> None:
+        """To one server, or to a cluster in which every server is to hold a replica of each topic."""
+        first = servers[0]
+        # RabbitMQ's client takes one address, and that node leads the queues that it declares.
+        named = servers[:1] if first.system.client == "rabbitmq" else servers
+        self.do(
+            "connect",
+            client=first.system.client,
+            url=",".join(server.recipe.url for server in named),
+            adminUrl=first.recipe.admin_url,
+            replicas=len(servers),
+        )
 
     def work(self, work: Workload, warm_up_s: float, seconds: float) -> Answer:
         return self.do(

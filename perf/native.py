@@ -75,11 +75,16 @@ class Connection:
         self.peer.sendall(wires.native_frame(request, command, *fields, handle=handle))
 
     def open_producer(self, partition: int) -> int:
-        handle = next(self.handles)
-        self.write(handle, OPEN_PRODUCER, partition, 1, handle, request=1)
-        self.expect(OPENED)
-        self.sequences[handle] = 0
-        return handle
+        return self.open_producers([partition])[0]
+
+    def open_producers(self, partitions: list[int]) -> list[int]:
+        handles = [next(self.handles) for _ in partitions]
+        for handle, partition in zip(handles, partitions, strict=True):
+            self.write(handle, OPEN_PRODUCER, partition, 1, handle, request=handle)
+            self.sequences[handle] = 0
+        for _ in handles:
+            self.expect(OPENED)
+        return handles
 
     def send(self, handle: int, batch: Batch) -> None:
         fields = (self.sequences[handle], batch.count, batch.checksum)

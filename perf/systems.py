@@ -7,7 +7,7 @@ import string
 import subprocess
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -223,10 +223,19 @@ RECIPES = {one.__name__: one for one in (geminga, bare_loop, kafka, pulsar, rabb
 class Server:
     """A system on its ports and its data directory."""
 
-    def __init__(self, system: System, setup: Setup) -> None:
+    def __init__(
+        self,
+        system: System,
+        setup: Setup,
+        ports: list[int] | None = None,
+        amend: Callable[[Recipe], None] | None = None,
+    ) -> None:
+        """A member of a cluster is given its four ports, and `amend` adds the cluster's settings."""
         setup.data.mkdir()
-        self.system, self.setup, self.ports = system, setup, free_ports(4, setup.host)
+        self.system, self.setup, self.ports = system, setup, ports or free_ports(4, setup.host)
         self.recipe = RECIPES[system.product](system, setup, self.ports)
+        if amend:
+            amend(self.recipe)
         self.log = setup.directory / "broker.log"
         self.log.write_text("")
         self.processes: list[subprocess.Popen[str]] = []
@@ -254,8 +263,14 @@ class Server:
         return RuntimeError(f"{self.system.label} {what}\n{tail}")
 
     def start(self) -> None:
+        self.launch()
+        self.await_serving()
+
+    def launch(self) -> None:
         commands = filter(None, [self.recipe.helper, self.recipe.command])
         self.processes = [self.stack.enter_context(self.spawn(command)) for command in commands]
+
+    def await_serving(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
         while not self.serves():
             if self.processes[-1].poll() is not None or time.monotonic() > deadline:
@@ -266,17 +281,21 @@ class Server:
         try:
             if self.recipe.admin_url:
                 opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-                with opener.open(f"{self.recipe.admin_url}/admin/v2/namespaces/public") as answer:
+                url = f"{self.recipe.admin_url}/admin/v2/namespaces/public"
+                with opener.open(url, timeout=START_TIMEOUT_S) as answer:
                     return b"public/default" in answer.read()
             socket.create_connection((self.setup.host, self.ports[0])).close()
         except OSError:
             return False
         return True
 
-    def restart(self) -> None:
-        self.processes[-1].send_signal(signal.SIGTERM)
+    def stop(self, how: signal.Signals) -> None:
+        self.processes[-1].send_signal(how)
         self.processes[-1].wait(START_TIMEOUT_S)
         self.stack.close()
+
+    def restart(self) -> None:
+        self.stop(signal.SIGTERM)
         self.start()
 
     def pids(self) -> list[int]:

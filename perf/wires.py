@@ -4,7 +4,7 @@ import socket
 import struct
 from functools import cache
 
-HELLO, LOOKUP, LOCATE, FETCH, PING, WELCOME, DONE = 1, 2, 12, 13, 14, 15, 23
+HELLO, LOOKUP, LOCATE, FETCH, PING, WELCOME, TOPIC, DONE = 1, 2, 12, 13, 14, 15, 16, 23
 KAFKA_PRODUCE, KAFKA_FETCH = 0, 1
 
 # A pair is a list of one range of offsets.
@@ -75,7 +75,14 @@ def read_native(peer: socket.socket) -> tuple[int, bytes]:
 def native_partitions(peer: socket.socket, topic: str) -> list[tuple[int, int]]:
     """Each partition's id and shard."""
     peer.sendall(native_frame(1, LOOKUP, topic))
-    _, header = read_native(peer)
+    return read_native_partitions(peer)
+
+
+def read_native_partitions(peer: socket.socket) -> list[tuple[int, int]]:
+    """Reads the answer to a lookup."""
+    command, header = read_native(peer)
+    if command != TOPIC:
+        raise ConnectionError(f"the broker answered a lookup with command {command}: {header!r}")
     answer = follow(header, field_at(header, follow(header, 0), 3))
     listed = follow(header, field_at(header, answer, 1))
     (count,) = struct.unpack_from("<I", header, listed)

@@ -29,8 +29,10 @@ final class KafkaLoad implements Client {
 
   private final Map<String, Object> common;
   private final Admin admin;
+  private final short replicas;
 
-  KafkaLoad(String address) {
+  KafkaLoad(String address, int replicas) {
+    this.replicas = (short) replicas;
     common = Map.of("bootstrap.servers", address, "reconnect.backoff.max.ms", 50);
     admin = Admin.create(common);
   }
@@ -42,7 +44,7 @@ final class KafkaLoad implements Client {
   @Override
   public void create(Topic topic, String mode) throws Exception {
     admin
-        .createTopics(List.of(new NewTopic(topic.name(), topic.partitions(), (short) 1)))
+        .createTopics(List.of(new NewTopic(topic.name(), topic.partitions(), replicas)))
         .all()
         .get();
     // The broker makes its logs after the controller has answered.

@@ -47,17 +47,18 @@ public final class Load {
     };
   }
 
-  record Address(String client, String url, String adminUrl) {}
+  /** `replicas` is for the brokers whose clients choose how many copies a topic has. */
+  record Address(String client, String url, String adminUrl, int replicas) {}
 
   private static Object connect(Address to) throws Exception {
     client =
         retry(
             () ->
                 switch (to.client()) {
-                  case "kafka" -> new KafkaLoad(to.url());
+                  case "kafka" -> new KafkaLoad(to.url(), to.replicas());
                   case "pulsar" -> new PulsarLoad(to.url(), to.adminUrl());
                   case "rabbitmq" -> new RabbitLoad(to.url());
-                  default -> new NatsLoad(to.url());
+                  default -> new NatsLoad(to.url(), to.replicas());
                 });
     return Map.of();
   }

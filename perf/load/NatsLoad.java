@@ -8,6 +8,7 @@ import io.nats.client.api.AckPolicy;
 import io.nats.client.api.ConsumerConfiguration;
 import io.nats.client.api.StorageType;
 import io.nats.client.api.StreamConfiguration;
+import java.io.IOException;
 import java.time.Duration;
 import java.util.Arrays;
 import java.util.function.Consumer;
@@ -16,26 +17,46 @@ import java.util.function.Consumer;
 final class NatsLoad implements Client {
   private static final Duration PATIENCE = Duration.ofMinutes(2);
 
-  private final String url;
+  private final String[] urls;
+  private final int replicas;
   private final Connection admin;
   private final JetStreamOptions patient =
       JetStreamOptions.builder().requestTimeout(PATIENCE).build();
 
-  NatsLoad(String url) throws Exception {
-    this.url = url;
-    admin = connect();
+  /** `urls` names every server of a cluster, with commas between them. */
+  NatsLoad(String urls, int replicas) throws Exception {
+    this.urls = urls.split(",");
+    this.replicas = replicas;
+    admin = connect(this.urls[0]);
   }
 
   /** Options own the threads of a connection, and closing that ends them. So each has its own. */
-  private Connection connect() throws Exception {
+  private Connection connect(String url) throws Exception {
     var options = Options.builder().server(url).requestCleanupInterval(PATIENCE);
     return Nats.connect(options.maxMessagesInOutgoingQueue(1 << 20).build());
+  }
+
+  /** Any other server would forward each message to the stream's leader, which adds a hop. */
+  private Connection connectToLeader(Topic topic) throws Exception {
+    if (replicas == 1) {
+      return connect(urls[0]);
+    }
+    var cluster = admin.jetStreamManagement(patient).getStreamInfo(topic.name()).getClusterInfo();
+    for (String url : urls) {
+      Connection connection = connect(url);
+      if (connection.getServerInfo().getServerName().equals(cluster.getLeader())) {
+        return connection;
+      }
+      connection.close();
+    }
+    throw new IOException("the stream " + topic.name() + " has no leader");
   }
 
   @Override
   public void create(Topic topic, String mode) throws Exception {
     var stream = StreamConfiguration.builder().name(topic.name()).subjects(topic.name() + ".*");
-    admin.jetStreamManagement(patient).addStream(stream.storageType(StorageType.File).build());
+    stream.storageType(StorageType.File).replicas(replicas);
+    admin.jetStreamManagement(patient).addStream(stream.build());
     for (int i = 0; i < topic.subscriptions(); i++) {
       var consumer =
           ConsumerConfiguration.builder()
@@ -53,7 +74,7 @@ final class NatsLoad implements Client {
 
   @Override
   public Sender sender(Topic topic, Sending how) throws Exception {
-    Connection connection = connect();
+    Connection connection = connectToLeader(topic);
     JetStream stream = connection.jetStream(patient);
     String[] subjects = new String[topic.partitions()];
     Arrays.setAll(subjects, partition -> topic.name() + "." + partition);
@@ -74,7 +95,7 @@ final class NatsLoad implements Client {
 
   @Override
   public Handle consume(Topic topic, Receiving how, Consumer<byte[]> handler) throws Exception {
-    Connection connection = connect();
+    Connection connection = connectToLeader(topic);
     var context = connection.getStreamContext(topic.name()).getConsumerContext(how.subscription());
     int ackEvery = Math.max(1, how.prefetch() / 10);
     long[] count = {0};
