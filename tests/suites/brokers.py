@@ -1,6 +1,6 @@
 """Starts, restarts and stops the broker under test: Geminga, or a peer to compare it with.
 
-Everything listens on loopback, and all data lives in a directory that the caller owns.
+Everything listens on loopback or in a private network, and all data lives in a directory that the caller owns.
 """
 
 import http.client
@@ -99,16 +99,28 @@ class Server(ABC):
 
     def start(self) -> None:
         with self._lock:
-            with self.log.open("ab") as log:
-                # In its own session, Ctrl-C reaches only the runner, which then stops it.
-                self._process = subprocess.Popen(
-                    self.command(),
-                    cwd=self.directory,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+            self.launch()
+            self.await_serving()
+
+    def launch(self) -> None:
+        """Starts the process, and does not wait for it to serve."""
+        with self._lock, self.log.open("ab") as log:
+            # In its own session, Ctrl-C reaches only the runner, which then stops it.
+            self._process = subprocess.Popen(
+                self.command(),
+                cwd=self.directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def has_exited(self) -> bool:
+        """Whether it has ended by itself. `stop` then returns the status."""
+        return self._process is not None and self._process.poll() is not None
+
+    def await_serving(self) -> None:
+        with self._lock:
             deadline = time.monotonic() + self.start_timeout_s
             while not self.serves():
                 self.check_alive()
@@ -150,6 +162,8 @@ class Server(ABC):
 
 
 class Broker(Server):
+    host = HOST
+
     def __init__(self, directory: Path) -> None:
         super().__init__(directory)
         # The last is Geminga's native one, or that of Pulsar's bookie or Kafka's controller.
@@ -159,14 +173,14 @@ class Broker(Server):
         """What a suite needs in its environment."""
         return {
             "BROKER_KIND": self.kind,
-            "KAFKA_BOOTSTRAP": f"{HOST}:{self.kafka_port}",
-            "PULSAR_URL": f"pulsar://{HOST}:{self.pulsar_port}",
-            "PULSAR_ADMIN_URL": f"http://{HOST}:{self.http_port}",
+            "KAFKA_BOOTSTRAP": f"{self.host}:{self.kafka_port}",
+            "PULSAR_URL": f"pulsar://{self.host}:{self.pulsar_port}",
+            "PULSAR_ADMIN_URL": f"http://{self.host}:{self.http_port}",
         }
 
     def get(self, path: str) -> bytes | None:
         """The body of a 200 answer from the admin port, or None."""
-        connection = http.client.HTTPConnection(HOST, self.http_port, timeout=10)
+        connection = http.client.HTTPConnection(self.host, self.http_port, timeout=10)
         try:
             connection.request("GET", path)
             response = connection.getresponse()
@@ -205,8 +219,8 @@ class Geminga(Broker):
     def variables(self) -> dict[str, str]:
         return super().variables() | {
             "GEMINGA": str(self.binary),
-            "GEMINGA_URL": f"geminga://{HOST}:{self.own_port}",
-            "GEMINGA_ADMIN_URL": f"http://{HOST}:{self.http_port}",
+            "GEMINGA_URL": f"geminga://{self.host}:{self.own_port}",
+            "GEMINGA_ADMIN_URL": f"http://{self.host}:{self.http_port}",
         }
 
 

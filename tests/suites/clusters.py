@@ -9,6 +9,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -111,7 +112,8 @@ class Node(Geminga):
         headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
         headers["Content-Type"] = "application/json"
         text = None if body is None else json.dumps(body).encode()
-        answer = services.ask(self.http_port, method, f"/admin/v2/{path}", text, headers)
+        with closing(services.connect(self.http_port, self.host)) as connection:
+            answer = services.ask(connection, method, f"/admin/v2/{path}", text, headers)
         return json.loads(answer or "null")
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from brokers import TESTS, Broker, BrokerError, Geminga, restart_server
+from replica_clusters import ReplicatedGeminga
 from secured import Secured
 
 ROOT = TESTS.parent
@@ -124,14 +125,16 @@ def parse(family: Family, arguments: list[str]) -> tuple[argparse.Namespace, lis
     parser = argparse.ArgumentParser(
         description=family.usage, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--broker", choices=["geminga", family.peer_name], default="geminga")
+    parser.add_argument(
+        "--broker", choices=["geminga", "replicated", family.peer_name], default="geminga"
+    )
     parser.add_argument("--binary", type=Path, default=ROOT / "target" / "debug" / "geminga")
     parser.add_argument("--serve", action="store_true", help="start the broker and run no suite")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(family.suites))
     options = parser.parse_intermixed_args(arguments[:split])
     if unknown := [suite for suite in options.suites if suite not in family.suites]:
         parser.error(f"no suite is called {unknown[0]}; choose from {', '.join(family.suites)}")
-    if options.broker == "geminga" and not options.binary.is_file():
+    if options.broker != family.peer_name and not options.binary.is_file():
         parser.error(f"{options.binary} does not exist; run cargo build, or give --binary")
     return options, arguments[split + 1 :]
 
@@ -140,10 +143,11 @@ def main(family: Family) -> int:
     options, extra = parse(family, sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix=f"{options.broker}-suites-") as directory:
+        geminga = ReplicatedGeminga if options.broker == "replicated" else Geminga
         broker = (
             family.peer(Path(directory))
             if options.broker == family.peer_name
-            else Geminga(Path(directory), options.binary.resolve())
+            else geminga(Path(directory), options.binary.resolve())
         )
         try:
             broker.start()

@@ -33,8 +33,8 @@ class HttpError(OSError):
         self.status = status
 
 
-def connect(port: int) -> http.client.HTTPConnection:
-    return http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_S)
+def connect(port: int, host: str = HOST) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection(host, port, timeout=TIMEOUT_S)
 
 
 def ask(
