@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Runs etcd, SeaweedFS and three brokers on loopback until Ctrl-C, and then removes their data.
+"""Runs a cluster of three brokers on loopback until Ctrl-C, and then removes its data.
 
-If etcd and SeaweedFS's weed are not on the PATH, micromamba installs them under target.
+The brokers replicate to each other, and need no other process. With --stateless they keep everything in etcd and
+SeaweedFS instead. If etcd and SeaweedFS's weed are not on the PATH, micromamba then installs them under target.
 """
 
 import argparse
@@ -10,6 +11,8 @@ import shutil
 import signal
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -18,6 +21,7 @@ sys.path.append(str(ROOT / "tests" / "suites"))
 import services
 from brokers import BrokerError
 from clusters import Cluster
+from replica_clusters import ReplicatedCluster
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -29,7 +33,26 @@ def interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def describe(cluster: Cluster) -> str:
+@contextmanager
+def replicated(directory: Path, binary: Path) -> Iterator[ReplicatedCluster]:
+    with ReplicatedCluster(directory, binary, ["--cluster-name=example"]) as cluster:
+        cluster.found(3)
+        yield cluster
+
+
+@contextmanager
+def stateless(directory: Path, binary: Path) -> Iterator[Cluster]:
+    services.install()
+    print("Starting etcd and SeaweedFS, which takes about 20 s", file=sys.stderr)
+    with (
+        services.running(directory) as (etcd, store),
+        Cluster(directory, binary, etcd, store, "example") as cluster,
+    ):
+        cluster.grow(3)
+        yield cluster
+
+
+def describe(cluster: Cluster | ReplicatedCluster) -> str:
     lines = ["Three brokers are serving"]
     for node in cluster.nodes:
         found = node.variables()
@@ -57,20 +80,22 @@ def main() -> int:
         default=os.environ.get("GEMINGA", shutil.which("geminga") or "target/release/geminga"),
         help="by default GEMINGA, then geminga on the PATH, then target/release/geminga",
     )
-    name = parser.parse_args().binary
+    parser.add_argument(
+        "--stateless",
+        action="store_true",
+        help="keep messages in SeaweedFS, and the catalog in etcd",
+    )
+    options = parser.parse_args()
+    name, running = options.binary, stateless if options.stateless else replicated
     if not (binary := shutil.which(name) or shutil.which(ROOT / name)):
         parser.error(f"{name} is not a program; run `cargo build --release`, or give --binary")
     for number in SIGNALS:
         signal.signal(number, interrupt)
     try:
-        services.install()
-        print("Starting etcd and SeaweedFS, which takes about 20 s", file=sys.stderr)
         with (
             tempfile.TemporaryDirectory(prefix="geminga-cluster-") as directory,
-            services.running(Path(directory)) as (etcd, store),
-            Cluster(Path(directory), Path(binary).resolve(), etcd, store, "example") as cluster,
+            running(Path(directory), Path(binary).resolve()) as cluster,
         ):
-            cluster.grow(3)
             print(describe(cluster), flush=True)
             while True:
                 signal.pause()

@@ -6,18 +6,28 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "cluster.py"
 
 
-def test_it_serves_until_ctrl_c_and_leaves_nothing_behind(binary, tmp_path, request):
+@pytest.mark.parametrize(
+    ("flags", "processes"), [([], 3), (["--stateless"], 5)], ids=["replicated", "stateless"]
+)
+def test_it_serves_until_ctrl_c_and_leaves_nothing_behind(
+    binary, tmp_path, request, flags, processes
+):
     def geminga(*words, **options):
         return subprocess.check_output([binary, *words], text=True, timeout=60, **options)
 
     variables = os.environ | {"TMPDIR": str(tmp_path)}
-    with subprocess.Popen([EXAMPLE], env=variables, stdout=subprocess.PIPE, text=True) as example:
+    with subprocess.Popen(
+        [EXAMPLE, *flags], env=variables, stdout=subprocess.PIPE, text=True
+    ) as example:
         try:
-            # SeaweedFS idles through most of its start, so that of the other tests starts meanwhile.
-            request.getfixturevalue("backing")
+            if flags:
+                # SeaweedFS idles through most of its start, so that of the other tests starts meanwhile.
+                request.getfixturevalue("backing")
             text = ""
             while "Ctrl-C" not in text:
                 text += (line := example.stdout.readline())
@@ -29,8 +39,9 @@ def test_it_serves_until_ctrl_c_and_leaves_nothing_behind(binary, tmp_path, requ
             assert geminga("consume", "demo", "--from=earliest", "--count=1", *last) == "hello\n"
             listings = Path(f"/proc/{example.pid}/task").glob("*/children")
             children = [pid for listing in listings for pid in listing.read_text().split()]
-            assert len(children) == 5
+            assert len(children) == processes
             os.kill(int(brokers[-1][0]), signal.SIGKILL)
+            assert geminga("consume", "demo", "--from=earliest", "--count=1", *first) == "hello\n"
         finally:
             example.send_signal(signal.SIGINT)
         assert example.wait(60) == 0
