@@ -115,6 +115,9 @@ impl Findings {
             None => self.disks(settings),
         }
         self.keys(&settings.site.security);
+        if let Some(Err(problem)) = settings.cluster.as_ref().map(|cluster| cluster.etcd.check()) {
+            self.add("etcd", Status::Fail, problem, "correct the file, or the setting");
+        }
     }
 
     fn disks(&mut self, settings: &Settings) {

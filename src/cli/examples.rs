@@ -20,6 +20,7 @@ repair --data-dir /var/lib/geminga
 broker describe
 broker update --max-storage 500G
 cluster status
+cluster recover --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga
 clusters create us-east1 --url geminga://east.example.com:6640 --token file:east.token
 clusters update us-east1 --broker-url pulsar://east.example.com:6650
 clusters list

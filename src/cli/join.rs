@@ -42,6 +42,7 @@ async fn find_location(
     cluster: &ClusterSettings,
 ) -> Result<ClusterLocation, Failure> {
     let store = settings.store.as_ref().expect("etcd needs it");
+    cluster.etcd.check().map_err(Failure::usage)?;
     let (bucket, began, mut has_warned) =
         (Bucket::open(&store.url).map_err(Failure::usage)?, Instant::now(), false);
     loop {

@@ -18,6 +18,7 @@ mod placement;
 mod position;
 mod printer;
 mod produce;
+mod recover;
 mod serve;
 mod storage;
 mod stored_policies;

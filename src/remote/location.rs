@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Bucket;
 use super::cache::Cache;
-use super::etcd::{Do, Etcd, If, Item};
+use super::etcd::{Do, Etcd, EtcdAccess, If, Item};
 use super::identity::{self, FENCE, IDENTITY, Identity};
 use crate::catalog::members::{MAX_MEMBER_NUMBER, Member, PEER};
 use crate::log::format::FORMAT_VERSION;
@@ -93,13 +93,13 @@ pub(super) fn json(value: &impl Serialize) -> Vec<u8> {
 
 impl ClusterLocation {
     pub async fn open(
-        endpoints: Vec<String>,
+        access: EtcdAccess,
         cluster: &str,
         compacts_etcd: bool,
         bucket: Bucket,
         cache: (PathBuf, u64),
     ) -> io::Result<Self> {
-        let etcd = Etcd::new(endpoints, format!("/geminga/{cluster}/"))?;
+        let etcd = Etcd::new(access, format!("/geminga/{cluster}/"))?;
         Ok(Self {
             identity: identity::establish(&etcd, &bucket).await?,
             compacts_etcd,

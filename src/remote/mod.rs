@@ -20,6 +20,7 @@ use std::sync::LazyLock;
 
 pub use bucket::{Bucket, Cause, check_url};
 pub use catalog::SharedStore;
+pub use etcd::{EtcdAccess, EtcdLogin};
 pub use location::{Claim, ClusterLocation, ClusterState, LEASE, Owner, Registration};
 pub use read_only::read_shard;
 pub use shard_store::ShardStore;

@@ -1,20 +1,38 @@
 //! `geminga cluster`: the brokers of this cluster. Other clusters are in [`super::clusters`].
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde_json::Value;
 
 use super::Report;
 use super::http::Api;
-use crate::cli::Failure;
 use crate::cli::output::{counted, table};
+use crate::cli::{Endpoints, Failure, recover};
 
 #[derive(Subcommand)]
 pub enum Action {
     /// Show the brokers, and the shards that each broker owns
-    Status,
+    Status(Online),
+    Recover(recover::Arguments),
 }
 
-pub(super) fn run(Action::Status: Action, api: &Api) -> Result<Report, Failure> {
+/// The flags of an action that calls a running broker.
+#[derive(Args)]
+pub struct Online {
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    endpoints: Endpoints,
+}
+
+pub(super) fn run(action: Action) -> Result<(), Failure> {
+    match action {
+        Action::Status(online) => status(&Api::new(&online.endpoints)?)?.print(online.json),
+        Action::Recover(arguments) => recover::run(&arguments),
+    }
+}
+
+fn status(api: &Api) -> Result<Report, Failure> {
     let json = api.get("cluster")?;
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let numbers = |list: &Value| {

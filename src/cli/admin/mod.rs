@@ -30,8 +30,9 @@ use http::Api;
 pub enum Command {
     /// Show and change the limits on the whole broker, or in a cluster on all brokers together
     Broker(Group<broker::Action>),
-    /// Show the cluster that the broker belongs to
-    Cluster(Group<cluster::Action>),
+    /// Show the cluster that the broker belongs to, or recover a cluster
+    #[command(subcommand)]
+    Cluster(cluster::Action),
     /// Register, list, describe, update and delete the clusters that namespaces can be on
     Clusters(Group<clusters::Action>),
     /// Create, list, describe, update and delete tenants
@@ -78,7 +79,7 @@ impl<A: Subcommand> Group<A> {
 pub fn run(command: Command) -> Result<(), Failure> {
     match command {
         Command::Broker(group) => group.run(broker::run),
-        Command::Cluster(group) => group.run(cluster::run),
+        Command::Cluster(action) => cluster::run(action),
         Command::Clusters(group) => clusters::run(group),
         Command::Tenants(group) => group.run(tenants::run),
         Command::Namespaces(group) => group.run(namespaces::run),

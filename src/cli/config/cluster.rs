@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Sources, values};
+use crate::remote::{EtcdAccess, EtcdLogin};
 use crate::types::units::GIB;
 
 #[derive(Debug)]
@@ -15,7 +16,7 @@ pub struct StoreSettings {
 
 #[derive(Debug)]
 pub struct ClusterSettings {
-    pub etcd: Vec<String>,
+    pub etcd: EtcdAccess,
     /// False for an etcd that compacts its own history.
     pub compacts_etcd: bool,
     pub peer_port: u16,
@@ -30,7 +31,7 @@ impl ClusterSettings {
 pub fn load(
     sources: &Sources<'_>,
 ) -> Result<(Option<StoreSettings>, Option<ClusterSettings>), String> {
-    let (etcd, url) = (setting!(sources, etcd, None), setting!(sources, object_store, None));
+    let (etcd, url) = (load_etcd(sources)?, setting!(sources, object_store, None));
     sources.require(
         &["etcd", "tier_after", "object_cache_size"],
         url.is_some(),
@@ -55,6 +56,34 @@ pub fn load(
         url.map(|url| StoreSettings { url, cache_bytes, tier_after }),
         etcd.map(|etcd| ClusterSettings { etcd, compacts_etcd, peer_port, shards }),
     ))
+}
+
+pub fn load_name(sources: &Sources<'_>) -> Result<String, String> {
+    Ok(setting!(sources, cluster_name, None).unwrap_or_else(|| "standalone".into()))
+}
+
+/// Where etcd is and how to log in to it, or `None` if `etcd` is not set.
+pub fn load_etcd(sources: &Sources<'_>) -> Result<Option<EtcdAccess>, String> {
+    const TLS_KEYS: &[&str] = &["etcd_ca", "etcd_cert", "etcd_key"];
+    let endpoints = setting!(sources, etcd, None);
+    let (user, password_file) =
+        (setting!(sources, etcd_user, None), setting!(sources, etcd_password_file, None));
+    let (cert, key) = (setting!(sources, etcd_cert, None), setting!(sources, etcd_key, None));
+    let is_tls = endpoints.iter().flatten().all(|url| url.starts_with("https://"));
+    sources.require(
+        &[&["etcd_user", "etcd_password_file"], TLS_KEYS].concat(),
+        endpoints.is_some(),
+        "this is for a cluster, and needs etcd",
+    )?;
+    sources.require(&["etcd_user"], password_file.is_some(), "this needs etcd_password_file")?;
+    sources.require(&["etcd_password_file"], user.is_some(), "this needs etcd_user")?;
+    sources.require(&["etcd_cert"], key.is_some(), "this needs etcd_key")?;
+    sources.require(&["etcd_key"], cert.is_some(), "this needs etcd_cert")?;
+    sources.require(TLS_KEYS, is_tls, "this needs every URL in etcd to start with https://")?;
+    let login =
+        user.zip(password_file).map(|(user, password_file)| EtcdLogin { user, password_file });
+    let ca = setting!(sources, etcd_ca, None);
+    Ok(endpoints.map(|endpoints| EtcdAccess { endpoints, login, ca, cert_and_key: cert.zip(key) }))
 }
 
 /// The address to bind so that the broker is reachable at `advertise`. Any host other than loopback

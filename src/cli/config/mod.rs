@@ -17,6 +17,7 @@ mod access;
 mod cluster;
 mod environment;
 mod file;
+mod location;
 mod machine;
 pub mod show;
 #[cfg(test)]
@@ -31,6 +32,7 @@ use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, parser::Va
 
 pub use cluster::{ClusterSettings, StoreSettings};
 use environment::default_data_dir;
+pub use location::{Location, LocationFlags};
 pub use machine::Machine;
 
 use crate::admin::BrokerSettings;
@@ -96,6 +98,11 @@ const KEYS: &[Key] = keys! {
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name, in the admin API and in geo-replication with other clusters [default: standalone]";
     Broker etcd "URL,..." "Be one broker of a cluster that keeps its catalog in this etcd, such as http://HOST:2379";
+    Broker etcd_user "NAME" "The user to log in to etcd as. It needs etcd_password_file";
+    Broker etcd_password_file "FILE" "The file that holds the password of etcd_user. It is read again at each login";
+    Broker etcd_ca "FILE" "The authorities that sign etcd's certificates, as PEM [default: the system's]";
+    Broker etcd_cert "FILE" "The client certificate chain to present to etcd, as PEM. It needs etcd_key";
+    Broker etcd_key "FILE" "The private key for etcd_cert, as PEM";
     Broker compact_etcd "BOOL" "Compact the history of all keys in etcd, which bounds its size. Set it to false for an etcd that compacts itself [default: true]";
     Broker object_store "URL" "s3://BUCKET/PREFIX, reached as the AWS_* variables say. With etcd the store holds every message, and without etcd it holds old messages";
     Broker advertise "HOST" "Where a cluster's clients and other brokers reach this broker. This setting is also the default of bind [default: bind]";
@@ -157,13 +164,14 @@ fn flag_keys() -> impl Iterator<Item = &'static Key> {
     KEYS.iter().filter(|key| key.scope != Scope::OneCore)
 }
 
-impl Args for Flags {
-    fn augment_args(command: Command) -> Command {
+impl Flags {
+    /// Adds `--config`, and a flag for each of `keys`.
+    fn add_to(command: Command, keys: impl Iterator<Item = &'static Key>) -> Command {
         let file = Arg::new("config").long("config").value_name("FILE").env("GEMINGA_CONFIG");
         let file = file
             .value_parser(clap::value_parser!(PathBuf))
             .help("A TOML file of settings, which flags and the environment override");
-        command.arg(file).args(flag_keys().map(|key| {
+        command.arg(file).args(keys.map(|key| {
             let heading = (key.scope == Scope::Core).then_some("For every core");
             Arg::new(key.name)
                 .long(key.flag())
@@ -178,14 +186,8 @@ impl Args for Flags {
         }))
     }
 
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl FromArgMatches for Flags {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = flag_keys().filter_map(|key| {
+    fn read(matches: &ArgMatches, keys: impl Iterator<Item = &'static Key>) -> Self {
+        let given = keys.filter_map(|key| {
             let from_environment = matches.value_source(key.name)? == ValueSource::EnvVariable;
             let text = Vec::from_iter(matches.get_many::<String>(key.name)?.cloned()).join(",");
             if from_environment && key.value == "PORT" && environment::is_service_link(&text) {
@@ -195,7 +197,23 @@ impl FromArgMatches for Flags {
                 if from_environment { key.variable() } else { format!("--{}", key.flag()) };
             Some(((key.name, None), Typed { text, origin }))
         });
-        Ok(Self { file: matches.get_one("config").cloned(), given: given.collect() })
+        Self { file: matches.get_one("config").cloned(), given: given.collect() }
+    }
+}
+
+impl Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        Self::add_to(command, flag_keys())
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self::read(matches, flag_keys()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -305,7 +323,7 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     let policies = load_policies(&sources)?;
     let config = Config {
         data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
-        cluster_name: setting!(sources, cluster_name, None).unwrap_or_else(|| "standalone".into()),
+        cluster_name: cluster::load_name(&sources)?,
         io: io.unwrap_or(Io::Uring),
         max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
         descriptors: Descriptors::divide(max_files, cores.len(), store.is_some()),

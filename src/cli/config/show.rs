@@ -48,6 +48,9 @@ pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
         return show(&settings).print(given.json);
     }
     security.load_tls().and_then(|_| security.load_authenticator()).map_err(Failure::usage)?;
+    if let Some(cluster) = &settings.cluster {
+        cluster.etcd.check().map_err(Failure::usage)?;
+    }
     let (cores, memory_bytes) = (config.cores.len(), config.memory_bytes());
     let warnings = [machine.warnings(config), settings.overrides.clone()].concat();
     warnings.iter().for_each(|text| note(format_args!("warning: {text}")));
@@ -74,6 +77,7 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
     let or = |value: Option<String>, word: &str| value.unwrap_or_else(|| word.into());
     let port = |port: Option<u16>| or(port.map(|port| port.to_string()), "off");
     let with_tls = |own| security.tls.as_ref().map(|_| port(own));
+    let etcd = settings.cluster.as_ref().map(|cluster| &cluster.etcd);
     Some(match key {
         "data_dir" => path(&config.data_dir),
         "cores" => list(&config.cores, |core| core.cpu.to_string())?,
@@ -107,7 +111,12 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
             list(&settings.pool_dirs, |(name, directory)| format!("{name}={}", path(directory)))?
         }
         "cluster_name" => config.cluster_name.clone(),
-        "etcd" => settings.cluster.as_ref()?.etcd.join(","),
+        "etcd" => etcd?.endpoints.join(","),
+        "etcd_user" => etcd?.login.as_ref()?.user.clone(),
+        "etcd_password_file" => shown_path(&etcd?.login.as_ref()?.password_file),
+        "etcd_ca" => path(etcd?.ca.as_ref()?),
+        "etcd_cert" => shown_path(&etcd?.cert_and_key.as_ref()?.0),
+        "etcd_key" => shown_path(&etcd?.cert_and_key.as_ref()?.1),
         "compact_etcd" => settings.cluster.as_ref()?.compacts_etcd.to_string(),
         "advertise" => site.advertise.clone()?,
         "peer_port" => settings.cluster.as_ref()?.peer_port.to_string(),

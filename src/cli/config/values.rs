@@ -233,6 +233,21 @@ pub fn etcd(text: &str) -> Parsed<Vec<String>> {
     })
 }
 
+pub use {
+    data_dir as etcd_ca, data_dir as etcd_cert, data_dir as etcd_key,
+    data_dir as etcd_password_file,
+};
+
+pub fn etcd_user(text: &str) -> Parsed<String> {
+    // etcdctl takes NAME:PASSWORD, so the text is not repeated.
+    if text.contains(':') {
+        return Err(
+            "a user's name has no colon; put the password in etcd_password_file instead".into()
+        );
+    }
+    label("user", text)
+}
+
 /// Parses a host into the form that precedes a port, with brackets around an IPv6 address.
 pub fn advertise(text: &str) -> Parsed<String> {
     match bind(text) {

@@ -4,6 +4,8 @@
 //! An error means that the outcome is unknown: a write may still be applied. A slow call is also
 //! sent to the next etcd member, so every write must be safe to apply twice.
 
+mod access;
+
 use std::io;
 use std::time::Duration;
 
@@ -16,6 +18,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use super::{explained, unavailable};
+pub use access::{EtcdAccess, EtcdLogin};
 
 /// Longer than the election of a new leader, which takes up to 2 s by default.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -93,12 +96,9 @@ fn end_of(directory: &str) -> String {
 }
 
 impl Etcd {
-    pub fn new(endpoints: Vec<String>, prefix: String) -> io::Result<Self> {
-        let client = reqwest::Client::builder()
-            .no_proxy()
-            .redirect(reqwest::redirect::Policy::none())
-            .connect_timeout(TIMEOUT);
-        let client = client.build().map_err(|error| io::Error::other(explained(&error)))?;
+    pub fn new(access: EtcdAccess, prefix: String) -> io::Result<Self> {
+        let client = access.client().map_err(io::Error::other)?;
+        let endpoints = access.endpoints;
         let preferred = watch::Sender::new(fastrand::usize(..endpoints.len()));
         Ok(Self { client, preferred, endpoints, prefix })
     }
