@@ -5,6 +5,7 @@
 //! sent to the next etcd member, so every write must be safe to apply twice.
 
 mod access;
+mod session;
 
 use std::io;
 use std::time::Duration;
@@ -17,8 +18,9 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::{explained, unavailable};
+use super::unavailable;
 pub use access::{EtcdAccess, EtcdLogin};
+use session::Session;
 
 /// Longer than the election of a new leader, which takes up to 2 s by default.
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -31,8 +33,7 @@ const LARGE_BYTES: usize = 16 << 10;
 const WATCH_LIFE: Duration = Duration::from_secs(30);
 
 pub struct Etcd {
-    client: reqwest::Client,
-    endpoints: Vec<String>,
+    endpoints: Vec<Session>,
     /// The index of the endpoint that last answered in time.
     preferred: watch::Sender<usize>,
     prefix: String,
@@ -98,9 +99,10 @@ fn end_of(directory: &str) -> String {
 impl Etcd {
     pub fn new(access: EtcdAccess, prefix: String) -> io::Result<Self> {
         let client = access.client().map_err(io::Error::other)?;
-        let endpoints = access.endpoints;
+        let session = |url| Session::new(client.clone(), url, prefix.clone(), access.login.clone());
+        let endpoints = Vec::from_iter(access.endpoints.iter().cloned().map(session));
         let preferred = watch::Sender::new(fastrand::usize(..endpoints.len()));
-        Ok(Self { client, preferred, endpoints, prefix })
+        Ok(Self { preferred, endpoints, prefix })
     }
 
     fn key(&self, key: &str) -> String {
@@ -137,10 +139,13 @@ impl Etcd {
             if request.len() > LARGE_BYTES || path == "kv/range" { LONG_TIMEOUT } else { TIMEOUT };
         let (mut tries, mut started, mut next_at) = (FuturesUnordered::new(), 0, Instant::now());
         let (ends_at, request) = (next_at + timeout, &request);
+        // Refused credentials are reported in preference to a member that is down.
+        let mut refusal = None;
         loop {
             if next_at <= Instant::now() {
                 let (index, left) = ((first + started) % count, ends_at - Instant::now());
-                tries.push(async move { (index, self.call_at(index, path, request, left).await) });
+                let attempt = self.endpoints[index].call(path, request, left);
+                tries.push(async move { (index, attempt.await) });
                 started += 1;
                 next_at = Instant::now() + timeout / MAX_TRIES;
             }
@@ -155,7 +160,10 @@ impl Etcd {
                         next_at = Instant::now();
                     } else if tries.is_empty() || Instant::now() >= ends_at {
                         self.prefer((first + 1) % count);
-                        return Err(error);
+                        return Err(refusal.unwrap_or(error));
+                    }
+                    if error.kind() == io::ErrorKind::PermissionDenied {
+                        refusal = Some(error);
                     }
                 }
                 answer => {
@@ -164,45 +172,6 @@ impl Etcd {
                 }
             }
         }
-    }
-
-    /// One try, at one endpoint.
-    async fn call_at(
-        &self,
-        index: usize,
-        path: &str,
-        request: &str,
-        timeout: Duration,
-    ) -> io::Result<Value> {
-        let endpoint = &self.endpoints[index];
-        let exchange = async {
-            let response = self
-                .client
-                .post(format!("{endpoint}/v3/{path}"))
-                .timeout(timeout)
-                .body(request.to_owned())
-                .send()
-                .await?;
-            Ok::<_, reqwest::Error>((response.status(), response.bytes().await?))
-        };
-        let why = match exchange.await {
-            Ok((status, body)) => match serde_json::from_slice::<Value>(&body) {
-                Ok(answer) if status.is_success() && answer["error"].is_null() => {
-                    return Ok(answer);
-                }
-                Ok(answer) if answer["message"] == "etcdserver: requested lease not found" => {
-                    return Err(io::ErrorKind::NotFound.into());
-                }
-                Ok(answer) => {
-                    format!("it answers {}", answer.get("message").unwrap_or(&answer["error"]))
-                }
-                Err(_) => format!(
-                    "it answers {status}, and not in JSON; it must be etcd 3.4 or later, with `enable-grpc-gateway: true`, which a configuration file of 3.4 leaves off by default"
-                ),
-            },
-            Err(error) => explained(&error.without_url()),
-        };
-        Err(unavailable(format_args!("cannot use etcd at {endpoint}: {why}")))
     }
 
     pub async fn transact(
@@ -289,8 +258,8 @@ impl Etcd {
     /// renew it.
     pub async fn renew(&self, lease: u64) -> io::Result<bool> {
         let request = json!({ "ID": lease.to_string() }).to_string();
-        let ask = |index| self.call_at(index, "lease/keepalive", &request, TIMEOUT);
-        let mut answers = FuturesUnordered::from_iter((0..self.endpoints.len()).map(ask));
+        let asks = self.endpoints.iter().map(|one| one.call("lease/keepalive", &request, TIMEOUT));
+        let mut answers = FuturesUnordered::from_iter(asks);
         let mut outcome = Err(unavailable("etcd has no endpoint"));
         while let Some(answer) = answers.next().await {
             match answer {
@@ -329,11 +298,17 @@ impl Etcd {
         let mut preferred = self.preferred.subscribe();
         loop {
             let endpoint = &self.endpoints[*preferred.borrow_and_update()];
-            let watch = self.client.post(format!("{endpoint}/v3/watch")).timeout(WATCH_LIFE);
             let follow = async {
-                let Ok(mut events) = watch.body(request.clone()).send().await else { return };
-                while let Ok(Some(_)) = events.chunk().await {
+                let Some(watch) = endpoint.request("watch").await else { return };
+                let watch = watch.timeout(WATCH_LIFE).body(request.clone());
+                let Ok(mut events) = watch.send().await else { return };
+                // etcd cancels a watch whose token is stale, and leaves the stream open. The
+                // caller's next poll renews the token.
+                while let Ok(Some(chunk)) = events.chunk().await {
                     changed();
+                    if memchr::memmem::find(&chunk, b"\"canceled\":").is_some() {
+                        return;
+                    }
                 }
             };
             tokio::select! {
