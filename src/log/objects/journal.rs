@@ -8,30 +8,24 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io;
 use std::task::{Context, Poll};
 
-use bytes::{Buf, BufMut, Bytes};
-use futures_util::{FutureExt, StreamExt, stream};
+use bytes::Bytes;
+use futures_util::FutureExt;
 
-use super::tree::{Edit, Extent, Tree, put_edits, take_edits};
+use super::trailer::{self, CommitInfo};
+use super::tree::{Edit, Extent, Tree};
 use super::{Backend, Head, ObjectId};
-use crate::log::format::FORMAT_VERSION;
 use crate::runtime::IoFuture;
-use crate::types::crc32c;
 
 /// The maximum number of uncommitted objects.
-const MAX_UPLOADS: usize = 8;
+pub const MAX_UPLOADS: usize = 8;
 /// The number of objects between bases, which a new owner must read. The interval is longer if the
 /// tree is so large that a base would cost more.
 const BASE_EVERY: u64 = 64;
-const READS_AT_ONCE: usize = 64;
-const MAGIC: &[u8; 4] = b"GMOB";
-/// The size of the edits, their checksum, the version and the magic.
-const FOOTER_BYTES: usize = 14;
-const USUAL_TRAILER_BYTES: u64 = 4096;
 
 struct Upload {
     edits: Vec<Edit>,
-    /// If the object has a base, the number of the first object whose edits the base lacks.
-    from: Option<u64>,
+    /// The head that commits this object and no later object.
+    head: Head,
     /// The upload in progress, or `None` once the object is stored.
     put: Option<IoFuture<()>>,
 }
@@ -49,45 +43,12 @@ pub struct Journal {
     edits: Vec<Edit>,
     pieces: Vec<Bytes>,
     piece_bytes: u32,
-    last_base: Option<u64>,
+    /// The head that commits the last object with a base.
+    last_base: Option<Head>,
     bases: u64,
     has_removed: bool,
     /// Objects that no file uses, but whose edits a new owner may still need.
     unused: BTreeSet<ObjectId>,
-}
-
-fn damaged(id: ObjectId) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("object {id} is damaged"))
-}
-
-/// Reads an object's base and edits.
-async fn read_trailer(backend: &dyn Backend, id: ObjectId) -> io::Result<[Vec<Edit>; 2]> {
-    let mut tail = backend.get_tail(id, USUAL_TRAILER_BYTES).await?;
-    let mut footer = tail
-        .last_chunk::<FOOTER_BYTES>()
-        .filter(|footer| footer.ends_with(MAGIC))
-        .ok_or_else(|| damaged(id))?
-        .as_slice();
-    let (size_bytes, checksum, version) =
-        (footer.get_u32_le() as usize + FOOTER_BYTES, footer.get_u32_le(), footer.get_u16_le());
-    if version > FORMAT_VERSION {
-        return Err(io::Error::other(format!(
-            "object {id} has format version {version}, which only a newer Geminga can open"
-        )));
-    }
-    if tail.len() < size_bytes {
-        tail = backend.get_tail(id, size_bytes as u64).await?;
-    }
-    let whole = tail
-        .len()
-        .checked_sub(size_bytes)
-        .map(|start| &tail[start..tail.len() - FOOTER_BYTES])
-        .filter(|bytes| crc32c(bytes) == checksum);
-    let parse = |mut bytes: &[u8]| {
-        Some([take_edits(&mut bytes)?, take_edits(&mut bytes)?])
-            .filter(|_| bytes == id.to_string().as_bytes())
-    };
-    whole.and_then(parse).ok_or_else(|| damaged(id))
 }
 
 impl Journal {
@@ -100,22 +61,10 @@ impl Journal {
                 head.epoch
             )));
         }
-        let mut tree = Tree::default();
-        if let Some(Head { epoch, base, from, last }) = head {
-            let read = stream::iter(from..=last)
-                .map(|number| read_trailer(backend, ObjectId { epoch, number }))
-                .buffered(READS_AT_ONCE);
-            let mut all =
-                read.collect::<Vec<_>>().await.into_iter().collect::<io::Result<Vec<_>>>()?;
-            let first = all
-                .get_mut(base.wrapping_sub(from) as usize)
-                .map(|[base, _]| std::mem::take(base))
-                .ok_or_else(|| io::Error::other("the shard's head makes no sense"))?;
-            first
-                .into_iter()
-                .chain(all.into_iter().flat_map(|[_, edits]| edits))
-                .for_each(|edit| tree.apply(edit, &mut Vec::new()));
-        }
+        let tree = match head {
+            Some(head) => trailer::read_tree(&|id, size| backend.get_tail(id, size), head).await?,
+            None => Tree::default(),
+        };
         Ok(Self {
             tree,
             head,
@@ -192,40 +141,30 @@ impl Journal {
         let (id, worth) = (self.next_object(), self.tree.extent_count / BASE_EVERY);
         // A base is due sooner after a removal, because the freed objects may be waiting only for a
         // new base to be deleted.
-        let is_due = self.last_base.is_none_or(|last| {
-            id.number - last > worth.max(if self.has_removed { 0 } else { BASE_EVERY })
-        });
-        let mut trailer = Vec::new();
-        put_edits(&mut trailer, &if is_due { self.tree.describe() } else { Vec::new() });
-        put_edits(&mut trailer, &self.edits);
-        trailer.put_slice(id.to_string().as_bytes());
-        let (size_bytes, checksum) = (trailer.len() as u32, crc32c(&trailer));
-        trailer.put_u32_le(size_bytes);
-        trailer.put_u32_le(checksum);
-        trailer.put_u16_le(FORMAT_VERSION);
-        trailer.put_slice(MAGIC);
-        self.pieces.push(trailer.into());
-        if is_due {
-            self.last_base = Some(id.number);
-            self.has_removed = false;
-        }
+        let interval = worth.max(if self.has_removed { 0 } else { BASE_EVERY });
+        let last = id.number;
+        let (head, base) = match self.last_base {
+            Some(earlier) if last - earlier.base <= interval => {
+                (Head { last, ..earlier }, Vec::new())
+            }
+            _ => {
+                let head = Head { epoch: self.epoch, base: last, from: self.committed, last };
+                self.last_base = Some(head);
+                self.has_removed = false;
+                (head, self.tree.describe())
+            }
+        };
+        let commit = CommitInfo { head, committed: self.committed };
+        self.pieces.push(trailer::encode(&base, &self.edits, commit));
         self.piece_bytes = 0;
         let put = Some(backend.put(id, std::mem::take(&mut self.pieces)));
-        self.uploads.push_back(Upload {
-            edits: std::mem::take(&mut self.edits),
-            from: is_due.then_some(self.committed),
-            put,
-        });
+        self.uploads.push_back(Upload { edits: std::mem::take(&mut self.edits), head, put });
     }
 
     /// The head that covers the uploads up to the first that is not yet stored.
     fn next_head(&self) -> Option<Head> {
-        let stored =
-            self.uploads.iter().take_while(|upload| upload.put.is_none()).zip(self.committed..);
-        stored.fold(None, |head: Option<Head>, (upload, last)| match upload.from {
-            Some(from) => Some(Head { epoch: self.epoch, base: last, from, last }),
-            None => head.or(self.head).map(|head| Head { last, ..head }),
-        })
+        let stored = self.uploads.iter().take_while(|upload| upload.put.is_none());
+        stored.last().map(|upload| upload.head)
     }
 
     fn advance(&mut self, backend: &dyn Backend, head: Head) {

@@ -9,8 +9,9 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use futures_lite::future::block_on;
 
-use super::{Backend, Head, ObjectDisk, ObjectId};
+use super::{Backend, Discovery, Head, ObjectDisk, ObjectId, at_once, discover};
 use crate::log::memory_disk::{Fate, MemoryDisk};
 use crate::runtime::{Disk, IoFuture};
 
@@ -37,6 +38,19 @@ impl MemoryStore {
             self.head.get(),
             epoch,
         ))
+    }
+
+    /// Fences the current owner, and replaces the head with the one that the objects give.
+    pub fn recover(&self) -> io::Result<Discovery> {
+        let objects = self.objects.borrow();
+        let get_tail = |id, size_bytes| {
+            let bytes: &Bytes = &objects[&id];
+            at_once(Ok(bytes.slice(bytes.len().saturating_sub(size_bytes as usize)..)))
+        };
+        let found = block_on(discover(&get_tail, &objects.keys().copied().collect()))?;
+        self.owner.update(|epoch| epoch + 1);
+        self.head.set(found.head);
+        Ok(found)
     }
 }
 

@@ -5,11 +5,13 @@
 //! the shard's head points to that object. Only the shard's owner can move the head, and committed
 //! objects are never overwritten.
 
+mod discovery;
 mod journal;
 #[cfg(test)]
 pub mod memory;
 #[cfg(test)]
 mod tests;
+mod trailer;
 mod tree;
 
 use std::cell::RefCell;
@@ -28,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::runtime::{Disk, File, IoFuture, Medium};
 use crate::types::lock;
+pub use discovery::{Discovery, discover};
 use journal::Journal;
 
 use tree::Edit;
@@ -66,6 +69,12 @@ pub struct Head {
     pub base: u64,
     pub from: u64,
     pub last: u64,
+}
+
+impl Head {
+    pub fn last_object(self) -> ObjectId {
+        ObjectId { epoch: self.epoch, number: self.last }
+    }
 }
 
 /// Storage for one shard's objects and head. The backend does its own retries, so a write error is

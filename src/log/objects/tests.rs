@@ -146,3 +146,81 @@ fn a_damaged_or_missing_object_is_an_error_and_never_an_empty_shard() {
         assert!(clock.run(store.take(&clock)).is_err(), "byte {at}");
     }
 }
+
+/// Owners are deposed at any point, also before their first commit, and keep uploading afterwards.
+#[test]
+fn the_objects_alone_give_all_that_was_confirmed() {
+    let mut skipped_objects = 0;
+    for seed in 0..300 {
+        let (random, clock, store) =
+            (&mut Rng::with_seed(seed), MemoryDisk::default(), Rc::new(MemoryStore::default()));
+        // Every state since the last that was confirmed.
+        let (mut possible, mut deposed) = (vec![Files::new()], Vec::new());
+        for _ in 0..8 {
+            if random.bool() {
+                let found = store.recover().unwrap();
+                assert_eq!(found.missing_objects, [], "seed {seed}");
+                skipped_objects += found.skipped_objects;
+            }
+            let disk = clock.run(store.take(&clock)).unwrap();
+            let mut files = read_all(&clock, &disk);
+            assert!(possible.contains(&files), "seed {seed}");
+            // As the log does when it opens, write something before confirming anything.
+            drop(disk.allocate("manifest", 0));
+            let mut has_confirmed = false;
+            let (most_changes, most_steps) = ([3, 150][random.usize(..2)], random.usize(2..7));
+            for _ in 0..random.usize(..most_changes) {
+                change(&disk, &mut files, random);
+                possible.push(files.clone());
+                let mut steps = random.usize(..most_steps);
+                let go_on = || {
+                    steps = steps.saturating_sub(1);
+                    steps > 0 && clock.step(random)
+                };
+                if clock.run_while(go_on, disk.sync_directory()).transpose().unwrap().is_some() {
+                    possible = vec![files.clone()];
+                    has_confirmed = true;
+                }
+            }
+            // No later state may include a change that an owner makes after it was deposed, unless
+            // its successors have stored nothing.
+            for (disk, files) in &mut deposed {
+                change(disk, files, random);
+                if !has_confirmed {
+                    possible.push(files.clone());
+                }
+                drop(disk.sync_directory().now_or_never());
+            }
+            deposed.push((disk, files));
+        }
+    }
+    assert!(skipped_objects > 0);
+}
+
+/// A store in which one owner has committed ten objects, one at a time.
+fn ten_commits() -> (MemoryDisk, Rc<MemoryStore>) {
+    let (clock, store) = (MemoryDisk::default(), Rc::new(MemoryStore::default()));
+    let disk = clock.run(store.take(&clock)).unwrap();
+    drop(disk.allocate("a", 0));
+    (0..10).for_each(|number| clock.run(write(&disk, "a", number, &[1])).unwrap());
+    (clock, store)
+}
+
+#[test]
+fn a_missing_committed_object_is_refused_and_never_taken_for_the_end() {
+    for number in 0..9 {
+        let ((_, store), id) = (ten_commits(), ObjectId { epoch: 1, number });
+        store.objects.borrow_mut().remove(&id).unwrap();
+        let error = store.recover().unwrap_err().to_string();
+        assert_eq!(error, format!("object {id} is missing, and it was committed"));
+    }
+}
+
+#[test]
+fn missing_data_of_an_earlier_epoch_is_reported() {
+    let ((clock, store), id) = (ten_commits(), ObjectId { epoch: 1, number: 4 });
+    let disk = clock.run(store.take(&clock)).unwrap();
+    clock.run(write(&disk, "a", 10, &[1])).unwrap();
+    store.objects.borrow_mut().remove(&id).unwrap();
+    assert_eq!(store.recover().unwrap().missing_objects, [id]);
+}
