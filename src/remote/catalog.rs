@@ -2,9 +2,13 @@
 //!
 //! A change of any size commits in one small transaction. A change too large for that is first
 //! stored in parts, which nothing refers to until the transaction commits.
+//!
+//! A committed change is copied to the object store before any broker uses it. Its writer does that,
+//! and any other broker steps in if the writer does not.
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,6 +24,11 @@ const LOG: &str = "catalog/log/";
 /// it was sent twice.
 const WRITERS: &str = "catalog/writers/";
 const PARTS: &str = "catalog/parts/";
+/// Holds the last revision that is known to be in the object store.
+const COPIED: &str = "catalog/copied";
+/// How long a broker waits for a change's writer to copy the change, before it does so itself.
+const COPY_PATIENCE: Duration = Duration::from_millis(500);
+const COPY_POLL: Duration = Duration::from_millis(10);
 /// Well within etcd's 1.5 MiB for a request.
 const PART_BYTES: usize = 512 << 10;
 const INLINE_BYTES: usize = 16 << 10;
@@ -69,7 +78,7 @@ fn unchanged(error: io::Error) -> StoreError {
     }
 }
 
-fn apply(items: &mut Items, writes: &Writes) {
+pub(super) fn apply(items: &mut Items, writes: &Writes) {
     for (key, value) in writes {
         match value {
             Some(value) => items.insert(key.clone(), value.clone()),
@@ -96,20 +105,37 @@ fn difference(old: &Items, new: &Items) -> Writes {
     writes
 }
 
+type Keys = Vec<(String, Vec<u8>)>;
+
+/// Splits some JSON into parts, and returns their keys and values.
+fn split(revision: u64, bytes: &[u8]) -> (Parts, Keys) {
+    let name = format!("{}-{}", ordinal(revision), random_name());
+    let key =
+        |(place, part): (u64, &[u8])| (format!("{PARTS}{name}/{}", ordinal(place)), part.into());
+    let keys = (0..).zip(bytes.chunks(PART_BYTES)).map(key).collect();
+    (Parts { name, size_bytes: bytes.len() }, keys)
+}
+
+/// The keys that give an empty etcd a catalog that the object store already has: first the parts,
+/// and then the keys that refer to them.
+pub(super) fn keys_of(revision: u64, items: &Items) -> (Keys, Keys) {
+    let (parts, part_keys) = split(revision, &json(items));
+    let base = json(&Base { revision, logged_after: revision, parts });
+    let keys = [(BASE, base), (CATALOG_REVISION, json(&revision)), (COPIED, json(&revision))];
+    (part_keys, keys.map(|(key, value)| (key.into(), value)).into())
+}
+
 impl SharedStore {
     pub fn new(location: Arc<ClusterLocation>) -> Self {
         Self { location, revision: 0, items: Items::new(), logged: (0, 0) }
     }
 
     async fn put_parts(&self, revision: u64, bytes: &[u8]) -> io::Result<Parts> {
-        let name = format!("{}-{}", ordinal(revision), random_name());
-        for (place, part) in (0..).zip(bytes.chunks(PART_BYTES)) {
-            self.location
-                .etcd
-                .apply(&[Do::Put(&format!("{PARTS}{name}/{}", ordinal(place)), part)])
-                .await?;
+        let (parts, keys) = split(revision, bytes);
+        for (key, part) in &keys {
+            self.location.etcd.apply(&[Do::Put(key, part)]).await?;
         }
-        Ok(Parts { name, size_bytes: bytes.len() })
+        Ok(parts)
     }
 
     async fn get_parts<T: DeserializeOwned>(&self, parts: &Parts, at: u64) -> io::Result<T> {
@@ -140,7 +166,8 @@ impl SharedStore {
     }
 
     async fn catch_up(&mut self) -> io::Result<Writes> {
-        let found = self.location.etcd.apply(&[Do::Get(CATALOG_REVISION), Do::Get(BASE)]).await?;
+        let gets = [Do::Get(CATALOG_REVISION), Do::Get(BASE), Do::Get(COPIED)];
+        let found = self.location.etcd.apply(&gets).await?;
         let named = |key| found.items.iter().find(|item| item.key == key);
         let last: u64 = named(CATALOG_REVISION).map_or(Ok(0), Item::parse)?;
         let base: Base = named(BASE).map_or(Ok(Base::default()), Item::parse)?;
@@ -158,6 +185,13 @@ impl SharedStore {
             apply(&mut items, &writes);
             (difference(&self.items, &items), size_bytes)
         };
+        let copied: u64 = named(COPIED).map_or(Ok(0), Item::parse)?;
+        if copied < last && self.revision < last {
+            tokio::select! {
+                outcome = self.wait_for_copy(last) => outcome?,
+                outcome = self.copy_for_writer(copied, last, found.revision, &writes) => outcome?,
+            }
+        }
         apply(&mut self.items, &writes);
         let before_bytes = if self.logged.0 == base.revision { self.logged.1 } else { 0 };
         self.revision = last;
@@ -165,7 +199,54 @@ impl SharedStore {
         Ok(writes)
     }
 
+    async fn wait_for_copy(&self, revision: u64) -> io::Result<()> {
+        let mut pause = COPY_POLL;
+        loop {
+            tokio::time::sleep(pause).await;
+            let found = self.location.etcd.apply(&[Do::Get(COPIED)]).await?.items;
+            if found.first().map_or(Ok(0), Item::parse)? >= revision {
+                return Ok(());
+            }
+            pause = (pause + COPY_POLL).min(COPY_PATIENCE);
+        }
+    }
+
+    /// Copies revision `last`, which `writes` lead to, as of etcd revision `at`.
+    async fn copy_for_writer(
+        &self,
+        copied: u64,
+        last: u64,
+        at: u64,
+        writes: &Writes,
+    ) -> io::Result<()> {
+        let copy = &self.location.catalog_copy;
+        if copied + 1 == last {
+            tokio::time::sleep(COPY_PATIENCE).await;
+            copy.put_change(last, &self.read_log(copied, last, at).await?.0).await?;
+        } else {
+            // Brokers of format 1 have copied nothing.
+            let mut items = self.items.clone();
+            apply(&mut items, writes);
+            copy.put_base(last, &items).await?;
+        }
+        self.declare_copied(last).await;
+        Ok(())
+    }
+
+    /// Tells the other brokers that they may use `revision`. If that fails, they copy it again.
+    async fn declare_copied(&self, revision: u64) {
+        let value = json(&revision);
+        let (is_last, put) = (If::Holds(CATALOG_REVISION, Some(&value)), Do::Put(COPIED, &value));
+        if let Err(error) = self.location.etcd.transact(&[is_last], &[put], &[]).await {
+            tracing::debug!("cannot record that catalog revision {revision} is copied: {error}");
+        }
+    }
+
     async fn append(&mut self, writes: Writes) -> Result<u64, StoreError> {
+        // A change that cannot be copied would hold up every broker, so it is better refused.
+        if self.location.is_store_away() {
+            self.location.probe_store().await.map_err(unchanged)?;
+        }
         let (next, mut entry) = (self.revision + 1, json(&writes));
         let size_bytes = entry.len();
         if size_bytes > INLINE_BYTES {
@@ -178,18 +259,22 @@ impl SharedStore {
         let (writer_key, writer) = (format!("{WRITERS}{}", ordinal(next)), json(&random_name()));
         let steps = [
             Do::Put(CATALOG_REVISION, &new),
+            Do::Put(COPIED, &old),
             Do::Put(&key, &entry),
             Do::Put(&writer_key, &writer),
             Do::Get(BASE),
         ];
         let otherwise = [Do::Get(BASE), Do::Get(&writer_key)];
         let outcome = self.location.etcd.transact(&[is_current], &steps, &otherwise).await;
-        let outcome = outcome.map_err(|error| {
+        let unconfirmed = |error: io::Error| {
             StoreError::Unconfirmed(format!("{error}; the change may or may not have been made"))
-        })?;
+        };
+        let outcome = outcome.map_err(unconfirmed)?;
         if !outcome.succeeded && !outcome.items.iter().any(|item| item.value == writer) {
             return Err(StoreError::Conflict);
         }
+        self.location.catalog_copy.put_change(next, &writes).await.map_err(unconfirmed)?;
+        self.declare_copied(next).await;
         apply(&mut self.items, &writes);
         self.revision = next;
         self.logged.1 = self.logged.1 + size_bytes + KEY_BYTES;
@@ -210,6 +295,8 @@ impl SharedStore {
         {
             return Ok(());
         }
+        self.location.catalog_copy.put_base(self.revision, &self.items).await?;
+        self.location.catalog_copy.trim(self.revision);
         let parts = self.put_parts(self.revision, &json(&self.items)).await?;
         let base = json(&Base { revision: self.revision, logged_after: old.revision, parts });
         let [log_end, writers_end, parts_end] = [LOG, WRITERS, PARTS]

@@ -3,7 +3,7 @@
 //!
 //! A shard's owner is the broker that created the shard's owner key. The key's creation revision is
 //! the owner's epoch, unless etcd's revisions have restarted, as they do when the keys are copied
-//! to another etcd.
+//! to another etcd or recovered from the store.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,8 +15,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Bucket;
 use super::cache::Cache;
+use super::catalog_copy::CatalogCopy;
 use super::etcd::{Do, Etcd, EtcdAccess, If, Item};
 use super::identity::{self, FENCE, IDENTITY, Identity};
+use super::marker::FencedWriter;
 use crate::catalog::members::{MAX_MEMBER_NUMBER, Member, PEER};
 use crate::log::format::FORMAT_VERSION;
 use crate::log::objects::Head;
@@ -30,7 +32,7 @@ pub(super) const MEMBERS: &str = "live/members/";
 const OWNERS: &str = "live/owners/";
 pub(super) const CATALOG_REVISION: &str = "live/revision";
 pub(super) const HEADS: &str = "heads/";
-/// Holds, for each shard, the last epoch that was not equal to an etcd revision.
+/// Holds, for each shard, the epoch of its last owner.
 const EPOCHS: &str = "epochs/";
 pub(super) const PROBE: &str = "probe";
 
@@ -38,6 +40,8 @@ pub struct ClusterLocation {
     pub(super) etcd: Etcd,
     pub(super) bucket: Bucket,
     pub(super) cache: Cache,
+    pub(super) writer: Arc<FencedWriter>,
+    pub(super) catalog_copy: CatalogCopy,
     identity: Identity,
     compacts_etcd: bool,
 }
@@ -79,6 +83,14 @@ pub struct Claim {
     pub head: Option<Head>,
 }
 
+pub(super) fn key_prefix(cluster: &str) -> String {
+    format!("/geminga/{cluster}/")
+}
+
+pub(super) fn shard_directory(id: &str, shard: ShardId) -> String {
+    format!("{id}/shards/{shard}")
+}
+
 pub(super) fn owner_key(shard: ShardId) -> String {
     format!("{OWNERS}{shard}")
 }
@@ -99,9 +111,13 @@ impl ClusterLocation {
         bucket: Bucket,
         cache: (PathBuf, u64),
     ) -> io::Result<Self> {
-        let etcd = Etcd::new(access, format!("/geminga/{cluster}/"))?;
+        let etcd = Etcd::new(access, key_prefix(cluster))?;
+        let identity = identity::establish(&etcd, &bucket, cluster).await?;
+        let writer = FencedWriter::new(bucket.clone(), identity.marker());
         Ok(Self {
-            identity: identity::establish(&etcd, &bucket).await?,
+            catalog_copy: CatalogCopy::new(bucket.clone(), writer.clone(), &identity.marker()),
+            writer,
+            identity,
             compacts_etcd,
             etcd,
             bucket,
@@ -114,7 +130,7 @@ impl ClusterLocation {
     }
 
     pub(super) fn directory(&self, shard: ShardId) -> String {
-        format!("{}/shards/{shard}", self.identity.id)
+        shard_directory(&self.identity.id, shard)
     }
 
     pub fn is_store_away(&self) -> bool {
@@ -144,6 +160,13 @@ impl ClusterLocation {
 
     /// Registers this broker as a member. A lease that an error leaves behind expires by itself.
     pub async fn join(&self, member: &Member) -> io::Result<Registration> {
+        let found = self.etcd.apply(&[Do::Get(IDENTITY)]).await?.items;
+        let stored = found.first().ok_or_else(|| {
+            io::Error::other(
+                "etcd no longer has the cluster's keys; if they are lost, run `geminga cluster recover`",
+            )
+        })?;
+        self.writer.exit_unless_current(&stored.parse::<Identity>()?.marker());
         let lease = self.etcd.grant(LEASE).await?;
         loop {
             let number = (self.etcd.apply(&[Do::Get(IDENTITY)]).await?.revision
@@ -247,15 +270,14 @@ impl ClusterLocation {
         let head: Option<Head> = found(&head).map(Item::parse).transpose()?;
         let recorded: u64 = found(&last_epoch).map_or(Ok(0), Item::parse)?;
         let created = taken.revision;
-        let epoch = created.max(recorded.max(head.map_or(0, |head| head.epoch)) + 1);
-        // An owner that commits nothing leaves the head as it is, and its successor must still get
-        // a higher epoch.
-        if epoch != created {
-            let value = json(&epoch);
-            let record = [Do::Put(&last_epoch, &value)];
-            if !self.etcd.transact(&[If::Created(&owner, created)], &record, &[]).await?.succeeded {
-                return Ok(None);
-            }
+        let floor = self.identity.marker().epoch_floor();
+        let epoch = created.max(recorded.max(head.map_or(floor, |head| head.epoch.max(floor))) + 1);
+        // An owner that commits nothing leaves the head as it is. Its successor must still get a
+        // higher epoch, even in another etcd, because a recovery trusts the highest epoch.
+        let value = json(&epoch);
+        let record = [Do::Put(&last_epoch, &value)];
+        if !self.etcd.transact(&[If::Created(&owner, created)], &record, &[]).await?.succeeded {
+            return Ok(None);
         }
         Ok(Some(Claim { shard, created, epoch, head }))
     }
@@ -282,6 +304,15 @@ impl ClusterLocation {
     /// them all until it is compacted. The history is shared by all of etcd's users, so this does
     /// nothing where etcd compacts itself.
     pub async fn forget_history(&self, before: u64) -> io::Result<()> {
-        if self.compacts_etcd { self.etcd.compact(before).await } else { Ok(()) }
+        if !self.compacts_etcd {
+            return Ok(());
+        }
+        self.etcd.compact(before).await.inspect_err(|error| {
+            if error.kind() == io::ErrorKind::PermissionDenied {
+                tracing::warn!(
+                    "etcd does not let this broker compact its history; let etcd compact itself, and give every broker --compact-etcd=false"
+                );
+            }
+        })
     }
 }

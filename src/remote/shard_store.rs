@@ -37,6 +37,8 @@ impl ShardStore {
     }
 
     pub async fn open(&self) -> io::Result<ObjectDisk> {
+        let writer = self.location.writer.clone();
+        run(async move { writer.confirm().await }).await?;
         ObjectDisk::open(Box::new(self.clone()), self.claim.head, self.claim.epoch).await
     }
 
@@ -108,7 +110,7 @@ impl Backend for ShardStore {
 
     fn put(&self, id: ObjectId, pieces: Vec<Bytes>) -> IoFuture<()> {
         let (location, key) = (self.location.clone(), self.key(id));
-        self.write(async move { location.bucket.put(&key, pieces).await })
+        self.write(async move { location.writer.put(&key, pieces).await })
     }
 
     fn get(&self, id: ObjectId, range: Range<u64>) -> IoFuture<Bytes> {
