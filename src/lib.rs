@@ -36,6 +36,9 @@ mod runtime;
 mod log;
 
 #[cfg(feature = "server")]
+mod raft;
+
+#[cfg(feature = "server")]
 mod engine;
 
 #[cfg(feature = "server")]

@@ -34,7 +34,7 @@ pub use security::keys::{Security, read_file, read_identity, read_pem};
 pub use workers::Worker;
 
 use crate::catalog::{Catalog, Change, Scope, Snapshot};
-use crate::cluster::Peers;
+use crate::cluster::ClusterAccess;
 use crate::quota::Level;
 use crate::server::answer;
 use crate::server::{Config, Cores, MAX_HTTP_CONNECTIONS};
@@ -97,7 +97,7 @@ struct Admin {
     work: Arc<turns::WorkLimits>,
     /// Indexed by [`monitoring::topic_stats::Reach`].
     stats_caches: Arc<[tokio::sync::Mutex<monitoring::topic_stats::StatsCache>; 2]>,
-    peers: Option<Arc<Peers>>,
+    cluster: Option<Arc<ClusterAccess>>,
     links: Arc<replication::Links>,
     /// Limits the changes in progress. Changes outlive their connections, so the connection limit
     /// does not bound them.
@@ -125,7 +125,7 @@ pub async fn serve(
     cores: Cores,
     site: BrokerSettings,
     loaded: Loaded,
-    peers: Option<Peers>,
+    cluster: Option<ClusterAccess>,
 ) -> std::convert::Infallible {
     let (Routes { router, rules, .. }, (tls, config)) = (Routes::all(), watch::channel(loaded.tls));
     let handshakes = Handshakes { config, cores: cores.clone() };
@@ -143,7 +143,7 @@ pub async fn serve(
         awaiting: Semaphore::new(shards::MAX_AWAITING).into(),
         work: Arc::default(),
         stats_caches: Arc::default(),
-        peers: peers.map(Arc::new),
+        cluster: cluster.map(Arc::new),
         links: Arc::default(),
         changes: Semaphore::new(MAX_HTTP_CONNECTIONS).into(),
         pools: Arc::default(),
@@ -167,7 +167,7 @@ pub async fn serve(
     }
     tokio::select! {
         never = http::listener::serve(listeners, router, handshakes, places) => never,
-        never = cluster::serve(&admin) => never,
+        never = self::cluster::peers::serve(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }
 }

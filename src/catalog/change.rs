@@ -13,7 +13,8 @@ use super::schemas::SchemaUse;
 use super::snapshot::{BROKER_KEY, BrokerRecord, Labels, POLICIES_KEY, Snapshot, Topic};
 use super::store::{Writes, put};
 use super::tenancy::{Cluster, Namespace, Tenant};
-use super::topic_config;
+use super::topology::{TOPOLOGY_KEY, Topology};
+use super::{MoveChange, topic_config};
 use crate::auth::Author;
 use crate::catalog::topics;
 use crate::engine::queue::policy::Settings;
@@ -43,6 +44,8 @@ impl From<Scope> for Level {
 /// An edit that runs on the record as it is when the change is planned, so that two concurrent
 /// changes both take effect.
 type Edit<T> = Arc<dyn Fn(&mut T) + Send + Sync>;
+
+type TopologyEdit = Arc<dyn Fn(&mut Topology) -> Result<(), Refusal> + Send + Sync>;
 
 #[derive(Clone)]
 pub enum Change {
@@ -96,6 +99,9 @@ pub enum Change {
     Unbind(TopicName, Vec<(TopicName, Rule)>),
     /// Commits a partition's move. The target shard must already hold all of the partition.
     MovePartition(PartitionId, ShardId),
+    /// A step of a move in a cluster.
+    Move(MoveChange),
+    EditTopology(TopologyEdit),
     /// Checks a schema, and stores it if that is what its use calls for.
     UseSchema {
         topic: TopicName,
@@ -237,6 +243,15 @@ impl Change {
             Self::Bind(name, bindings) => now.plan_bind(&name, bindings)?,
             Self::Unbind(name, bindings) => now.plan_unbind(&name, &bindings)?,
             Self::MovePartition(id, to) => topics::plan_move(now, id, to)?,
+            Self::Move(change) => now.plan_move_change(change)?,
+            Self::EditTopology(edit) => {
+                let before = now.topology.as_deref().ok_or_else(|| {
+                    Refusal::not_allowed("this is only for a cluster that was started with --peers")
+                })?;
+                let mut topology = before.clone();
+                edit(&mut topology)?;
+                Vec::from_iter((topology != *before).then(|| put(TOPOLOGY_KEY.into(), topology)))
+            }
             Self::UseSchema { topic, schema, by, time_ms } => {
                 schemas::plan_schema(now, &topic, schema, by, time_ms)?
             }

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use bytes::{Buf, BufMut};
 
 use super::headroom::Headroom;
-use super::store::{Effect, Items, Store, StoreError, Writes};
+use super::store::{Effect, Items, Store, StoreError, Writes, apply_writes};
 use crate::log::format::FORMAT_VERSION;
 use crate::runtime::{files, replace_file, sync_directory};
 use crate::types::crc32c;
@@ -140,6 +140,11 @@ impl FileStore {
         read(&directory.join(Self::NAME)).map(|contents| (contents.items, contents.bytes))
     }
 
+    /// The bytes of a catalog file that holds `items`.
+    pub fn encode(items: Items) -> Vec<u8> {
+        encode_whole(0, items)
+    }
+
     /// Tops up the preallocated space. On a full disk, the space preallocated earlier remains.
     fn keep_headroom(&mut self) {
         self.headroom.allows(&self.file, Effect::Adds, self.size_bytes);
@@ -238,14 +243,7 @@ fn read(path: &Path) -> Result<Contents, StoreError> {
                 record.version
             )));
         }
-        for (key, value) in
-            serde_json::from_slice::<Writes>(record.writes).map_err(|_| damaged(at))?
-        {
-            match value {
-                Some(value) => items.insert(key, value),
-                None => items.remove(&key),
-            };
-        }
+        apply_writes(&mut items, serde_json::from_slice(record.writes).map_err(|_| damaged(at))?);
         revision = record.revision;
         is_vouched_for = record.writes == b"[]";
         at += (HEADER_BYTES + record.writes.len()).next_multiple_of(SECTOR_BYTES);

@@ -19,7 +19,8 @@ pub struct Member {
     /// The storage format that the broker writes. A broker of format 1 does not report it.
     pub format: u16,
     pub cores: u32,
-    /// Whether the broker accepts shards: it is not stopping, and it can reach the object store.
+    /// Whether the broker accepts shards: it is not stopping, and it can reach the object store or
+    /// has caught up with its replicas' leaders.
     pub is_ready: bool,
     /// `HOST:PORT`, by the scheme of the listener's URLs.
     pub addresses: BTreeMap<String, String>,
@@ -59,12 +60,75 @@ pub struct OwnerTable {
     pub served: BTreeSet<ShardId>,
     /// The name of an alarm under which etcd refuses writes, such as NOSPACE.
     pub etcd_alarm: Option<String>,
+    /// This broker, while it is cut off from a replicated cluster.
+    pub outside: Option<Arc<Member>>,
+    /// In a replicated cluster, the state of each Raft group.
+    pub groups: Arc<BTreeMap<ShardId, GroupState>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ReplicaState {
+    InSync,
+    Lagging,
+    Rebuilding,
+    Down,
+    Damaged,
+    Full,
+    Leaving,
+}
+
+impl ReplicaState {
+    pub const ALL: [Self; 7] = [
+        Self::InSync,
+        Self::Lagging,
+        Self::Rebuilding,
+        Self::Down,
+        Self::Damaged,
+        Self::Full,
+        Self::Leaving,
+    ];
+
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ReplicaView {
+    pub broker: u32,
+    pub state: ReplicaState,
+    /// Whether it votes and keeps up, as a replica that is leaving may.
+    #[serde(skip)]
+    pub is_in_sync: bool,
+    pub lag_entries: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GroupState {
+    pub leader: Option<u32>,
+    pub term: u64,
+    /// The leader epoch that Kafka's clients see.
+    #[serde(skip)]
+    pub epoch: u64,
+    /// The preferred leader comes first.
+    pub replicas: Vec<ReplicaView>,
+    /// Whether fewer replicas are in sync than the group should have.
+    #[serde(skip)]
+    pub is_under_replicated: bool,
+    /// Whether the group has just its planned replicas, all in sync, and its preferred leader.
+    #[serde(skip)]
+    pub is_settled: bool,
 }
 
 pub fn between_brokers(shard: ShardId) -> Refusal {
     Refusal::new(
         ErrorCode::Unavailable,
-        format!("shard {shard} is between brokers, or etcd or the object store is away; try again"),
+        format!(
+            "shard {shard} is between brokers, or what it needs to commit is out of reach; try again"
+        ),
     )
 }
 

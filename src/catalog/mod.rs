@@ -8,18 +8,21 @@ mod change;
 mod file_store;
 mod headroom;
 pub mod members;
+mod moves;
 mod owners;
 mod permissions;
 mod placement;
 mod pools;
 mod routers;
 pub mod schemas;
+pub mod sealed;
 mod snapshot;
 mod store;
 mod tenancy;
 mod topic_changes;
 pub mod topic_config;
 mod topics;
+pub mod topology;
 mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -28,14 +31,15 @@ use std::sync::{Arc, Mutex, mpsc};
 pub use budgets::{LimitChanges, change_limits};
 pub use change::{Change, Scope};
 pub use file_store::FileStore;
+pub use moves::{MoveChange, MoveRecord};
 pub use permissions::{Grant, Grants, Right, Use, check_no_wildcard, set_grant};
 pub use pools::{MAX_POOLS, Pool, check_pool_name};
 pub use routers::RouterRecord;
 pub use schemas::{SchemaBudget, SchemaUse, Schemas};
-pub use snapshot::{Labels, Resolved, Snapshot, Topic};
+pub use snapshot::{BROKER_KEY, Labels, Resolved, Snapshot, Topic};
 
 pub use crate::types::Placement;
-pub use store::{Items, Store, StoreError, Writes, is_dependent};
+pub use store::{Items, Store, StoreError, Writes, apply_writes, is_dependent, put};
 pub use tenancy::{Cluster, Namespace, Tenant};
 pub use topic_changes::{TopicChange, TopicChanges};
 pub use topics::MAX_PARTITIONS;
@@ -182,6 +186,11 @@ pub struct View {
 }
 
 impl View {
+    /// The revision of the snapshot that [`View::latest`] has last returned, or an earlier one.
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
     pub fn latest(&mut self) -> &Snapshot {
         let revision = self.published.revision.load(Ordering::Acquire);
         if revision != self.revision {

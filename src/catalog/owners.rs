@@ -33,9 +33,9 @@ impl Owners {
         })
     }
 
-    pub fn set(&self, new: OwnerTable) {
+    pub fn edit(&self, edit: impl FnOnce(&mut OwnerTable)) {
         let mut table = lock(&self.table);
-        *table = new;
+        edit(&mut table);
         self.version.store(LAST_VERSION.fetch_add(1, Ordering::Relaxed) + 1, Ordering::Release);
     }
 }

@@ -16,14 +16,19 @@ impl Snapshot {
         self.owner_table.is_some()
     }
 
+    /// Whether the shards are in an object store, and not on this broker's disk.
+    pub fn is_stateless(&self) -> bool {
+        self.is_clustered() && self.topology.is_none()
+    }
+
     /// The current owner table, or `None` on a single broker.
     pub fn owner_table(&self) -> Option<Arc<OwnerTable>> {
         Some(self.owner_table.as_ref()?.get())
     }
 
-    pub fn set_owner_table(&self, owner_table: OwnerTable) {
+    pub fn edit_owner_table(&self, edit: impl FnOnce(&mut OwnerTable)) {
         if let Some(owners) = &self.owner_table {
-            owners.set(owner_table);
+            owners.edit(edit);
         }
     }
 
@@ -41,7 +46,7 @@ impl Snapshot {
     /// no leaders, and a client would keep asking it for as long as it answered.
     pub fn check_not_outside(&self) -> Result<(), Refusal> {
         if self.is_outside() {
-            let message = "this broker cannot reach etcd; ask another";
+            let message = "this broker is cut off from its cluster; ask another";
             return Err(Refusal::new(ErrorCode::Unavailable, message));
         }
         Ok(())

@@ -7,7 +7,6 @@ use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::Change;
 use super::budgets::LIMITS_KEY;
 use super::owners::Owners;
 use super::permissions::Grants;
@@ -19,6 +18,8 @@ use super::store::is_dependent;
 use super::store::{Items, StoreError};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use super::topic_config::{DEFAULT_THRESHOLD_BYTES, TopicConfig};
+use super::topology::{TOPOLOGY_KEY, Topology};
+use super::{Change, MoveRecord};
 use crate::engine::queue::policy::Settings;
 use crate::quota::{Budget, Level, Limits, RateLimiter};
 use crate::types::error::quoted;
@@ -150,6 +151,9 @@ pub struct Snapshot {
     /// The name of the cluster that the broker was started as, which is not stored.
     pub(super) here: String,
     pub(super) owner_table: Option<Arc<Owners>>,
+    /// Present in a replicated cluster.
+    pub topology: Option<Arc<Topology>>,
+    pub(super) moves: RedBlackTreeMapSync<PartitionId, MoveRecord>,
     pub(super) budget: Arc<Budget>,
     pub(super) tenants: RedBlackTreeMapSync<String, Tenant>,
     pub(super) clusters: RedBlackTreeMapSync<String, Cluster>,
@@ -182,6 +186,13 @@ impl Snapshot {
         let mut next = self.clone();
         next.apply_plan(&change.plan(self)?, &mut Vec::new());
         Ok(next)
+    }
+
+    /// Makes a change to the items of a catalog that is not open.
+    pub fn change_items(items: &mut Items, change: Change) -> Result<(), String> {
+        let snapshot = Self::of(items.clone()).map_err(|error| error.to_string())?;
+        super::apply_writes(items, change.plan(&snapshot).map_err(|refusal| refusal.message)?);
+        Ok(())
     }
 
     pub fn tenants(&self) -> impl Iterator<Item = &String> {
@@ -401,6 +412,13 @@ impl Snapshot {
                 let limits = serde_json::from_str(value.get())?;
                 self.budget = Budget::after(Some(&self.budget), Level::Broker, &limits);
             }
+            ((TOPOLOGY_KEY, ""), Some(value)) => {
+                self.topology = Some(serde_json::from_str(value.get())?)
+            }
+            (("moves", id), Some(value)) => {
+                self.moves.insert_mut(PartitionId(id.parse()?), serde_json::from_str(value.get())?)
+            }
+            (("moves", id), None) => _ = self.moves.remove_mut(&PartitionId(id.parse()?)),
             (("pools", name), Some(value)) => {
                 self.pools.insert_mut(name.into(), serde_json::from_str(value.get())?)
             }

@@ -11,8 +11,17 @@ pub type Items = BTreeMap<String, Json>;
 /// A value kept as JSON text, which takes a tenth of the memory of a parsed tree.
 pub type Json = Box<RawValue>;
 
-pub(super) fn put(key: String, value: impl Serialize) -> (String, Option<Json>) {
+pub fn put(key: String, value: impl Serialize) -> (String, Option<Json>) {
     (key, Some(serde_json::value::to_raw_value(&value).expect("catalog records serialise")))
+}
+
+pub fn apply_writes(items: &mut Items, writes: Writes) {
+    for (key, value) in writes {
+        match value {
+            Some(value) => items.insert(key, value),
+            None => items.remove(&key),
+        };
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -100,7 +100,7 @@ impl Findings {
 
     fn check(&mut self, settings: &Settings, machine: &Machine) {
         let config = &settings.site.config;
-        let untried = match (&settings.cluster, &settings.store) {
+        let untried = match (settings.stateless(), &settings.store) {
             (Some(_), _) => "; etcd and the object store have not been tried",
             (None, Some(_)) => "; the object store has not been tried",
             (None, None) => "",
@@ -110,13 +110,13 @@ impl Findings {
         self.spin(settings);
         self.limits(config, machine);
         self.placement(config, machine);
-        match settings.cluster.as_ref().and(settings.store.as_ref()) {
+        match settings.stateless().and(settings.store.as_ref()) {
             Some(store) => self.cache(&config.data_dir, store.cache_bytes),
             None => self.disks(settings),
         }
         self.keys(&settings.site.security);
-        if let Some(Err(problem)) = settings.cluster.as_ref().map(|cluster| cluster.etcd.check()) {
-            self.add("etcd", Status::Fail, problem, "correct the file, or the setting");
+        if let Some(Err(problem)) = settings.cluster.as_ref().map(|cluster| cluster.load_keys()) {
+            self.add("cluster", Status::Fail, problem, "correct the file, or the setting");
         }
     }
 

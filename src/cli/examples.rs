@@ -5,6 +5,7 @@ use clap::Command;
 /// One example per line. Some commands instead define their examples beside their flags.
 const EXAMPLES: &str = r#"
 serve --data-dir /var/lib/geminga --cores 2-5
+serve --peers a.example.com,b.example.com,c.example.com --peer-secret peer.secret --advertise a.example.com --auth-secret-key secret.key
 serve --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga --advertise 127.0.0.1
 top --sort backlog
 doctor --config /etc/geminga/geminga.toml
@@ -20,6 +21,10 @@ repair --data-dir /var/lib/geminga
 broker describe
 broker update --max-storage 500G
 cluster status
+cluster drain 2
+cluster remove 2
+cluster grow --shards 24
+cluster recover --data-dir /var/lib/geminga
 cluster recover --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga
 clusters create us-east1 --url geminga://east.example.com:6640 --token file:east.token
 clusters update us-east1 --broker-url pulsar://east.example.com:6650

@@ -1,18 +1,28 @@
-//! What `geminga serve` does before it can use an object store, alone or in a cluster.
+//! What `geminga serve` does to open its catalog and its object store, alone or in a cluster.
 
 use std::collections::BTreeMap;
 use std::io;
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Failure;
-use super::config::{ClusterSettings, Settings, StoreSettings};
+use super::config::{
+    ClusterSettings, Mode, ReplicatedSettings, Settings, StatelessSettings, StoreSettings,
+};
+use super::stored_policies;
 use crate::admin::BrokerSettings;
+use crate::catalog::Store;
 use crate::catalog::members::{HTTP, KAFKA, Member, NATIVE, PEER, PULSAR};
+use crate::catalog::sealed::SealedStore;
 use crate::catalog::{Catalog, Change, FileStore, SchemaBudget};
+use crate::cluster::replicated::{self, ReplicatedMember};
+use crate::cluster::{ClusterAccess, PeerKeys, StatelessMember};
 use crate::log::format::FORMAT_VERSION;
 use crate::remote::{self, Bucket, Cause, ClusterLocation, SharedStore, Tier};
+use crate::server::replicas::Replication;
+use crate::server::{Cores, data_dir};
 
 /// How long to wait for etcd and the object store, which are often started together with the
 /// brokers.
@@ -22,10 +32,10 @@ fn cache(settings: &Settings, store: &StoreSettings) -> (PathBuf, u64) {
     (settings.site.config.data_dir.join("object-cache"), store.cache_bytes)
 }
 
-/// Opens tiered storage. A single broker opens it even without `--object-store`, to read files that
+/// Opens tiered storage. A broker opens it even without `--object-store`, to read files that
 /// were offloaded earlier.
 pub fn open_tier(settings: &Settings) -> Result<Option<Arc<Tier>>, Failure> {
-    if settings.cluster.is_some() {
+    if settings.stateless().is_some() {
         return Ok(None);
     }
     let target = settings.store.as_ref().map(|store| {
@@ -39,10 +49,10 @@ pub fn open_tier(settings: &Settings) -> Result<Option<Arc<Tier>>, Failure> {
 
 async fn find_location(
     settings: &Settings,
-    cluster: &ClusterSettings,
+    cluster: &StatelessSettings,
 ) -> Result<ClusterLocation, Failure> {
     let store = settings.store.as_ref().expect("etcd needs it");
-    cluster.etcd.check().map_err(Failure::usage)?;
+
     let (bucket, began, mut has_warned) =
         (Bucket::open(&store.url).map_err(Failure::usage)?, Instant::now(), false);
     loop {
@@ -69,8 +79,14 @@ async fn find_location(
     }
 }
 
-/// Refuses a directory that holds a single broker's data. The error is the problem and its fix.
+/// Refuses, for a stateless cluster, a directory that holds data. The error is the problem and its fix.
 pub fn check_cluster_directory(data_dir: &Path) -> Result<(), [String; 2]> {
+    if replicated::is_member_directory(data_dir) {
+        return Err([
+            format!("{} belongs to a replicated cluster", data_dir.display()),
+            "choose another --data-dir".into(),
+        ]);
+    }
     if data_dir.join(FileStore::NAME).exists() {
         return Err([
             format!(
@@ -83,37 +99,152 @@ pub fn check_cluster_directory(data_dir: &Path) -> Result<(), [String; 2]> {
     Ok(())
 }
 
+pub fn open_own_catalog(settings: &Settings) -> Result<Catalog, Failure> {
+    let config = &settings.site.config;
+    data_dir::check_catalog_exists(&config.data_dir).map_err(Failure::failed)?;
+    FileStore::open(&config.data_dir)
+        .and_then(|store| Catalog::open(Box::new(store), &config.cluster_name))
+        .map(|catalog| catalog.with_schema_budget(SchemaBudget::within(config.memory_bytes())))
+        .map_err(Failure::failed)
+}
+
+/// A broker that has its cluster's catalog, and has yet to start its cores.
+pub enum Joined {
+    Replicated(ReplicatedMember),
+    Stateless {
+        location: Arc<ClusterLocation>,
+        member: Member,
+        listener: TcpListener,
+        keys: Arc<PeerKeys>,
+    },
+}
+
+/// A broker that takes part in its cluster.
+pub enum Membership {
+    Replicated(ReplicatedMember),
+    Stateless(StatelessMember),
+}
+
 /// Opens the cluster's catalog, and creates the cluster if it does not exist.
-pub async fn open_cluster(
+pub async fn join(
     settings: &Settings,
     cluster: &ClusterSettings,
-) -> Result<(Arc<ClusterLocation>, Catalog), Failure> {
+    (listener, peer_port): (TcpListener, u16),
+    tier: Option<Arc<Tier>>,
+) -> Result<(Joined, Catalog), Failure> {
+    let (keys, member) = (
+        cluster.load_keys().map_err(Failure::usage)?.map(Arc::new),
+        member(&settings.site, peer_port),
+    );
     let config = &settings.site.config;
-    check_cluster_directory(&config.data_dir).map_err(|both| Failure::usage(both.join("; ")))?;
-    let location = Arc::new(find_location(settings, cluster).await?);
-
-    let (store, name, wanted) =
-        (SharedStore::new(location.clone()), config.cluster_name.clone(), cluster.shards);
-    let schema_budget = SchemaBudget::within(config.memory_bytes());
-    let open = move || {
-        let catalog = Catalog::open(Box::new(store), &name).map_err(Failure::failed)?;
-        let catalog = catalog.with_schema_budget(schema_budget);
-        let has = catalog
-            .submit_and_wait(Change::Initialize(wanted.unwrap_or(ClusterSettings::DEFAULT_SHARDS)))?
-            .broker
-            .shards;
-        match wanted {
-            Some(wanted) if wanted != has => Err(Failure::usage(format!(
-                "the cluster has {has} shards, and that cannot be changed; leave --shards out"
-            ))),
-            _ => Ok(catalog),
+    match &cluster.mode {
+        Mode::Replicated(ReplicatedSettings {
+            peers,
+            replicas,
+            rack,
+            rebuild_bytes_per_second,
+        }) => {
+            if config.data_dir.join(FileStore::NAME).exists()
+                && !replicated::is_member_directory(&config.data_dir)
+            {
+                stored_policies::check(settings, &open_own_catalog(settings)?, None).await?;
+            }
+            let options = replicated::Options {
+                config: config.clone(),
+                policies: settings.policies,
+                tier,
+                keys: keys.expect("peers needs a secret"),
+                member,
+                peers: peers.clone(),
+                rack: rack.clone(),
+                replicas: *replicas,
+                shards: cluster.shards,
+                rebuild_bytes_per_second: *rebuild_bytes_per_second,
+            };
+            let (member, catalog) = remote::run(ReplicatedMember::join(options, listener))
+                .await
+                .map_err(Failure::failed)?;
+            Ok((Joined::Replicated(member), catalog))
         }
-    };
-    Ok((location, tokio::task::spawn_blocking(open).await.map_err(Failure::failed)??))
+        Mode::Stateless(stateless) => {
+            check_cluster_directory(&config.data_dir)
+                .map_err(|both| Failure::usage(both.join("; ")))?;
+            let location = Arc::new(find_location(settings, stateless).await?);
+            // A key that etcd holds would not protect the secrets beside it.
+            let store: Box<dyn Store> = match &keys {
+                Some(keys) => {
+                    Box::new(SealedStore(SharedStore::new(location.clone()), keys.seal()))
+                }
+                None => Box::new(SharedStore::new(location.clone())),
+            };
+            let (name, schema_budget) =
+                (config.cluster_name.clone(), SchemaBudget::within(config.memory_bytes()));
+            let shards = cluster
+                .shards
+                .map_or(Change::Initialize(StatelessSettings::DEFAULT_SHARDS), Change::AddShards);
+            let open = move || {
+                let catalog = Catalog::open(store, &name)
+                    .map_err(Failure::failed)?
+                    .with_schema_budget(schema_budget);
+                catalog.submit_and_wait(shards)?;
+                Ok::<_, Failure>(catalog)
+            };
+            let catalog = tokio::task::spawn_blocking(open).await.map_err(Failure::failed)??;
+            let keys = keys.unwrap_or_else(|| PeerKeys::new(location.secret()).into());
+            Ok((Joined::Stateless { location, member, listener, keys }, catalog))
+        }
+    }
+}
+
+impl Joined {
+    pub fn location(&self) -> Option<Arc<ClusterLocation>> {
+        if let Self::Stateless { location, .. } = self { Some(location.clone()) } else { None }
+    }
+
+    pub fn replication(&self) -> Option<Replication> {
+        if let Self::Replicated(member) = self { Some(member.replication()) } else { None }
+    }
+
+    pub fn start(self, catalog: Catalog, cores: Cores) -> (Membership, ClusterAccess) {
+        match self {
+            Self::Replicated(mut member) => {
+                let access = member.attach(cores, catalog);
+                (Membership::Replicated(member), access)
+            }
+            Self::Stateless { location, member, listener, keys } => {
+                let member = StatelessMember::start(location, catalog, cores, member);
+                let access = member.listen(listener, keys);
+                (Membership::Stateless(member), access)
+            }
+        }
+    }
+}
+
+impl Membership {
+    pub async fn settled(&self) {
+        match self {
+            Self::Replicated(member) => member.settled().await,
+            Self::Stateless(member) => member.settled().await,
+        }
+    }
+
+    /// Returns if the broker is removed from its cluster.
+    pub async fn removed(&self) {
+        let Self::Replicated(member) = self else { return std::future::pending().await };
+        member.removed().await;
+        tracing::info!("{}", member.removal_notice());
+    }
+
+    pub async fn stop(self) {
+        match self {
+            Self::Replicated(member) => member.stop().await,
+            Self::Stateless(member) => member.stop().await,
+        }
+    }
 }
 
 /// The member record that other brokers see, with the ports that this broker actually bound.
-pub fn member(site: &BrokerSettings, peer_port: u16) -> Member {
+fn member(site: &BrokerSettings, peer_port: u16) -> Member {
     let (host, ports) = (site.advertise.as_deref().unwrap_or_default(), site.ports);
     let listeners = [
         (NATIVE[0], ports.native, &None),

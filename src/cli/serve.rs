@@ -1,41 +1,40 @@
 //! `geminga serve`: starts the broker's parts in order, and stops them on a signal.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+use tracing_subscriber::util::SubscriberInitExt;
 
 use super::config::{self, Flags, Machine, Settings};
+use super::join::{Joined, Membership};
 use super::output::{counted, print};
 use super::{Failure, block_on, join, stop_signal, stored_policies};
 use crate::admin::{self, BrokerSettings, Loaded, Ports, Worker};
 use crate::auth::Authenticator;
-use crate::catalog::{Catalog, FileStore, SchemaBudget, Snapshot};
-use crate::cluster::{Membership, Peers};
+use crate::catalog::{Catalog, Snapshot};
+use crate::cluster::replicated;
 use crate::protocol;
 use crate::protocol::session::Protocol;
 use crate::quota;
+use crate::remote::Tier;
 use crate::runtime::{Audit, host};
-use crate::server::{Config, Gatekeeper, Running, data_dir, worker_queues};
+use crate::server::{Gatekeeper, Running, Storage, data_dir, worker_queues};
 use crate::types::identity::BrokerIdentity;
 use crate::types::units::{MIB, format_size};
 
 pub fn run(flags: &Flags) -> Result<(), Failure> {
     let machine = Machine::find().map_err(Failure::failed)?;
     let settings = config::load(flags, &machine).map_err(Failure::usage)?;
-    let logs = tracing_subscriber::fmt()
-        .with_max_level(settings.log_level)
-        .with_target(false)
-        .with_writer(io::stderr)
-        .log_internal_errors(false);
-    if settings.logs_json {
-        logs.json().flatten_event(true).init()
-    } else {
-        logs.init()
-    }
+    start_logging(&settings);
     // Abort on any panic. If one core died alone, the others would keep acknowledging messages
     // while part of the broker was dead.
     let report = std::panic::take_hook();
@@ -51,6 +50,23 @@ pub fn run(flags: &Flags) -> Result<(), Failure> {
         tracing::error!("{}", failure.message);
         Failure { message: String::new(), ..failure }
     })
+}
+
+fn start_logging(settings: &Settings) {
+    // openraft logs every failed request as an error. The broker says itself what matters.
+    let of_raft =
+        if settings.log_level == Level::DEBUG { LevelFilter::INFO } else { LevelFilter::OFF };
+    let filter = Targets::new().with_default(settings.log_level).with_target("openraft", of_raft);
+    let logs = tracing_subscriber::fmt()
+        .with_max_level(settings.log_level)
+        .with_target(false)
+        .with_writer(io::stderr)
+        .log_internal_errors(false);
+    if settings.logs_json {
+        logs.json().flatten_event(true).finish().with(filter).init()
+    } else {
+        logs.finish().with(filter).init()
+    }
 }
 
 async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure> {
@@ -75,42 +91,18 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     quota::set_core_count(cores);
     let listeners = listen_on_all(settings.site.bind, &mut settings.site.ports, cores)?;
 
-    let (location, catalog, _pool_locks) = match &settings.cluster {
-        Some(cluster) => tokio::select! {
-            opened = join::open_cluster(&settings, cluster) => opened.map(|(location, catalog)| (Some(location), catalog, Vec::new()))?,
-            () = &mut stop => return Ok(()),
-        },
-        None => {
-            let catalog = open_catalog(&settings)?;
-            let locks = take_pools(&settings, &catalog).map_err(Failure::failed)?;
-            (None, catalog, locks)
-        }
-    };
-    tokio::select! {
-        checked = stored_policies::check(&settings, &catalog, location.clone()) => checked?,
-        () = &mut stop => return Ok(()),
-    }
-    if location.is_none() {
-        data_dir::mark_format(&settings.site.config.data_dir).map_err(Failure::failed)?;
-    }
-    stored_policies::store(&mut settings, &catalog).await?;
-    let peer_address = settings
-        .cluster
-        .as_ref()
-        .map(|cluster| SocketAddr::new(settings.site.bind, cluster.peer_port));
-    let for_peers = peer_address.map(|address| listen(address, "--peer-port", 1)).transpose()?;
-    let tier = join::open_tier(&settings)?;
     if let Some(why) = settings.choose_io().map_err(Failure::failed)? {
         tracing::warn!(
             "using the portable runtime, which is as durable and takes more CPU, since {why}"
         );
     }
-    if settings.may_shrink_segments {
-        fit_segments(&mut settings.site.config, catalog.snapshot().broker.shards);
-    }
+    let Opened { catalog, joined, tier, _pool_locks } = tokio::select! {
+        opened = open(&mut settings) => opened?,
+        () = &mut stop => return Ok(()),
+    };
     let gatekeeper = start_gatekeeper(authenticator, settings.audit_log.take())?;
     let site = settings.site;
-    warn_of_risks(&site, machine);
+    warn_of_risks(&site, machine, &catalog.snapshot());
     warn_of_flags_left_out(&site, &catalog.snapshot());
     let (senders, receivers): (_, Vec<_>) = (0..cores).map(|_| worker_queues()).unzip();
     let workers = receivers.into_iter().zip(listeners.secure);
@@ -122,42 +114,34 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
         Arc::new(gatekeeper),
         listeners.plain,
         senders,
-        tier,
+        Storage { tier, replication: joined.as_ref().and_then(Joined::replication) },
     )
     .map_err(Failure::failed)?;
-    let (mut membership, mut peers) = (None, None);
-    if let Some((location, (mut sockets, address))) = location.zip(for_peers) {
-        peers = Some(Peers::new(
-            adopt(sockets.remove(0)).map_err(Failure::failed)?,
-            location.secret(),
-            catalog.clone(),
-        ));
-        membership = Some(Membership::start(
-            location,
-            catalog.clone(),
-            running.cores(),
-            join::member(&site, address.port()),
-        ));
-    }
-
-    let banner = banner(
-        &site,
-        catalog.snapshot().shards().count(),
-        settings.store.as_ref().map(|store| &*store.url),
-    );
+    let (membership, cluster) =
+        joined.map(|joined| joined.start(catalog.clone(), running.cores())).unzip();
+    let banner =
+        banner(&site, &catalog.snapshot(), settings.store.as_ref().map(|store| &*store.url));
     let cores = running.cores();
     let mut serving =
-        Box::pin(admin::serve(listeners.http, workers, catalog, cores, site, loaded, peers));
+        Box::pin(admin::serve(listeners.http, workers, catalog, cores, site, loaded, cluster));
     // The first poll starts the workers, which must come before the broker says that it is ready.
     _ = futures_util::FutureExt::now_or_never(&mut serving);
     // Admin calls are answered during a handover too.
     let life = async {
-        if let Some(membership) = &membership {
-            membership.settled().await;
+        let announce = async {
+            if let Some(membership) = &membership {
+                membership.settled().await;
+            }
+            print(banner)?;
+            tell_systemd(NotifyState::Ready);
+            std::future::pending::<Result<(), Failure>>().await
+        };
+        tokio::select! {
+            biased;
+            failed = announce => failed?,
+            () = stop => {}
+            Some(()) = OptionFuture::from(membership.as_ref().map(Membership::removed)) => {}
         }
-        print(banner)?;
-        tell_systemd(NotifyState::Ready);
-        stop.await;
         tell_systemd(NotifyState::Stopping);
         if let Some(membership) = membership {
             membership.stop().await;
@@ -172,6 +156,52 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     running.stop().map_err(Failure::failed)?;
     tracing::info!("stopped cleanly");
     Ok(())
+}
+
+struct Opened {
+    catalog: Catalog,
+    joined: Option<Joined>,
+    tier: Option<Arc<Tier>>,
+    _pool_locks: Vec<File>,
+}
+
+/// Opens all that the cores need in order to start. In a cluster, this can wait for other machines.
+async fn open(settings: &mut Settings) -> Result<Opened, Failure> {
+    let root = &settings.site.config.data_dir.clone();
+    let Some(cluster) = &settings.cluster else {
+        if replicated::is_member_directory(root) {
+            return Err(Failure::usage(format!(
+                "{} belongs to a replicated cluster; give --peers, or restore a backup of the cluster to run a single broker",
+                root.display()
+            )));
+        }
+        let catalog = join::open_own_catalog(settings)?;
+        let _pool_locks =
+            take_pools(settings, catalog.snapshot().pools().filter_map(|(name, _)| name))?;
+        stored_policies::check(settings, &catalog, None).await?;
+        data_dir::mark_format(root).map_err(Failure::failed)?;
+        stored_policies::store(settings, &catalog).await?;
+        fit_segments(settings, catalog.snapshot().broker.shards);
+        return Ok(Opened { catalog, joined: None, tier: join::open_tier(settings)?, _pool_locks });
+    };
+    let (mut sockets, address) =
+        listen(SocketAddr::new(settings.site.bind, cluster.peer_port), "--peer-port", 1)?;
+    // A replicated cluster's broker may hold any of the shards, and makes the pools that it lacks.
+    let usual_shards = replicated::DEFAULT_REPLICAS * settings.site.config.cores.len() as u32;
+    fit_segments(settings, cluster.shards.unwrap_or(usual_shards));
+    let on_disk =
+        data_dir::pools_in(root).filter_map(|path| Some(path.file_name()?.to_str()?.to_owned()));
+    let pools =
+        BTreeSet::from_iter(on_disk.chain(settings.pool_dirs.iter().map(|(name, _)| name.clone())));
+    let (_pool_locks, tier) =
+        (take_pools(settings, pools.iter().map(String::as_str))?, join::open_tier(settings)?);
+    let cluster = settings.cluster.as_ref().expect("it was just found");
+    let (joined, catalog) =
+        join::join(settings, cluster, (sockets.remove(0), address.port()), tier.clone()).await?;
+    stored_policies::check(settings, &catalog, joined.location()).await?;
+    stored_policies::store(settings, &catalog).await?;
+    fit_segments(settings, catalog.snapshot().shards().count() as u32);
+    Ok(Opened { catalog, joined: Some(joined), tier, _pool_locks })
 }
 
 fn identity(ports: Ports, catalog: &Snapshot) -> BrokerIdentity {
@@ -205,8 +235,9 @@ fn adopt(listener: TcpListener) -> io::Result<tokio::net::TcpListener> {
 }
 
 fn warn_of_risks(
-    BrokerSettings { config, security, bind, ports, advertise, .. }: &BrokerSettings,
+    BrokerSettings { config, security, bind, ports, .. }: &BrokerSettings,
     machine: &Machine,
+    catalog: &Snapshot,
 ) {
     for warning in machine.warnings(config) {
         tracing::warn!("{warning}");
@@ -225,7 +256,7 @@ fn warn_of_risks(
     if security.authenticates() && security.super_users.is_empty() {
         tracing::warn!("there are no --super-users, so nobody can create a tenant");
     }
-    if advertise.is_none() && host::is_in_memory(&config.data_dir).unwrap_or(false) {
+    if !catalog.is_stateless() && host::is_in_memory(&config.data_dir).unwrap_or(false) {
         tracing::warn!(
             "{} is on tmpfs, so nothing in it outlasts a reboot",
             config.data_dir.display()
@@ -261,17 +292,18 @@ fn tell_systemd(state: NotifyState<'_>) {
     }
 }
 
-fn take_pools(settings: &Settings, catalog: &Catalog) -> Result<Vec<File>, String> {
+fn take_pools<'a>(
+    settings: &Settings,
+    names: impl Iterator<Item = &'a str>,
+) -> Result<Vec<File>, Failure> {
     let root = &settings.site.config.data_dir;
-    settings
+    let linked = settings
         .pool_dirs
         .iter()
-        .try_for_each(|(name, directory)| data_dir::link_pool(root, name, directory))?;
-    catalog
-        .snapshot()
-        .pools()
-        .filter_map(|(name, _)| Some(data_dir::take_pool(root, name?)))
-        .collect()
+        .try_for_each(|(name, directory)| data_dir::link_pool(root, name, directory));
+    linked
+        .and_then(|()| names.map(|name| data_dir::take_pool(root, name)).collect())
+        .map_err(Failure::failed)
 }
 
 struct Listeners {
@@ -315,8 +347,11 @@ fn listen_on_all(bind: IpAddr, ports: &mut Ports, cores: usize) -> Result<Listen
 
 /// Limits the segment size to a sixteenth of a shard's share of the disk, since a shard needs a few
 /// segments beyond its data.
-fn fit_segments(config: &mut Config, shards: u32) {
-    if let Ok(space) = File::open(&config.data_dir).and_then(|directory| host::space_of(&directory))
+fn fit_segments(settings: &mut Settings, shards: u32) {
+    let config = &mut settings.site.config;
+    if settings.may_shrink_segments
+        && let Ok(space) =
+            File::open(&config.data_dir).and_then(|directory| host::space_of(&directory))
     {
         let most_bytes = space.total_bytes / 16 / u64::from(shards).max(config.cores.len() as u64);
         config.segment_bytes =
@@ -347,18 +382,8 @@ fn listen(
     })
 }
 
-fn open_catalog(settings: &Settings) -> Result<Catalog, Failure> {
-    let Config { data_dir: path, cluster_name, .. } = &settings.site.config;
-    data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
-    FileStore::open(path)
-        .and_then(|store| Catalog::open(Box::new(store), cluster_name))
-        .map(|catalog| {
-            catalog.with_schema_budget(SchemaBudget::within(settings.site.config.memory_bytes()))
-        })
-        .map_err(Failure::failed)
-}
-
-fn banner(site: &BrokerSettings, shards: usize, store: Option<&str>) -> String {
+fn banner(site: &BrokerSettings, catalog: &Snapshot, store: Option<&str>) -> String {
+    let shards = catalog.shards().count();
     let (cores, ports) = (&site.config.cores, site.ports);
     let cpus: Vec<_> = cores.iter().map(|core| core.cpu.to_string()).collect();
     let memory = format_size(site.config.memory_bytes());
@@ -394,7 +419,7 @@ fn banner(site: &BrokerSettings, shards: usize, store: Option<&str>) -> String {
         env!("CARGO_PKG_VERSION"),
         match (site.config.data_dir.display(), store) {
             (directory, None) => directory.to_string(),
-            (directory, Some(store)) if site.advertise.is_some() => format!(
+            (directory, Some(store)) if catalog.is_stateless() => format!(
                 "{store}, as cluster {}, with a cache in {directory}",
                 site.config.cluster_name
             ),

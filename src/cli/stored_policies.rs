@@ -7,6 +7,7 @@ use super::Failure;
 use super::config::Settings;
 use crate::catalog::{Catalog, Change};
 use crate::remote::ClusterLocation;
+use crate::server::answer;
 use crate::server::data_dir::outlived::{self, Outlived};
 use crate::types::policy::broker::BrokerPolicies;
 use crate::types::units::{exact_millis, format_time};
@@ -44,9 +45,27 @@ pub async fn check(
 
 /// Stores the policies that hold from now on. Call it before any shard is opened.
 pub async fn store(settings: &mut Settings, catalog: &Catalog) -> Result<(), Failure> {
-    let (before, given, catalog) = (catalog.snapshot(), settings.policies, catalog.clone());
-    let storing = move || catalog.submit_and_wait(Change::SetBrokerPolicies(given));
-    let after = tokio::task::spawn_blocking(storing).await.map_err(Failure::failed)??;
+    let (before, given) = (catalog.snapshot(), settings.policies);
+    // A replicated cluster's broker starts without a majority, unless it brings other policies.
+    let mut after = before.clone();
+    for tries in 0.. {
+        if before.topology.is_some()
+            && before.broker_policies == Some(given.resolve(before.broker_policies))
+        {
+            break;
+        }
+        match answer(|reply| catalog.submit(Change::SetBrokerPolicies(given), reply)).await? {
+            Err(refusal) if before.topology.is_some() && refusal.code.is_retryable() => {
+                if tries == 1 {
+                    tracing::warn!("waiting to store the broker-wide policies: {refusal}");
+                }
+            }
+            outcome => {
+                after = outcome?;
+                break;
+            }
+        }
+    }
     let now = after.broker_policies.unwrap_or_default();
     settings.site.config.retention_grace = Duration::from_millis(now.retention_grace_ms);
 

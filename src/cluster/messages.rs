@@ -1,13 +1,17 @@
 //! The requests between brokers, and the types that `schema/peer.schema` gives an encoding.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::budgets::UsageReport;
-use super::wire::{Wire, choices, messages, put_field, sent_as, take_fields};
+use super::greeting::{Hello, Purpose, Welcome};
+use super::replicated::messages::{BrokerStatus, Enrolled, Enrollment, Probe};
+use crate::catalog::members::Member;
+use crate::catalog::topology::MemberRecord;
+use crate::engine::MoveStep;
 use crate::engine::entries::{
     AccessMode, ClientInfo, EntryRef, MessageSelection, NamedProducer, Positions, SeekTarget,
 };
@@ -22,7 +26,11 @@ use crate::format::forwarded::{ForwardedEntry, Stream};
 use crate::format::{Entry, EntryHeader, Layout, ProducerMark};
 use crate::log::AppendTime;
 use crate::quota::{Level, Limit};
+use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, Report};
+use crate::server::replicas::ReplicaStatus;
+use crate::types::ReplicaId;
 use crate::types::histogram::Histogram;
+use crate::types::wire::{Wire, choices, messages, put_field, sent_as, take_fields};
 use crate::types::{
     Clock, ErrorCode, NamespaceName, PartitionId, ProducerId, Refusal, ShardId, SubscriptionType,
     TopicName, TrackId,
@@ -41,6 +49,34 @@ pub enum PeerRequest {
     Spent(UsageReport),
     /// Inquiries about prefetch queues, with the number of the broker that asks.
     PrefetchQueues(u32, Vec<QueueInquiry>),
+    /// A step of a partition's move, with the move's token.
+    MoveStep(ShardId, PartitionId, u64, MoveStep),
+    /// The receiver's part in the backup with this id.
+    Backup(u64, BackupStep),
+    SetDraining(bool),
+}
+
+pub enum BackupStep {
+    /// Pauses or resumes dead letters.
+    Pause(bool),
+    /// Holds the shard's files, and lists them.
+    Begin(ShardId),
+    Read {
+        shard: ShardId,
+        name: String,
+        position: u64,
+        size_bytes: usize,
+    },
+    /// Keeps the backup from expiring.
+    Renew,
+    End,
+}
+
+pub struct BackupFile {
+    pub name: String,
+    pub size_bytes: u64,
+    /// The contents, unless they are to be read from the shard.
+    pub bytes: Option<Bytes>,
 }
 
 /// The members of one group that read one topic.
@@ -60,7 +96,7 @@ include!("../../schema/peer.schema");
 sent_as! {
     PartitionId as u64: |id| id.0, |id| Some(Self(id));
     TrackId as u64: |id| id.0, |id| Some(Self(id));
-    ShardId as u32: |id| id.0, |id| Some(Self(id));
+
     ProducerId as u128: |id| id.0, |id| Some(Self(id));
     TopicName as String: Self::to_string, |name| name.parse().ok();
     NamespaceName as String: Self::to_string, |name| name.parse().ok();

@@ -38,6 +38,7 @@ pub use partition::PartitionSpec;
 pub use partition::groups::Commit;
 pub use persistence::restore::Restore;
 pub use persistence::salvage::{Loss, Salvage, Salvaged};
+pub use persistence::standby::Standby;
 pub use producers::internal;
 pub use producers::relay::RouterCounts;
 pub use request::admin::AdminOp;

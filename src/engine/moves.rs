@@ -4,6 +4,7 @@
 //! The catalog decides which shard owns a partition. At startup a shard drops any partition that
 //! the catalog places elsewhere, so no step here needs undoing after a crash.
 
+use bytes::Bytes;
 use foldhash::HashMap;
 
 use crate::engine::context::log_queue::LogQueue;
@@ -34,7 +35,7 @@ pub enum MoveStep {
     /// Target: store entries.
     Import(Vec<Entry>),
     /// Target: store the partition's state, which belongs with the imported entries.
-    Adopt(Vec<u8>),
+    Adopt { state: Bytes, is_same_process: bool },
     /// Either shard: record the catalog's count of moves, which includes this move.
     Commit(u64),
     /// Either shard: drop the local copy, because the catalog places the partition elsewhere.
@@ -122,11 +123,11 @@ pub fn freeze(scope: &mut PartitionScope) -> Vec<(String, Offset)> {
 
 /// Encodes the state of a frozen partition for [`Moves::adopt`], with the positions that `freeze`
 /// returned.
-pub fn encode_frozen(scope: &PartitionScope, floors: &[(String, Offset)]) -> Vec<u8> {
+pub fn encode_frozen(scope: &PartitionScope, floors: &[(String, Offset)]) -> Bytes {
     let mut out = Encoder::default();
     out.numbers([scope.cx.now().stepped_ms.cast_unsigned(), floors.len() as u64]);
     floors.iter().for_each(|(name, floor)| _ = out.text(name).numbers([*floor]));
-    [out.bytes, checkpoint::encode_partition(scope)].concat()
+    [out.bytes, checkpoint::encode_partition(scope)].concat().into()
 }
 
 /// Answers with some entries from `offset` on, of the compacted track or the full one.
@@ -225,17 +226,22 @@ impl Moves {
         state: &mut ShardState,
         id: PartitionId,
         frozen: &[u8],
+        is_same_process: bool,
     ) -> Result<Vec<(String, Offset)>, Refusal> {
         let [track, compacted_track] = self.tracks(state, id)?;
         let input = &mut Decoder(frozen);
         // The state would not reflect a clock step that happened after the state was encoded.
-        if input.number() != Some(state.cx.now().stepped_ms.cast_unsigned()) {
+        // Another process counts its own steps.
+        if input.number() != Some(state.cx.now().stepped_ms.cast_unsigned()) && is_same_process {
             let message = "the clock was set during the move; try again";
             return Err(Refusal::new(ErrorCode::Unavailable, message));
         }
         let floors = input.list(|input| Some((input.text()?, input.number()?)));
         let loaded = checkpoint::load_partition(state, input, StateFormat::Two, true);
-        let floors = loaded.and(floors).expect("it is what a shard of this process encoded");
+        let floors = loaded.and(floors).ok_or_else(|| {
+            let message = "the partition's state is from a newer Geminga; finish the upgrade";
+            Refusal::new(ErrorCode::UnsupportedVersion, message)
+        })?;
         self.incoming.remove(&id);
         state.departed.remove(&id);
         let scope = state.partition_or_new(id);

@@ -107,14 +107,18 @@ impl ShardState {
     /// Does one step of the checkpoint in progress. `visit` is called once for each partition.
     pub fn continue_checkpoint(
         &mut self,
-        mut visit: impl FnMut(&mut Partition),
+        mut visit: impl FnMut(&mut PartitionScope),
     ) -> Option<CheckpointPiece> {
         let writer = self.checkpoint.as_mut()?;
         let mut max_bytes = self.cx.options.checkpoint_step_bytes;
         let mut unvisited = self.ids.range((writer.from, Bound::Unbounded)).peekable();
         while let Some(id) = unvisited.next_if(|_| writer.size_bytes() < max_bytes) {
             let partition = self.partitions.get_mut(id).expect("both have the same ids");
-            visit(partition);
+            visit(&mut PartitionScope {
+                partition,
+                subscriptions: &mut self.subscriptions,
+                cx: &mut self.cx,
+            });
             writer.add(partition, &self.subscriptions);
             writer.from = Bound::Excluded(*id);
             max_bytes = max_bytes.saturating_sub(VISIT_BYTES);

@@ -44,12 +44,7 @@ fn settle(disk: &MemoryDisk, log: &mut Log) -> Result<(), LogError> {
 
 fn open(disk: &MemoryDisk) -> Result<(Log, Broker), LogError> {
     let mut restore = Restore::new(OPTIONS, |id| id == PARTITION);
-    let log = disk.run(Log::open(
-        Rc::new(disk.clone()),
-        LOG,
-        Box::new(crate::log::CommitOnSync),
-        &mut restore,
-    ))?;
+    let log = disk.run(Log::open(Rc::new(disk.clone()), LOG, &mut restore))?;
     let broker = restore.finish(log.positions().appended);
     Ok((log, broker))
 }

@@ -3,7 +3,7 @@
 //! Sealed files and committed groups never change, so a backup can read them at any pace, as long
 //! as no file is reclaimed.
 
-use super::checkpoint::{self, Mark};
+use super::checkpoint;
 use super::format::BLOCK_BYTES;
 use super::manifest::{self, Manifest, SegmentId, data_name, index_name};
 
@@ -18,14 +18,13 @@ pub enum Contents {
 /// A backup's files, by name. The manifest comes last, because it marks the log as existing.
 pub type Files = Vec<(String, Contents)>;
 
-/// Lists the files to copy. `ends` gives the end of the durable groups in each unsealed segment
-/// that has any. Those groups must reach `mark`.
+/// Lists the files to copy. `ends` gives the end of the committed groups in each unsealed segment
+/// that has any. Those groups must reach the mark in `checkpoint_file`.
 pub(super) fn files(
     mut manifest: Manifest,
     groups: u64,
     ends: &[(SegmentId, u64)],
-    mark: Mark,
-    state: &[u8],
+    checkpoint_file: &[u8],
 ) -> Files {
     manifest.is_closed = true;
     manifest.durable_groups = groups;
@@ -51,8 +50,7 @@ pub(super) fn files(
         );
     }
     files.extend(
-        checkpoint::NAMES
-            .map(|name| (name.into(), Contents::Bytes(checkpoint::to_file(mark, state)))),
+        checkpoint::NAMES.map(|name| (name.into(), Contents::Bytes(checkpoint_file.to_vec()))),
     );
     files.push((manifest::NAME.into(), Contents::Bytes(manifest.to_file())));
     files

@@ -12,7 +12,9 @@ use crate::types::RecordNumber;
 
 pub const NAMES: [&str; 2] = ["checkpoint-a", "checkpoint-b"];
 const MAGIC: &[u8; 4] = b"GMCP";
-const MARK_BYTES: usize = 16;
+
+/// Set in the segment's field if a replica's section follows the mark.
+const HAS_REPLICA_SECTION: u64 = 1 << 63;
 
 /// Where replay starts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,14 +28,20 @@ pub struct Mark {
 pub struct Draft {
     pub mark: Mark,
     file: envelope::Builder,
+    /// The size of what precedes the state.
+    head_bytes: usize,
 }
 
 impl Draft {
-    pub fn new(mark: Mark) -> Self {
+    pub fn new(mark: Mark, replica: Option<&[u8]>) -> Self {
         let mut file = envelope::Builder::default();
-        file.add(&mark.segment.to_le_bytes());
+        file.add(&(mark.segment | replica.map_or(0, |_| HAS_REPLICA_SECTION)).to_le_bytes());
         file.add(&mark.next_record.to_le_bytes());
-        Self { mark, file }
+        if let Some(section) = replica {
+            file.add(&(section.len() as u64).to_le_bytes());
+            file.add(section);
+        }
+        Self { mark, head_bytes: file.contents_bytes(), file }
     }
 
     pub fn add(&mut self, piece: &[u8]) {
@@ -41,7 +49,7 @@ impl Draft {
     }
 
     pub fn state_bytes(&self) -> usize {
-        self.file.contents_bytes() - MARK_BYTES
+        self.file.contents_bytes() - self.head_bytes
     }
 
     pub fn finish(self) -> Vec<u8> {
@@ -50,42 +58,63 @@ impl Draft {
 }
 
 pub fn to_file(mark: Mark, state: &[u8]) -> Vec<u8> {
-    let mut draft = Draft::new(mark);
-    draft.add(state);
-    draft.finish()
+    Checkpoint { mark, replica: None, state: state.to_vec() }.to_file()
+}
+
+pub struct Checkpoint {
+    pub mark: Mark,
+    /// What a replica needs in order to go on with its Raft log. Any other reader ignores this.
+    pub replica: Option<Vec<u8>>,
+    pub state: Vec<u8>,
+}
+
+impl Checkpoint {
+    pub fn to_file(&self) -> Vec<u8> {
+        let mut draft = Draft::new(self.mark, self.replica.as_deref());
+        draft.add(&self.state);
+        draft.finish()
+    }
+
+    fn decode(mut contents: Vec<u8>) -> Option<Self> {
+        let mut fields = &contents[..];
+        let (segment, next_record) = (fields.try_get_u64_le().ok()?, fields.try_get_u64_le().ok()?);
+        let mark = Mark { segment: segment & !HAS_REPLICA_SECTION, next_record };
+        let mut replica = None;
+        if segment != mark.segment {
+            let size_bytes = fields.try_get_u64_le().ok()?.try_into().ok()?;
+            replica = Some(fields.split_off(..size_bytes)?.to_vec());
+        }
+        contents.drain(..contents.len() - fields.len());
+        (mark.segment.max(mark.next_record) < MAX_COUNT / 2).then_some(Self {
+            mark,
+            replica,
+            state: contents,
+        })
+    }
 }
 
 pub async fn save(disk: &dyn Disk, slot: usize, file: impl Into<Bytes>) -> Result<(), LogError> {
     durable::replace(disk, NAMES[slot], file).await
 }
 
-pub async fn load(disk: &dyn Disk, name: &str) -> Result<(Mark, Vec<u8>), LogError> {
-    let mut contents = envelope::read(disk, name, MAGIC).await?;
-    let mut fields = contents
-        .get(..MARK_BYTES)
-        .ok_or_else(|| LogError::damaged(disk, name, "it is cut short"))?;
-    let mark = Mark { segment: fields.get_u64_le(), next_record: fields.get_u64_le() };
-    if mark.segment.max(mark.next_record) >= MAX_COUNT / 2 {
-        return Err(LogError::damaged(disk, name, "its contents make no sense"));
-    }
-    contents.drain(..MARK_BYTES);
-    Ok((mark, contents))
+pub async fn load(disk: &dyn Disk, name: &str) -> Result<Checkpoint, LogError> {
+    Checkpoint::decode(envelope::read(disk, name, MAGIC).await?)
+        .ok_or_else(|| LogError::damaged(disk, name, "its contents make no sense"))
 }
 
 pub struct Loaded {
     /// The mark in each checkpoint file, or `None` if the file cannot be read.
     pub slots: [Option<Mark>; 2],
     pub name: &'static str,
-    pub mark: Mark,
-    pub state: Vec<u8>,
+    pub newest: Checkpoint,
 }
 
 /// Loads the newer of the checkpoints that can be read.
 pub async fn load_newest(disk: &dyn Disk) -> Result<Loaded, LogError> {
     let (a, b) = (load(disk, NAMES[0]).await, load(disk, NAMES[1]).await);
-    let slots = [&a, &b].map(|slot| slot.as_ref().ok().map(|(mark, _)| *mark));
-    let (name, (mark, state)) = match (a, b) {
-        (Ok(a), Ok(b)) if a.0 >= b.0 => (NAMES[0], a),
+    let slots = [&a, &b].map(|slot| slot.as_ref().ok().map(|found| found.mark));
+    let (name, newest) = match (a, b) {
+        (Ok(a), Ok(b)) if a.mark >= b.mark => (NAMES[0], a),
         (Ok(_), Ok(b)) => (NAMES[1], b),
         (Err(error @ LogError::Newer { .. }), _) | (_, Err(error @ LogError::Newer { .. })) => {
             return Err(error);
@@ -104,5 +133,5 @@ pub async fn load_newest(disk: &dyn Disk) -> Result<Loaded, LogError> {
             ));
         }
     };
-    Ok(Loaded { slots, name, mark, state })
+    Ok(Loaded { slots, name, newest })
 }

@@ -6,7 +6,7 @@ use super::format::BLOCK_BYTES;
 use super::manifest::{SegmentId, all_names, data_name, index_name};
 use super::pack::Copied;
 use super::store::Store;
-use super::writer::OpenSegment;
+use super::writer::{End, OpenSegment};
 use super::{LogOptions, durable};
 use crate::runtime::Disk;
 
@@ -102,6 +102,30 @@ pub async fn prepare(
     store.publish(manifest).await?;
     let zeroed = if was_written { had_bytes } else { 0 };
     Ok(OpenSegment { id, segment, file, position: 0, zeroed, rows: 0 })
+}
+
+/// Begins a new epoch in which the log ends at `end`, and returns the epoch. If `end` is not in the
+/// segment `open`, also returns its segment.
+pub async fn cut(
+    store: &Store,
+    open: SegmentId,
+    end: End,
+) -> Result<(u64, Option<OpenSegment>), LogError> {
+    let (disk, segment, mut reopened) = (&*store.disk, store.segment(end.segment)?, None);
+    if end.segment != open {
+        let name = data_name(segment.file);
+        let file = disk.open_for_writing(&name).await.on("open", disk, &name)?;
+        let rows = store.index.borrow().open_rows(end.segment).map(|(_, rows)| rows.len()).sum();
+        let position = end.position();
+        reopened =
+            Some(OpenSegment { id: end.segment, segment, file, position, zeroed: position, rows });
+    }
+    let mut manifest = store.manifest.borrow().clone();
+    manifest.retire_after(end.segment);
+    manifest.epoch += 1;
+    manifest.durable_groups = end.groups();
+    let epoch = manifest.epoch;
+    store.publish(manifest).await.map(|()| (epoch, reopened))
 }
 
 pub async fn retire(store: &Store, files: &[SegmentId]) -> Result<(), LogError> {

@@ -22,7 +22,7 @@ pub enum LogError {
 }
 
 impl LogError {
-    pub(super) fn damaged(disk: &dyn Disk, name: &str, what: impl Into<String>) -> Self {
+    pub fn damaged(disk: &dyn Disk, name: &str, what: impl Into<String>) -> Self {
         Self::Damaged { path: disk.path(name), what: what.into() }
     }
 
@@ -41,13 +41,18 @@ impl LogError {
         matches!(self, Self::Io { source, .. } if matches!(source.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)))
     }
 
-    pub(super) fn is_out_of_space(&self) -> bool {
+    pub fn is_out_of_space(&self) -> bool {
         matches!(self, Self::Io { source, .. } if matches!(source.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)))
     }
 
     /// Whether a file is bad or missing, rather than out of reach.
     pub fn is_damage(&self) -> bool {
         self.is_missing() || matches!(self, Self::Damaged { .. })
+    }
+
+    /// Whether only a newer release can read the file.
+    pub fn is_newer(&self) -> bool {
+        matches!(self, Self::Newer { .. } | Self::NewerRecord { .. })
     }
 
     pub(super) fn is_missing(&self) -> bool {

@@ -62,11 +62,27 @@ impl Record {
         RECORD_HEADER_BYTES + meta_bytes + body.len()
     }
 
-    /// Fills `out`, which has the record's length, and returns the record's checksum. An entry's
-    /// body is not checksummed again: the record's checksum covers the body's.
+    /// Fills `out`, which has the record's length, and returns the record's checksum.
     fn encode(&self, out: &mut [u8]) -> u32 {
-        let (meta_bytes, body) = self.parts();
-        let (head, body_out) = out.split_at_mut(RECORD_HEADER_BYTES + meta_bytes);
+        let body = self.parts().1;
+        let (head, body_out) = out.split_at_mut(out.len() - body.len());
+        body_out.copy_from_slice(body);
+        self.encode_head(head)
+    }
+
+    /// Like `encode`, but appends the record to `out`.
+    pub(super) fn append_to(&self, out: &mut Vec<u8>) -> u32 {
+        let (start, body) = (out.len(), self.parts().1);
+        out.resize(start + self.encoded_len() - body.len(), 0);
+        let checksum = self.encode_head(&mut out[start..]);
+        out.extend_from_slice(body);
+        checksum
+    }
+
+    /// Fills `head` with all that precedes the body, and returns the record's checksum. An entry's
+    /// body is not checksummed again: the record's checksum covers the body's.
+    fn encode_head(&self, head: &mut [u8]) -> u32 {
+        let (meta_bytes, body) = (head.len() - RECORD_HEADER_BYTES, self.parts().1);
         let (kind, body_checksum) = match self {
             Self::Entry(entry) => (KIND_ENTRY, entry.header.checksum),
             Self::State(body) => (KIND_STATE, crc32c(body)),
@@ -82,7 +98,6 @@ impl Record {
         }
         let checksum = crc32c(&head[4..]);
         head[..4].copy_from_slice(&checksum.to_le_bytes());
-        body_out.copy_from_slice(body);
         checksum
     }
 }
@@ -204,11 +219,20 @@ impl<'a> RecordView<'a> {
     /// Like `take`, but also returns a record whose body is damaged. The record's header has its
     /// own checksum, so the record's kind and length are still known.
     pub(super) fn take_any(bytes: &mut &'a [u8]) -> Option<Taken<'a>> {
+        Self::take_with(bytes, |bytes, checksum| crc32c(bytes) == checksum)
+    }
+
+    /// Like `take`, for bytes in memory whose checksums have already been verified.
+    pub(super) fn take_verified(bytes: &mut &'a [u8]) -> Option<Self> {
+        Self::take_with(bytes, |_, _| true).map(|taken| taken.record)
+    }
+
+    fn take_with(bytes: &mut &'a [u8], matches: impl Fn(&[u8], u32) -> bool) -> Option<Taken<'a>> {
         let mut fields = bytes.get(..RECORD_HEADER_BYTES)?;
         let checksum = fields.get_u32_le();
         let (kind, _reserved) = (fields.get_u8(), fields.get_u8());
         let head = bytes.split_off(..RECORD_HEADER_BYTES + usize::from(fields.get_u16_le()))?;
-        if crc32c(&head[4..]) != checksum {
+        if !matches(&head[4..], checksum) {
             return None;
         }
         let body = bytes.split_off(..fields.get_u32_le() as usize)?;
@@ -223,7 +247,7 @@ impl<'a> RecordView<'a> {
             KIND_STATE => Self::State(body),
             _ => Self::Unknown { is_skippable: is_skippable(kind) },
         };
-        Some(Taken { record, checksum, is_whole: crc32c(body) == body_checksum })
+        Some(Taken { record, checksum, is_whole: matches(body, body_checksum) })
     }
 }
 
@@ -251,10 +275,13 @@ pub struct GroupHeader {
     pub first_record: RecordNumber,
     /// The group's size, including this header and excluding padding.
     pub size_bytes: u32,
+    /// How many of those bytes follow the records. Only a replica's groups have such a trailer.
+    pub trailer_bytes: u16,
     pub records: u32,
     pub previous_checksum: u32,
-    /// CRC32C of the records' checksums, in order. A record's checksum covers only that record, so
-    /// a torn group could otherwise pass with a stale record in place of a new one.
+    /// CRC32C of the records' checksums, in order, and then of the trailer. A record's checksum
+    /// covers only that record, so a torn group could otherwise pass with a stale record in place
+    /// of a new one.
     pub records_checksum: u32,
     pub checksum: u32,
 }
@@ -282,8 +309,9 @@ impl GroupHeader {
     pub fn decode(bytes: &[u8], salt: u64, position: u64) -> Option<Self> {
         let bytes = bytes.get(..GROUP_HEADER_BYTES)?;
         let mut fields = bytes.strip_prefix(GROUP_MAGIC)?;
-        let (version, _reserved) = (fields.get_u16_le(), fields.get_u16_le());
+        let (version, trailer_bytes) = (fields.get_u16_le(), fields.get_u16_le());
         let header = Self {
+            trailer_bytes,
             salt: fields.get_u64_le(),
             epoch: fields.get_u64_le(),
             position: fields.get_u64_le(),
@@ -298,7 +326,7 @@ impl GroupHeader {
         };
         let fits = (1..=FORMAT_VERSION).contains(&version)
             && (header.salt, header.position) == (salt, position)
-            && header.size_bytes as usize >= GROUP_HEADER_BYTES
+            && header.size_bytes as usize >= GROUP_HEADER_BYTES + usize::from(trailer_bytes)
             // Sums of these must not overflow, whatever a file holds.
             && position + u64::from(header.size_bytes) <= u32::MAX.into()
             && [header.epoch, header.sequence, header.first_record, header.durable].iter().all(|count| *count < MAX_COUNT);
@@ -316,11 +344,15 @@ impl GroupHeader {
             rest = after;
         }
         rest.fill(0);
+        self.encode(head);
+    }
 
+    /// Sets the header's own checksum, and writes the header into `head`, which has its size.
+    pub(super) fn encode(&mut self, head: &mut [u8]) {
         let mut fields = &mut head[..];
         fields.put_slice(GROUP_MAGIC);
         fields.put_u16_le(FORMAT_VERSION);
-        fields.put_u16_le(0);
+        fields.put_u16_le(self.trailer_bytes);
         for field in
             [self.salt, self.epoch, self.position, self.sequence, self.durable, self.first_record]
         {
@@ -336,17 +368,25 @@ impl GroupHeader {
 
     /// The group's records with their places in the segment, or `None` if any of them is bad.
     pub(super) fn decode_records<'a>(&self, group: &'a [u8]) -> Option<Vec<Placed<'a>>> {
-        let mut rest = group.get(GROUP_HEADER_BYTES..self.size_bytes as usize)?;
+        let (mut rest, trailer) = self.split(group)?;
+        let end = self.position as u32 + (GROUP_HEADER_BYTES + rest.len()) as u32;
         let (mut records, mut checksum) = (Vec::new(), 0);
         while !rest.is_empty() {
             let before = rest.len() as u32;
             let (record, record_checksum) = RecordView::take(&mut rest)?;
             checksum = crc32c_append(checksum, &record_checksum.to_le_bytes());
-            let position = self.position as u32 + (self.size_bytes - before);
+            let position = end - before;
             records.push(Placed { record, position, size_bytes: before - rest.len() as u32 });
         }
-        (checksum == self.records_checksum && records.len() == self.records as usize)
+        (crc32c_append(checksum, trailer) == self.records_checksum
+            && records.len() == self.records as usize)
             .then_some(records)
+    }
+
+    /// The bytes of the group's records, and its trailer. `None` if `group` is cut short.
+    pub(super) fn split<'a>(&self, group: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        let contents = group.get(GROUP_HEADER_BYTES..self.size_bytes as usize)?;
+        Some(contents.split_at(contents.len() - usize::from(self.trailer_bytes)))
     }
 
     pub fn padded_bytes(&self) -> usize {

@@ -9,6 +9,7 @@ use std::ops::Bound;
 
 use foldhash::HashMap;
 
+use super::format::{Placed, RecordView};
 use super::manifest::SegmentId;
 use crate::format::EntryHeader;
 use crate::types::{Clock, Offset, TrackId};
@@ -38,6 +39,12 @@ impl Row {
             publish_mark_ms: header.publish_mark_ms,
         };
         Self { reach, position, size_bytes }
+    }
+
+    /// The row of a record that has been read back, with its track, if the record is an entry.
+    pub(super) fn of(placed: &Placed<'_>) -> Option<(TrackId, Self)> {
+        let RecordView::Entry { header, .. } = &placed.record else { return None };
+        Some((header.track, Self::new(header, placed.position, placed.size_bytes)))
     }
 }
 
@@ -291,6 +298,22 @@ impl Index {
         }
         for open in self.open.values_mut().filter(|open| open.rows.contains_key(&id)) {
             open.forgotten.insert(id);
+        }
+    }
+
+    /// Trims each of `wanted` to its start. Every other track is forgotten, unless it `is_spared`.
+    pub fn keep_only(
+        &mut self,
+        wanted: Vec<(TrackId, Offset)>,
+        is_spared: impl Fn(TrackId) -> bool,
+    ) {
+        let wanted: HashMap<_, _> = wanted.into_iter().collect();
+        for track in self.tracks() {
+            match wanted.get(&track) {
+                Some(start) => self.trim(track, *start),
+                None if is_spared(track) => {}
+                None => self.forget(track),
+            }
         }
     }
 

@@ -5,11 +5,12 @@
 pub mod backup;
 mod checkpoint;
 mod chores;
-mod commit;
+
 mod durable;
 mod envelope;
 mod error;
 pub mod format;
+mod incoming;
 mod index;
 mod index_file;
 mod manifest;
@@ -17,13 +18,17 @@ mod manifest;
 #[cfg_attr(not(test), allow(dead_code, reason = "the fuzzer injects no faults"))]
 pub mod memory_disk;
 pub mod objects;
+mod outgoing;
 mod pack;
 mod peek;
+mod raft_group;
+mod raft_recovery;
 mod read_plan;
 mod reader;
 mod reclaim;
 mod recovery;
 mod repair;
+mod replica;
 mod scan;
 mod sealing;
 mod store;
@@ -32,9 +37,11 @@ mod survey;
 mod tests;
 mod tiering;
 mod upkeep;
+mod vote;
 mod writer;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::StreamExt;
@@ -42,15 +49,20 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 
 pub use chores::RESERVE;
-pub use commit::{CommitOnSync, CommitRule, LogPositions};
 pub use error::LogError;
 pub use format::{Record, RecordView};
+pub use incoming::Incoming;
 pub use manifest::NAME as MANIFEST;
+pub use outgoing::{Snapshot, SnapshotFile};
 pub use peek::Peek;
+pub use raft_group::{EncodedRecords, RaftGroup};
+pub use raft_recovery::Recovered;
 pub use recovery::Replay;
 pub use repair::{DAMAGED_ENDING, repair};
+pub use replica::{ReadEntries, ReplayStart, Summarize};
 pub use survey::{Survey, SurveyVisitor, survey};
-pub use writer::WriteCounters;
+pub use vote::VoteFile;
+pub use writer::{GroupPosition, WriteCounters};
 
 use crate::format::Entry;
 use crate::runtime::Disk;
@@ -189,6 +201,25 @@ pub struct StateChange {
 pub struct PendingBackup {
     mark: Mark,
     state: Vec<u8>,
+    hold: Arc<()>,
+}
+
+/// Keeps a log from reclaiming any file until dropped. Poll the log afterwards.
+pub struct BackupHold {
+    _hold: Arc<()>,
+}
+
+/// How far a log has got. Each position is the number of the first record that has not reached it,
+/// and `committed <= durable <= appended`. Only committed records are acknowledged, delivered, or
+/// reflected in a stored checkpoint or a backup.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LogPositions {
+    pub appended: RecordNumber,
+    /// The end of the records that this log's own [`Disk`] has synced. On an object store, a write
+    /// ends only once etcd has recorded its object.
+    pub durable: RecordNumber,
+    /// For a replica, the end of the durable records that a majority has. Otherwise `durable`.
+    pub committed: RecordNumber,
 }
 
 /// Call [`Log::append`] and [`Log::ask`] at any time. Then call [`Log::poll`] to move I/O along,
@@ -197,27 +228,32 @@ pub struct Log {
     store: Rc<Store>,
     writer: Writer,
     upkeep: Upkeep,
-    commit_rule: Box<dyn CommitRule>,
-    committed: RecordNumber,
+    /// Present in a replica's log.
+    summarize: Option<Summarize>,
     reads: FuturesUnordered<LocalBoxFuture<'static, Answer>>,
 }
 
 impl Log {
     /// Makes an empty log, unless the directory has one.
     pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError> {
-        recovery::create(disk, options).await
+        recovery::create(disk, options, None).await
     }
 
     /// Recovers the log, and gives `replay` the last checkpoint and every record after it.
     pub async fn open(
         disk: Rc<dyn Disk>,
         options: LogOptions,
-        commit_rule: Box<dyn CommitRule>,
         replay: &mut dyn Replay,
     ) -> Result<Self, LogError> {
-        let (store, writer, upkeep) = recovery::recover(disk, options, replay).await?;
-        let committed = writer.appended();
-        Ok(Self { store, writer, upkeep, commit_rule, committed, reads: FuturesUnordered::new() })
+        recovery::recover(disk, options, recovery::Reader::Plain(replay)).await
+    }
+
+    fn new(store: Rc<Store>, writer: Writer, upkeep: Upkeep) -> Self {
+        Self { store, writer, upkeep, summarize: None, reads: FuturesUnordered::new() }
+    }
+
+    pub fn disk(&self) -> &Rc<dyn Disk> {
+        &self.store.disk
     }
 
     /// Whether space that [`Log::has_room`] was asked for has since become available or been
@@ -262,25 +298,22 @@ impl Log {
     }
 
     pub fn positions(&self) -> LogPositions {
-        let (appended, durable) = (self.writer.appended(), self.writer.durable().next_record);
-        LogPositions { appended, durable, committed: self.committed }
+        let flights = &self.writer.flights;
+        LogPositions {
+            appended: self.writer.appended(),
+            durable: flights.durable.next_record(),
+            committed: flights.committed.next_record(),
+        }
     }
 
     /// Collects finished writes and starts new ones. Returns whether it started any.
     pub fn poll(&mut self, cx: &mut Context<'_>, now_ms: u64) -> Result<bool, LogError> {
         let mut started = self.writer.poll(cx, &self.store, now_ms)?;
-        self.poll_commit(cx);
-        if self.upkeep.poll(cx, &mut self.writer, self.committed, now_ms)? {
+
+        if self.upkeep.poll(cx, &mut self.writer, now_ms)? {
             started |= self.writer.poll(cx, &self.store, now_ms)?;
-            self.poll_commit(cx);
         }
         Ok(started)
-    }
-
-    fn poll_commit(&mut self, cx: &mut Context<'_>) {
-        let durable = self.writer.durable().next_record;
-        self.committed =
-            self.commit_rule.poll_committed(cx, durable).clamp(self.committed, durable);
     }
 
     /// When [`Log::poll`] next has something to do, if nothing else happens.
@@ -306,7 +339,7 @@ impl Log {
 
     /// Begins a checkpoint, whose state must reflect exactly the records appended so far.
     pub fn begin_checkpoint(&mut self) {
-        self.upkeep.begin_checkpoint(&self.writer);
+        self.begin_checkpoint_at(self.writer.next_mark());
     }
 
     /// Adds the next piece of the checkpoint's state. After the last piece, the checkpoint is stored
@@ -343,28 +376,30 @@ impl Log {
         self.store.index.borrow().live_bytes()
     }
 
-    /// Starts a backup. `state` must reflect all records appended so far. No file is reclaimed
-    /// until [`Log::end_backup`].
+    /// Starts a backup. `state` must reflect all records appended so far.
     pub fn begin_backup(&mut self, state: Vec<u8>) -> PendingBackup {
-        self.upkeep.holds += 1;
         self.hurry(self.writer.appended());
-        PendingBackup { mark: self.writer.next_mark(), state }
+        PendingBackup { mark: self.writer.next_mark(), state, hold: self.upkeep.hold.clone() }
     }
 
     /// The files to copy, or `None` until the backup's records are committed and no file is being
     /// retired.
-    pub fn backup_files(&self, pending: &PendingBackup) -> Option<backup::Files> {
-        (self.committed >= pending.mark.next_record && !self.upkeep.is_giving_up_files()).then(
-            || {
-                let manifest = self.store.manifest.borrow().clone();
-                let (groups, ends) = self.writer.durable_groups();
-                backup::files(manifest, groups, &ends, pending.mark, &pending.state)
-            },
-        )
+    pub fn backup_files(&self, pending: &PendingBackup) -> Option<(backup::Files, BackupHold)> {
+        let is_committed = self.positions().committed >= pending.mark.next_record;
+        (is_committed && !self.upkeep.is_giving_up_files()).then(|| {
+            let manifest = self.store.manifest.borrow().clone();
+            let (groups, ends) = self.writer.committed_groups();
+            let checkpoint_file = checkpoint::to_file(pending.mark, &pending.state);
+            (
+                backup::files(manifest, groups, &ends, &checkpoint_file),
+                BackupHold { _hold: pending.hold.clone() },
+            )
+        })
     }
 
-    pub fn end_backup(&mut self) {
-        self.upkeep.holds -= 1;
+    /// Whether reclaiming space has met a damaged file.
+    pub fn has_damage(&self) -> bool {
+        self.upkeep.has_damage()
     }
 
     /// Whether new messages must be refused. State changes are still written.

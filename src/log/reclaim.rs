@@ -34,18 +34,21 @@ pub struct Plan {
     pub sparse: Vec<(SegmentId, u64)>,
     /// Whether a segment could be reclaimed but is still needed for replay from a checkpoint.
     pub waits_for_checkpoint: bool,
+    /// The last segment that could be reclaimed but is still part of the Raft log.
+    pub waits_for_purge: Option<SegmentId>,
     /// When the plan must be recomputed, even if nothing else changes.
     pub review_at_ms: Option<u64>,
 }
 
 impl Reclaim {
-    /// Decides what to reclaim. Segments from `replay_start` on are needed by a checkpoint. With
-    /// `is_full`, mostly dead files are copied without waiting for `settle_ms`.
+    /// Decides what to reclaim. Segments from `replay_start` on are needed by a checkpoint, and
+    /// those from `raft_start` on by Raft. With `is_full`, mostly dead files are copied without
+    /// waiting for `settle_ms`.
     pub fn plan(
         &mut self,
         store: &Store,
         options: LogOptions,
-        replay_start: SegmentId,
+        (replay_start, raft_start): (SegmentId, SegmentId),
         is_full: bool,
         now_ms: u64,
     ) -> Plan {
@@ -83,6 +86,7 @@ impl Reclaim {
             }
             match live_bytes {
                 _ if !is_pack(id) && id >= replay_start => plan.waits_for_checkpoint = true,
+                _ if !is_pack(id) && id >= raft_start => plan.waits_for_purge = Some(id),
                 0 => plan.dead.push(id),
                 _ => plan.sparse.push((id, live_bytes)),
             }

@@ -15,17 +15,18 @@ use std::rc::Rc;
 
 use futures_util::{StreamExt, stream};
 
-use super::checkpoint::{self, Mark};
+use super::checkpoint::{self, Checkpoint, Loaded, Mark};
 use super::error::{LogError, OnFile};
 use super::format::{GroupHeader, RecordView};
 use super::index::{Index, Row, Span};
 use super::index_file::{self, IndexFile};
 use super::manifest::{self, Manifest, Segment, SegmentId, all_names, data_name};
+use super::raft_recovery::RaftRecovery;
 use super::scan::Scanner;
 use super::store::Store;
 use super::upkeep::Upkeep;
-use super::writer::{OpenSegment, Writer};
-use super::{LogOptions, chores, durable};
+use super::writer::{End, Flights, OpenSegment, Writer};
+use super::{Log, LogOptions, chores, durable};
 use crate::runtime::{Disk, Medium};
 use crate::types::{Offset, TrackId};
 
@@ -44,7 +45,12 @@ pub trait Replay {
     fn tracks(&mut self) -> Result<Vec<(TrackId, Offset)>, String>;
 }
 
-pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError> {
+/// Makes an empty log, unless the directory has one. `replica` goes into its checkpoints.
+pub async fn create(
+    disk: &dyn Disk,
+    options: LogOptions,
+    replica: Option<Vec<u8>>,
+) -> Result<(), LogError> {
     match Manifest::load(disk).await {
         Err(error) if error.is_missing() => {}
         other => return other.map(drop),
@@ -52,8 +58,9 @@ pub async fn create(disk: &dyn Disk, options: LogOptions) -> Result<(), LogError
     let mut manifest = Manifest { is_closed: true, ..Manifest::default() };
     let name = data_name(manifest.add_segment(options.segment_bytes, disk.random()).1.file);
     durable::create(disk, &name, options.segment_bytes).await?;
+    let first = Checkpoint { mark: Mark::default(), replica, state: Vec::new() };
     for slot in 0..2 {
-        checkpoint::save(disk, slot, checkpoint::to_file(Mark::default(), &[])).await?;
+        checkpoint::save(disk, slot, first.to_file()).await?;
     }
     // The manifest is written last, because it marks the log as existing.
     manifest.save(disk).await
@@ -68,11 +75,19 @@ struct Tail {
     replayed_bytes: u64,
 }
 
-struct Recovery<'a> {
+/// What is done with the groups after the checkpoint.
+pub(super) enum Reader<'a> {
+    /// They are all committed, and their records are replayed.
+    Plain(&'a mut dyn Replay),
+    /// The last of them may not be committed.
+    Replica(&'a mut RaftRecovery),
+}
+
+struct Recovery<'a, 'b, 'c> {
     disk: &'a dyn Disk,
     manifest: &'a Manifest,
     mark: Mark,
-    replay: &'a mut dyn Replay,
+    reader: &'b mut Reader<'c>,
     index: Index,
     tail: Tail,
     /// Whether the log will be written to, so that what is read must be made durable.
@@ -88,13 +103,13 @@ pub(super) async fn read_only(
     let manifest = Manifest::load(&*disk).await?;
     let checkpoint = checkpoint::load_newest(&*disk).await?;
     replay
-        .restore(&checkpoint.state)
+        .restore(&checkpoint.newest.state)
         .map_err(|what| LogError::damaged(&*disk, checkpoint.name, what))?;
     let mut recovery = Recovery {
         disk: &*disk,
         manifest: &manifest,
-        mark: checkpoint.mark,
-        replay,
+        mark: checkpoint.newest.mark,
+        reader: &mut Reader::Plain(replay),
         index: Index::new(INDEX_CACHE_BYTES),
         tail: Tail::default(),
         is_opening: false,
@@ -107,14 +122,16 @@ pub(super) async fn read_only(
 pub(super) async fn recover(
     disk: Rc<dyn Disk>,
     options: LogOptions,
-    replay: &mut dyn Replay,
-) -> Result<(Rc<Store>, Writer, Upkeep), LogError> {
+    mut reader: Reader<'_>,
+) -> Result<Log, LogError> {
     let mut manifest = Manifest::load(&*disk).await?;
-    let checkpoint = checkpoint::load_newest(&*disk).await?;
-    replay
-        .restore(&checkpoint.state)
-        .map_err(|what| LogError::damaged(&*disk, checkpoint.name, what))?;
-    if !manifest.segments.contains_key(&checkpoint.mark.segment) {
+    let Loaded { slots, name: checkpoint_name, newest } = checkpoint::load_newest(&*disk).await?;
+    let senseless = |what| LogError::damaged(&*disk, checkpoint_name, what);
+    match &mut reader {
+        Reader::Plain(replay) => replay.restore(&newest.state).map_err(senseless)?,
+        Reader::Replica(raft) => raft.restore(&newest).map_err(senseless)?,
+    }
+    if !manifest.segments.contains_key(&newest.mark.segment) {
         return Err(LogError::damaged(
             &*disk,
             manifest::NAME,
@@ -125,8 +142,8 @@ pub(super) async fn recover(
     let mut recovery = Recovery {
         disk: &*disk,
         manifest: &manifest,
-        mark: checkpoint.mark,
-        replay,
+        mark: newest.mark,
+        reader: &mut reader,
         index: Index::new(options.index_cache_bytes),
         tail: Tail::default(),
         is_opening: true,
@@ -134,17 +151,17 @@ pub(super) async fn recover(
     recovery.read_segments().await?;
     let (id, position) = recovery.check_tail().await?;
     let Recovery { mut index, mut tail, .. } = recovery;
-    let wanted: foldhash::HashMap<_, _> = replay
-        .tracks()
-        .map_err(|what| LogError::damaged(&*disk, checkpoint.name, what))?
-        .into_iter()
-        .collect();
-    for track in index.tracks() {
-        match wanted.get(&track) {
-            Some(start) => index.trim(track, *start),
-            None => index.forget(track),
+    let (flights, raft) = match reader {
+        Reader::Plain(replay) => {
+            index.keep_only(replay.tracks().map_err(senseless)?, |_| false);
+            let end = End { segment: id, last: tail.last.map(|(_, header)| header), index: 0 };
+            (Flights::new(end, Default::default()), None)
         }
-    }
+        Reader::Replica(raft) => {
+            let (flights, queue) = raft.finish(&mut index, &manifest);
+            (flights, Some(queue))
+        }
+    };
 
     // Data in later segments was never acknowledged. Their files get new salts when they are
     // reused.
@@ -160,23 +177,12 @@ pub(super) async fn recover(
     tail.unsealed.retain(|(unsealed, _)| *unsealed != id);
     let rows = index.open_rows(id).map(|(_, rows)| rows.len()).sum();
     let open = OpenSegment { id, segment, file, position, zeroed: position, rows };
-    let writer = Writer::new(
-        options,
-        manifest.epoch,
-        open,
-        tail.last.map(|(_, header)| header),
-        tail.unsealed,
-        disk.medium(),
-    );
+    let writer =
+        Writer::new(options, manifest.epoch, open, flights, raft, tail.unsealed, disk.medium());
     let store = Store::new(disk, manifest, index);
-    let upkeep = Upkeep::new(
-        options,
-        store.clone(),
-        checkpoint.slots,
-        checkpoint.state.len(),
-        tail.replayed_bytes,
-    );
-    Ok((store, writer, upkeep))
+    let upkeep =
+        Upkeep::new(options, store.clone(), slots, newest.state.len(), tail.replayed_bytes);
+    Ok(Log::new(store, writer, upkeep))
 }
 
 /// Saves the manifest, even on a full disk, and deletes unfinished files that the manifest does not
@@ -196,7 +202,7 @@ async fn begin_epoch(disk: &dyn Disk, manifest: &Manifest) -> Result<(), LogErro
     manifest.save(disk).await
 }
 
-impl Recovery<'_> {
+impl Recovery<'_, '_, '_> {
     fn damaged(&self, segment: &Segment, what: String) -> LogError {
         LogError::damaged(self.disk, &data_name(segment.file), what)
     }
@@ -283,22 +289,35 @@ impl Recovery<'_> {
         while let Some((header, records)) =
             scanner.next_group(self.tail.last.as_ref().map(|last| &last.1)).await?
         {
+            self.tail.last = Some((id, header));
+            let replay = match self.reader {
+                Reader::Plain(replay) => replay,
+                Reader::Replica(raft) => {
+                    let is_new = header.first_record >= self.mark.next_record;
+                    self.tail.replayed_bytes += if is_new { header.size_bytes.into() } else { 0 };
+                    let rows = records.iter().filter_map(Row::of).collect();
+                    let is_sealed = segment.sealed_bytes.is_some();
+                    raft.add(
+                        id,
+                        is_sealed,
+                        (header, scanner.bytes_of(&header), rows),
+                        &mut self.index,
+                    );
+                    continue;
+                }
+            };
             for (number, placed) in (header.first_record..).zip(records) {
-                if let (RecordView::Entry { header, .. }, None) =
-                    (placed.record, segment.sealed_bytes)
-                {
-                    let row = Row::new(&header, placed.position, placed.size_bytes);
-                    self.index.add_rows(id, [(header.track, row)]);
+                if let Some(row) = Row::of(&placed).filter(|_| segment.sealed_bytes.is_none()) {
+                    self.index.add_rows(id, [row]);
                 }
                 if number >= self.mark.next_record {
                     self.tail.replayed_bytes += u64::from(placed.size_bytes);
-                    let applied = self.replay.apply(placed.record);
-                    applied.map_err(|what| {
-                        self.damaged(segment, format!("at byte {}, {what}", placed.position))
+                    replay.apply(placed.record).map_err(|what| {
+                        let what = format!("at byte {}, {what}", placed.position);
+                        LogError::damaged(self.disk, &data_name(segment.file), what)
                     })?;
                 }
             }
-            self.tail.last = Some((id, header));
         }
         let end = scanner.position();
         // A checkpoint names a segment only once that has a group, except in a new log.
@@ -338,7 +357,8 @@ impl Recovery<'_> {
         for (&later, segment) in self.manifest.segments.range(id..) {
             let from = if later == id { position } else { 0 };
             for header in Scanner::open(self.disk, segment).await?.headers_from(from).await? {
-                acknowledged |= header.durable > good_groups;
+                // The manifest speaks for earlier epochs, whose last groups may have been cut off.
+                acknowledged |= header.epoch >= self.manifest.epoch && header.durable > good_groups;
                 // Groups from an older epoch were dropped, and reported, by an earlier recovery.
                 if header.epoch >= last.map_or(0, |last| last.epoch) {
                     dropped_bytes += u64::from(header.size_bytes);

@@ -28,6 +28,16 @@ impl<'a> Scanner<'a> {
         Ok(Self { disk, name, file, salt: segment.salt, window, window_start: 0, position: 0 })
     }
 
+    /// Goes on from a position at which a group starts.
+    pub fn seek(&mut self, position: u64) {
+        self.position = position;
+    }
+
+    /// The bytes of the group that [`Scanner::next_group`] has just returned, without padding.
+    pub fn bytes_of(&self, header: &GroupHeader) -> Bytes {
+        self.window.slice_ref(&self.loaded(header.position)[..header.size_bytes as usize])
+    }
+
     /// Where the last good group ends.
     pub fn position(&self) -> u64 {
         self.position

@@ -93,8 +93,9 @@ pub(super) fn records_of<'a>(
     }
     // A record's checksum covers only that record, so some records may be stale contents of the
     // file.
-    if checksum != header.records_checksum
-        || GROUP_HEADER_BYTES + all.len() - rest.len() != header.size_bytes as usize
+    if crc32c_append(checksum, rest) != header.records_checksum
+        || rest.len() != usize::from(header.trailer_bytes)
+        || GROUP_HEADER_BYTES + all.len() != header.size_bytes as usize
     {
         return (Vec::new(), false);
     }
@@ -190,7 +191,7 @@ impl Surveyor<'_> {
         for name in checkpoint::NAMES {
             loaded.extend(
                 self.tolerate(checkpoint::load(self.disk, name).await)?
-                    .map(|(mark, state)| (mark, name, state)),
+                    .map(|found| (found.mark, name, found.state)),
             );
         }
         loaded.sort_by_key(|(mark, ..)| std::cmp::Reverse(*mark));
@@ -222,7 +223,9 @@ impl Surveyor<'_> {
                 scanner => scanner?.headers_from(0).await?,
             };
             for header in headers {
-                tail.durable_groups = tail.durable_groups.max(header.durable);
+                if header.epoch >= manifest.epoch {
+                    tail.durable_groups = tail.durable_groups.max(header.durable);
+                }
                 let first = tail.epochs.entry(header.epoch).or_insert(header.sequence);
                 *first = header.sequence.min(*first);
             }

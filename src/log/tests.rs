@@ -72,7 +72,7 @@ struct Rig {
 }
 
 fn open(disk: &MemoryDisk, ends: &mut Ends) -> Result<Log, LogError> {
-    disk.run(Log::open(Rc::new(disk.clone()), OPTIONS, Box::new(crate::log::CommitOnSync), ends))
+    disk.run(Log::open(Rc::new(disk.clone()), OPTIONS, ends))
 }
 
 fn ask(disk: &MemoryDisk, log: &mut Log, query: Query) -> Answer {
@@ -136,14 +136,6 @@ impl Rig {
         }
         rig.settle();
         rig
-    }
-
-    /// Reopens the log under another commit rule.
-    fn with_rule(mut self, rule: impl CommitRule + 'static) -> Self {
-        let opening =
-            Log::open(Rc::new(self.disk.clone()), OPTIONS, Box::new(rule), &mut self.ends);
-        self.log = self.disk.run(opening).unwrap();
-        self
     }
 
     fn append(&mut self, partition: u64, size_bytes: usize) {
@@ -212,12 +204,7 @@ impl Rig {
         self.disk.cut_power(&mut self.random);
         while self.random.bool() {
             let mut ends = self.ends.clone();
-            let opening = Log::open(
-                Rc::new(self.disk.clone()),
-                OPTIONS,
-                Box::new(crate::log::CommitOnSync),
-                &mut ends,
-            );
+            let opening = Log::open(Rc::new(self.disk.clone()), OPTIONS, &mut ends);
             let mut steps = 0..self.random.usize(..50);
             let proceed = || steps.next().is_some() && self.disk.step(&mut self.random);
             self.disk.run_while(proceed, opening).transpose().unwrap();
@@ -497,62 +484,4 @@ fn an_entry_that_waits_for_room_gets_it_although_the_log_is_closing() {
     assert!(!rig.log.has_room(2 * OPTIONS.segment_bytes as usize));
     rig.settle();
     assert!(rig.log.has_new_room());
-}
-
-/// Commits what the test allows, as a quorum of slower replicas would.
-struct Quorum(Rc<Cell<RecordNumber>>);
-
-impl CommitRule for Quorum {
-    fn poll_committed(&mut self, _: &mut Context<'_>, _: RecordNumber) -> RecordNumber {
-        self.0.get()
-    }
-}
-
-/// What the log guarantees under every commit rule that commits all records in the end.
-fn check_commit_rule(rule: impl CommitRule + 'static, mut step: impl FnMut(&mut Rig)) {
-    let (mut rig, mut before) = (Rig::new(3).with_rule(rule), 0);
-    for index in 0..300 {
-        rig.append(index % 3, 1000);
-        rig.disk.step(&mut rig.random);
-        step(&mut rig);
-        rig.poll().unwrap();
-        let LogPositions { appended, durable, committed } = rig.log.positions();
-        assert!([before, committed, durable, appended].is_sorted());
-        before = committed;
-    }
-    assert!(before > 0);
-    rig.crash();
-}
-
-#[test]
-fn under_any_commit_rule_positions_are_ordered_and_committed_records_survive() {
-    check_commit_rule(CommitOnSync, |_| {});
-    let allowed = Rc::new(Cell::new(0));
-    check_commit_rule(Quorum(allowed.clone()), |rig| allowed.set(rig.random.u64(..400)));
-}
-
-#[test]
-fn a_backup_and_a_checkpoint_wait_for_the_commit_and_not_only_for_the_sync() {
-    let allowed = Rc::new(Cell::new(0));
-    let mut rig = Rig::new(1).with_rule(Quorum(allowed.clone()));
-    let run = |rig: &mut Rig| {
-        for _ in 0..2000 {
-            rig.poll().unwrap();
-            rig.disk.step(&mut rig.random);
-        }
-    };
-    let checkpoints = |rig: &Rig| {
-        ["checkpoint-a", "checkpoint-b"]
-            .map(|name| rig.disk.run(rig.disk.read(name, u64::MAX)).unwrap())
-    };
-    run(&mut rig);
-    let before = checkpoints(&rig);
-    (0..100).for_each(|_| rig.append(0, 3000));
-    let backup = rig.log.begin_backup(Vec::new());
-    run(&mut rig);
-    assert_eq!(rig.log.positions(), LogPositions { appended: 100, durable: 100, committed: 0 });
-    assert!(rig.log.backup_files(&backup).is_none() && checkpoints(&rig) == before);
-    allowed.set(100);
-    run(&mut rig);
-    assert!(rig.log.backup_files(&backup).is_some() && checkpoints(&rig) != before);
 }

@@ -27,6 +27,16 @@ impl Tiering {
         self.moving.as_ref().is_some_and(|(moving, _)| *moving == id)
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.moving.is_none()
+    }
+
+    /// Offers no more files. The file that is being offloaded is finished.
+    pub fn stop(&mut self) {
+        self.to_offer.clear();
+        self.look_at_ms = Some(u64::MAX);
+    }
+
     pub fn deadline_ms(&self) -> Option<u64> {
         self.look_at_ms.filter(|_| self.moving.is_none())
     }

@@ -107,7 +107,8 @@ impl Io {
 pub struct CoreOptions {
     pub io: Io,
     pub name: String,
-    pub cpu: usize,
+    /// `None` leaves the thread unpinned.
+    pub cpu: Option<usize>,
     /// How long to poll for more work before sleeping.
     pub spin: Duration,
 }
@@ -154,13 +155,21 @@ pub struct Ticker {
 }
 
 impl Ticker {
+    /// Starts the thread, unless the process has one already.
     pub fn start() -> io::Result<Self> {
+        static RUNNING: Mutex<Weak<Watched>> = Mutex::new(Weak::new());
+        let mut running = lock(&RUNNING);
+        if let Some(watched) = running.upgrade() {
+            return Ok(Self { watched });
+        }
         let watched = Arc::new(Watched::default());
-        let weak: Weak<Watched> = Arc::downgrade(&watched);
+        *running = Arc::downgrade(&watched);
+        let weak = running.clone();
         thread::Builder::new().name("ticker".into()).spawn(move || {
             while let Some(watched) = weak.upgrade() {
                 let now_ms = clock::steady_ms();
                 let mut cores = lock(&watched);
+                cores.retain(|(signal, _)| Arc::strong_count(signal) > 1);
                 cores.iter_mut().for_each(|(signal, stuck_at)| signal.tick(stuck_at, now_ms));
                 drop(cores);
                 thread::sleep(TICK);
@@ -180,7 +189,7 @@ impl Ticker {
         lock(&watched).push((signal.clone(), None));
         thread::Builder::new().name(options.name.clone()).spawn(move || {
             let _keeps_the_ticker_running = watched;
-            host::pin_to(options.cpu)?;
+            options.cpu.map(host::pin_to).transpose()?;
             if options.io == Io::Portable {
                 return epoll::run(options.spin, run_task(signal, task));
             }
@@ -201,13 +210,13 @@ impl Ticker {
 /// Chooses glommio's placement. The thread is already pinned, but glommio spins only if it pins the
 /// thread itself, and for that it needs `/sys`.
 fn placement(options: &CoreOptions) -> Placement {
-    if sysfs::describes_cpu(options.cpu) {
-        return Placement::Fixed(options.cpu);
+    let Some(cpu) = options.cpu else { return Placement::Unbound };
+    if sysfs::describes_cpu(cpu) {
+        return Placement::Fixed(cpu);
     }
     if !options.spin.is_zero() {
         tracing::warn!(
-            "`spin` has no effect, since /sys does not describe CPU {}; mount /sys, or use --io portable",
-            options.cpu
+            "`spin` has no effect, since /sys does not describe CPU {cpu}; mount /sys, or use --io portable"
         );
     }
     Placement::Unbound

@@ -101,9 +101,9 @@ pub struct Detached {
 
 impl Detached {
     /// Wraps a socket whose TLS handshake has just completed.
-    pub fn secured(socket: std::net::TcpStream, session: rustls::ServerConnection) -> Self {
+    pub fn secured(socket: std::net::TcpStream, session: impl Into<rustls::Connection>) -> Self {
         limit_unsent(socket.as_raw_fd());
-        Self { socket: socket.into(), tls: Some(Tls::new(session)) }
+        Self { socket: socket.into(), tls: Some(Tls::new(session.into())) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, IoSlice, Write};
 use std::task::{Context, Poll, ready};
 
-use rustls::ServerConnection;
+use rustls::Connection;
 
 use super::tcp::Tcp;
 
@@ -11,7 +11,7 @@ use super::tcp::Tcp;
 const READ_BYTES: usize = 64 << 10;
 
 pub struct Tls {
-    session: ServerConnection,
+    session: Connection,
     /// Bytes read from the socket. Those from `fed` on have not been passed to the session. The
     /// buffer is freed when the socket has no more data.
     incoming: Vec<u8>,
@@ -19,7 +19,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    pub fn new(session: ServerConnection) -> Box<Self> {
+    pub fn new(session: Connection) -> Box<Self> {
         Box::new(Self { session, incoming: Vec::new(), fed: 0 })
     }
 
@@ -85,7 +85,7 @@ impl Tls {
     }
 
     pub(super) fn server_name(&self) -> Option<&str> {
-        self.session.server_name()
+        if let Connection::Server(session) = &self.session { session.server_name() } else { None }
     }
 
     pub(super) fn has_unsent(&self) -> bool {

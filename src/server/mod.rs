@@ -7,6 +7,7 @@ mod connection;
 pub mod core;
 pub mod data_dir;
 mod limits;
+pub mod replicas;
 mod running;
 pub mod shard;
 
@@ -34,7 +35,7 @@ use crate::auth::Certificate;
 use crate::catalog::{Catalog, Placement, Snapshot};
 use crate::coordinator::{self, GroupCoordinator, MemberMemory};
 use crate::engine::{EventKind, Op, PartitionSummary, PrefetchQueues, Usage};
-use crate::log::backup;
+use crate::log::{BackupHold, backup};
 use crate::protocol::session::{Protocol, Settings};
 use crate::quota::Account;
 use crate::remote::Tier;
@@ -46,7 +47,15 @@ use core::coordinators::GroupCall;
 use core::message::{Handoff, Message};
 use limits::kafka_memory::KafkaMemory;
 use limits::places::ConnectionLimiter;
-use shard::LocalShard;
+use replicas::Replication;
+use shard::{FilePart, LocalShard};
+
+/// Where the shards' data goes, beside the local disk.
+#[derive(Default)]
+pub struct Storage {
+    pub tier: Option<Arc<Tier>>,
+    pub replication: Option<Replication>,
+}
 
 /// The queues from a core to its worker thread.
 pub struct WorkerSenders {
@@ -88,6 +97,7 @@ pub struct SharedState {
     /// One for each core.
     workers: Vec<WorkerSenders>,
     tier: Option<Arc<Tier>>,
+    replication: Option<Replication>,
     places: Arc<ConnectionLimiter>,
     member_memory: Arc<MemberMemory>,
     kafka_memory: KafkaMemory,
@@ -102,7 +112,7 @@ impl Shared {
         catalog: Catalog,
         gatekeeper: Arc<Gatekeeper>,
         workers: Vec<WorkerSenders>,
-        tier: Option<Arc<Tier>>,
+        Storage { tier, replication }: Storage,
     ) -> Arc<Self> {
         let shared = Arc::new(SharedState {
             inboxes: config.cores.iter().map(|_| Inbox::default()).collect(),
@@ -124,6 +134,7 @@ impl Shared {
             gatekeeper,
             workers,
             tier,
+            replication,
             dead_letter_pauses: 0.into(),
         });
         let watcher = Arc::downgrade(&shared);
@@ -211,6 +222,10 @@ impl Cores {
         reply: impl FnOnce(()) + Send + 'static,
     ) {
         self.0.inboxes[core].push(Message::Recheck(tenant, Box::new(reply)));
+    }
+
+    pub fn tell_replicas(&self, core: usize, command: replicas::Command) {
+        self.0.inboxes[core].push(Message::Replicas(command.into()));
     }
 
     /// Starts a shard, unless it runs already.
@@ -364,10 +379,21 @@ impl Cores {
         shard: ShardId,
         reply: impl FnOnce((backup::Files, Hold)) + Send + 'static,
     ) {
-        let hold = Hold(self.clone(), shard);
-        self.on_shard(shard, |local, _, now| {
-            local.begin_backup(Box::new(|files| reply((files, hold))), now)
-        });
+        let cores = self.clone();
+        let with_hold =
+            move |(files, hold)| reply((files, Hold { cores, shard, hold: Some(hold) }));
+        self.on_shard(shard, |local, _, now| local.begin_backup(Box::new(with_hold), now));
+    }
+
+    /// See [`LocalShard::read_file`].
+    pub fn read_file(
+        &self,
+        shard: ShardId,
+        name: String,
+        part: Option<(u64, usize)>,
+        reply: impl FnOnce(std::io::Result<FilePart>) + Send + 'static,
+    ) {
+        self.on_shard(shard, move |local, _, _| local.read_file(name, part, reply));
     }
 
     pub fn stats(&self, core: usize, reply: impl FnOnce(CoreStats) + Send + 'static) {
@@ -376,11 +402,17 @@ impl Cores {
 }
 
 /// Keeps a shard from deleting files during a backup, until dropped.
-pub struct Hold(Cores, ShardId);
+pub struct Hold {
+    cores: Cores,
+    shard: ShardId,
+    hold: Option<BackupHold>,
+}
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.0.on_shard(self.1, |local, _, _| local.log.end_backup());
+        // The core drops the hold, and so is awake to reclaim the files.
+        let hold = self.hold.take();
+        self.cores.on_shard(self.shard, |_, _, _| drop(hold));
     }
 }
 

@@ -8,10 +8,10 @@ use std::thread::JoinHandle;
 
 use super::core::message::Message;
 use super::core::router::RequestRouter;
-use super::{Config, Cores, Gatekeeper, Shared, WorkerSenders, core, data_dir};
+use super::{Config, Cores, Gatekeeper, Shared, Storage, WorkerSenders, core, data_dir};
 use crate::catalog::{Catalog, Change, Pool};
 use crate::protocol::session::Protocol;
-use crate::remote::Tier;
+
 use crate::runtime::{CoreOptions, Io, Ticker, host};
 use crate::types::ShardId;
 use crate::types::identity::BrokerIdentity;
@@ -31,7 +31,7 @@ impl Running {
         gatekeeper: Arc<Gatekeeper>,
         listeners: Vec<(Protocol, Vec<TcpListener>)>,
         workers: Vec<WorkerSenders>,
-        tier: Option<Arc<Tier>>,
+        storage: Storage,
     ) -> Result<Self, String> {
         let (known, root) = (catalog.snapshot(), config.data_dir.clone());
         let at_least =
@@ -51,7 +51,7 @@ impl Running {
                 .map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
         }
 
-        let shared = Shared::new(config, identity, catalog.clone(), gatekeeper, workers, tier);
+        let shared = Shared::new(config, identity, catalog.clone(), gatekeeper, workers, storage);
 
         let mut running = Self { cores: Cores(shared.clone()), threads: Vec::new() };
         // The catalog records new shards only once they exist, so a listed shard that is missing
@@ -91,7 +91,7 @@ impl Running {
             let options = CoreOptions {
                 name: format!("core-{index}"),
                 io: shared.config.io,
-                cpu: config.cpu,
+                cpu: Some(config.cpu),
                 spin: config.spin,
             };
             let own =

@@ -61,6 +61,10 @@ impl ShardId {
     /// Larger than any broker's core count, so that an id in decimal reads as the pool's number
     /// followed by the shard's index in the pool.
     const POOL_STRIDE: u32 = 10_000;
+    pub const MAX_PER_POOL: u32 = 1024;
+
+    /// Stands for the catalog among the Raft groups of a replicated cluster.
+    pub const CATALOG: Self = Self(u32::MAX);
 
     pub fn new(pool: u32, place: u32) -> Self {
         Self(pool * Self::POOL_STRIDE + place)
@@ -84,6 +88,41 @@ impl fmt::Display for PartitionId {
 impl fmt::Display for ShardId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
+    }
+}
+
+/// Identifies one copy of a shard or of the catalog, in a replicated cluster. A copy that has been
+/// lost never gets its id back, since it could then vote without remembering what it had promised.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct ReplicaId(pub u64);
+
+impl ReplicaId {
+    /// `serial` counts the replicas that the cluster has planned.
+    pub fn new(serial: u32, broker: u32) -> Self {
+        Self(u64::from(serial) << 32 | u64::from(broker))
+    }
+
+    pub fn serial(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    /// The number of the broker that holds the replica.
+    pub fn broker(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+impl From<u64> for ReplicaId {
+    fn from(number: u64) -> Self {
+        Self(number)
+    }
+}
+
+impl fmt::Display for ReplicaId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.broker(), self.serial())
     }
 }
 

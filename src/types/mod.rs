@@ -19,6 +19,8 @@ mod subscription_type;
 mod tag;
 mod time;
 pub mod units;
+#[cfg(feature = "server")]
+pub mod wire;
 
 use std::ops::Range;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -27,7 +29,9 @@ pub use checksum::{
     crc32c, crc32c_append, crc32c_combine, damaged_arrivals, verify_client_checksum,
 };
 pub use error::{ErrorCode, Refusal};
-pub use ids::{Offset, PartitionId, Placement, ProducerId, RecordNumber, ShardId, TrackId};
+pub use ids::{
+    Offset, PartitionId, Placement, ProducerId, RecordNumber, ReplicaId, ShardId, TrackId,
+};
 pub use name::{NamespaceName, TopicName};
 pub use partitioner::KeyHash;
 pub use subscription_type::SubscriptionType;

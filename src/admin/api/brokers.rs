@@ -110,7 +110,14 @@ async fn ready(admin: State<Admin>) -> Api<&'static str> {
             return unready(&format!("etcd has the alarm {alarm}, and refuses writes"));
         }
         if owner_table.members.get(&owner_table.me).is_none_or(|me| !me.is_ready) {
-            return unready("the broker is stopping, or cannot reach etcd or the object store");
+            return unready(match admin.catalog.snapshot().is_stateless() {
+                true => {
+                    "the broker is stopping or draining, or cannot reach etcd or the object store"
+                }
+                false => {
+                    "the broker is stopping, is cut off from its cluster, or has yet to catch up"
+                }
+            });
         }
     }
     health(admin).await

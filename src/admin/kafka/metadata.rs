@@ -18,7 +18,7 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::topics::check_legal;
 use super::{Call, each, host_and_port};
-use crate::catalog::members::{KAFKA, Member};
+use crate::catalog::members::{KAFKA, Member, ReplicaState, ReplicaView};
 use crate::catalog::{Change, Labels, Right, Snapshot, Topic, Use};
 use crate::protocol::kafka::{Code, TopicRef, coordinator, text, topic_id};
 use crate::types::{ErrorCode, Refusal, ShardId, TopicName};
@@ -62,16 +62,53 @@ fn nodes(call: &Call<'_>, catalog: &Snapshot) -> BTreeMap<BrokerId, (StrBytes, i
         .collect()
 }
 
+fn rack(catalog: &Snapshot, node: BrokerId) -> Option<StrBytes> {
+    catalog
+        .topology
+        .as_ref()?
+        .members
+        .get(&(node.0 as u32 / IDS_PER_MEMBER))?
+        .rack
+        .as_deref()
+        .map(text)
+}
+
 fn described_topic(call: &Call<'_>, name: &TopicName, topic: &Topic) -> MetadataResponseTopic {
     let catalog = call.admin.catalog.snapshot();
+    let table = catalog.owner_table().unwrap_or_default();
     let partitions = topic.partitions().map(|one| {
         let node = node(call, &catalog, one.shard);
-        MetadataResponsePartition::default()
+        let partition = MetadataResponsePartition::default()
             .with_partition_index(one.index as i32)
             .with_error_code(super::error_code(&node.ok_or(Code::LeaderNotAvailable)))
-            .with_leader_id(node.unwrap_or(NOBODY))
-            .with_replica_nodes(Vec::from_iter(node))
-            .with_isr_nodes(Vec::from_iter(node))
+            .with_leader_id(node.unwrap_or(NOBODY));
+        let Some(group) = table.groups.get(&one.shard) else {
+            return partition
+                .with_replica_nodes(Vec::from_iter(node))
+                .with_isr_nodes(Vec::from_iter(node));
+        };
+        let nodes = |is_wanted: fn(&ReplicaView) -> bool| {
+            let node_of = |broker: u32| {
+                table
+                    .members
+                    .get(&broker)
+                    .map_or(BrokerId((broker * IDS_PER_MEMBER) as i32), |member| {
+                        node_on(call, Some(member), one.shard)
+                    })
+            };
+            Vec::from_iter(
+                group
+                    .replicas
+                    .iter()
+                    .filter(|replica| is_wanted(replica))
+                    .map(|replica| node_of(replica.broker)),
+            )
+        };
+        partition
+            .with_leader_epoch(group.epoch.min(i32::MAX as u64) as i32)
+            .with_replica_nodes(nodes(|_| true))
+            .with_isr_nodes(nodes(|replica| replica.is_in_sync))
+            .with_offline_replicas(nodes(|replica| replica.state == ReplicaState::Down))
     });
     MetadataResponseTopic::default()
         .with_name(Some(text(name.local()).into()))
@@ -99,7 +136,11 @@ pub(super) async fn metadata(call: &Call<'_>, request: MetadataRequest) -> Metad
     let nodes = nodes(call, &catalog);
     let controller = controller(call, &catalog);
     let broker = |(node, (host, port))| {
-        MetadataResponseBroker::default().with_node_id(node).with_host(host).with_port(port)
+        MetadataResponseBroker::default()
+            .with_rack(rack(&catalog, node))
+            .with_node_id(node)
+            .with_host(host)
+            .with_port(port)
     };
     MetadataResponse::default()
         .with_brokers(nodes.into_iter().map(broker).collect())
@@ -126,7 +167,11 @@ pub(super) async fn describe_cluster(
     }
     let catalog = call.admin.catalog.snapshot();
     let brokers = nodes(call, &catalog).into_iter().map(|(node, (host, port))| {
-        DescribeClusterBroker::default().with_broker_id(node).with_host(host).with_port(port)
+        DescribeClusterBroker::default()
+            .with_rack(rack(&catalog, node))
+            .with_broker_id(node)
+            .with_host(host)
+            .with_port(port)
     });
     response
         .with_cluster_id(text(call.admin.cluster_name()))

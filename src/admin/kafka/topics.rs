@@ -52,16 +52,23 @@ fn no_assignments() -> Failure {
     )
 }
 
-/// A cluster's messages are as durable as its object store, so the factor changes nothing there.
+/// A factor is accepted if the topic will be at least that durable. A stateless cluster's messages are
+/// as durable as its object store.
 fn check_replication_factor(factor: i16, catalog: &Snapshot) -> Result<(), Failure> {
-    let most =
-        catalog.owner_table().map_or(1, |all| all.members.len().max(USUAL_REPLICATION_FACTOR));
+    let most = match &catalog.topology {
+        Some(topology) => topology.replicas as usize,
+        None => {
+            catalog.owner_table().map_or(1, |all| all.members.len().max(USUAL_REPLICATION_FACTOR))
+        }
+    };
     if factor == -1 || (1..=most as i64).contains(&factor.into()) {
         return Ok(());
     }
     let why = match most {
-        1 => "a single broker keeps one copy of a partition; ask for a replication factor of 1"
-            .into(),
+        1 if !catalog.is_clustered() => {
+            "a single broker keeps one copy of a partition; ask for a replication factor of 1"
+                .into()
+        }
         _ => format!("this cluster takes a replication factor of 1 to {most}"),
     };
     Err(Failure(Code::InvalidReplicationFactor, why))

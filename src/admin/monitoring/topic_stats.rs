@@ -329,7 +329,7 @@ pub(in crate::admin) async fn topic_stats(
     reach: Reach,
 ) -> Result<Arc<TopicStats>, Refusal> {
     let mut stats_cache =
-        admin.stats_caches[if admin.peers.is_some() { reach as usize } else { 0 }].lock().await;
+        admin.stats_caches[if admin.cluster.is_some() { reach as usize } else { 0 }].lock().await;
     if let Some((topic_stats, _)) =
         stats_cache.latest.as_ref().filter(|(_, at)| at.elapsed() < stats_cache.reuse)
     {
@@ -348,7 +348,7 @@ pub(in crate::admin) async fn topic_stats(
         parts.extend((!left.is_empty()).then_some((shard, left)));
         let ids = some.iter().map(|(partition, ..)| partition.id).collect();
         let (readings, spent) = match readings(admin, shard, ids).await {
-            Err(_) if admin.peers.is_some() => {
+            Err(_) if admin.cluster.is_some() => {
                 parts.retain(|(other, _)| *other != shard);
                 continue;
             }

@@ -68,7 +68,7 @@ impl Admin {
             join_all(asked)
                 .await
                 .into_iter()
-                .filter(|_| self.peers.is_none())
+                .filter(|_| self.cluster.is_none())
                 .collect::<Result<(), _>>()?;
         }
         Ok(())
@@ -119,7 +119,7 @@ impl Admin {
             let catalog = self.catalog.snapshot();
             match catalog.owner(shard) {
                 Err(_) if turn.is_ok() && started.elapsed() < OWNER_PATIENCE => {
-                    tokio::time::sleep(Duration::from_millis(50)).await
+                    tokio::time::sleep(Duration::from_millis(10)).await
                 }
                 found => return found.map(|_| catalog),
             }
@@ -171,8 +171,8 @@ impl Admin {
             shard =
                 self.catalog.snapshot().partition(partition.id).map_or(asked, |found| found.shard);
             if shard == asked {
-                let (patience, pause_ms) = match &self.peers {
-                    Some(_) => (OWNER_PATIENCE, 50),
+                let (patience, pause_ms) = match &self.cluster {
+                    Some(_) => (OWNER_PATIENCE, 20),
                     None if self.rebalance.is_moving(partition.id) => (MOVE_PATIENCE, 10),
                     None => return Err(refusal),
                 };

@@ -16,21 +16,24 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
+use super::shard_backups::{self, Shares};
 use crate::admin::api::messages::Held;
 use crate::admin::http::extract::Target;
 use crate::admin::http::routes::Need::SuperUser;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, DONE, answer};
 use crate::catalog::FileStore;
+use crate::catalog::members::Member;
+use crate::cluster::messages::BackupStep;
 use crate::log::backup::{Contents, Files};
 use crate::remote::TieredDisk;
 use crate::runtime::files::read_uncached;
 use crate::runtime::{Disk, LocalDisk};
 use crate::server::{DeadLetterPause, Hold, data_dir};
-use crate::types::{ErrorCode, Refusal, lock};
+use crate::types::{ErrorCode, Refusal, ShardId, lock};
 
 const PIECE_BYTES: u64 = 4 << 20;
-const LEASE: Duration = Duration::from_secs(60);
+pub(super) const LEASE: Duration = Duration::from_secs(60);
 const MAX_BACKUPS: usize = 4;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
@@ -39,12 +42,29 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at("/backups/{id}/{file}/{from}").get(SuperUser, piece);
 }
 
-struct Part {
+pub(super) enum Source {
+    Bytes(Bytes),
+    /// The file of the same path in this broker's data directory.
+    File,
+    /// A file of a cluster's shard. `owner` is `None` for this broker.
+    Shard {
+        owner: Option<Arc<Member>>,
+        shard: ShardId,
+        name: String,
+    },
+}
+
+pub(super) struct Part {
     /// Within the data directory.
-    path: PathBuf,
-    size_bytes: u64,
-    /// The file's contents, or `None` if they are read from `path`.
-    bytes: Option<Vec<u8>>,
+    pub path: PathBuf,
+    pub size_bytes: u64,
+    pub source: Source,
+}
+
+impl Part {
+    pub fn whole(path: PathBuf, bytes: Bytes) -> Self {
+        Self { path, size_bytes: bytes.len() as u64, source: Source::Bytes(bytes) }
+    }
 }
 
 struct Backup {
@@ -54,15 +74,19 @@ struct Backup {
 }
 
 #[derive(Default)]
-pub struct Backups(Mutex<BTreeMap<u64, Arc<Backup>>>);
+pub struct Backups {
+    /// The backups that clients have begun on this broker.
+    own: Mutex<BTreeMap<u64, Arc<Backup>>>,
+    pub(super) shares: Shares,
+}
 
 impl Backups {
     pub fn count(&self) -> usize {
-        lock(&self.0).len()
+        lock(&self.own).len()
     }
 }
 
-fn failed(error: impl std::fmt::Display) -> Refusal {
+pub(super) fn failed(error: impl std::fmt::Display) -> Refusal {
     Refusal::new(ErrorCode::Damaged, format!("cannot back up: {error}"))
 }
 
@@ -71,12 +95,7 @@ fn list_parts(
     data_dir: &std::path::Path,
     shards: Vec<(PathBuf, Files)>,
 ) -> Result<Vec<Part>, Refusal> {
-    let whole = |path: PathBuf, bytes: Vec<u8>| Part {
-        path,
-        size_bytes: bytes.len() as u64,
-        bytes: Some(bytes),
-    };
-    let mut parts = vec![whole(data_dir::FORMAT.into(), data_dir::format_line())];
+    let mut parts = Vec::new();
     for (directory, files) in shards {
         for (name, contents) in files {
             let path = directory.join(name);
@@ -86,30 +105,24 @@ fn list_parts(
                     .map_err(|error| failed(format!("{}: {error}", path.display())))
             };
             parts.push(match contents {
-                Contents::Bytes(bytes) => whole(path, bytes),
-                Contents::Stored(size_bytes) => {
-                    Part { size_bytes: size_bytes.map_or_else(measure, Ok)?, path, bytes: None }
-                }
+                Contents::Bytes(bytes) => Part::whole(path, bytes.into()),
+                Contents::Stored(size_bytes) => Part {
+                    size_bytes: size_bytes.map_or_else(measure, Ok)?,
+                    path,
+                    source: Source::File,
+                },
             });
         }
     }
     // The catalog is read after the shards, so that it lists every partition that they have.
-    parts.push(whole(FileStore::NAME.into(), FileStore::inspect(data_dir).map_err(failed)?.1));
+    parts.push(Part::whole(
+        FileStore::NAME.into(),
+        FileStore::inspect(data_dir).map_err(failed)?.1.into(),
+    ));
     Ok(parts)
 }
 
-async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
-    admin.check_alone("a cluster keeps its data in the object store and in etcd, and `geminga backup` cannot copy those")?;
-    // Block moves, since a partition that moved meanwhile could be missing from both its shards'
-    // backups.
-    let no_move = admin.placement.write().await;
-    if admin.backups.count() >= MAX_BACKUPS {
-        return Err(Refusal::new(
-            ErrorCode::LimitExceeded,
-            format!("{MAX_BACKUPS} backups are running, which is the limit; wait for one"),
-        )
-        .into());
-    }
+async fn hold_own_shards(admin: &Admin) -> Result<(Vec<Part>, Vec<Hold>), Refusal> {
     let (cores, data_dir) = (&admin.cores, admin.site.config.data_dir.clone());
     let (directories, ids): (Vec<_>, Vec<_>) = admin
         .catalog
@@ -122,35 +135,72 @@ async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
     let (files, holds): (Vec<_>, _) = try_join_all(shards).await?.into_iter().unzip();
     drop(still);
     let files = directories.into_iter().zip(files).collect();
-    let parts = tokio::task::spawn_blocking(move || list_parts(&data_dir, files))
-        .await
-        .map_err(failed)??;
+    Ok((
+        tokio::task::spawn_blocking(move || list_parts(&data_dir, files))
+            .await
+            .map_err(failed)??,
+        holds,
+    ))
+}
 
+async fn begin(State(admin): State<Admin>) -> Api<Json<Value>> {
+    // Block moves, since a partition that moved meanwhile could be missing from both its shards'
+    // backups.
+    let no_move = admin.placement.write().await;
+    if admin.backups.count() >= MAX_BACKUPS {
+        return Err(Refusal::new(
+            ErrorCode::LimitExceeded,
+            format!("{MAX_BACKUPS} backups are running, which is the limit; wait for one"),
+        )
+        .into());
+    }
+    let (id, mut parts) = (
+        fastrand::u64(..1 << 53),
+        vec![Part::whole(data_dir::FORMAT.into(), data_dir::format_line().into())],
+    );
+    let held = match admin.cluster {
+        Some(_) => shard_backups::list(&admin, id).await.map(|parts| (parts, Vec::new())),
+        None => hold_own_shards(&admin).await,
+    };
+    if held.is_err() {
+        release(&admin, id).await;
+    }
+    let (of_shards, holds) = held?;
+    parts.extend(of_shards);
     let listed = parts
         .iter()
         .map(|part| json!({ "path": part.path, "size": part.size_bytes }))
         .collect::<Vec<_>>();
-    let id = fastrand::u64(..1 << 53);
-    lock(&admin.backups.0)
+    lock(&admin.backups.own)
         .insert(id, Arc::new(Backup { parts, used_at: Instant::now().into(), _holds: holds }));
     drop(no_move);
-    tokio::spawn(expire(admin.backups.clone(), id));
+    tokio::spawn(expire(admin.clone(), id));
     Ok(Json(json!({ "id": id, "files": listed })))
 }
 
-async fn expire(backups: Arc<Backups>, id: u64) {
-    let ends_at = || lock(&backups.0).get(&id).map(|backup| *lock(&backup.used_at) + LEASE);
+async fn expire(admin: Admin, id: u64) {
+    let ends_at = || lock(&admin.backups.own).get(&id).map(|backup| *lock(&backup.used_at) + LEASE);
     while let Some(at) = ends_at() {
         if at <= Instant::now() {
             tracing::warn!("a backup has been abandoned; reclaiming space again");
-            lock(&backups.0).remove(&id);
+            return release(&admin, id).await;
         }
-        tokio::time::sleep_until(at.into()).await;
+        if admin.cluster.is_some() {
+            shard_backups::tell_all(&admin, id, || BackupStep::Renew).await;
+        }
+        tokio::time::sleep_until(at.min(Instant::now() + LEASE / 4).into()).await;
+    }
+}
+
+async fn release(admin: &Admin, id: u64) {
+    lock(&admin.backups.own).remove(&id);
+    if admin.cluster.is_some() {
+        shard_backups::tell_all(admin, id, || BackupStep::End).await;
     }
 }
 
 async fn end(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    lock(&admin.backups.0).remove(&target.number("id")?);
+    release(&admin, target.number("id")?).await;
     DONE
 }
 
@@ -171,7 +221,7 @@ fn read_tiered(path: &std::path::Path, from: u64, size_bytes: usize) -> std::io:
 async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
     let (id, file, from): (u64, usize, u64) =
         (target.number("id")?, target.number("file")?, target.number("from")?);
-    let backup = lock(&admin.backups.0).get(&id).cloned();
+    let backup = lock(&admin.backups.own).get(&id).cloned();
     let backup = backup.ok_or_else(|| {
         Refusal::not_found("that backup has ended, or the broker has restarted; start another")
     })?;
@@ -180,13 +230,22 @@ async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
     }
     *lock(&backup.used_at) = Instant::now();
     let turn = admin.reads.clone().acquire_owned().await.expect("it is never closed");
-    let read = move || {
-        let part = &backup.parts[file];
-        let path = admin.site.config.data_dir.join(&part.path);
-        let size_bytes = PIECE_BYTES.min(part.size_bytes - from) as usize;
-        if let Some(bytes) = &part.bytes {
-            return Ok(bytes[from as usize..][..size_bytes].to_vec());
+    let part = &backup.parts[file];
+    let (path, size_bytes) = (
+        admin.site.config.data_dir.join(&part.path),
+        PIECE_BYTES.min(part.size_bytes - from) as usize,
+    );
+    match &part.source {
+        Source::Bytes(bytes) => return Ok(bytes.slice(from as usize..from as usize + size_bytes)),
+        Source::Shard { owner, shard, name } => {
+            let step =
+                BackupStep::Read { shard: *shard, name: name.clone(), position: from, size_bytes };
+            let bytes: Bytes = shard_backups::ask(&admin, owner.as_deref(), id, step).await?;
+            return Ok(Bytes::from_owner(Held(bytes.into(), turn)));
         }
+        Source::File => {}
+    }
+    let read = move || {
         let read = match File::open(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
                 read_tiered(&path, from, size_bytes)

@@ -149,7 +149,7 @@ async fn usage(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     }
     // Entries may be in an object store, or have been added since the files were measured.
     let away_bytes = live_bytes.saturating_sub(files.log_bytes)
-        * u64::from(admin.peers.is_some() || files.has_stubs);
+        * u64::from(admin.catalog.snapshot().is_stateless() || files.has_stubs);
     let live_bytes = live_bytes.min(files.log_bytes);
     Ok(Json(json!({
         "dataDir": admin.site.config.data_dir.to_string_lossy(),

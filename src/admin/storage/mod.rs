@@ -2,5 +2,7 @@
 
 pub mod backups;
 pub mod disk;
+pub mod moves;
 pub mod pools;
 pub mod rebalance;
+pub mod shard_backups;

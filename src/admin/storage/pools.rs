@@ -48,7 +48,7 @@ pub(in crate::admin) async fn ensure_pool(admin: &Admin, name: &str) -> Result<(
                 )
             })?;
         if catalog.is_clustered() {
-            // Brokers claim the pool's shards as they claim any shard without an owner.
+            // The cluster places the pool's shards as it does any new shard.
             return admin
                 .change(Change::PutPool(
                     name.into(),

@@ -10,6 +10,7 @@ use futures_util::{StreamExt, stream};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::moves::RecordedMove;
 use crate::admin::http::extract::{Body, Target, integer};
 use crate::admin::http::routes::Need::SuperUser;
 use crate::admin::http::routes::Routes;
@@ -157,7 +158,6 @@ async fn status(State(admin): State<Admin>) -> Json<Progress> {
 }
 
 async fn start(State(admin): State<Admin>, target: Target, Body(asked): Body) -> Api<Json<Value>> {
-    admin.check_alone("a cluster spreads its shards over its brokers by itself, and does not move partitions between shards")?;
     // A plan holds only while no other job moves anything.
     let mut progress = admin.rebalance.progress();
     if progress.is_running {
@@ -186,17 +186,40 @@ async fn start(State(admin): State<Admin>, target: Target, Body(asked): Body) ->
 }
 
 async fn run(admin: Admin, moves: Vec<Move>) {
-    stream::iter(moves).for_each_concurrent(MOVES_AT_ONCE, |one| Mover(&admin, one).run()).await;
+    stream::iter(moves)
+        .for_each_concurrent(MOVES_AT_ONCE, |one| Mover(&admin, one, None).run())
+        .await;
     admin.rebalance.progress().is_running = false;
 }
 
-struct Mover<'a>(&'a Admin, Move);
+/// In a cluster, it also has the catalog's record of the move.
+struct Mover<'a>(&'a Admin, Move, Option<RecordedMove<'a>>);
 
 impl Mover<'_> {
-    async fn run(self) {
-        let Self(admin, Move { partition, to }) = self;
+    async fn carry_out(&mut self) -> Result<(), Refusal> {
+        let Self(admin, Move { partition, to }, _) = *self;
+        if admin.cluster.is_none() {
+            return move_partition(self).await;
+        }
+        let recorded =
+            *self.2.insert(RecordedMove::begin(admin, partition.id, partition.shard, to).await?);
+        match move_partition(self).await {
+            // If this fails, the record is left to `tidy_abandoned`.
+            Ok(()) => recorded.forget().await.or(Ok(())),
+            Err(refusal) => {
+                if recorded.tidy().await.is_ok_and(|is_moved| is_moved) {
+                    Ok(())
+                } else {
+                    Err(refusal)
+                }
+            }
+        }
+    }
+
+    async fn run(mut self) {
+        let Self(admin, Move { partition, to }, _) = self;
         admin.rebalance.progress().moving.insert(partition.id);
-        let outcome = move_partition(&self).await;
+        let outcome = self.carry_out().await;
         // The new shard has not yet loaded the partition's policies.
         let outcome = outcome.and(admin.refresh(&[Placement { shard: to, ..partition }]).await);
         let (catalog, mut progress) = (admin.catalog.snapshot(), admin.rebalance.progress());
@@ -217,15 +240,21 @@ impl Mover<'_> {
 
 impl Shards for Mover<'_> {
     async fn step(&self, side: Side, step: MoveStep) -> Result<EventKind, Refusal> {
-        let Self(admin, Move { partition, to }) = *self;
+        let Self(admin, Move { partition, to }, recorded) = *self;
         let shard = if side == Side::Source { partition.shard } else { to };
-        admin.call_shard(shard, Op::Admin(partition.id, AdminOp::Move(step))).await
+        match recorded {
+            Some(recorded) => recorded.step(shard, step).await,
+            None => admin.call_shard(shard, Op::Admin(partition.id, AdminOp::Move(step))).await,
+        }
     }
 
     async fn swap(&self) -> Result<u64, Refusal> {
-        let Self(admin, Move { partition, to }) = *self;
+        let Self(admin, Move { partition, to }, recorded) = *self;
         let _no_backup = admin.placement.read().await;
-        admin.change(Change::MovePartition(partition.id, to)).await?;
+        match recorded {
+            Some(recorded) => recorded.commit().await?,
+            None => _ = admin.change(Change::MovePartition(partition.id, to)).await?,
+        }
         Ok(admin.catalog.snapshot().broker.moves)
     }
 

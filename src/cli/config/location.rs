@@ -22,6 +22,17 @@ fn keys() -> impl Iterator<Item = &'static Key> {
 }
 
 impl LocationFlags {
+    pub fn file(&self) -> Option<&std::path::Path> {
+        self.0.file.as_deref()
+    }
+
+    /// Whether the settings are meant for a stateless cluster. A replicated one may have an object store too.
+    pub fn is_stateless(&self, has_data_dir: bool) -> Result<bool, String> {
+        let file = self.file().map(file::read).transpose()?.unwrap_or_default();
+        let has = |key| Sources { flags: &self.0.given, file: &file }.find(key, None).is_some();
+        Ok(has("etcd") || has("object_store") && !has("peers") && !has_data_dir)
+    }
+
     pub fn load(&self) -> Result<Location, String> {
         let file = self.0.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
         let sources = Sources { flags: &self.0.given, file: &file };

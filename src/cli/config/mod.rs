@@ -30,7 +30,7 @@ use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, parser::ValueSource};
 
-pub use cluster::{ClusterSettings, StoreSettings};
+pub use cluster::{ClusterSettings, Mode, ReplicatedSettings, StatelessSettings, StoreSettings};
 use environment::default_data_dir;
 pub use location::{Location, LocationFlags};
 pub use machine::Machine;
@@ -67,7 +67,7 @@ macro_rules! keys {
 }
 
 const KEYS: &[Key] = keys! {
-    Broker data_dir "DIR" "Where messages are stored, or in a cluster only cached [default: ./geminga-data]";
+    Broker data_dir "DIR" "Where messages are stored, or in a stateless cluster only cached [default: ./geminga-data]";
     Broker cores "CPUS" "The CPUs to run on, such as 0,1 or 0-3; a CPU that is named twice runs two cores [default: all, or as many as the cgroup has time for]";
     Broker io "KIND" "uring, portable (epoll), or auto, which is uring where that is allowed [default: auto]";
     Broker bind "ADDRESS" "The address to listen on [default: 127.0.0.1]";
@@ -97,7 +97,12 @@ const KEYS: &[Key] = keys! {
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name, in the admin API and in geo-replication with other clusters [default: standalone]";
-    Broker etcd "URL,..." "Be one broker of a cluster that keeps its catalog in this etcd, such as http://HOST:2379";
+    Broker peers "HOST:PORT,..." "Be one broker of a replicated cluster. Give every founder the same list, which includes itself, and a later broker any running members";
+    Broker peer_secret "FILE" "A file of at least 32 random bytes that all the brokers of a cluster share. It is needed with peers";
+    Broker replicas "N" "How many copies of each shard a new replicated cluster keeps [default: 3]";
+    Broker rack "NAME" "This broker's rack or zone. The replicas of a shard are spread over as many as there are";
+    Broker rebuild_rate "SIZE" "The most that this broker sends each second to rebuild or move replicas [default: 100M]";
+    Broker etcd "URL,..." "Be one broker of a stateless cluster that keeps its catalog in this etcd, such as http://HOST:2379";
     Broker etcd_user "NAME" "The user to log in to etcd as. It needs etcd_password_file";
     Broker etcd_password_file "FILE" "The file that holds the password of etcd_user. It is read again at each login";
     Broker etcd_ca "FILE" "The authorities that sign etcd's certificates, as PEM [default: the system's]";
@@ -106,13 +111,13 @@ const KEYS: &[Key] = keys! {
     Broker compact_etcd "BOOL" "Compact the history of all keys in etcd, which bounds its size. Set it to false for an etcd that compacts itself [default: true]";
     Broker object_store "URL" "s3://BUCKET/PREFIX, reached as the AWS_* variables say. With etcd the store holds every message, and without etcd it holds old messages";
     Broker advertise "HOST" "Where a cluster's clients and other brokers reach this broker. This setting is also the default of bind [default: bind]";
-    Broker peer_port "PORT" "The port for a cluster's other brokers [default: any free one]";
-    Broker shards "N" "How many shards a new cluster has, which is how many cores it can use [default: 16]";
+    Broker peer_port "PORT" "The port for a cluster's other brokers [default: 6660 with peers, and any free one with etcd]";
+    Broker shards "N" "The least number of shards that a cluster has, which is how many cores it can use [default: one for each core of the founders with peers, and 16 with etcd]";
     Broker tier_after "DURATION" "How long a finished file stays on the disk before it moves to the object store [default: 1h]";
     Broker object_cache_size "SIZE" "Disk space for caching what has been read from the object store [default: 1G]";
     Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more, up to half of what the machine or the cgroup has]";
     Broker max_message_size "SIZE" "The largest message, with its key and properties [default: 5M]";
-    Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system, and 16M in a cluster]";
+    Broker segment_size "SIZE" "The size of each log file [default: 128M, or less on a small file system, and 16M in a stateless cluster]";
     Broker retention_time "DURATION" "How long acked messages are kept, or unlimited, unless a policy applies. The value is stored [default: 7d, or the stored time if that is longer]";
     Broker retention_size "SIZE" "How many bytes of acked messages a partition keeps, unless a policy applies [default: unlimited]";
     Broker retention_grace "DURATION" "How long acked messages are still kept under a retention of 0 [default: 15s, or the stored time if that is longer]";
@@ -244,6 +249,22 @@ pub struct Settings {
 }
 
 impl Settings {
+    pub fn stateless(&self) -> Option<&StatelessSettings> {
+        if let Mode::Stateless(stateless) = &self.cluster.as_ref()?.mode {
+            Some(stateless)
+        } else {
+            None
+        }
+    }
+
+    pub fn replicated(&self) -> Option<&ReplicatedSettings> {
+        if let Mode::Replicated(replicated) = &self.cluster.as_ref()?.mode {
+            Some(replicated)
+        } else {
+            None
+        }
+    }
+
     /// Whether a flag, the environment or the file sets this key of the broker's.
     pub fn is_given(&self, key: &'static str) -> bool {
         self.origins.contains_key(&(key, None))
@@ -321,13 +342,19 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     let audit_log = security.authenticates().then(|| data_dir.join("audit.log"));
     let (store, cluster) = cluster::load(&sources)?;
     let policies = load_policies(&sources)?;
+    let is_stateless =
+        cluster.as_ref().is_some_and(|cluster| matches!(cluster.mode, Mode::Stateless(_)));
     let config = Config {
         data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
         cluster_name: cluster::load_name(&sources)?,
         io: io.unwrap_or(Io::Uring),
         max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
-        descriptors: Descriptors::divide(max_files, cores.len(), store.is_some()),
-        segment_bytes: setting!(sources, segment_size, None).unwrap_or(if cluster.is_some() {
+        descriptors: Descriptors::divide(
+            max_files,
+            cores.len(),
+            store.is_some() || cluster.is_some(),
+        ),
+        segment_bytes: setting!(sources, segment_size, None).unwrap_or(if is_stateless {
             16 * MIB
         } else {
             128 * MIB
@@ -350,7 +377,7 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     };
     Ok(Settings {
         site,
-        may_shrink_segments: sources.find("segment_size", None).is_none() && cluster.is_none(),
+        may_shrink_segments: sources.find("segment_size", None).is_none() && !is_stateless,
         store,
         cluster,
         policies,

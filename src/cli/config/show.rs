@@ -49,7 +49,7 @@ pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
     }
     security.load_tls().and_then(|_| security.load_authenticator()).map_err(Failure::usage)?;
     if let Some(cluster) = &settings.cluster {
-        cluster.etcd.check().map_err(Failure::usage)?;
+        cluster.load_keys().map_err(Failure::usage)?;
     }
     let (cores, memory_bytes) = (config.cores.len(), config.memory_bytes());
     let warnings = [machine.warnings(config), settings.overrides.clone()].concat();
@@ -77,7 +77,8 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
     let or = |value: Option<String>, word: &str| value.unwrap_or_else(|| word.into());
     let port = |port: Option<u16>| or(port.map(|port| port.to_string()), "off");
     let with_tls = |own| security.tls.as_ref().map(|_| port(own));
-    let etcd = settings.cluster.as_ref().map(|cluster| &cluster.etcd);
+    let (etcd, replicated) =
+        (settings.stateless().map(|cluster| &cluster.etcd), settings.replicated());
     Some(match key {
         "data_dir" => path(&config.data_dir),
         "cores" => list(&config.cores, |core| core.cpu.to_string())?,
@@ -117,14 +118,19 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
         "etcd_ca" => path(etcd?.ca.as_ref()?),
         "etcd_cert" => shown_path(&etcd?.cert_and_key.as_ref()?.0),
         "etcd_key" => shown_path(&etcd?.cert_and_key.as_ref()?.1),
-        "compact_etcd" => settings.cluster.as_ref()?.compacts_etcd.to_string(),
+        "peers" => replicated?.peers.join(","),
+        "peer_secret" => shown_path(settings.cluster.as_ref()?.peer_secret.as_ref()?),
+        "replicas" => replicated?.replicas?.to_string(),
+        "rack" => replicated?.rack.clone()?,
+        "rebuild_rate" => exact_size(replicated?.rebuild_bytes_per_second),
+        "compact_etcd" => settings.stateless()?.compacts_etcd.to_string(),
         "advertise" => site.advertise.clone()?,
         "peer_port" => settings.cluster.as_ref()?.peer_port.to_string(),
         "shards" => settings.cluster.as_ref()?.shards?.to_string(),
         "object_store" => settings.store.as_ref()?.url.clone(),
-        "tier_after" => exact_duration(
-            settings.store.as_ref().filter(|_| settings.cluster.is_none())?.tier_after,
-        ),
+        "tier_after" => {
+            exact_duration(settings.store.as_ref().filter(|_| etcd.is_none())?.tier_after)
+        }
         "object_cache_size" => exact_size(settings.store.as_ref()?.cache_bytes),
         "memory" => exact_size(config.memory_bytes()),
         "max_message_size" => exact_size(config.max_message_bytes as u64),
@@ -149,7 +155,7 @@ fn of_core(key: &str, core: &CoreConfig, share: f64) -> String {
 }
 
 /// The broker-wide policies in the data directory, or the defaults if that is new. `None` if they are in a
-/// cluster's etcd, cannot be read, or have never been stored.
+/// cluster's catalog, cannot be read, or have never been stored.
 fn stored_policies(settings: &Settings) -> Option<BrokerPolicies> {
     let data_dir = &settings.site.config.data_dir;
     if settings.cluster.is_some() {

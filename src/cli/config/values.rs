@@ -258,12 +258,41 @@ pub fn advertise(text: &str) -> Parsed<String> {
     }
 }
 
+pub const DEFAULT_PEER_PORT: u16 = 6660;
+
+pub fn peers(text: &str) -> Parsed<Vec<String>> {
+    list(text, |given| {
+        let with_usual_port =
+            |_| advertise(given).map(|host| format!("{host}:{DEFAULT_PEER_PORT}"));
+        pulsar_advertise(given).or_else(with_usual_port).map_err(|_| {
+            format!(
+                "{} is not a host and a port, like broker.example.com:{DEFAULT_PEER_PORT}",
+                quoted_url(given)
+            )
+        })
+    })
+}
+
+pub use data_dir as peer_secret;
+
+pub fn replicas(text: &str) -> Parsed<u32> {
+    number(text, 1..=9)
+}
+
+pub fn rack(text: &str) -> Parsed<String> {
+    label("rack", text)
+}
+
+pub fn rebuild_rate(text: &str) -> Parsed<usize> {
+    size(text, MIB..=100 * GIB)
+}
+
 pub fn peer_port(text: &str) -> Parsed<u16> {
     number(text, 0..=u16::MAX)
 }
 
 pub fn shards(text: &str) -> Parsed<u32> {
-    number(text, 1..=MAX_CORES as u32)
+    number(text, 1..=crate::types::ShardId::MAX_PER_POOL)
 }
 
 pub fn cluster_name(text: &str) -> Parsed<String> {

@@ -25,8 +25,8 @@ use crate::types::units::format_size;
 /// Copy a running broker's messages, subscriptions and catalog to a directory or a bucket, and check the copy
 ///
 /// The backup has everything that was acknowledged before the command began. The broker may be on
-/// another machine, and reclaims no space until the copy is made. A cluster cannot be backed up
-/// this way.
+/// another machine, and reclaims no space until the copy is made. A cluster is backed up through
+/// any of its brokers, and its backup is a single broker's directory.
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  geminga backup /mnt/backups/monday\n  geminga backup s3://bucket/monday"
@@ -260,6 +260,12 @@ fn read_directory(
 ) -> Result<(), Failure> {
     const PIECE_BYTES: usize = 4 << 20;
     let _source = data_dir::take_to_read(from).map_err(Failure::failed)?;
+    if super::inspect::holds_replicas(from) {
+        return Err(Failure::failed(format!(
+            "{} is one broker of a replicated cluster, and not a backup; use `geminga backup`, or `geminga cluster recover`",
+            from.display()
+        )));
+    }
     data_dir::check_catalog_exists(from).map_err(|_| {
         Failure::failed(format!(
             "{} has no catalog, so that backup was not finished",

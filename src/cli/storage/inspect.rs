@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use crate::catalog::{FileStore, Snapshot};
 use crate::cli::Failure;
 use crate::cli::output::{bytes_bar, counted};
+use crate::cluster::replicated;
 use crate::engine::{Loss, Salvage, Salvaged};
 use crate::log::{self, Survey};
 use crate::remote::{Tier, TieredDisk};
@@ -56,13 +57,28 @@ pub struct Inspection {
     pub shards: Vec<Shard>,
 }
 
+pub const REBUILD: &str =
+    "empty the data directory and start the broker, and the cluster rebuilds it";
+
+/// Whether the directory is a replicated cluster's, and has not been recovered.
+pub fn holds_replicas(path: &Path) -> bool {
+    replicated::is_member_directory(path) && !path.join(FileStore::NAME).exists()
+}
+
 /// Checks the data directory at `path`. The caller must hold a lock that keeps brokers out.
 pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
-    data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
-    let catalog = FileStore::inspect(path).and_then(|(items, _)| Snapshot::of(items));
-    let catalog = catalog.map_err(|error| {
-        Failure::failed(format!("{error}; a catalog cannot be repaired, so restore a backup"))
-    })?;
+    let is_replica = holds_replicas(path);
+    let catalog = if is_replica {
+        let read = replicated::files::read_catalog(path)
+            .and_then(|items| Snapshot::of(items).map_err(|error| error.to_string()));
+        read.map_err(|problem| Failure::failed(format!("{problem}; {REBUILD}")))?
+    } else {
+        data_dir::check_catalog_exists(path).map_err(Failure::failed)?;
+        let read = FileStore::inspect(path).and_then(|(items, _)| Snapshot::of(items));
+        read.map_err(|error| {
+            Failure::failed(format!("{error}; a catalog cannot be repaired, so restore a backup"))
+        })?
+    };
     let mut total_bytes = 0;
     files::each_size(path, &mut |_, size_bytes| total_bytes += size_bytes)
         .map_err(Failure::failed)?;
@@ -72,6 +88,10 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
         .flat_map(|(name, pool)| pool.all().map(move |id| (name, id)))
     {
         let directory = data_dir::shard_directory(path, pool, id);
+        // A broker need not hold every shard of its cluster.
+        if is_replica && !directory.exists() {
+            continue;
+        }
         let unreadable = |error| {
             Failure::failed(format!(
                 "cannot read {}: {error}; if it is lost, create it empty and run `geminga repair`",
@@ -82,12 +102,18 @@ pub fn inspect(path: &Path) -> Result<Inspection, Failure> {
             .and_then(|local| TieredDisk::new(local, Some(tier.clone())))
             .map_err(unreadable)?;
         let names = disk.names().map_err(unreadable)?;
+        if is_replica && names.is_empty() {
+            continue;
+        }
         let mut salvage = Salvage::new(|partition| catalog.keeps_on(id, partition));
         let survey =
             block_on(log::survey(&disk, &names, &mut salvage, &|size_bytes| bar.inc(size_bytes)))
                 .map_err(Failure::failed)?;
-        data_dir::check_known(&directory, id, &catalog, salvage.stamp(), salvage.partitions())
-            .map_err(Failure::failed)?;
+        // A replica of a shard may be ahead of the same broker's replica of the catalog.
+        if !is_replica {
+            data_dir::check_known(&directory, id, &catalog, salvage.stamp(), salvage.partitions())
+                .map_err(Failure::failed)?;
+        }
         // A startup was interrupted while creating this shard, and the next startup will finish it.
         if !catalog.has_shard(id) && salvage.stamp().is_none() {
             continue;

@@ -16,8 +16,8 @@ use crate::types::units::format_size;
 /// Move partitions between shards while clients run, so that all shards have equally many
 ///
 /// A partition is copied first. The partition's clients are then disconnected for a moment, and
-/// reconnect by themselves. The broker continues the moves if this command is interrupted. The
-/// command is for a single broker, since a cluster moves only whole shards.
+/// reconnect by themselves. The broker continues the moves if this command is interrupted. In a
+/// cluster, the broker that is called runs the moves.
 #[derive(Args)]
 #[command(after_help = "Example:\n  geminga rebalance orders-partition-3 --to 1")]
 pub struct Arguments {

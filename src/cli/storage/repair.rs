@@ -3,7 +3,7 @@
 use clap::Args;
 
 use super::Directory;
-use super::inspect::{Inspection, inspect};
+use super::inspect::{Inspection, REBUILD, holds_replicas, inspect};
 use crate::cli::Failure;
 use crate::cli::input::is_agreed;
 use crate::cli::output::{Report, counted, print};
@@ -56,15 +56,26 @@ pub fn verify(arguments: &Verify) -> Result<(), Failure> {
     match found.problems().len() {
         0 => Ok(()),
         count => Err(Failure::failed(format!(
-            "{} has {}; restore a backup, or run `geminga repair`",
+            "{} has {}; {}",
             path.display(),
-            counted(count as u64, "problem")
+            counted(count as u64, "problem"),
+            if holds_replicas(path) {
+                REBUILD
+            } else {
+                "restore a backup, or run `geminga repair`"
+            }
         ))),
     }
 }
 
 pub fn repair(arguments: &Repair) -> Result<(), Failure> {
     let path = &arguments.directory.path()?;
+    if holds_replicas(path) {
+        return Err(Failure::failed(format!(
+            "{} holds replicas, which must stay the same as those of the other brokers; {REBUILD}, or run `geminga cluster recover` first if it is the last copy",
+            path.display()
+        )));
+    }
     if arguments.dry_run {
         let _lock = data_dir::take_to_read(path).map_err(Failure::failed)?;
         return print(describe(&inspect(path)?));

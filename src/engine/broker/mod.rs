@@ -200,7 +200,8 @@ impl Broker {
     /// Encodes the next piece of the checkpoint in progress, if there is one.
     pub fn poll_checkpoint(&mut self, now: Now) -> Option<CheckpointPiece> {
         let histories = &mut self.producers.histories;
-        let piece = self.state.continue_checkpoint(|partition| histories.expire(partition, now))?;
+        let piece =
+            self.state.continue_checkpoint(|scope| histories.expire(scope.partition, now))?;
         if piece.is_last {
             histories.end_recount();
         }

@@ -7,6 +7,7 @@ use super::Broker;
 use crate::engine::context::usage::Usages;
 use crate::engine::moves::{self, Movement, being_moved};
 use crate::engine::partition::groups;
+use crate::engine::persistence::journal::Change;
 use crate::engine::producers::access;
 use crate::engine::retention::backlog_quota::BacklogWatch;
 use crate::engine::retention::retained_start;
@@ -104,6 +105,7 @@ impl Broker {
         );
         self.compactions.cancel(&mut self.state.partition_or_new(id));
         let Some(partition) = self.state.remove_partition(id) else { return };
+        self.state.cx.log.tell_followers(Change::DropPartition(id));
         for track in partition.retained.tracks() {
             self.state.cx.cache.discard_below(track, Offset::MAX);
             // Wait for a commit only if this partition has uncommitted entries. On a full disk,
@@ -144,6 +146,8 @@ impl Broker {
                 let scope = &mut self.state.stored_partition(id)?;
                 let (floors, reason) = (moves::freeze(scope), being_moved(&scope.partition.name));
                 self.close_clients(id, &reason);
+                // With a record, a later leader's catalog must be recent enough to show the move.
+                self.stamp.inspect(|stamp| self.state.cx.log.tell_followers(Change::Stamp(*stamp)));
                 answer =
                     EventKind::Frozen(moves::encode_frozen(&self.state.partition(id)?, &floors));
                 self.consumers.reconnecting.expect(id, floors, now);
@@ -155,8 +159,8 @@ impl Broker {
                 scope.touch();
             }
             MoveStep::Import(entries) => self.moves.import(&mut self.state, id, entries)?,
-            MoveStep::Adopt(frozen) => {
-                let floors = self.moves.adopt(&mut self.state, id, &frozen)?;
+            MoveStep::Adopt { state, is_same_process } => {
+                let floors = self.moves.adopt(&mut self.state, id, &state, is_same_process)?;
                 self.consumers.reconnecting.expect(id, floors, now);
                 self.producers.histories.note_loaded();
             }

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 
 use super::scheduler::Task;
+use crate::engine::persistence::journal::Change;
 use crate::engine::subscriptions::SubscriptionId;
 use crate::engine::{Event, SessionId};
 use crate::format::Entry;
@@ -40,6 +41,9 @@ pub struct LogQueue {
     commands: VecDeque<LogCommand>,
     /// The reason that sends are refused, while the shard is paused.
     paused: Option<Refusal>,
+    /// Whether followers replay the log. They keep every track and partition until a record says
+    /// otherwise, since only the leader knows which are still being written.
+    pub has_followers: bool,
 }
 
 impl LogQueue {
@@ -78,7 +82,17 @@ impl LogQueue {
     }
 
     pub fn command(&mut self, command: LogCommand) {
+        if let LogCommand::Forget(track) = command {
+            self.tell_followers(Change::ForgetTrack(track));
+        }
         self.commands.push_back(command);
+    }
+
+    /// Appends a change that only followers need.
+    pub fn tell_followers(&mut self, change: Change) {
+        if self.has_followers {
+            self.append(change);
+        }
     }
 
     /// Frees a track once everything appended so far is committed.

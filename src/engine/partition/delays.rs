@@ -258,6 +258,18 @@ impl DelayIndex {
     }
 }
 
+/// For a follower, which has no consumers: drops the delays that had ended by the time of the last
+/// record.
+pub fn drop_due(scope: &mut PartitionScope) {
+    let PartitionScope { partition, cx, .. } = scope;
+    while let Some(due_ms) = partition.delays.next_due_ms()
+        && let wall_ms = cx.clock.wall_ms()
+        && let Some(offsets) = cx.delays.change(partition, |delays| delays.take_due(wall_ms))
+    {
+        expiry::note_due(partition, &mut cx.reviews, offsets, due_ms);
+    }
+}
+
 /// Releases the entries that have fallen due to the subscriptions that skipped them.
 pub fn release_due(state: &mut ShardState) {
     let (now, mut work) = (state.cx.now(), 0);

@@ -13,7 +13,7 @@ use crate::engine::subscriptions::queue::letters::PendingDeadLetter;
 use crate::engine::subscriptions::queue::policy::Settings;
 use crate::engine::{Commit, Stamp};
 use crate::log::Record;
-use crate::types::{Offset, PartitionId, ProducerId};
+use crate::types::{Offset, PartitionId, ProducerId, TrackId};
 
 const SUBSCRIBE: u64 = 1;
 const UNSUBSCRIBE: u64 = 2;
@@ -42,6 +42,8 @@ const REDRIVEN: u64 = 23;
 
 const HISTORY: u64 = 35;
 const CLOCK_STEP: u64 = 36;
+const FORGET_TRACK: u64 = 37;
+const DROP_PARTITION: u64 = 38;
 
 /// A state change, as recorded in the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -130,6 +132,10 @@ pub enum Change {
     /// The shard that owns this log, and the catalog's count of moves.
     Stamp(Stamp),
     ClockStep(ClockStep),
+    /// Frees a track. Only a replicated shard records this and the next change, for its followers.
+    ForgetTrack(TrackId),
+    /// The partition has been deleted, or has moved to another shard.
+    DropPartition(PartitionId),
     Settings {
         id: SubscriptionId,
         settings: Box<Settings>,
@@ -214,6 +220,8 @@ impl From<Change> for Record {
                 out.numbers([kind, partition.0]).bytes.extend(state)
             }
             Change::ClockStep(step) => _ = out.numbers([CLOCK_STEP, step.from_ms, step.to_ms]),
+            Change::ForgetTrack(track) => _ = out.numbers([FORGET_TRACK, track.0]),
+            Change::DropPartition(partition) => _ = out.numbers([DROP_PARTITION, partition.0]),
             Change::Stamp(stamp) => _ = out.numbers([STAMP, stamp.shard.0.into(), stamp.moves]),
         }
         Self::State(out.bytes)
@@ -295,6 +303,8 @@ impl Change {
                 state: std::mem::take(&mut input.0).to_vec(),
             },
             (CLOCK_STEP, from_ms) => Self::ClockStep(ClockStep { from_ms, to_ms: input.number()? }),
+            (FORGET_TRACK, track) => Self::ForgetTrack(TrackId(track)),
+            (DROP_PARTITION, id) => Self::DropPartition(PartitionId(id)),
             (STAMP, shard) => Self::Stamp(Stamp::decode(shard, &mut input)?),
             _ => return None,
         };

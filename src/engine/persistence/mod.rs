@@ -7,3 +7,4 @@ pub mod journal;
 pub mod restore;
 pub mod salvage;
 pub mod sections;
+pub mod standby;

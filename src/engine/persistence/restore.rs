@@ -11,7 +11,7 @@ use crate::engine::retention::{deletion, expiry};
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::lifecycle;
-use crate::engine::{Broker, BrokerOptions, Stamp};
+use crate::engine::{Broker, BrokerOptions, LogCommand, Stamp};
 use crate::format::EntryHeader;
 use crate::log::{RecordView, Replay};
 use crate::types::is_skippable;
@@ -23,11 +23,13 @@ pub struct Restore<F> {
     pub(super) stamp: Option<Stamp>,
     /// Whether the catalog has a partition on this shard.
     pub(super) exists: F,
+    /// For a follower, what the replayed records ask of the log's index.
+    pub(super) commands: Option<Vec<LogCommand>>,
 }
 
 impl<F: Fn(PartitionId) -> bool> Restore<F> {
     pub fn new(options: BrokerOptions, exists: F) -> Self {
-        Self { state: ShardState::new(options), stamp: None, exists }
+        Self { state: ShardState::new(options), stamp: None, exists, commands: None }
     }
 
     /// The partitions that the log knows of, deleted ones included.
@@ -37,7 +39,7 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
 
     /// `next_record` is the number that the log will give the next record.
     pub fn finish(self, next_record: RecordNumber) -> Broker {
-        let Self { mut state, stamp, exists } = self;
+        let Self { mut state, stamp, exists, .. } = self;
         for id in state.partition_ids().into_iter().filter(|id| !exists(*id)) {
             state.remove_partition(id);
         }
@@ -159,7 +161,11 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
             }
             Change::Trim { partition, start, oldest_ms } => {
                 deletion::move_start(&mut state.partition_or_new(partition), start);
-                state.partition_or_new(partition).partition.retained.oldest_ms = oldest_ms;
+                let retained = &mut state.partition_or_new(partition).partition.retained;
+                retained.oldest_ms = oldest_ms;
+                self.commands
+                    .iter_mut()
+                    .for_each(|all| all.push(LogCommand::Trim(retained.track, start)));
             }
             Change::Compact { partition, compacted } => {
                 state.cx.ids.reserve_track(compacted.track)?;
@@ -180,6 +186,10 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
             }
             Change::ClockStep(step) => state.cx.clock.apply_step(step, &mut state.partitions),
             Change::Stamp(stamp) => self.stamp = Some(stamp),
+            Change::ForgetTrack(track) => {
+                self.commands.iter_mut().for_each(|all| all.push(LogCommand::Forget(track)))
+            }
+            Change::DropPartition(partition) => drop(state.remove_partition(partition)),
             Change::Group { partition, name, commit } => {
                 groups::put(&mut state.partition_or_new(partition), name, commit)
             }

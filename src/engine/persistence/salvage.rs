@@ -16,20 +16,22 @@ use crate::log::Replay;
 use crate::log::{RecordView, SurveyVisitor};
 use crate::types::{Offset, PartitionId, TrackId};
 
-/// Salvage serves no clients, so every budget is zero.
-const OPTIONS: BrokerOptions = BrokerOptions {
-    core: 0,
-    cache_bytes: 0,
-    send_bytes: 0,
-    max_handles: 0,
-    max_delayed: 0,
-    max_holes: 0,
-    max_message_bytes: 0,
-    max_converted_bytes: 0,
-    compaction_bytes: 0,
-    checkpoint_step_bytes: 1,
-    grace_ms: 0,
-};
+impl BrokerOptions {
+    /// For a state that is only inspected, and serves no client, so every budget is zero.
+    pub const FOR_INSPECTION: Self = BrokerOptions {
+        core: 0,
+        cache_bytes: 0,
+        send_bytes: 0,
+        max_handles: 0,
+        max_delayed: 0,
+        max_holes: 0,
+        max_message_bytes: 0,
+        max_converted_bytes: 0,
+        compaction_bytes: 0,
+        checkpoint_step_bytes: 1,
+        grace_ms: 0,
+    };
+}
 
 /// Messages that a partition should have, and that cannot be read.
 #[derive(Debug, PartialEq, Eq)]
@@ -76,7 +78,11 @@ pub struct Salvage<F> {
 
 impl<F: Fn(PartitionId) -> bool> Salvage<F> {
     pub fn new(exists: F) -> Self {
-        Self { restore: Restore::new(OPTIONS, exists), seen: BTreeMap::new(), lost_changes: 0 }
+        Self {
+            restore: Restore::new(BrokerOptions::FOR_INSPECTION, exists),
+            seen: BTreeMap::new(),
+            lost_changes: 0,
+        }
     }
 
     /// The partitions that the log knows of, deleted ones included.
@@ -197,7 +203,7 @@ impl<F: Fn(PartitionId) -> bool> SurveyVisitor for Salvage<F> {
     fn restore(&mut self, checkpoint: &[u8]) -> Result<(), String> {
         self.restore
             .restore(checkpoint)
-            .inspect_err(|_| self.restore.state = ShardState::new(OPTIONS))
+            .inspect_err(|_| self.restore.state = ShardState::new(BrokerOptions::FOR_INSPECTION))
     }
 
     fn see(&mut self, header: &EntryHeader, body: Option<&[u8]>) {

@@ -315,7 +315,7 @@ pub enum EventKind {
         end: Offset,
     },
     /// The partition's encoded state, for the shard that the partition is moving to.
-    Frozen(Vec<u8>),
+    Frozen(Bytes),
     PublishOutcome(PublishOutcome),
     Done,
     Refused(Refusal),

@@ -97,7 +97,7 @@ pub fn add_gaps(partition: &mut Partition, ranges: Vec<Range<Offset>>) {
     gaps.extend(RangeSet::from_iter(all));
 }
 
-fn forget_deleted_chunks(scope: &mut PartitionScope) {
+pub fn forget_deleted_chunks(scope: &mut PartitionScope) {
     let time_ms = scope.time_ms();
     let partition = &mut *scope.partition;
     let retained = &partition.retained;

@@ -87,12 +87,12 @@ impl Checkpoints {
                 || self.slots.contains(&None))
     }
 
-    pub fn begin(&mut self, mark: Mark, written_bytes: u64) {
+    pub fn begin(&mut self, draft: Draft, written_bytes: u64) {
         // The state's size is not known until its last piece.
         self.state_bytes += std::mem::take(&mut self.grown_bytes) as usize;
         self.is_outdated = false;
         self.oversized_files = self.oversized_files.saturating_sub(1);
-        self.draft = Some((Draft::new(mark), written_bytes));
+        self.draft = Some((draft, written_bytes));
     }
 
     pub fn add(&mut self, piece: &[u8], is_last: bool) {
@@ -101,6 +101,13 @@ impl Checkpoints {
             self.state_bytes = draft.state_bytes();
             self.due_at_bytes = written_bytes + interval_bytes(self.options, self.state_bytes);
             self.pending = Some((draft.mark, draft.finish().into()));
+        }
+    }
+
+    /// Drops the checkpoint that is being made, whose records may never be committed.
+    pub fn abandon(&mut self) {
+        if self.draft.take().is_some() | self.pending.take().is_some() {
+            self.due_at_bytes = 0;
         }
     }
 

@@ -14,20 +14,21 @@ mod checkpoints;
 mod packing;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use super::checkpoint::{self, Mark};
+use super::checkpoint::{self, Draft, Mark};
 use super::error::LogError;
 use super::manifest::{SegmentId, data_name, is_pack};
 use super::reclaim::{Plan, Reclaim};
 use super::store::Store;
 use super::tiering::Tiering;
-use super::writer::{OpenSegment, Writer};
+use super::writer::{End, OpenSegment, Writer};
 use super::{LogOptions, StateChange, chores, durable, sealing};
-use crate::types::RecordNumber;
+
 use checkpoints::Checkpoints;
 use packing::Packing;
 
@@ -44,6 +45,7 @@ enum Outcome {
     Sealed,
     Checkpointed { slot: usize, mark: Mark },
     Swapped,
+    Cut { end: End, epoch: u64, reopened: Option<OpenSegment> },
     Tidied,
 }
 
@@ -86,8 +88,6 @@ fn poll_chore(
 }
 
 pub struct Upkeep {
-    /// The end of the committed records, as of the latest poll.
-    committed: RecordNumber,
     options: LogOptions,
     store: Rc<Store>,
     running: Option<Chore>,
@@ -120,8 +120,8 @@ pub struct Upkeep {
     packing: Option<(Rc<[SegmentId]>, Packing)>,
     measuring: Option<Work<()>>,
     tiering: Tiering,
-    /// How many backups are reading the files. No file is reclaimed while this is nonzero.
-    pub holds: usize,
+    /// Each backup that is reading the files has a clone. No file is reclaimed meanwhile.
+    pub hold: Arc<()>,
 }
 
 impl Upkeep {
@@ -153,8 +153,7 @@ impl Upkeep {
             packing: None,
             measuring: None,
             tiering: Tiering::default(),
-            holds: 0,
-            committed: 0,
+            hold: Arc::default(),
         }
     }
 
@@ -162,6 +161,24 @@ impl Upkeep {
         self.running.is_none()
             && self.saving.is_none()
             && !matches!(self.packing, Some((_, Packing::Copying(_))))
+    }
+
+    /// Whether a file is being offloaded to tiered storage.
+    pub fn is_offloading(&self) -> bool {
+        !self.tiering.is_idle()
+    }
+
+    pub fn has_damage(&self) -> bool {
+        !self.reclaim.damaged.is_empty()
+    }
+
+    fn is_held(&self) -> bool {
+        Arc::strong_count(&self.hold) > 1
+    }
+
+    /// The last segment that only the Raft log keeps from being reclaimed.
+    pub fn waits_for_purge(&self) -> Option<SegmentId> {
+        self.plan.as_ref()?.waits_for_purge
     }
 
     pub fn is_giving_up_files(&self) -> bool {
@@ -194,11 +211,20 @@ impl Upkeep {
 
     pub fn wants_checkpoint(&self, writer: &Writer) -> bool {
         let frees_segments = self.plan.as_ref().is_some_and(|plan| plan.waits_for_checkpoint);
-        self.checkpoints.is_due(writer.counters().written_bytes, frees_segments, self.is_full)
+        self.saving.is_none()
+            && self.checkpoints.is_due(
+                writer.counters().written_bytes,
+                frees_segments,
+                self.is_full,
+            )
     }
 
-    pub fn begin_checkpoint(&mut self, writer: &Writer) {
-        self.checkpoints.begin(writer.next_mark(), writer.counters().written_bytes);
+    pub fn begin_checkpoint(&mut self, draft: Draft, writer: &Writer) {
+        self.checkpoints.begin(draft, writer.counters().written_bytes);
+    }
+
+    pub fn abandon_checkpoint(&mut self) {
+        self.checkpoints.abandon();
     }
 
     pub fn add_to_checkpoint(&mut self, piece: &[u8], is_last: bool) {
@@ -228,15 +254,13 @@ impl Upkeep {
         self.has_denied || (self.awaits_reserve && self.covers_growth())
     }
 
-    /// Returns whether the writer was given a new segment.
+    /// Returns whether the writer can go on in a new place.
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
         writer: &mut Writer,
-        committed: RecordNumber,
         now_ms: u64,
     ) -> Result<bool, LogError> {
-        self.committed = committed;
         let mut prepared = false;
         for at_ms in [
             &mut self.provide_at_ms,
@@ -251,13 +275,18 @@ impl Upkeep {
         loop {
             let replay_start = self.checkpoints.replay_start();
             self.plan.get_or_insert_with(|| {
-                self.reclaim.plan(&self.store, self.options, replay_start, self.is_full, now_ms)
+                let oldest = writer.raft.as_ref().and_then(|raft| raft.starts.first());
+                let starts = (replay_start, oldest.map_or(SegmentId::MAX, |start| start.segment));
+                self.reclaim.plan(&self.store, self.options, starts, self.is_full, now_ms)
             });
             let lacks_space = self.provide_at_ms.is_some() && !self.lacks_descriptors;
             if lacks_space && (writer.is_starved() || !self.covers_growth()) {
                 self.become_full();
             }
             self.poll_packing(cx, writer, now_ms)?;
+            if writer.is_closing() {
+                self.tiering.stop();
+            }
             if !self.is_giving_up_files() {
                 self.tiering.poll(cx, &self.store, replay_start, now_ms);
             }
@@ -347,6 +376,10 @@ impl Upkeep {
             Outcome::Sealed => writer.mark_sealed(),
             Outcome::Checkpointed { slot, mark } => self.checkpoints.note_saved(slot, mark),
             Outcome::Swapped => self.packing = None,
+            Outcome::Cut { end, epoch, reopened } => {
+                writer.finish_cut(end, epoch, reopened);
+                return true;
+            }
             Outcome::Tidied => {}
         }
         false
@@ -376,6 +409,14 @@ impl Upkeep {
         }
         if self.retry_at_ms.is_some() {
             return None;
+        }
+        if let Some(end) = writer.due_cut() {
+            let (store, open) = (store(), writer.open_id());
+            writer.drop_next();
+            return chore(async move {
+                let (epoch, reopened) = chores::cut(&store, open, end).await?;
+                Ok(Outcome::Cut { end, epoch, reopened })
+            });
         }
         if let Some(groups) = writer.final_groups() {
             let (store, mut manifest) = (store(), self.store.manifest.borrow().clone());
@@ -452,7 +493,7 @@ impl Upkeep {
         let store = self.store.clone();
         let is_copied =
             |id: &SegmentId| self.packing.as_ref().is_some_and(|(from, _)| from.contains(id));
-        if self.holds == 0 {
+        if !self.is_held() {
             let dead: Vec<_> = self
                 .plan
                 .iter()
@@ -479,7 +520,7 @@ impl Upkeep {
         // save one.
         if let Some((slot, mark, file)) = self.checkpoints.pending()
             && self.checkpoint_at_ms.is_none()
-            && self.committed >= mark.next_record
+            && writer.flights.committed.next_record() >= mark.next_record
             && writer.sealable().is_none_or(|(id, _)| id >= mark.segment)
         {
             let save = async move {

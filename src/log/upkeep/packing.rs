@@ -35,7 +35,7 @@ impl Upkeep {
         if self.packing.is_none()
             && self.running.is_none()
             && self.pack_at_ms.is_none()
-            && self.holds == 0
+            && !self.is_held()
             && let Some(plan) = self.plan.as_ref().filter(|plan| !plan.sparse.is_empty())
         {
             let from: Rc<[_]> = plan.sparse.iter().map(|(id, _)| *id).collect();

@@ -92,6 +92,11 @@ impl Core {
                     self.opening.retain(|opening| opening.shard != shard);
                     router.remove_shard(shard);
                 }
+                Message::Replicas(command) => {
+                    if let Some(replicas) = &mut self.replicas {
+                        replicas.handle(*command, router, now);
+                    }
+                }
                 Message::Left(shard) => self.close_connections_to(shard, now),
                 Message::OnCore(work) => work(router),
                 Message::OnShard(shard, work) => router.work_on(shard, work, now),
@@ -126,7 +131,10 @@ impl Core {
                 }
                 Message::Stop => {
                     router.stopping = true;
-                    router.shards.iter_mut().for_each(|shard| shard.log.close());
+                    match &mut self.replicas {
+                        Some(replicas) => replicas.close_all(),
+                        None => router.shards.iter_mut().for_each(|shard| shard.log.close()),
+                    }
                     self.ports.clear();
                     self.stop_by_ms = Some(now.steady_ms + STOP_MS);
                 }

@@ -21,6 +21,7 @@ use crate::server::authentication::gatekeeper::Verdict;
 use crate::server::connection::login::Login;
 use crate::server::limits::budget::Credit;
 use crate::server::limits::places::ConnectionSlot;
+use crate::server::replicas;
 use crate::server::shard::LocalShard;
 use crate::server::shard::open::Source;
 use crate::types::histogram::Histogram;
@@ -78,6 +79,8 @@ pub enum Message {
     OnCore(Box<dyn FnOnce(&mut RequestRouter) + Send>),
     /// Opens a shard of a new pool, or a shard that the broker has taken over.
     Open(ShardId, Source, Box<dyn FnOnce(Result<(), String>) + Send>),
+    /// For the core's replicas, in a replicated cluster.
+    Replicas(Box<replicas::Command>),
     Forwarded(Vec<Forwarded>),
     OnShard(ShardId, ShardWork),
     /// For the coordinator of a Kafka group that this core hosts.

@@ -27,6 +27,7 @@ use super::Shared;
 
 use super::connection::{Connection, CoreServices, Next};
 use super::limits::budget::{Budget, MemoryPool, Need};
+use super::replicas::host::Replicas;
 use super::shard::open::Source;
 use super::shard::{LocalShard, Started};
 use crate::engine::{Event, SessionId};
@@ -61,6 +62,8 @@ struct Core {
     /// The throttled connections, as the time at which each may continue and its slot.
     throttled: BTreeSet<(u64, usize)>,
     opening: Vec<Opening>,
+    /// Present in a replicated cluster.
+    replicas: Option<Box<Replicas>>,
     sweep_at_ms: u64,
     /// Whether the core has asked to be woken at `sweep_at_ms`.
     is_sweeping: bool,
@@ -112,6 +115,10 @@ pub async fn run(
         to_flush: Vec::new(),
         throttled: BTreeSet::new(),
         opening: Vec::new(),
+        replicas: shared
+            .replication
+            .clone()
+            .map(|replication| Replicas::new(index, shared.clone(), replication).into()),
         sweep_at_ms: 0,
         is_sweeping: false,
         gathering_at_ms: None,
@@ -144,7 +151,7 @@ impl Core {
             }
             self.services.router.flush();
             self.services.router.coordinators.handle_timeout(now.steady_ms);
-            let started = self.run_shards(cx, now).unwrap_or_else(|error| self.fail(&error));
+            let started = self.run_storage(cx, now).unwrap_or_else(|error| self.fail(&error));
             self.services.router.flush();
             if started.read && !self.to_flush.is_empty() {
                 // Submit the read first, so that the disk works while the next poll sends the
@@ -157,11 +164,14 @@ impl Core {
 
             let shards = &self.services.router.shards;
             more |= shards.iter().any(LocalShard::has_work);
+            let replicas = self.replicas.as_deref();
+            more |= replicas.is_some_and(|all| all.has_work(&self.services.router, now.steady_ms));
+            let is_settled = || {
+                shards.iter().all(LocalShard::is_settled) && replicas.is_none_or(Replicas::is_empty)
+            };
             match self.stop_by_ms {
                 Some(at) if at <= now.steady_ms => return Poll::Ready(()),
-                Some(_) if !more && shards.iter().all(LocalShard::is_settled) => {
-                    return Poll::Ready(());
-                }
+                Some(_) if !more && is_settled() => return Poll::Ready(()),
                 Some(_) => {}
                 None => more |= !self.to_run.is_empty() || self.can_admit_waiting(cx),
             }
@@ -182,6 +192,7 @@ impl Core {
             checks.filter(|_| self.stop_by_ms.is_none()).chain(self.stop_by_ms).chain(accepts);
         let own = own.chain(self.services.router.forwarder.deadline_ms());
         let own = own.chain(self.services.router.coordinators.deadline_ms());
+        let own = own.chain(self.replicas.as_deref().and_then(Replicas::deadline_ms));
         let deadlines =
             self.services.router.shards.iter().filter_map(LocalShard::deadline_ms).chain(own);
         self.context.wake_at(deadlines.min().unwrap_or(u64::MAX));
@@ -205,14 +216,26 @@ impl Core {
         }
     }
 
+    /// Runs the shards, and in a replicated cluster their replicas: first to learn what has been
+    /// committed, and afterwards to propose what the shards have appended.
+    fn run_storage(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
+        let Some(mut replicas) = self.replicas.take() else { return self.run_shards(cx, now) };
+        replicas.receive(cx, &mut self.services.router);
+        let before = replicas.poll(cx, &mut self.services.router)?;
+        let Started { write, read } = self.run_shards(cx, now)?;
+        let after = replicas.poll(cx, &mut self.services.router)?;
+        self.replicas = Some(replicas);
+        Ok(Started { write: before || write || after, read })
+    }
+
     fn run_shards(&mut self, cx: &mut Context<'_>, now: Now) -> Result<Started, LogError> {
         let mut started = Started::default();
         let mut failed = Vec::new();
         for index in 0..self.services.router.shards.len() {
             let polled = self.services.router.poll_shard(index, cx, now);
             let shard = &self.services.router.shards[index];
-            // In a cluster the next owner starts from what is committed, so the other shards can go
-            // on.
+            // In a stateless cluster the next owner starts from what is committed, so the other
+            // shards can go on.
             if let (Err(error), Some(store)) = (&polled, &shard.store) {
                 store.give_up(error);
                 failed.push(shard.id);
@@ -220,11 +243,14 @@ impl Core {
             }
             let Started { write, read } = polled?;
             started = Started { write: started.write || write, read: started.read || read };
+            if !self.services.router.shards[index].may_answer(clock::steady_ms) {
+                continue;
+            }
             while let Some((shard, session, event)) = self.services.router.poll_event(index) {
                 self.deliver(shard, session, event, now);
             }
         }
-        failed.into_iter().for_each(|shard| self.services.router.remove_shard(shard));
+        failed.into_iter().for_each(|shard| drop(self.services.router.remove_shard(shard)));
         self.services.router.remove_settled();
         Ok(started)
     }

@@ -50,6 +50,7 @@ pub struct RequestRouter {
     closing: HashMap<ShardId, Box<dyn FnOnce(()) + Send>>,
     /// The usage of removed shards, kept so that no counter decreases.
     past_usages: HashMap<u32, Usage>,
+    replica_count: usize,
 }
 
 impl RequestRouter {
@@ -74,11 +75,26 @@ impl RequestRouter {
             next_call: 1,
             closing: HashMap::default(),
             past_usages: HashMap::default(),
+            replica_count: 0,
         }
     }
 
     pub fn has_shard(&self, shard: ShardId) -> bool {
         self.shard_indexes.contains_key(&shard)
+    }
+
+    pub fn shard(&self, shard: ShardId) -> Option<&LocalShard> {
+        Some(&self.shards[*self.shard_indexes.get(&shard)?])
+    }
+
+    pub fn shard_mut(&mut self, shard: ShardId) -> Option<&mut LocalShard> {
+        Some(&mut self.shards[*self.shard_indexes.get(&shard)?])
+    }
+
+    /// Sets how many shards have a replica on this core, whether it leads or follows.
+    pub fn set_replica_count(&mut self, count: usize) {
+        self.replica_count = count;
+        self.divide_resources();
     }
 
     pub fn add_shard(&mut self, mut shard: LocalShard) {
@@ -109,15 +125,15 @@ impl RequestRouter {
         if !self.closing.is_empty() {
             Vec::from_iter(self.shards.iter().filter(is_done).map(|shard| shard.id))
                 .into_iter()
-                .for_each(|id| self.remove_shard(id));
+                .for_each(|id| drop(self.remove_shard(id)));
         }
     }
 
     /// Removes a shard at once. Its unanswered requests may or may not be stored.
-    pub fn remove_shard(&mut self, id: ShardId) {
-        if let Some(index) = self.shard_indexes.get(&id) {
-            let usages = self.shards.swap_remove(*index).broker.usages();
-            usages.iter().for_each(|(account, usage)| {
+    pub fn remove_shard(&mut self, id: ShardId) -> Option<LocalShard> {
+        let removed = self.shard_indexes.get(&id).map(|index| self.shards.swap_remove(*index));
+        if let Some(shard) = &removed {
+            shard.broker.usages().iter().for_each(|(account, usage)| {
                 *self.past_usages.entry(*account).or_default() += usage
             });
             self.divide_resources();
@@ -131,6 +147,7 @@ impl RequestRouter {
         self.flush();
         self.shared.tell_all(|| Message::Left(id));
         self.closing.remove(&id).into_iter().for_each(|reply| reply(()));
+        removed
     }
 
     /// Usage by namespace account id. An id may appear several times.
@@ -144,7 +161,7 @@ impl RequestRouter {
         self.shard_indexes = self.shards.iter().map(|shard| shard.id).zip(0..).collect();
         let config = &self.shared.config;
         let count = self.shards.len();
-        self.shared.places.set_shards(self.core, count);
+        self.shared.places.set_shards(self.core, count.max(self.replica_count));
         for shard in &mut self.shards {
             shard.broker.handle_options(config.broker_options(self.core, count));
             shard.log.resize_index_cache(
@@ -182,7 +199,7 @@ impl RequestRouter {
         let Some(index) = self.shard_indexes.get(&shard) else { return };
         let local = &mut self.shards[*index];
         if let Input::Request(request, _) = &input {
-            if self.stopping || self.closing.contains_key(&shard) {
+            if self.stopping || self.closing.contains_key(&shard) || local.is_handing_over() {
                 return;
             }
             // Check the catalog again: this core may have learned of a deletion or a move since the
@@ -205,7 +222,9 @@ impl RequestRouter {
             return reply(EventKind::Refused(Refusal::shutting_down()));
         }
 
-        if !self.has_shard(shard) || self.closing.contains_key(&shard) {
+        if self.shard(shard).is_none_or(LocalShard::is_handing_over)
+            || self.closing.contains_key(&shard)
+        {
             return reply(EventKind::Refused(between_brokers(shard)));
         }
         let catalog = self.catalog.latest();

@@ -23,6 +23,9 @@ pub const POOLS: &str = "pools";
 /// The format version, as a line of text that every later version can read.
 pub const FORMAT: &str = "format";
 pub const LOCK: &str = "lock";
+/// In a replicated cluster, the file that names the cluster, and the directory of the catalog's replica.
+pub const MEMBER: &str = "member";
+pub const CATALOG_REPLICA: &str = "catalog-replica";
 
 fn pool_directory(data_dir: &Path, pool: Option<&str>) -> PathBuf {
     pool.map_or_else(|| data_dir.join(SHARDS), |name| data_dir.join(POOLS).join(name))

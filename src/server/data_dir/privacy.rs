@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 
-use super::{FORMAT, LOCK, POOLS, SHARDS, pools_in};
+use super::{CATALOG_REPLICA, FORMAT, LOCK, MEMBER, POOLS, SHARDS, pools_in};
 use crate::catalog::FileStore;
 
 const GROUP_AND_OTHERS: u32 = 0o077;
@@ -21,8 +21,19 @@ fn is_ours(name: &str, is_pool: bool) -> bool {
     if is_pool {
         return name == LOCK || name.parse::<u32>().is_ok();
     }
-    [FORMAT, LOCK, SHARDS, POOLS, FileStore::NAME, "object-cache", "audit.log", "tier-owner"]
-        .contains(&name)
+    [
+        FORMAT,
+        LOCK,
+        MEMBER,
+        CATALOG_REPLICA,
+        SHARDS,
+        POOLS,
+        FileStore::NAME,
+        "object-cache",
+        "audit.log",
+        "tier-owner",
+    ]
+    .contains(&name)
 }
 
 /// Geminga's files and directories at the top, and whether there is nothing else.
@@ -79,7 +90,8 @@ pub fn make_private(directory: &Path, is_pool: bool) {
 
 /// The user and group that the data belongs to, unless that is root.
 pub fn owner_of(data_dir: &Path) -> Option<(u32, u32)> {
-    let found = [data_dir.join(FileStore::NAME), data_dir.into()].map(fs::metadata);
+    let found =
+        [data_dir.join(FileStore::NAME), data_dir.join(MEMBER), data_dir.into()].map(fs::metadata);
     found.into_iter().flatten().map(|one| (one.uid(), one.gid())).find(|(user, _)| *user != 0)
 }
 

@@ -26,9 +26,9 @@ pub struct Descriptors {
 }
 
 impl Descriptors {
-    pub fn divide(max_files: usize, cores: usize, has_object_store: bool) -> Self {
+    pub fn divide(max_files: usize, cores: usize, has_remote_ends: bool) -> Self {
         let of_cores = FILES_PER_CORE * cores + FILES_PER_FURTHER_CORE * (cores - 1);
-        let storage = OWN_FILES + of_cores + if has_object_store { REMOTE_FILES } else { 0 };
+        let storage = OWN_FILES + of_cores + if has_remote_ends { REMOTE_FILES } else { 0 };
         let for_clients = max_files.saturating_sub(storage);
         let connections = for_clients
             .saturating_sub(MAX_HTTP_CONNECTIONS + MAX_SPARE_CONNECTIONS)

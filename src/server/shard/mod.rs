@@ -7,24 +7,35 @@ pub mod open;
 pub mod syncs;
 
 use std::collections::VecDeque;
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Context;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
 
 use super::core::message::{Input, ShardStats};
 use super::limits::budget::Credit;
 use crate::catalog::Snapshot;
 use crate::engine::internal::Directory;
 use crate::engine::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
-use crate::log::{CommitOnSync, Log, LogError, LogOptions, PendingBackup, backup};
+use crate::log::{BackupHold, Log, LogError, LogOptions, PendingBackup, backup};
 use crate::remote::ShardStore;
 use crate::runtime::Disk;
 use crate::types::{ErrorCode, Now, PartitionId, RecordNumber, Refusal, ShardId};
 use admission_queue::AdmissionQueue;
 use syncs::Syncs;
 
-type BackupReply = Box<dyn FnOnce(backup::Files) + Send>;
+type BackupReply = Box<dyn FnOnce((backup::Files, BackupHold)) + Send>;
+
+pub enum FilePart {
+    Size(u64),
+    Bytes(Bytes),
+}
 
 /// I/O that waits to be submitted.
 #[derive(Clone, Copy, Default)]
@@ -37,7 +48,7 @@ pub struct LocalShard {
     pub id: ShardId,
     /// Identifies this opening of the shard. It is unique across all shards in the process.
     pub incarnation: u64,
-    /// Present only in a cluster.
+    /// Present only in a stateless cluster.
     pub store: Option<ShardStore>,
     pub broker: Broker,
     pub log: Log,
@@ -45,8 +56,25 @@ pub struct LocalShard {
     /// Each credit returns to its budget once the records below its number are committed.
     credits: VecDeque<(RecordNumber, Arc<Credit>)>,
     backups: Vec<(PendingBackup, BackupReply)>,
+    /// The reads of [`LocalShard::read_file`].
+    reads: FuturesUnordered<LocalBoxFuture<'static, ()>>,
     is_full: bool,
     syncs: Syncs,
+    /// Present if the shard is replicated, in which case this broker leads it.
+    pub lead: Option<Lead>,
+}
+
+/// What Raft allows the leader of a replicated shard at the moment.
+#[derive(Clone, Copy, Default)]
+pub struct Lead {
+    /// From this time on, another broker may have taken over, so the shard's events are held back.
+    pub lease_until_ms: u64,
+    /// Whether events are being held back for that reason.
+    pub is_waiting_for_lease: bool,
+    /// Whether there is no majority without a replica whose disk is full.
+    pub lacks_space: bool,
+    /// Once set, no request is taken.
+    pub is_handing_over: bool,
 }
 
 impl LocalShard {
@@ -57,24 +85,45 @@ impl LocalShard {
         options: LogOptions,
         mut restore: Restore<impl Fn(PartitionId) -> bool>,
     ) -> Result<(Self, Vec<PartitionId>), LogError> {
-        static OPENINGS: AtomicU64 = AtomicU64::new(0);
-        let log = Log::open(disk, options, Box::new(CommitOnSync), &mut restore).await?;
+        let log = Log::open(disk, options, &mut restore).await?;
         let (known, broker) = (restore.partitions(), restore.finish(log.positions().appended));
-        Ok((
-            Self {
-                id,
-                incarnation: OPENINGS.fetch_add(1, Ordering::Relaxed),
-                store: None,
-                broker,
-                log,
-                admission_queue: AdmissionQueue::default(),
-                credits: VecDeque::new(),
-                backups: Vec::new(),
-                is_full: false,
-                syncs: Syncs::default(),
-            },
-            known,
-        ))
+        Ok((Self::new(id, broker, log), known))
+    }
+
+    pub fn new(id: ShardId, broker: Broker, log: Log) -> Self {
+        static OPENINGS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            id,
+            incarnation: OPENINGS.fetch_add(1, Ordering::Relaxed),
+            store: None,
+            broker,
+            admission_queue: AdmissionQueue::default(),
+            credits: VecDeque::new(),
+            backups: Vec::new(),
+            reads: FuturesUnordered::new(),
+            is_full: false,
+            syncs: Syncs::since(log.counters()),
+            lead: None,
+            log,
+        }
+    }
+
+    /// Whether the lease is valid, so that the shard's events may be sent. The time must have been read
+    /// after the requests that they answer.
+    #[inline]
+    pub fn may_answer(&mut self, now_ms: impl FnOnce() -> u64) -> bool {
+        self.lead.as_mut().is_none_or(|lead| {
+            lead.is_waiting_for_lease = lead.lease_until_ms <= now_ms();
+            !lead.is_waiting_for_lease
+        })
+    }
+
+    pub fn is_handing_over(&self) -> bool {
+        self.lead.is_some_and(|lead| lead.is_handing_over)
+    }
+
+    fn lacks_space(&self) -> bool {
+        self.log.is_full() || self.lead.is_some_and(|lead| lead.lacks_space)
     }
 
     /// Gives the broker the catalog's settings for a partition, if the catalog places it on this
@@ -195,7 +244,7 @@ impl LocalShard {
         now: Now,
     ) -> Result<Started, LogError> {
         let mut started = self.poll_log(cx, now)?;
-        if self.log.is_full() != self.is_full {
+        if self.lacks_space() != self.is_full {
             self.is_full = !self.is_full;
             let message = "the broker's disk is full; consume a backlog, lower retention, delete a topic or add space";
             self.broker
@@ -227,6 +276,7 @@ impl LocalShard {
                 None => self.backups.push((pending, reply)),
             }
         }
+        while !self.reads.is_empty() && self.reads.poll_next_unpin(cx) == Poll::Ready(Some(())) {}
         Ok(Started { write: started, read })
     }
 
@@ -300,10 +350,13 @@ impl LocalShard {
 
     /// Whether [`LocalShard::poll`] has more to do at once.
     pub fn has_work(&self) -> bool {
+        if self.lead.is_some_and(|lead| lead.is_waiting_for_lease) {
+            return false;
+        }
         // The log is polled a second time after room was asked for, and may have news since.
         self.broker.has_work()
             || self.broker.is_checkpointing()
-            || self.log.is_full() != self.is_full
+            || self.lacks_space() != self.is_full
             || self.log.positions().committed > self.broker.log().committed()
             || self.log.has_new_room()
             || self.log.has_paused_work()
@@ -315,10 +368,36 @@ impl LocalShard {
         self.admission_queue.is_empty() && self.log.is_settled()
     }
 
-    /// `reply` gets the files to copy. They stay as they are until [`Log::end_backup`].
+    /// `reply` gets the files to copy. They stay as they are until the hold is dropped.
     pub fn begin_backup(&mut self, reply: BackupReply, now: Now) {
         self.pass_commands(now);
         self.backups.push((self.log.begin_backup(self.broker.encode_state()), reply));
+    }
+
+    /// Reads from a file of a backup, or with `None` finds the file's size.
+    pub fn read_file(
+        &mut self,
+        name: String,
+        part: Option<(u64, usize)>,
+        reply: impl FnOnce(io::Result<FilePart>) + 'static,
+    ) {
+        let disk = self.log.disk().clone();
+        let read = async move {
+            let Some((position, size_bytes)) = part else {
+                return disk.size_bytes(&name).await.map(FilePart::Size);
+            };
+            disk.open_for_reading(&name)
+                .await?
+                .read(position, size_bytes)
+                .await
+                .map(FilePart::Bytes)
+        };
+        self.reads.push(Box::pin(async { reply(read.await) }));
+    }
+
+    /// Whether every request that the shard has taken is committed.
+    pub fn has_committed_all(&self) -> bool {
+        self.admission_queue.is_empty() && self.broker.log().is_all_committed()
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {

@@ -59,7 +59,7 @@ async fn hand_over(shards: &impl Shards) -> Result<u64, Refusal> {
         unreachable!("Freeze is answered with the state")
     };
     copy(shards, false, &mut offset).await?;
-    shards.step(Side::Target, MoveStep::Adopt(state)).await?;
+    shards.step(Side::Target, MoveStep::Adopt { state, is_same_process: true }).await?;
     shards.swap().await
 }
 

@@ -1,6 +1,6 @@
 //! Opens a shard's files for the core that runs it, and checks them against the catalog.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use super::LocalShard;
@@ -23,13 +23,17 @@ async fn disk_of(source: &Source, shared: &Shared) -> Result<Rc<dyn Disk>, Strin
             Ok(Rc::new(store.open().await.map_err(|error| error.to_string())?))
         }
         Source::Directory(directory) => {
-            let disk = LocalDisk::on_core(directory.clone())
-                .and_then(|local| TieredDisk::new(local, shared.tier.clone()));
-            let disk = disk.and_then(|disk| disk.tidy().map(|()| disk));
-            Ok(Rc::new(
-                disk.map_err(|error| format!("cannot open {}: {error}", directory.display()))?,
-            ))
+            local_disk(directory, shared).map_err(|error| error.to_string())
         }
+    }
+}
+
+pub fn local_disk(directory: &Path, shared: &Shared) -> Result<Rc<dyn Disk>, LogError> {
+    let disk = LocalDisk::on_core(directory.into())
+        .and_then(|local| TieredDisk::new(local, shared.tier.clone()));
+    match disk.and_then(|disk| disk.tidy().map(|()| disk)) {
+        Ok(disk) => Ok(Rc::new(disk)),
+        Err(source) => Err(LogError::Io { action: "open", path: directory.into(), source }),
     }
 }
 

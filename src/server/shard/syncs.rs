@@ -15,6 +15,11 @@ pub struct Syncs {
 }
 
 impl Syncs {
+    /// For a log that may have written before.
+    pub fn since(log: WriteCounters) -> Self {
+        Self { ended: log.synced_groups, ..Self::default() }
+    }
+
     /// Updates the timings. Call after each poll of the log.
     #[inline]
     pub fn look(&mut self, log: WriteCounters, now: Now) {

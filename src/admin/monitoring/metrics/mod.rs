@@ -4,6 +4,7 @@
 mod cores;
 mod page;
 mod remote;
+mod replicas;
 mod tenants;
 
 use std::fmt;
@@ -77,6 +78,7 @@ impl Collector for Scrape {
         if self.who.is_super {
             cores::add(&mut page, self)?;
             remote::add(&mut page, self)?;
+            replicas::add(&mut page, self)?;
         }
         tenants::add(&mut page, self)
     }

@@ -22,7 +22,7 @@ const FAMILIES: &[Family<Stats>] = &[
         "Batches of dead objects that are not deleted yet.",
         |stats| Count(stats.pending_deletes.get()),
     ),
-    (Gauge, "tier_bytes", "What a single broker has in the object store.", |stats| {
+    (Gauge, "tier_bytes", "What this broker has in the object store.", |stats| {
         Count(stats.tier_bytes.get())
     }),
     (Counter, "tier_uploaded_bytes", "Bytes that have moved there.", |stats| {
@@ -54,8 +54,11 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
         (Counter, "object_store_failures", "Requests that have failed at their last try."),
         failures.map(|(operation, count)| ([("operation", operation)], Count(count.get()))),
     )?;
-    let has_alarm =
-        scrape.catalog.owner_table().map(|owner_table| owner_table.etcd_alarm.is_some());
+    let has_alarm = scrape
+        .catalog
+        .owner_table()
+        .filter(|_| scrape.catalog.is_stateless())
+        .map(|owner_table| owner_table.etcd_alarm.is_some());
     page.add(
         (Gauge, "etcd_alarm", "1 while a cluster's etcd has an alarm, and refuses writes."),
         has_alarm.map(|has_alarm| (Labels::new(), Count(has_alarm.into()))),

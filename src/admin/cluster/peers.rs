@@ -1,74 +1,37 @@
-//! The cluster's status page, and the answers to other brokers' requests.
+//! Requests to the other brokers of a cluster, and the answers to theirs.
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
-use axum::extract::State;
 use futures_util::future::join_all;
 
-use serde_json::{Value, json};
-
-use super::http::routes::Need::SuperUser;
-use super::http::routes::Routes;
-use super::monitoring::topic_stats::Reach;
-use super::{Admin, Api, answer};
 use crate::admin::kafka::lag;
 use crate::admin::monitoring::topic_stats;
+use crate::admin::monitoring::topic_stats::Reach;
+use crate::admin::storage::{moves, shard_backups};
+use crate::admin::{Admin, answer};
 use crate::catalog::Change;
 use crate::catalog::members::Member;
 use crate::cluster::messages::{decode, encode};
-use crate::cluster::wire::Wire;
 use crate::cluster::{PeerRequest, Peers, budgets, prefetch};
-use crate::engine::Op;
+use crate::engine::{MoveStep, Op};
 use crate::format::Footprint;
 use crate::quota::Level;
 use crate::runtime::clock;
-use crate::types::{ErrorCode, Refusal, ShardId};
+use crate::types::wire::Wire;
+use crate::types::{Refusal, ShardId};
 
 /// How long a catalog change waits for another broker to apply it. A slower broker applies the
-/// change when it sees it in etcd.
+/// change when the catalog's store has it there.
 const TELL_PATIENCE: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
-pub(super) fn routes(routes: &mut Routes) {
-    routes.at("/cluster").get(SuperUser, status);
-}
-
-async fn status(State(admin): State<Admin>) -> Api<Json<Value>> {
-    let catalog = admin.catalog.snapshot();
-    let owner_table = catalog.owner_table().ok_or_else(|| {
-        Refusal::not_found("this broker runs alone; a cluster's brokers are started with --etcd")
-    })?;
-    if !owner_table.is_member() {
-        return Err(Refusal::new(
-            ErrorCode::Unavailable,
-            "this broker cannot reach etcd; ask another",
-        )
-        .into());
-    }
-
-    let broker = |one: &Arc<Member>| {
-        let shards = owner_table
-            .owners
-            .iter()
-            .filter(|(_, owner)| **owner == one.number)
-            .map(|(shard, _)| shard);
-        json!({ "number": one.number, "version": one.version, "cores": one.cores, "ready": one.is_ready, "addresses": one.addresses, "shards": Vec::from_iter(shards) })
+pub(in crate::admin) async fn serve(admin: &Admin) -> Infallible {
+    let Some(peers) = admin.cluster.as_ref().map(|cluster| &cluster.peers) else {
+        return std::future::pending().await;
     };
-    Ok(Json(json!({
-        "name": admin.cluster_name(),
-        "shards": catalog.shards().count(),
-        "etcdAlarm": owner_table.etcd_alarm,
-        "unserved": Vec::from_iter(catalog.shards().map(|(_, shard)| shard).filter(|shard| owner_table.owner(*shard).is_err())),
-        "brokers": Vec::from_iter(owner_table.members.values().map(broker)),
-    })))
-}
-
-pub(super) async fn serve(admin: &Admin) -> Infallible {
-    let Some(peers) = &admin.peers else { return std::future::pending().await };
     let follow = async {
         loop {
             tokio::time::sleep(LOOK_EVERY).await;
@@ -82,36 +45,39 @@ pub(super) async fn serve(admin: &Admin) -> Infallible {
         async move { admin.answer_peer(&peers, revision, &request).await }
     };
     tokio::select! {
-        never = follow => never,
-        never = peers.listen(respond) => never,
-        never = budgets::report(peers) => never,
-        never = prefetch::exchange(peers, admin.cores.prefetch_queues()) => never,
-    }
+            never = follow => never,
+            never = peers.listen(respond) => never,
+            never = budgets::report(peers) => never,
+    never = moves::tidy_abandoned(admin) => never,
+            never = prefetch::exchange(peers, admin.cores.prefetch_queues()) => never,
+        }
 }
 
 impl Admin {
-    /// Refuses with the message `otherwise` if this broker is part of a cluster.
-    pub(super) fn check_alone(&self, otherwise: &str) -> Result<(), Refusal> {
-        if self.peers.is_some() { Err(Refusal::not_allowed(otherwise)) } else { Ok(()) }
-    }
-
     /// The broker that owns the shard, or `None` if this broker does.
-    pub(super) fn other_owner(&self, shard: ShardId) -> Result<Option<Arc<Member>>, Refusal> {
+    pub(in crate::admin) fn other_owner(
+        &self,
+        shard: ShardId,
+    ) -> Result<Option<Arc<Member>>, Refusal> {
         let catalog = self.catalog.snapshot();
         if catalog.serves(shard) { Ok(None) } else { catalog.owner(shard) }
     }
 
-    pub(super) async fn ask<T: Wire>(
+    pub(in crate::admin) async fn ask<T: Wire>(
         &self,
         member: &Member,
         peer_request: &PeerRequest,
     ) -> Result<T, Refusal> {
-        let peers = self.peers.as_ref().expect("only a cluster has members");
-        peers.ask(member, peer_request).await
+        self.cluster
+            .as_ref()
+            .expect("only a cluster has members")
+            .peers
+            .ask(member, peer_request)
+            .await
     }
 
     /// Asks the other brokers to apply the current catalog.
-    pub(super) async fn tell_others(&self) {
+    pub(in crate::admin) async fn tell_others(&self) {
         let owner_table = self.catalog.snapshot().owner_table().unwrap_or_default();
         let told = owner_table.others().map(|other| {
             tokio::time::timeout(TELL_PATIENCE, self.ask::<()>(other, &PeerRequest::Nothing))
@@ -178,6 +144,23 @@ impl Admin {
             PeerRequest::PrefetchQueues(asker, inquiries) => {
                 let brokers = (asker, catalog.owner_table().unwrap_or_default().me);
                 encode(&cores.prefetch_queues().answer(brokers, &inquiries, clock::steady_ms()))
+            }
+            PeerRequest::MoveStep(shard, partition, token, mut step) => {
+                if let MoveStep::Import(entries) = &mut step {
+                    entries
+                        .iter_mut()
+                        .for_each(|entry| entry.footprint = Footprint::of(&entry.body));
+                }
+                encode(&moves::take_step_here(self, shard, partition, token, step).await?)
+            }
+            PeerRequest::Backup(id, step) => shard_backups::take_step(self, id, step).await,
+            PeerRequest::SetDraining(is_draining) => {
+                let switch =
+                    self.cluster.as_ref().and_then(|cluster| cluster.set_draining.as_ref());
+                encode(&switch
+                    .ok_or_else(|| Refusal::not_allowed("the broker is not stateless"))?(
+                    is_draining,
+                ))
             }
             PeerRequest::Spent(report) => encode(&peers.ledger.take(report, &catalog)),
         }

@@ -1,4 +1,5 @@
-//! The encoding of messages between brokers. Their fields are listed in `schema/peer.schema`.
+//! The encoding of messages between brokers. Their fields are listed in `schema/peer.schema` and
+//! `schema/raft.schema`.
 //!
 //! - A number is little-endian, without its high zero bytes.
 //! - A list, a tuple or a range is its items, each after a 4-byte length.
@@ -13,7 +14,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use crate::types::is_skippable;
+use crate::types::{ReplicaId, ShardId, is_skippable};
 
 /// A value that can be sent to another broker.
 pub trait Wire: Sized {
@@ -21,6 +22,13 @@ pub trait Wire: Sized {
     fn put(&self, out: &mut Vec<u8>) -> Option<()>;
     /// Decodes a value from the whole of `bytes`.
     fn take(bytes: &[u8]) -> Option<Self>;
+}
+
+/// Encodes a value whose every variant the schema lists.
+pub fn to_bytes(value: &impl Wire) -> Vec<u8> {
+    let mut out = Vec::new();
+    value.put(&mut out).expect("the schema lists every variant");
+    out
 }
 
 fn put_item(out: &mut Vec<u8>, item: &impl Wire) -> Option<()> {
@@ -126,7 +134,7 @@ macro_rules! sent_as {
     )*};
 }
 
-pub(super) use {choices, messages, sent_as};
+pub(crate) use {choices, messages, sent_as};
 
 impl Wire for u128 {
     fn put(&self, out: &mut Vec<u8>) -> Option<()> {
@@ -161,6 +169,8 @@ sent_as! {
     u32 as u128: |number| (*number).into(), |number| number.try_into().ok();
     u64 as u128: |number| (*number).into(), |number| number.try_into().ok();
     usize as u128: |number| *number as u128, |number| number.try_into().ok();
+    ShardId as u32: |id| id.0, |id| Some(Self(id));
+    ReplicaId as u64: |id| id.0, |id| Some(Self(id));
     i64 as u64: |number| number.cast_unsigned(), |number| Some(number.cast_signed());
     String as Bytes: |text| text.clone().into(), |bytes| String::from_utf8(bytes.into()).ok();
     Duration as u64: |span| span.as_micros() as u64, |micros| Some(Self::from_micros(micros));
@@ -192,7 +202,7 @@ impl<T: Wire> Wire for Vec<T> {
 }
 
 /// A map is a list in which keys and values alternate.
-impl<T: Wire> Wire for BTreeMap<String, T> {
+impl<K: Wire + Ord, T: Wire> Wire for BTreeMap<K, T> {
     fn put(&self, out: &mut Vec<u8>) -> Option<()> {
         self.iter().try_for_each(|(key, value)| put_item(out, key).and(put_item(out, value)))
     }
@@ -200,7 +210,7 @@ impl<T: Wire> Wire for BTreeMap<String, T> {
     fn take(mut bytes: &[u8]) -> Option<Self> {
         let mut map = Self::new();
         while !bytes.is_empty() {
-            map.insert(String::take(take_item(&mut bytes)?)?, T::take(take_item(&mut bytes)?)?);
+            map.insert(K::take(take_item(&mut bytes)?)?, T::take(take_item(&mut bytes)?)?);
         }
         Some(map)
     }

@@ -5,6 +5,7 @@
 //! only decides when another broker takes over.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -14,10 +15,12 @@ use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::task::{AbortHandle, JoinHandle, JoinSet};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep, sleep_until, timeout};
 
+use super::greeting::{self, Hello, Purpose, Welcome};
+use super::{ClusterAccess, PeerKeys, Peers};
 use crate::catalog::members::{Member, OwnerTable};
-use crate::catalog::{Catalog, Change};
+use crate::catalog::{Catalog, Change, MoveChange, Store};
 use crate::remote::{
-    self, Claim, ClusterLocation, ClusterState, LEASE, Owner, Registration, ShardStore,
+    self, Claim, ClusterLocation, ClusterState, LEASE, Owner, Registration, ShardStore, SharedStore,
 };
 use crate::server::answer;
 use crate::server::{Cores, Source};
@@ -31,7 +34,7 @@ const STOP_PATIENCE: Duration = Duration::from_secs(15);
 const COMPACT_EVERY: Duration = Duration::from_secs(30);
 
 /// A handle to the task that keeps this broker in its cluster.
-pub struct Membership {
+pub struct StatelessMember {
     broker: Arc<LocalMember>,
     task: JoinHandle<()>,
 }
@@ -44,6 +47,7 @@ struct LocalMember {
     owner_table: Mutex<OwnerTable>,
     wake: Notify,
     is_stopping: watch::Sender<bool>,
+    is_draining: AtomicBool,
     /// Whether the object store has failed for this broker and has accepted no write since.
     is_object_store_failing: watch::Sender<bool>,
     /// Whether the broker has ever served all the shards that the plan gave it.
@@ -66,7 +70,7 @@ impl Drop for OpenShardGuard<'_> {
     }
 }
 
-impl Membership {
+impl StatelessMember {
     pub fn start(
         location: Arc<ClusterLocation>,
         catalog: Catalog,
@@ -82,6 +86,7 @@ impl Membership {
             owner_table: Mutex::default(),
             wake: Notify::new(),
             is_stopping: flag(),
+            is_draining: false.into(),
             is_object_store_failing: flag(),
             has_settled: flag(),
         });
@@ -91,6 +96,42 @@ impl Membership {
     /// Waits until the broker serves its share of the shards, but for no longer than one lease.
     pub async fn settled(&self) {
         _ = timeout(LEASE, self.broker.has_settled.subscribe().wait_for(|has| *has)).await;
+    }
+
+    /// Starts to accept other brokers.
+    pub fn listen(&self, listener: std::net::TcpListener, keys: Arc<PeerKeys>) -> ClusterAccess {
+        let (broker, catalog, location) =
+            (self.broker.clone(), self.broker.catalog.clone(), self.broker.location.clone());
+        let cluster = catalog.snapshot().broker.first_partition.to_string();
+        let (requests, accepted) = mpsc::unbounded_channel();
+        let peers = Arc::new(Peers::new(keys.clone(), cluster.clone(), catalog.clone(), accepted));
+        let serve = move |hello: Hello, mut connection| {
+            let checked = match hello.purpose {
+                Purpose::Requests => hello.check_meant_for(
+                    &cluster,
+                    catalog.snapshot().owner_table().unwrap_or_default().me,
+                ),
+                _ => Err("it belongs to a cluster that was started with --etcd".into()),
+            };
+            let requests = requests.clone();
+            async move {
+                if let Err(why) = checked {
+                    return greeting::send(&mut connection, &Welcome::Refused(why)).await;
+                }
+                greeting::send(&mut connection, &Welcome::Accepted(0))
+                    .await
+                    .map(|()| _ = requests.send(connection))
+            }
+        };
+        remote::threads().spawn(greeting::listen(listener, keys, serve));
+        ClusterAccess {
+            peers,
+            export_catalog: Box::new(move || Ok(SharedStore::new(location.clone()).get()?.1)),
+            set_draining: Some(Box::new(move |is_draining| {
+                broker.is_draining.store(is_draining, Ordering::Relaxed);
+                broker.wake.notify_one();
+            })),
+        }
     }
 
     /// Hands the shards over, and leaves the cluster.
@@ -110,13 +151,15 @@ impl LocalMember {
     fn publish(&self, change: impl FnOnce(&mut OwnerTable)) {
         let mut owner_table = lock(&self.owner_table);
         change(&mut owner_table);
-        self.catalog.snapshot().set_owner_table(owner_table.clone());
+        self.catalog.snapshot().edit_owner_table(|shared| *shared = owner_table.clone());
     }
 
     fn as_member(&self, number: u32) -> Member {
         Member {
             number,
-            is_ready: !*self.is_stopping.borrow() && !*self.is_object_store_failing.borrow(),
+            is_ready: !*self.is_stopping.borrow()
+                && !self.is_draining.load(Ordering::Relaxed)
+                && !*self.is_object_store_failing.borrow(),
             ..self.member.clone()
         }
     }
@@ -226,8 +269,9 @@ impl LocalMember {
         }
     }
 
-    async fn catch_up(&self) -> Result<(), String> {
-        answer(|reply| self.catalog.submit(Change::Nothing, reply))
+    /// Any change also brings the catalog up to date.
+    async fn change(&self, change: Change) -> Result<(), String> {
+        answer(|reply| self.catalog.submit(change, reply))
             .await
             .flatten()
             .map(drop)
@@ -291,7 +335,7 @@ impl LocalMember {
                 .collect();
         });
         if cluster_state.catalog_revision > self.catalog.revision() {
-            self.catch_up().await?;
+            self.change(Change::Nothing).await?;
         }
         Ok(cluster_state)
     }
@@ -404,7 +448,7 @@ impl LocalMember {
     ) -> Result<(), String> {
         let (_occupancy, began) = (OpenShardGuard(self, shard), Instant::now());
         // The last owner may have known partitions that this broker has not heard of.
-        self.catch_up().await?;
+        self.change(Change::Move(MoveChange::AbortAll(shard))).await?;
         answer(|reply| self.cores.open_shard(shard, Source::Objects(store), reply))
             .await
             .map_err(|refusal| refusal.message)??;

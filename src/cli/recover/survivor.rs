@@ -1,0 +1,81 @@
+//! Recovers a replicated cluster from one of its brokers, and says what may be missing.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::cli::Failure;
+use crate::cli::input::is_agreed;
+use crate::cli::output::{Report, note};
+use crate::cluster::replicated::recovery::{ShardFinding, ShardState, Survivor};
+use crate::server::data_dir;
+use crate::types::units::format_time;
+
+fn describe(survivor: &Survivor) -> Report {
+    let (mut lines, mut shards, catalog) = (Vec::new(), Vec::new(), &survivor.catalog);
+    for ShardFinding { id, state, .. } in &survivor.shards {
+        let names = || {
+            let partitions = catalog
+                .all_topics()
+                .flat_map(|(_, topic)| topic.partitions())
+                .filter(|one| one.shard == *id);
+            Vec::from_iter(partitions.filter_map(|one| Some(&*catalog.partition(one.id)?.name)))
+        };
+        let (line, fields) = match state {
+            ShardState::Held(0) => (
+                "whatever it was sent, since this broker's replica has no message".into(),
+                json!({ "state": "held" }),
+            ),
+            ShardState::Held(time_ms) => (
+                format!("messages, acks and commits from {} on", format_time(*time_ms)),
+                json!({ "state": "held", "lastRecordMs": time_ms }),
+            ),
+            ShardState::Missing => (
+                format!(
+                    "everything, since this broker has no replica; these partitions start empty: [{}]",
+                    names().join(", ")
+                ),
+                json!({ "state": "missing", "partitions": names() }),
+            ),
+            ShardState::Damaged(problem) => (
+                format!(
+                    "{problem}; run `geminga repair` after this command, to see what that costs"
+                ),
+                json!({ "state": "damaged", "problem": problem }),
+            ),
+        };
+        lines.push(format!("\n  shard {id}: {line}"));
+        shards.push(json!({ "shard": id, "found": fields }));
+    }
+    let text = format!(
+        "What the other brokers acknowledged without this one may be missing:{}\n  \
+         the catalog: topics and settings that were changed after this broker last heard from the others\n\
+         The offsets of missing messages are given out again, and messages that were never acknowledged may appear.",
+        lines.concat()
+    );
+    Report { text, json: json!({ "shards": shards }) }
+}
+
+pub fn recover(path: &Path, is_dry_run: bool, is_confirmed: bool) -> Result<Report, Failure> {
+    data_dir::take_to_read(path).map_err(Failure::failed)?;
+    let _lock = data_dir::take(path).map_err(Failure::failed)?;
+    let survivor = Survivor::inspect(path).map_err(Failure::failed)?;
+    let Report { text, mut json } = describe(&survivor);
+    json["isRecovered"] = (!is_dry_run).into();
+    if is_dry_run {
+        return Ok(Report { text, json });
+    }
+    if !is_confirmed {
+        note(&text);
+        if !is_agreed("The other brokers can never rejoin with their data. Go on? Type yes or no.")?
+        {
+            return Err(Failure::failed("nothing was changed; answer yes, or add --yes"));
+        }
+    }
+    survivor.recover().map_err(Failure::failed)?;
+    let done = format!(
+        "{} is now the only member of a new cluster. Start it with --peers, and then the other brokers with empty data directories.",
+        path.display()
+    );
+    Ok(Report { text: if is_confirmed { format!("{text}\n{done}") } else { done }, json })
+}
