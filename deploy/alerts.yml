@@ -101,7 +101,7 @@ groups:
         labels: { severity: ticket }
         annotations:
           summary: "Core {{ $labels.core }} is over 90% busy"
-          description: "`geminga top` shows the busiest topics, and on a single broker `geminga rebalance` moves them."
+          description: "`geminga top` shows the busiest topics, and `geminga rebalance` moves them."
       - alert: GemingaCoreStalls
         expr: rate(geminga_core_stalls_total[5m]) > 1
         for: 15m
@@ -164,3 +164,63 @@ groups:
         annotations:
           summary: "The certificate in {{ $labels.file }} expires within two weeks"
           description: "Replace the file. No restart is needed."
+  # Every broker of a replicated cluster reports on the whole cluster, so these rules combine the brokers of a job.
+  # A broker that is cut off sees no leader and no replica in sync, which is why some rules take the minimum.
+  # If one job has several clusters, add the label that tells them apart to each `by (job)`.
+  - name: geminga-replicated
+    rules:
+      - alert: GemingaGroupsLeaderless
+        expr: min by (job) (geminga_cluster_groups_leaderless) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $value }} shards, counting the catalog, have no leader"
+          description: "`geminga cluster status` shows which brokers are down. Start them. Run `geminga cluster recover` only if a majority is lost for good."
+      - alert: GemingaGroupsUnderReplicated
+        expr: min by (job) (geminga_cluster_groups_under_replicated) > 0
+        for: 10m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $value }} shards, counting the catalog, have too few replicas in sync"
+          description: "`geminga cluster status` lists the replicas. Do not restart another broker until they are in sync."
+      - alert: GemingaBrokersDown
+        expr: min by (job) (geminga_cluster_brokers_down) > 0
+        for: 5m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $value }} brokers of the cluster are down"
+          description: "`geminga cluster status` names them. Start each broker, or replace it and run `geminga cluster remove`."
+      - alert: GemingaReplicasDamaged
+        expr: max by (job) (geminga_cluster_replicas{state="damaged"}) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $value }} replicas are damaged, and have not been replaced"
+          description: "`geminga cluster status` names the broker, and its log names the file. The rebuild waits until the shard's other replicas can supply the data."
+      - alert: GemingaReplicasFull
+        expr: max by (job) (geminga_cluster_replicas{state="full"}) > 0
+        for: 1m
+        labels: { severity: page }
+        annotations:
+          summary: "{{ $value }} replicas take no messages, because a disk is full"
+          description: "`geminga cluster status` names the broker. Add disk space, or shorten the retention."
+      - alert: GemingaReplicasRebuilding
+        expr: max by (job) (geminga_cluster_replicas{state="rebuilding"}) > 0
+        for: 1h
+        labels: { severity: ticket }
+        annotations:
+          summary: "The cluster has been rebuilding or moving replicas for an hour"
+          description: "This is normal for large shards. `--rebuild-rate` limits the speed, and must exceed the rate at which a broker is sent messages."
+      - alert: GemingaReplicasLag
+        expr: min by (job) (geminga_cluster_replicas{state="lagging"}) > 0
+        for: 5m
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $value }} replicas are over a second behind their leaders"
+          description: "`geminga cluster status` names the broker. Look at that broker's disk, network and load."
+      - alert: GemingaElectionsFrequent
+        expr: count by (job) (changes((max by (job, shard) (geminga_shard_term))[30m:30s]) > 10) > 0
+        labels: { severity: ticket }
+        annotations:
+          summary: "{{ $value }} shards have had over ten elections in half an hour"
+          description: "A broker that is silent for half a second loses its leads. Look for stalled cores, slow syncs and packet loss."

@@ -1,6 +1,7 @@
 // Logging in, choosing the page, and keeping it up to date while its tab is in view.
 
 import { ApiError, get, hasCredentials, setCredentials } from "./api.js";
+import { clusterPage } from "./cluster.js";
 import { button, card, el, form, link, problem, quiet, select } from "./dom.js";
 import { brokerPage, namespacePage, tenantPage } from "./scope.js";
 import { subscriptionPage } from "./subscription.js";
@@ -86,6 +87,7 @@ function choosePage(isSuperUser) {
   const [kind, name = "", subscription = ""] = route;
   document.title = [subscription || name.split("/").at(-1), "Geminga"].filter(Boolean).join(" · ");
   if (kind === "") return brokerPage(isSuperUser);
+  if (kind === "cluster") return clusterPage();
   if (kind === "tenant" && name) return tenantPage(name);
   if (kind === "namespace" && name) return namespacePage(name);
   if (kind === "topic" && name) return topicPage(name);

@@ -1,5 +1,6 @@
 // The pages of the whole broker, a tenant and a namespace.
 
+import { clusterSummary } from "./cluster.js";
 import { el, link } from "./dom.js";
 import { limits } from "./limits.js";
 import { listing } from "./listing.js";
@@ -24,6 +25,7 @@ export function heading(tenant, namespace, ...more) {
 export function brokerPage(isSuperUser) {
   return [
     ...traffic({}, isSuperUser),
+    ...(isSuperUser ? [clusterSummary()] : []),
     listing("tenant", "Tenants", {}),
     listing("topic", "Topics", {}),
     ...(isSuperUser ? [limits("brokers")] : []),
