@@ -208,10 +208,12 @@ impl Change {
             Self::CreateTopicWith(name, partitions, edits) => {
                 let mut topic = Topic::default();
                 topic.config.edit(&mut topic.policies, &edits)?;
+                topic.config.check_quorum(now.topology.as_deref())?;
                 topics::plan_create_topic(now, &name, Some(partitions), topic, None)?
             }
             Self::ConfigureTopic(name, edits) => topics::try_edit_topic(now, &name, |topic| {
-                topic.config.edit(&mut topic.policies, &edits)
+                topic.config.edit(&mut topic.policies, &edits)?;
+                topic.config.check_quorum(now.topology.as_deref())
             })?,
             Self::EnsureTopic(name, _) if now.resolve(&name).is_ok() => Writes::new(),
             Self::EnsureTopic(name, shard) => {

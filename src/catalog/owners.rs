@@ -49,7 +49,7 @@ mod tests {
         let (first, second) = (Owners::default(), Owners::default());
         for me in 1..4 {
             let table = OwnerTable { me, ..OwnerTable::default() };
-            std::thread::scope(|scope| drop(scope.spawn(|| first.set(table))));
+            std::thread::scope(|scope| drop(scope.spawn(|| first.edit(|shared| *shared = table))));
             assert_eq!((first.get().me, second.get().me), (me, 0));
         }
         assert!(Arc::ptr_eq(&first.get(), &first.get()));

@@ -63,7 +63,7 @@ impl Seal {
             match token {
                 Some(token) => _ = fields.insert(CLEAR.into(), token.into()),
                 None => tracing::warn!(
-                    "the token of {key} was stored under another --peer-secret; give it again with `geminga clusters update --token`"
+                    "the token of {key} was stored under another --peer-secret; give it again with `geminga clusters update --url URL --token TOKEN`"
                 ),
             }
         });

@@ -62,7 +62,8 @@ impl Default for Backoff {
 impl Backoff {
     pub async fn wait(&mut self) {
         sleep(self.0.mul_f32(0.5 + fastrand::f32())).await;
-        self.0 = (self.0 * 2).min(Duration::from_millis(500));
+        // It grows slowly, since an election takes half a second and a long pause would add to that.
+        self.0 = (self.0 * 5 / 4).min(Duration::from_millis(500));
     }
 }
 

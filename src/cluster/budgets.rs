@@ -5,7 +5,6 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use super::{PeerRequest, Peers};
 use crate::catalog::Snapshot;
@@ -89,7 +88,7 @@ pub async fn report(peers: &Arc<Peers>) -> Infallible {
         (Vec::<Arc<Budget>>::new(), 0, HashMap::<Level, Gauges>::new());
     let mut limited = Vec::new();
     for round in 0u64.. {
-        tokio::time::sleep(Duration::from_millis(EVERY_MS)).await;
+        super::next_beat(EVERY_MS).await;
         let (latest, catalog) = (peers.catalog.revision(), peers.catalog.snapshot());
         if std::mem::replace(&mut revision, latest) != latest {
             all = catalog.budgets().cloned().collect();

@@ -135,17 +135,22 @@ pub async fn dial(
     Ok((connection, welcome))
 }
 
+fn check_versions(theirs: &RangeInclusive<u16>) -> Result<(), String> {
+    if VERSIONS.clone().any(|version| theirs.contains(&version)) {
+        return Ok(());
+    }
+    Err(format!(
+        "it speaks versions {VERSIONS:?} of the peer protocol, and this broker {theirs:?}; upgrade one release at a time"
+    ))
+}
+
 async fn read_hello(
     keys: &PeerKeys,
     socket: tokio::net::TcpStream,
 ) -> io::Result<(Hello, Connection)> {
     let mut connection = keys.accept(socket).await?;
     let hello: Hello = receive(&mut connection).await?;
-    if VERSIONS.clone().all(|version| !hello.versions.contains(&version)) {
-        let why = format!(
-            "it speaks versions {VERSIONS:?} of the peer protocol, and this broker {:?}; upgrade one release at a time",
-            hello.versions
-        );
+    if let Err(why) = check_versions(&hello.versions) {
         send(&mut connection, &Welcome::Refused(why)).await?;
         return Err(io::ErrorKind::Unsupported.into());
     }
@@ -184,5 +189,21 @@ where
             }
         });
         strangers.push_back(handshake.abort_handle());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn brokers_need_one_version_in_common() {
+        let latest = *VERSIONS.end();
+        assert_eq!(check_versions(&(latest..=latest + 1)), Ok(()));
+        assert!(
+            check_versions(&(latest + 1..=latest + 2))
+                .unwrap_err()
+                .contains("upgrade one release at a time")
+        );
     }
 }

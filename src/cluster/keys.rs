@@ -224,6 +224,6 @@ mod tests {
         let other = PeerKeys::new(SECRET.to_uppercase().as_bytes());
         let (connected, accepted) = shake_hands(&other, &server).await;
         assert!(connected.unwrap_err().to_string().contains("--peer-secret") && accepted.is_err());
-        assert!(PeerKeys::from_file(SECRET[1..].as_bytes()).is_err());
+        assert!(PeerKeys::from_file(&SECRET.as_bytes()[1..]).is_err());
     }
 }

@@ -21,6 +21,15 @@ pub use stateless::StatelessMember;
 
 use crate::catalog::{Items, StoreError};
 
+/// Sleeps until the next multiple of `period_ms`. Periodic jobs then share their wake-ups, which are most of
+/// what an idle broker costs.
+pub async fn next_beat(period_ms: u64) {
+    static START: std::sync::LazyLock<tokio::time::Instant> =
+        std::sync::LazyLock::new(tokio::time::Instant::now);
+    let at_ms = (START.elapsed().as_millis() as u64 + 1).next_multiple_of(period_ms);
+    tokio::time::sleep_until(*START + std::time::Duration::from_millis(at_ms)).await;
+}
+
 /// What `admin` needs of the cluster, in either mode.
 pub struct ClusterAccess {
     pub peers: std::sync::Arc<Peers>,

@@ -253,16 +253,3 @@ impl Peers {
         tokio::select! { () = read => {}, _ = write_frames(writer, frames) => {} }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn brokers_use_the_highest_version_that_both_speak() {
-        let latest = *VERSIONS.end();
-        assert_eq!(agree_on_version(latest..=latest + 1).unwrap(), latest);
-        let error = agree_on_version(latest + 1..=latest + 2).unwrap_err();
-        assert!(error.to_string().ends_with("upgrade one release at a time"));
-    }
-}

@@ -11,13 +11,13 @@ use super::{PeerRequest, Peers};
 use crate::engine::{PrefetchQueues, QueueReport};
 use crate::runtime::clock;
 
-const EVERY: Duration = Duration::from_millis(50);
+const EVERY_MS: u64 = 50;
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 
 pub async fn exchange(peers: &Peers, queues: &PrefetchQueues) -> Infallible {
     let mut has_asked = false;
     loop {
-        tokio::time::sleep(EVERY).await;
+        super::next_beat(if has_asked { EVERY_MS } else { 2 * EVERY_MS }).await;
         let owner_table = peers.catalog.snapshot().owner_table().unwrap_or_default();
         let inquiries = queues.begin_round(clock::steady_ms());
         // One empty round ends this broker's claims.

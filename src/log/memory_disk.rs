@@ -152,6 +152,21 @@ impl State {
         self.names.borrow().keys().cloned().collect()
     }
 
+    /// Flips one bit, within the part of a file that has been written.
+    pub fn flip_bit(&self, random: &mut Rng) {
+        let Some(inode) = random.choice(self.names.borrow().values().cloned()) else { return };
+        let Contents { bytes, synced } = &mut *inode.borrow_mut();
+        let (place, bit) = (
+            random.usize(..=bytes.iter().rposition(|byte| *byte != 0).unwrap_or(0)),
+            1 << random.u8(..8),
+        );
+        [bytes]
+            .into_iter()
+            .chain(synced)
+            .filter_map(|all| all.get_mut(place))
+            .for_each(|byte| *byte ^= bit);
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.in_flight.borrow().is_empty()
     }

@@ -122,6 +122,11 @@ impl Log {
         self.upkeep.abandon_checkpoint();
     }
 
+    /// Drops the queries of a state machine that has ended, whose successor would take the answers for its own.
+    pub fn drop_queries(&mut self) {
+        self.reads.clear();
+    }
+
     pub fn append_entry(&mut self, group: RaftGroup) {
         self.raft_mut().push(group);
     }

@@ -10,7 +10,6 @@ use super::memory_disk::MemoryDisk;
 use super::*;
 use crate::format::{EntryHeader, Footprint};
 use crate::types::{Clock, PartitionId, crc32c};
-use std::cell::Cell;
 
 const OPTIONS: LogOptions = LogOptions {
     segment_bytes: 96 << 10,

@@ -29,6 +29,7 @@ use super::channels;
 /// openraft sleeps for a microsecond to gather I/O completions. The clock stands still during a
 /// poll, so it is moved forward for a sleep this short.
 const SHORT_SLEEP_US: u64 = 2;
+const LONG_SLEEP_US: u64 = 90_000;
 
 thread_local! {
     static CURRENT: RefCell<Option<Rc<State>>> = const { RefCell::new(None) };
@@ -75,8 +76,8 @@ struct State {
     /// A task's slot is empty while the task runs.
     tasks: RefCell<Slab<Option<Task>>>,
     ready: Arc<Ready>,
-    /// By deadline, and then by a serial number.
-    timers: RefCell<BTreeMap<(u64, u64), Waker>>,
+    /// By deadline, and then by a serial number. Each says whether it is for a long sleep.
+    timers: RefCell<BTreeMap<(u64, u64), (Waker, bool)>>,
     timers_made: Cell<u64>,
     now_us: Cell<u64>,
     random: RefCell<fastrand::Rng>,
@@ -92,7 +93,7 @@ impl State {
             .first_entry()
             .filter(|timer| timer.key().0 <= self.now_us.get())
         {
-            timer.remove().wake();
+            timer.remove().0.wake();
         }
     }
 
@@ -133,8 +134,17 @@ impl Executor {
         Entered { state: self.0.clone(), previous: CURRENT.replace(Some(self.0.clone())) }
     }
 
-    pub fn deadline_ms(&self) -> Option<u64> {
-        self.0.deadline_us().map(|at_us| at_us.div_ceil(1000))
+    /// Long sleeps are timeouts that nearly always turn out to be void. They may last until `slack_until_ms`,
+    /// so that an idle core is not woken for each.
+    pub fn deadline_ms(&self, slack_until_ms: u64) -> Option<u64> {
+        let timers = self.0.timers.borrow();
+        let first = |is_long| {
+            timers
+                .iter()
+                .find(|(_, timer)| timer.1 == is_long)
+                .map(|((at_us, _), _)| at_us.div_ceil(1000))
+        };
+        first(true).map(|at_ms| at_ms.max(slack_until_ms)).into_iter().chain(first(false)).min()
     }
 
     /// Drops every task.
@@ -217,8 +227,9 @@ impl Instant {
     }
 }
 
+/// Rounds up. openraft adds a nanosecond to reach past a deadline, and would otherwise never find it passed.
 fn micros(span: Duration) -> Option<i64> {
-    span.as_micros().try_into().ok()
+    span.as_nanos().div_ceil(1000).try_into().ok()
 }
 
 impl Add<Duration> for Instant {
@@ -289,7 +300,9 @@ impl Future for Sleep {
                 || (Rc::downgrade(state), state.timers_made.replace(state.timers_made.get() + 1));
             let serial = self.timer.get_or_insert_with(new).1;
             let mut timers = state.timers.borrow_mut();
-            let waker = timers.entry((self.at_us, serial)).or_insert_with(|| cx.waker().clone());
+            let is_long = self.at_us - NOW_US.get() > LONG_SLEEP_US;
+            let (waker, _) =
+                timers.entry((self.at_us, serial)).or_insert_with(|| (cx.waker().clone(), is_long));
             waker.clone_from(cx.waker());
         });
         Poll::Pending

@@ -23,6 +23,7 @@ const TRUSTED_LEASE_MS: u64 = LEASE_MS * 4 / 5;
 /// catching up. A follower that is further behind gets a snapshot.
 const SEGMENTS_FOR_ABSENT: usize = 8;
 pub const SEGMENTS_FOR_LAGGING: usize = 64;
+const STALLED_MS: u64 = 2000;
 
 /// What the owner of a leading replica may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub struct LeaderReport {
     /// The members are exactly the leader and `followers`, and no later leader will go back to a
     /// plan below this version. Zero while a change is under way.
     pub settled_version: u64,
+    /// Whether the leader's own disk has finished no write for a long time, which holds every receipt up.
+    pub is_stalled: bool,
     pub followers: Vec<FollowerReport>,
 }
 
@@ -75,6 +78,8 @@ pub struct Leader {
     wants_entry: bool,
     retained_from: u64,
     is_changing: Rc<Cell<bool>>,
+    /// While entries wait for the leader's disk, the first of them and since when it has been the first.
+    unwritten: Option<(u64, u64)>,
 }
 
 impl Leader {
@@ -91,6 +96,7 @@ impl Leader {
             wants_entry: false,
             retained_from: 0,
             is_changing: Rc::default(),
+            unwritten: None,
         }
     }
 
@@ -187,6 +193,9 @@ impl Leader {
         let (positions, starts) = (log.raft_positions(), log.segment_starts());
         followers.note_heartbeat(self.vote, membership, positions.appended);
         _ = raft.trigger().tick().now_or_never();
+        let known = self.unwritten.filter(|(index, _)| *index == positions.durable);
+        self.unwritten = (positions.durable < positions.appended)
+            .then(|| known.unwrap_or((positions.durable, now_ms)));
 
         let floor =
             |segments| starts.len().checked_sub(segments).map_or(0, |first| starts[first].index);
@@ -241,6 +250,10 @@ impl Leader {
             && !self.is_changing.get()
             && *self.membership == storage.committed.last_membership
             && others.eq(followers.iter().map(|one| one.id));
-        LeaderReport { settled_version: if is_settled { plan.version } else { 0 }, followers }
+        LeaderReport {
+            settled_version: if is_settled { plan.version } else { 0 },
+            is_stalled: self.unwritten.is_some_and(|(_, since_ms)| since_ms + STALLED_MS < now_ms),
+            followers,
+        }
     }
 }

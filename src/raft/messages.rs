@@ -158,6 +158,22 @@ impl Message {
         Self { head, attachments: Vec::new(), ..*self }
     }
 
+    /// The term that the receiver of this request promises to remember, if it accepts the request.
+    #[cfg(test)]
+    pub fn binding_term(&self) -> Option<u64> {
+        match &self.head.body {
+            Body::Append { vote, .. } | Body::Vote { vote, is_trial: false, .. } => {
+                Some(vote.leader_id.term)
+            }
+            _ => None,
+        }
+    }
+
+    #[cfg(test)]
+    pub fn is_acceptance(&self) -> bool {
+        matches!(self.head.body, Body::Appended { .. } | Body::Voted { is_granted: true, .. })
+    }
+
     /// The response to a request that cannot be delivered.
     pub fn refusal(&self, why: &str) -> Self {
         self.response(Body::Refused(why.into()))

@@ -11,8 +11,10 @@
 //! | `messages`, `rpc`, `network`, `responses` | Requests to other replicas, and the answers to theirs |
 //! | `snapshot` | Copying the files to a replica that the log cannot bring up to date |
 //! | `followers`, `leader`, `reconfiguration` | What a leader knows and does beyond openraft |
+//! | `campaigns` | When a replica may ask for votes |
 //! | `replay` | The committed records, for the state machine |
 
+mod campaigns;
 mod channels;
 mod entry;
 mod executor;

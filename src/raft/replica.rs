@@ -11,8 +11,9 @@ use std::task::Context;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use openraft::async_runtime::WatchReceiver;
-use openraft::{Config, LogIdOptionExt, RaftMetrics, SnapshotPolicy};
+use openraft::{Config, LogIdOptionExt, RaftMetrics, SnapshotPolicy, StepDownPolicy};
 
+use super::campaigns::Campaigns;
 use super::entry::Marks;
 use super::executor::{self, Executor};
 use super::history::{History, Summary};
@@ -33,10 +34,6 @@ use crate::log::{Incoming, Log, LogError, LogOptions, Record, VoteFile};
 use crate::runtime::Disk;
 use crate::types::wire::{Wire, to_bytes};
 use crate::types::{Now, ReplicaId, ShardId};
-
-/// When a whole group starts, the preferred leader gets this long to win the first election, which
-/// saves a handover.
-const HEAD_START_MS: u64 = 700;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -111,9 +108,11 @@ fn config() -> Config {
         enable_tick: false,
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
-        // See `Replica::votes_from_ms`.
+        // See `campaigns`.
         enable_elect: false,
         enable_leader_restore: Some(false),
+        // openraft would hand over behind the owner's back, while the owner still relied on its lease.
+        removed_leader_step_down: StepDownPolicy::Never,
         enable_pre_vote: Some(true),
         // A leader that hears no answers falls silent, so that followers which still hear it elect.
         quorum_loss_probe_interval: Some(3 * LEASE_MS),
@@ -144,8 +143,7 @@ pub struct Replica {
     /// A replica that restarts has forgotten the lease that it may have granted, so it neither
     /// votes nor campaigns before this time. `None` until the first poll.
     votes_from_ms: Option<u64>,
-    may_campaign: bool,
-    has_seen_leader: bool,
+    campaigns: Campaigns,
     tick_at_ms: u64,
     is_stopped: bool,
 }
@@ -164,6 +162,11 @@ impl Replica {
         let (mut log, recovered) =
             Log::open_replica(disk.clone(), options.log, storage.summarize()).await?;
         let (history, tail) = History::recover(&log, recovered).ok_or_else(newer)?;
+        // An entry shows that its leader has won, which is not saved with the vote.
+        let has_won = |vote: Vote| {
+            history.last.is_some_and(|last| last.leader_id == vote.leader_id && last.index > 0)
+        };
+        let vote = vote.map(|vote| Vote { committed: vote.committed || has_won(vote), ..vote });
         storage.borrow_mut().load(history, tail, log.raft_positions().committed);
         storage.borrow_mut().vote = vote;
 
@@ -175,7 +178,7 @@ impl Replica {
             pacer: options.pacer.clone(),
             announces_commits: options.announces_commits,
         };
-        let executor = Executor::new(disk.random());
+        let (executor, seed) = (Executor::new(disk.random()), disk.random());
         let config = Arc::new(config().validate().expect("the timers fit together"));
         let store = LogStore { storage: storage.clone(), replica, vote_file };
         let mut building = pin!(Raft::build(
@@ -212,8 +215,7 @@ impl Replica {
             catalog_revision: 0,
             replay: Some((Replay::default(), 0)),
             votes_from_ms: None,
-            may_campaign: true,
-            has_seen_leader: false,
+            campaigns: Campaigns::new(seed),
             tick_at_ms: 0,
             is_stopped: false,
         };
@@ -246,7 +248,7 @@ impl Replica {
 
     /// Keeps the replica from seeking the lead, as when its broker is about to stop.
     pub fn stop_campaigning(&mut self) {
-        self.may_campaign = false;
+        self.campaigns.stop();
         self.tick_at_ms = 0;
     }
 
@@ -281,7 +283,18 @@ impl Replica {
         // A follower that hears heartbeats is polled often enough.
         let tick_at_ms = tick_at_ms.unwrap_or(self.tick_at_ms + 2 * HEARTBEAT_MS);
         let of_log = log.deadline_ms().filter(|_| !self.network.storage.borrow().is_log_retired);
-        [Some(tick_at_ms), self.executor.deadline_ms(), of_log].into_iter().flatten().min()
+        // No election is due before this time, and a leader can leave its timeouts to its next heartbeat.
+        let election_ms = self
+            .metrics
+            .borrow_watched()
+            .last_leader_contact
+            .map(|at| at.into_inner().steady_ms() + LEASE_MS + MIN_ELECTION_MS);
+        let slack_until_ms =
+            if self.leader.is_some() { self.tick_at_ms } else { election_ms.unwrap_or(0) };
+        [Some(tick_at_ms), self.executor.deadline_ms(slack_until_ms), of_log]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn has_work(&self, log: &Log, now_ms: u64) -> bool {
@@ -406,20 +419,22 @@ impl Replica {
         if let Some(leader) = &mut self.leader {
             leader.observe(&metrics, &mut self.network.followers.borrow_mut(), now_ms);
         }
+        let has_leader = metrics.last_leader_contact.is_some() || self.leader.is_some();
+        self.campaigns.observe(storage.vote, has_leader, now_ms);
+        let is_preferred = self.plan.voters.first() == Some(&self.options.id);
+        let is_allowed = self
+            .votes_from_ms
+            .is_some_and(|from_ms| self.campaigns.is_allowed(from_ms, is_preferred, now_ms));
+        drop((metrics, storage));
+        if self.responder.raft.runtime_config().is_elect_enabled() != is_allowed {
+            self.responder.raft.runtime_config().elect(is_allowed);
+        }
         Ok(())
     }
 
     fn tick(&mut self, log: &mut Log, now_ms: u64) {
         self.tick_at_ms = (now_ms + 1).next_multiple_of(HEARTBEAT_MS);
         let (raft, storage) = (&self.responder.raft, &mut *self.network.storage.borrow_mut());
-        self.has_seen_leader |= self.metrics.borrow_watched().last_leader_contact.is_some();
-        let is_preferred = self.plan.voters.first() == Some(&self.options.id);
-        let delay_ms = if is_preferred || self.has_seen_leader { 0 } else { HEAD_START_MS };
-        let campaigns =
-            self.may_campaign && self.votes_from_ms.is_some_and(|at_ms| at_ms + delay_ms <= now_ms);
-        if raft.runtime_config().is_elect_enabled() != campaigns {
-            raft.runtime_config().elect(campaigns);
-        }
         self.responder.receiver.tidy(now_ms);
         if self.responder.receiver.is_installing.get() {
             return;
@@ -482,6 +497,7 @@ impl Replica {
     pub fn hand_over(&mut self, cx: &Context<'_>, to: ReplicaId) {
         if let Some(leader) = &mut self.leader {
             leader.has_handed_over = true;
+            self.campaigns.note_handover();
             let _entered = self.executor.enter(cx.waker(), 0);
             _ = self.responder.raft.trigger().transfer_leader(to).now_or_never();
         }
@@ -538,6 +554,7 @@ impl Replica {
     /// committed, so it starts again from the checkpoint.
     pub fn restart_replay(&mut self, log: &mut Log) {
         log.stop_leading();
+        log.drop_queries();
         self.replay = Some((Replay::default(), self.responder.receiver.installed.get()));
     }
 

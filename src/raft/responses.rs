@@ -3,6 +3,8 @@
 use std::rc::Rc;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use openraft::async_runtime::WatchReceiver;
 use openraft::raft::{AppendEntriesRequest, AppendError, TransferLeaderRequest, VoteRequest};
 use openraft::{LogIdOptionExt, ReadPolicy};
 
@@ -10,7 +12,7 @@ use super::messages::{Body, Message};
 use super::rpc::{NoAnswer, Rpc};
 use super::snapshot::Receiver;
 use super::storage::SharedStorage;
-use super::{Raft, Types, entry, executor};
+use super::{HEARTBEAT_MS, LogId, Raft, Types, Vote, entry, executor};
 use crate::log::{EncodedRecords, LogError, VoteFile};
 
 pub struct Responder {
@@ -105,7 +107,19 @@ impl Responder {
         {
             return Ok(Body::Full);
         }
-        Ok(match self.raft.append_entries(request).await.map_err(refused)? {
+        let heartbeat = request.entries.is_empty().then_some((request.vote, request.prev_log_id));
+        let append = self.raft.append_entries(request);
+        let outcome = match heartbeat {
+            Some((vote, previous)) => {
+                futures_lite::future::or(
+                    append,
+                    self.has_renewed_lease(vote, previous).map(|()| Ok(Ok(previous))),
+                )
+                .await
+            }
+            None => append.await,
+        };
+        Ok(match outcome.map_err(refused)? {
             Ok(last) => Body::Appended { last, is_full: self.storage.borrow().is_full },
             Err(AppendError::HigherVote(vote)) => Body::HigherVote(vote),
             Err(AppendError::Conflict { log_id, hint }) => Body::Conflict {
@@ -113,6 +127,25 @@ impl Responder {
                 hint: hint.map(|hint| hint.log_ids).unwrap_or_default(),
             },
         })
+    }
+
+    /// Returns once openraft has taken a heartbeat that claims nothing beyond what is durable. openraft's own
+    /// answer waits for all writes in flight, so a slow disk would cost the leader its lease.
+    async fn has_renewed_lease(&self, vote: Vote, previous: Option<LogId>) {
+        let since = <executor::Instant as openraft::Instant>::now();
+        loop {
+            executor::sleep(HEARTBEAT_MS / 10).await;
+            let (metrics, storage) = (self.raft.metrics(), self.storage.borrow());
+            let metrics = metrics.borrow_watched();
+            let has_heard = metrics.last_leader_contact.is_some_and(|at| at.into_inner() >= since);
+            if has_heard
+                && metrics.vote == vote
+                && storage.vote == Some(vote)
+                && storage.is_durable(previous)
+            {
+                return;
+            }
+        }
     }
 
     /// Confirms with a majority that this replica leads, and returns the end of what is committed.

@@ -75,6 +75,7 @@ pub struct Storage {
     commands: VecDeque<Command>,
     /// Each callback waits for the entries below its index to be durable.
     flushes: VecDeque<(u64, IOFlushed<Types>)>,
+    durable_below: u64,
     visits: Vec<Visit>,
     /// Whether the log's files are being replaced, so that it must not be polled.
     pub is_log_retired: bool,
@@ -166,7 +167,7 @@ impl SharedStorage {
             }
             has_acted = true;
         }
-        storage.is_full = log.is_full();
+        (storage.is_full, storage.durable_below) = (log.is_full(), log.raft_positions().durable);
         has_acted
     }
 }
@@ -183,6 +184,15 @@ impl Storage {
     /// openraft has already replaced.
     pub fn has_no_commands(&self) -> bool {
         self.commands.is_empty()
+    }
+
+    /// Whether the log has this entry on its disk.
+    pub fn is_durable(&self, id: Option<LogId>) -> bool {
+        id.is_none_or(|id| {
+            self.has_no_commands()
+                && id.index < self.durable_below
+                && self.history.log_id(id.index) == Some(id)
+        })
     }
 
     /// Whether the log has made entries durable since the last exchange.
@@ -237,8 +247,12 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        self.storage.borrow_mut().vote = Some(*vote);
+        let before = self.storage.borrow_mut().vote.replace(*vote);
         self.storage.flush().await;
+        // That a candidate has won is no promise, and saving it would hold up the new leader's first heartbeats.
+        if before.is_some_and(|before| before.leader_id == vote.leader_id) {
+            return Ok(());
+        }
         #[cfg(test)]
         if self.storage.borrow().sabotage == Some(Sabotage::VoteNotSynced) {
             return Ok(());

@@ -260,7 +260,7 @@ mod tests {
         CoreOptions {
             io,
             name: "test".into(),
-            cpu: host::allowed_cpus().unwrap()[0],
+            cpu: Some(host::allowed_cpus().unwrap()[0]),
             spin: Duration::ZERO,
         }
     }
@@ -280,7 +280,7 @@ mod tests {
         for side in 0..2 {
             let (mine, other) = (inboxes[side].clone(), inboxes[1 - side].clone());
             let finished = finished.clone();
-            let options = CoreOptions { cpu: cpus[side % cpus.len()], ..options(io) };
+            let options = CoreOptions { cpu: Some(cpus[side % cpus.len()]), ..options(io) };
             let task = move |mut core: CoreContext| {
                 poll_fn(move |cx| {
                     mine.register(cx.waker());

@@ -218,16 +218,17 @@ impl World {
         meanwhile(self);
         let disks = [0, 1].map(|index| {
             let stored = self.disks[index].files();
-            let files = lists[index].1.iter().map(|(name, contents)| match contents {
+            let files = lists[index].1.0.iter().map(|(name, contents)| match contents {
                 Contents::Bytes(bytes) => (name.clone(), bytes.clone()),
                 Contents::Stored(size) => (
                     name.clone(),
                     stored[name][..size.map_or(stored[name].len(), |size| size as usize)].to_vec(),
                 ),
             });
-            self.shards[index].log.end_backup();
+
             MemoryDisk::with_files(files.collect())
         });
+        drop(lists);
         topics.values_mut().for_each(|topic| topic.note_what_may_go(self.now.unix_ms));
         let mut restored = Self::stopped(
             self.random.fork(),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
-use super::model::Message;
+use super::model::{Message, Topic};
 use super::sessions::{self, WireClient};
 use super::world::{Reply, World};
 use crate::engine::entries::SeekTarget;
@@ -51,6 +51,30 @@ impl Client {
     pub fn caller(partition: PartitionId, shard: usize, reply: Reply) -> Self {
         Self { partition, shard, role: Role::Caller(reply), closed: None }
     }
+}
+
+/// The request that sends one of the topic's batches.
+pub fn send_op(topic: &Topic, batch: usize) -> Op {
+    let ((sequence, messages), mut body) = (topic.batch(batch), Vec::new());
+    for Message { key, payload, .. } in messages {
+        MessageView {
+            key: key.as_ref().map(|key| &key[..]),
+            payload: Some(payload),
+            ..Default::default()
+        }
+        .encode(&mut body);
+    }
+    let (checksum, body, count) = (crc32c(&body), Bytes::from(body), messages.len() as u32);
+    let footprint = Footprint::of(&body);
+    Op::Send(Batch {
+        sequence,
+        count,
+        checksum,
+        deliver_at_ms: None,
+        envelope: None,
+        body,
+        footprint,
+    })
 }
 
 impl World {
@@ -103,31 +127,7 @@ impl World {
     }
 
     fn send_batch(&mut self, client: u32, id: PartitionId, batch: usize) {
-        let (sequence, messages) = self.topics[&id].batch(batch);
-        let mut body = Vec::new();
-        for Message { key, payload, .. } in messages {
-            MessageView {
-                key: key.as_ref().map(|key| &key[..]),
-                payload: Some(payload),
-                ..Default::default()
-            }
-            .encode(&mut body);
-        }
-        let (checksum, body, count) = (crc32c(&body), Bytes::from(body), messages.len() as u32);
-        let footprint = Footprint::of(&body);
-        self.tell(
-            client,
-            0,
-            Op::Send(Batch {
-                sequence,
-                count,
-                checksum,
-                deliver_at_ms: None,
-                envelope: None,
-                body,
-                footprint,
-            }),
-        );
+        self.tell(client, 0, send_op(&self.topics[&id], batch));
     }
 
     /// Sends a batch of `count` messages, each with a payload of less than `most_bytes`.

@@ -11,6 +11,7 @@ mod connection;
 mod copies;
 mod damage;
 mod model;
+mod replicated;
 mod script;
 mod sessions;
 mod world;

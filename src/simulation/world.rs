@@ -119,29 +119,35 @@ pub struct World {
     pub reply_counts: ReplyCounts,
 }
 
+/// Sizes so small that a short history rolls segments, makes checkpoints and evicts from caches.
+pub fn pick_options(random: &mut Rng) -> (LogOptions, BrokerOptions) {
+    let log_options = LogOptions {
+        segment_bytes: 4096 * random.u64(8..=16),
+        commit_bytes: 4096 * random.usize(1..=4),
+        commit_depth: random.usize(1..=4),
+        index_cache_bytes: [0, 4096][random.usize(..2)],
+        settle_ms: 1000,
+    };
+    let options = BrokerOptions {
+        core: 0,
+        cache_bytes: [0, 16 << 10][random.usize(..2)],
+        send_bytes: 1 << 20,
+        max_handles: 1000,
+        max_delayed: 1 << 20,
+        max_holes: 1 << 20,
+        max_message_bytes: 1 << 20,
+        max_converted_bytes: 1 << 20,
+        compaction_bytes: [200, 1 << 20][random.usize(..2)],
+        checkpoint_step_bytes: [1, 1 << 20][random.usize(..2)],
+        grace_ms: 500,
+    };
+    (log_options, options)
+}
+
 impl World {
     pub fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let log_options = LogOptions {
-            segment_bytes: 4096 * random.u64(8..=16),
-            commit_bytes: 4096 * random.usize(1..=4),
-            commit_depth: random.usize(1..=4),
-            index_cache_bytes: [0, 4096][random.usize(..2)],
-            settle_ms: 1000,
-        };
-        let options = BrokerOptions {
-            core: 0,
-            cache_bytes: [0, 16 << 10][random.usize(..2)],
-            send_bytes: 1 << 20,
-            max_handles: 1000,
-            max_delayed: 1 << 20,
-            max_holes: 1 << 20,
-            max_message_bytes: 1 << 20,
-            max_converted_bytes: 1 << 20,
-            compaction_bytes: [200, 1 << 20][random.usize(..2)],
-            checkpoint_step_bytes: [1, 1 << 20][random.usize(..2)],
-            grace_ms: 500,
-        };
+        let (log_options, options) = pick_options(&mut random);
         let disks = [(); 2].map(|()| MemoryDisk::default());
         disks.iter().for_each(|disk| disk.run(Log::create(disk, log_options)).unwrap());
         let now = Now { unix_ms: 1 << 40, steady_ms: 0, ..Now::default() };

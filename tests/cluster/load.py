@@ -90,15 +90,15 @@ class PulsarTraffic(Traffic):
         self.nodes[0].admin("namespaces/public/default/deduplication", "POST", True)
         client = stack.enter_context(pulsar_client(*self.nodes))
         self.producers = {
-            name: client.create_producer(
-                self.topic,
+            (name, partition): client.create_producer(
+                f"{self.topic}-partition-{partition}",
                 producer_name=name,
                 send_timeout_millis=0,
                 max_pending_messages=0,
                 batching_enabled=name == "batching",
-                message_router=lambda message, _: int(message.partition_key()),
             )
             for name in ("single", "batching")
+            for partition in range(PARTITIONS)
         }
         self.consumer = client.subscribe(
             self.topic,
@@ -120,8 +120,7 @@ class PulsarTraffic(Traffic):
                 elif not self.stopping.is_set():
                     self.errors.append(f"{payload} failed with {result}")
 
-            producer = self.producers[name]
-            producer.send_async(payload.encode(), on_receipt, partition_key=str(partition))
+            self.producers[name, partition].send_async(payload.encode(), on_receipt)
         self.stopping.wait(TICK_S)
 
     def consume(self):

@@ -75,7 +75,6 @@ def test_a_pool_gets_shards_of_its_own_on_every_broker(cluster):
     [
         ("--cluster-name=another", "a cluster that this etcd does not know"),
         ("--object-store=s3://catalogued/another", "does not have the objects of this cluster"),
-        ("--shards=7", f"has {SHARDS} shards"),
     ],
 )
 def test_a_broker_with_other_settings_does_not_start(cluster, tmp_path, flag, says):

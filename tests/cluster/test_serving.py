@@ -239,12 +239,6 @@ def test_a_limit_on_a_count_holds_at_every_broker(cluster):
         second.run("subscriptions", "create", "counted/n/t", "another")
 
 
-def test_rebalance_and_backup_are_refused(cluster, tmp_path):
-    for words in (["rebalance"], ["backup", str(tmp_path / "backup")]):
-        with pytest.raises(CommandError, match=r"(?s)gave 1: .*cluster"):
-            cluster.nodes[1].run(*words)
-
-
 def test_a_tenants_rate_holds_over_all_brokers(cluster):
     first, budget = cluster.nodes[0], 600
     first.run("tenants", "create", "capped", f"--publish-rate={budget}")

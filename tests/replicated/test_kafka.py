@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import confluent_kafka as ck
 import pytest
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, NewTopic
 from harness import SHARDS, isolate, kafka_send, kafka_settings, numbered, shards_of, spread_topic
 from kafka_wire import NODES_PER_BROKER, OFFSET_OUT_OF_RANGE, Connection
 
@@ -120,3 +120,19 @@ def test_a_deposed_leader_gives_no_stale_offset(cluster, is_paused):
         assert answer is None or answer[0] != 0 or answer[1] == 2, (end, committed)
     # That error would make a consumer reset its position.
     assert fetch_error != OFFSET_OUT_OF_RANGE
+
+
+def test_a_topic_that_asks_for_another_rule_than_the_majority_is_refused(cluster):
+    admin = AdminClient(kafka_settings(cluster.nodes[0]))
+
+    def create(name, factor, config):
+        admin.create_topics([NewTopic(name, 1, factor, config=config)])[name].result(DEADLINE_S)
+
+    create("usual", 3, {"min.insync.replicas": "2", "unclean.leader.election.enable": "false"})
+    for factor, config, says in [
+        (4, {}, "replication factor of 1 to 3"),
+        (3, {"min.insync.replicas": "3"}, "needs 2 of the 3 replicas"),
+        (3, {"unclean.leader.election.enable": "true"}, "cannot be true"),
+    ]:
+        with pytest.raises(ck.KafkaException, match=says):
+            create("unusual", factor, config)

@@ -15,7 +15,7 @@ use crate::admin::{Admin, answer};
 use crate::catalog::Change;
 use crate::catalog::members::Member;
 use crate::cluster::messages::{decode, encode};
-use crate::cluster::{PeerRequest, Peers, budgets, prefetch};
+use crate::cluster::{PeerRequest, Peers, budgets, next_beat, prefetch};
 use crate::engine::{MoveStep, Op};
 use crate::format::Footprint;
 use crate::quota::Level;
@@ -26,7 +26,7 @@ use crate::types::{Refusal, ShardId};
 /// How long a catalog change waits for another broker to apply it. A slower broker applies the
 /// change when the catalog's store has it there.
 const TELL_PATIENCE: Duration = Duration::from_secs(2);
-const LOOK_EVERY: Duration = Duration::from_millis(100);
+const LOOK_EVERY_MS: u64 = 100;
 
 pub(in crate::admin) async fn serve(admin: &Admin) -> Infallible {
     let Some(peers) = admin.cluster.as_ref().map(|cluster| &cluster.peers) else {
@@ -34,7 +34,7 @@ pub(in crate::admin) async fn serve(admin: &Admin) -> Infallible {
     };
     let follow = async {
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
+            next_beat(LOOK_EVERY_MS).await;
             admin.follow(peers).await;
             peers.forget_strangers(&admin.catalog.snapshot().owner_table().unwrap_or_default());
         }

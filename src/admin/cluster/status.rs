@@ -46,6 +46,9 @@ fn replicated_broker(
         || json!({ "number": number, "ready": false, "state": "down", "addresses": { PEER: record.address }, "shards": [] }),
         |member| broker(table, member),
     );
+    if live.is_some() && !table.members.contains_key(&number) {
+        (json["ready"], json["state"]) = (false.into(), "cut off".into());
+    }
     match record.state {
         MemberState::Leaving => json["state"] = "leaving".into(),
         MemberState::Draining if live.is_some() => json["state"] = "draining".into(),

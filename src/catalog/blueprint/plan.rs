@@ -85,6 +85,7 @@ impl Trial<'_> {
                 topic.grants = grants;
                 topic.properties = section.properties.clone();
                 if topic.config.given() != section.config.given() {
+                    section.config.check_quorum(self.next.topology.as_deref())?;
                     topic.config = section.config.clone();
                 }
                 vec![put(format!("topics/{name}"), topic)]

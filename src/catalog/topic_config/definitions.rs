@@ -7,6 +7,8 @@ pub const DELETE_RETENTION_MS: &str = "delete.retention.ms";
 pub const MAX_COMPACTION_LAG_MS: &str = "max.compaction.lag.ms";
 pub const MAX_MESSAGE_BYTES: &str = "max.message.bytes";
 pub const MIN_COMPACTION_LAG_MS: &str = "min.compaction.lag.ms";
+pub const MIN_INSYNC_REPLICAS: &str = "min.insync.replicas";
+pub const UNCLEAN_ELECTIONS: &str = "unclean.leader.election.enable";
 pub const REMOTE_STORAGE_ENABLE: &str = "remote.storage.enable";
 pub const RETENTION_BYTES: &str = "retention.bytes";
 pub const RETENTION_MS: &str = "retention.ms";
@@ -79,7 +81,7 @@ pub static DEFINITIONS: [Definition; 34] = [
     define(TIMESTAMP_TYPE, Kind::OneOf(&["CreateTime", "LogAppendTime"]), "CreateTime"),
     define("min.cleanable.dirty.ratio", Kind::Ratio, "0.5"),
     define(MIN_COMPACTION_LAG_MS, Kind::Long(0), "0"),
-    define("min.insync.replicas", at_least(1), "1"),
+    define(MIN_INSYNC_REPLICAS, at_least(1), "1"),
     define("preallocate", Kind::Boolean, "false"),
     define("remote.log.copy.disable", Kind::Boolean, "false"),
     define("remote.log.delete.on.disable", Kind::Boolean, "false"),
@@ -90,7 +92,7 @@ pub static DEFINITIONS: [Definition; 34] = [
     define("segment.index.bytes", at_least(4), "10485760"),
     define("segment.jitter.ms", Kind::Long(0), "0"),
     define("segment.ms", Kind::Long(1), "604800000"),
-    define("unclean.leader.election.enable", Kind::Boolean, "false"),
+    define(UNCLEAN_ELECTIONS, Kind::Boolean, "false"),
 ];
 
 /// The items of a list, without the spaces around them.

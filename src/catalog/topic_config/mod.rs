@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use definitions::{Definition, Kind};
 
+use super::topology::Topology;
 use crate::format::kafka::Codec;
 use crate::types::Refusal;
 use crate::types::error::quoted;
@@ -24,6 +25,7 @@ use definitions::{
     RETENTION_BYTES, RETENTION_MS, TIMESTAMP_AFTER_MAX_MS, TIMESTAMP_BEFORE_MAX_MS, TIMESTAMP_TYPE,
     items,
 };
+use definitions::{MIN_INSYNC_REPLICAS, UNCLEAN_ELECTIONS};
 
 /// The compaction threshold of a topic that has `cleanup.policy=compact` and no threshold. Each
 /// compaction rewrites everything that it keeps, so it waits for a large amount of new data.
@@ -216,6 +218,25 @@ impl TopicConfig {
     /// The settings given to the topic, by name, except for retention.
     pub fn given(&self) -> &BTreeMap<String, String> {
         &self.parsed().stored.given
+    }
+
+    /// Refuses the settings that ask a replicated cluster for anything but its majority rule.
+    pub fn check_quorum(&self, topology: Option<&Topology>) -> Result<(), Refusal> {
+        let (Some(Topology { replicas, .. }), given) = (topology, self.given()) else {
+            return Ok(());
+        };
+        let majority = replicas / 2 + 1;
+        if given.get(MIN_INSYNC_REPLICAS).and_then(|text| text.parse().ok()) > Some(majority) {
+            return Err(Refusal::bad_setting(format!(
+                "a receipt needs {majority} of the {replicas} replicas, so {MIN_INSYNC_REPLICAS} cannot be more"
+            )));
+        }
+        if given.get(UNCLEAN_ELECTIONS).is_some_and(|text| text == "true") {
+            return Err(Refusal::bad_setting(format!(
+                "only a replica with every acknowledged message can lead, so {UNCLEAN_ELECTIONS} cannot be true"
+            )));
+        }
+        Ok(())
     }
 
     pub fn batch_settings(&self) -> BatchSettings {

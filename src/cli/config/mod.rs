@@ -112,7 +112,7 @@ const KEYS: &[Key] = keys! {
     Broker object_store "URL" "s3://BUCKET/PREFIX, reached as the AWS_* variables say. With etcd the store holds every message, and without etcd it holds old messages";
     Broker advertise "HOST" "Where a cluster's clients and other brokers reach this broker. This setting is also the default of bind [default: bind]";
     Broker peer_port "PORT" "The port for a cluster's other brokers [default: 6660 with peers, and any free one with etcd]";
-    Broker shards "N" "The least number of shards that a cluster has, which is how many cores it can use [default: one for each core of the founders with peers, and 16 with etcd]";
+    Broker shards "N" "The least number of shards that a cluster has, which is how many cores it can use [default: with peers, the number of founders times the cores of one of them, and 16 with etcd]";
     Broker tier_after "DURATION" "How long a finished file stays on the disk before it moves to the object store [default: 1h]";
     Broker object_cache_size "SIZE" "Disk space for caching what has been read from the object store [default: 1G]";
     Broker memory "SIZE" "The budget for buffers and caches, over all cores [default: 1G, or 64M a core if that is more, up to half of what the machine or the cgroup has]";

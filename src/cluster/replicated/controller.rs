@@ -24,6 +24,7 @@ use crate::server::replicas::{Command, News};
 use crate::types::{ReplicaId, ShardId, lock};
 
 const TICK: Duration = Duration::from_millis(250);
+const CALM_TICK: Duration = Duration::from_secs(2);
 /// The limit on the handovers in one tick, unless the broker is stopping. Each makes some clients reconnect.
 const HANDOVERS_PER_TICK: usize = 4;
 /// How long a handover gets before it is tried again.
@@ -47,6 +48,8 @@ struct Controller {
     handed_over: BTreeMap<ShardId, Instant>,
     last_seen: BTreeMap<u32, Instant>,
     planned_at: Instant,
+    /// Whether the planner has been skipped, because it had only just run.
+    is_plan_due: bool,
     /// Whether the broker has once had all its replicas in sync.
     has_caught_up: bool,
 }
@@ -56,8 +59,7 @@ pub async fn run(
     mut news: UnboundedReceiver<News>,
     enrolled: Option<ReplicaId>,
 ) -> Infallible {
-    let ((done, mut finished), mut ticks) = (unbounded_channel(), tokio::time::interval(TICK));
-    ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    let (done, mut finished) = unbounded_channel();
     let (listeners, with_open_moves, handed_over, last_seen) = Default::default();
     let mut controller = Controller {
         hosting: Hosting::new(node.clone(), done, enrolled),
@@ -69,6 +71,7 @@ pub async fn run(
         handed_over,
         last_seen,
         planned_at: Instant::now(),
+        is_plan_due: false,
         has_caught_up: false,
     };
     loop {
@@ -81,13 +84,21 @@ pub async fn run(
             }
             Some((group, done)) = finished.recv() => controller.hosting.handle_done(group, done),
             () = node.wake.notified() => {}
-            _ = ticks.tick() => {}
+            () = tokio::time::sleep(if controller.is_calm() { CALM_TICK } else { TICK }) => {}
         }
         controller.step().await;
     }
 }
 
 impl Controller {
+    /// Whether nothing is left to do until there is news.
+    fn is_calm(&self) -> bool {
+        let table = self.node.catalog.get().and_then(|catalog| catalog.snapshot().owner_table());
+        self.has_caught_up
+            && !self.is_plan_due
+            && table.is_some_and(|table| table.groups.values().all(|group| group.is_settled))
+    }
+
     fn handle_news(&mut self, news: News) {
         match news {
             News::Dial(core, route) => {
@@ -240,7 +251,8 @@ impl Controller {
         if let Some(shards) = node.options.shards.filter(|shards| *shards > catalog.broker.shards) {
             return Some(Change::AddShards(shards));
         }
-        if leader != node.number() || self.planned_at.elapsed() < PLAN_GAP {
+        self.is_plan_due = leader == node.number() && self.planned_at.elapsed() < PLAN_GAP;
+        if leader != node.number() || self.is_plan_due {
             return None;
         }
         self.planned_at = Instant::now();

@@ -17,9 +17,9 @@ use crate::cluster::greeting::{Purpose, receive, send};
 use crate::cluster::keys::Connection;
 use crate::types::lock;
 
-const KEEPALIVE: Duration = Duration::from_millis(500);
+const KEEPALIVE: Duration = Duration::from_secs(1);
 /// A broker that has been silent for this long counts as down.
-const SILENCE: Duration = Duration::from_secs(2);
+const SILENCE: Duration = Duration::from_millis(2500);
 const REDIAL: Duration = Duration::from_millis(100);
 /// Changes that come closer together than this are sent together.
 const MIN_GAP: Duration = Duration::from_millis(5);
@@ -35,7 +35,9 @@ pub async fn tell(node: &Node, to: u32, mut connection: Connection) -> io::Resul
         let status = has_changed.then(|| statuses.borrow_and_update().clone());
         timeout(SILENCE, send(&mut connection, &status)).await??;
         timeout(SILENCE, receive::<()>(&mut connection)).await??;
-        sleep(MIN_GAP).await;
+        if has_changed {
+            sleep(MIN_GAP).await;
+        }
     }
     Ok(())
 }
@@ -102,16 +104,17 @@ pub async fn look_for_missing(node: Arc<Node>) -> Infallible {
                 .iter()
                 .map(|address| async { (address.clone(), node.probe_at(address).await) });
             for (address, probe) in join_all(Vec::from_iter(probes)).await {
-                match (probe, node.identity.get()) {
-                    (Ok(probe), Some(own)) if probe.cluster == own.cluster => {
-                        if !lock(&node.heard).contains_key(&probe.number) {
-                            node.note_address(probe.number, &address);
-                        }
-                    }
-                    (Ok(probe), _) if !probe.cluster.is_empty() => {
-                        node.warn_once(&address, "the broker there belongs to another cluster; if this one has been recovered, empty that broker's data directory");
-                    }
-                    _ => {}
+                let Some((probe, own)) = probe
+                    .ok()
+                    .zip(node.identity.get())
+                    .filter(|(probe, _)| !probe.cluster.is_empty())
+                else {
+                    continue;
+                };
+                if probe.cluster != own.cluster {
+                    node.warn_once(&address, "the broker there belongs to another cluster; if this one has been recovered, empty that broker's data directory");
+                } else if !lock(&node.heard).contains_key(&probe.number) {
+                    node.note_address(probe.number, &address);
                 }
             }
         }

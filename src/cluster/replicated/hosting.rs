@@ -1,6 +1,4 @@
 //! Keeps the replicas on this broker in line with the plan: makes, opens, closes and removes them.
-//!
-//! A replica's files are removed only once its group is known to have let it go.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,6 +9,7 @@ use futures_lite::future::block_on;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::files;
+use super::goal::Goal;
 use super::node::{Node, blocking};
 use super::observation::Observation;
 use crate::catalog::topology::{Assignment, Topology};
@@ -51,13 +50,6 @@ struct Slot {
     is_lost: bool,
     status: Option<ReplicaStatus>,
     plan: Plan,
-}
-
-/// What is to become of a group's directory.
-enum Goal {
-    Keep,
-    Create(ReplicaId),
-    Remove,
 }
 
 pub struct Hosting {
@@ -137,42 +129,6 @@ impl Hosting {
         slot.retry_at = Some(Instant::now() + RETRY);
     }
 
-    fn goal(
-        &self,
-        group: ShardId,
-        topology: &Topology,
-        assignment: &Assignment,
-        seen: &Observation,
-    ) -> Goal {
-        let started = self.slots.get(&group).and_then(|slot| slot.started);
-        let planned = assignment
-            .planned_on(self.node.number())
-            .max(self.enrolled.filter(|_| group == ShardId::CATALOG));
-        match (planned.filter(|id| Some(*id) > started), started) {
-            (Some(new), _)
-                if assignment.founders.contains(&new) || seen.is_expected(group, new) =>
-            {
-                Goal::Create(new)
-            }
-            (Some(_), _) => Goal::Keep,
-            // This broker's catalog may be older than the replica.
-            (None, Some(id))
-                if id.serial() > topology.last_replica || assignment.all().any(|one| one == id) =>
-            {
-                Goal::Keep
-            }
-            (None, Some(_)) => Goal::Remove,
-            // These would be the files of a broker whose member file was lost.
-            (None, None)
-                if !assignment.voters.is_empty()
-                    && assignment.voters.iter().all(|id| seen.is_voter_in_sync(group, *id)) =>
-            {
-                Goal::Remove
-            }
-            (None, None) => Goal::Keep,
-        }
-    }
-
     /// Takes the next step for one group.
     pub fn update(
         &mut self,
@@ -183,7 +139,16 @@ impl Hosting {
     ) {
         let unknown = Assignment::default();
         let assignment = topology.groups.get(&group).unwrap_or(&unknown);
-        let goal = self.goal(group, topology, assignment, seen);
+        let planned = assignment
+            .planned_on(self.node.number())
+            .max(self.enrolled.filter(|_| group == ShardId::CATALOG));
+        let goal = Goal::of(
+            group,
+            planned,
+            self.slots.get(&group).and_then(|slot| slot.started),
+            topology,
+            seen,
+        );
         let (node, done, slot) =
             (self.node.clone(), self.done.clone(), self.slots.entry(group).or_default());
         let Assignment { version, voters, learners, founders, .. } = assignment;

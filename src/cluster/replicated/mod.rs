@@ -7,22 +7,23 @@
 //! | `joining`, `seed`, `member_file` | Finding or founding the cluster, and remembering it |
 //! | `node`, `connections`, `gossip`, `messages` | Reaching other brokers, and following their status |
 //! | `controller` | The loop that joins the parts below |
-//! | `observation`, `planner`, `handover` | Pure functions: what is, what should be, and who should lead |
+//! | `observation`, `planner`, `handover`, `goal` | Pure functions: what is, what should be, who should lead, and what to keep |
 //! | `hosting`, `files` | Making, running and removing this broker's replicas |
 //! | `recovery` | A new cluster from one survivor |
 
 mod connections;
 mod controller;
 pub mod files;
+pub mod goal;
 mod gossip;
-mod handover;
+pub mod handover;
 mod hosting;
 mod joining;
 mod member_file;
-pub(super) mod messages;
+pub mod messages;
 mod node;
-mod observation;
-mod planner;
+pub mod observation;
+pub mod planner;
 pub mod recovery;
 mod seed;
 #[cfg(test)]

@@ -57,10 +57,10 @@ impl Observation {
         if leader != id {
             return report.followers.iter().find(|one| one.id == id).copied();
         }
-        let state = if self.replica(group, id)?.report.is_full {
-            FollowerState::Full
-        } else {
-            FollowerState::InSync
+        let state = match report.is_stalled {
+            _ if self.replica(group, id)?.report.is_full => FollowerState::Full,
+            true => FollowerState::Lagging,
+            false => FollowerState::InSync,
         };
         Some(FollowerReport { id, is_voter: true, state, lag_entries: 0 })
     }

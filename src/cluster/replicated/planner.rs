@@ -44,7 +44,12 @@ pub fn plan(topology: &mut Topology, shards: &[ShardId], seen: &Observation, gon
             .filter(|shard| seen.leader(*shard).is_some()),
     );
     known.iter().for_each(|shard| planner.repair(*shard));
-    known.iter().for_each(|shard| planner.spread(*shard));
+    // Taking from the fullest broker first saves copies.
+    while let Some((_, shard, id, target)) =
+        known.iter().filter_map(|shard| planner.best_move(*shard)).max()
+    {
+        planner.replace(shard, id, target);
+    }
     planner.even_out_leaders();
 }
 
@@ -88,16 +93,20 @@ impl Planner<'_> {
     }
 
     /// The best broker for a new replica of the shard, beside `staying`. A broker that is busy with other
-    /// copies is waited for, since a worse choice would have to be undone.
-    fn pick(&self, shard: ShardId, staying: &[ReplicaId]) -> Option<u32> {
+    /// copies is waited for, since a worse choice would have to be undone. If the shard `is_urgent`,
+    /// because it lacks a replica, a draining broker is better than none.
+    fn pick(&self, shard: ShardId, staying: &[ReplicaId], is_urgent: bool) -> Option<u32> {
         let is_free = |broker: &u32| {
             self.is_up(*broker)
                 && self.topology.groups[&shard].all().all(|id| id.broker() != *broker)
         };
-        let best = self
-            .usable()
-            .filter(is_free)
-            .min_by_key(|broker| (self.crowding(*broker, staying), count(&self.loads, *broker)));
+        let is_allowed = |broker: &u32| {
+            self.is_usable(*broker) || is_urgent && self.state(*broker) == MemberState::Draining
+        };
+        let candidates = self.topology.members.keys().copied().filter(is_allowed).filter(is_free);
+        let best = candidates.min_by_key(|broker| {
+            (!self.is_usable(*broker), self.crowding(*broker, staying), count(&self.loads, *broker))
+        });
         best.filter(|broker| count(&self.copies, *broker) < MAX_COPIES)
     }
 
@@ -232,12 +241,15 @@ impl Planner<'_> {
         for id in self.group(shard).voters.clone() {
             let (broker, can_spare) = (id.broker(), self.can_spare(shard, id));
             let is_broken = self.seen.is_lost(id) || can_spare && self.seen.is_damaged(shard, id);
+            let in_place =
+                Some(broker).filter(|_| is_broken && count(&self.copies, broker) < MAX_COPIES);
+            let is_lacking = is_broken
+                || !self.is_up(broker)
+                    && (self.state(broker) == MemberState::Leaving || self.gone.contains(&broker));
             let target = match self.is_usable(broker) {
-                true => {
-                    Some(broker).filter(|_| is_broken && count(&self.copies, broker) < MAX_COPIES)
-                }
-                false if can_spare || is_broken || !self.is_up(broker) => {
-                    self.pick(shard, &self.voters_but(shard, id))
+                true => in_place,
+                false if can_spare || is_lacking => {
+                    self.pick(shard, &self.voters_but(shard, id), is_lacking).or(in_place)
                 }
                 false => None,
             };
@@ -246,7 +258,7 @@ impl Planner<'_> {
             }
         }
         while self.group(shard).voters.len() < self.topology.replicas as usize
-            && let Some(broker) = self.pick(shard, &self.topology.groups[&shard].voters)
+            && let Some(broker) = self.pick(shard, &self.topology.groups[&shard].voters, true)
         {
             let id = self.new_copy(broker);
             self.group(shard).voters.push(id);
@@ -254,25 +266,25 @@ impl Planner<'_> {
         }
     }
 
-    /// Moves one replica of the shard, if that spreads the shard over more racks or evens the brokers out.
-    fn spread(&mut self, shard: ShardId) {
+    /// A move that spreads the shard over more racks or evens the brokers out: how badly the replica is placed,
+    /// the shard, the replica, and the broker to move it to.
+    fn best_move(&self, shard: ShardId) -> Option<((usize, usize), ShardId, ReplicaId, u32)> {
         let voters = &self.topology.groups[&shard].voters;
         let is_calm = voters
             .iter()
             .all(|id| self.seen.is_voter_in_sync(shard, *id) && self.can_spare(shard, *id));
         if !is_calm || !self.usable().all(|broker| self.is_up(broker)) {
-            return;
+            return None;
         }
         let gain = |id: &ReplicaId| {
             let others = self.voters_but(shard, *id);
-            let target = self.pick(shard, &others)?;
+            let target = self.pick(shard, &others, false)?;
             let cost = |broker, load| (self.crowding(broker, &others), load);
             let now = cost(id.broker(), count(&self.loads, id.broker()));
-            (cost(target, count(&self.loads, target) + 1) < now).then_some((now, *id, target))
+            (cost(target, count(&self.loads, target) + 1) < now)
+                .then_some((now, shard, *id, target))
         };
-        if let Some((_, id, target)) = voters.iter().filter_map(gain).max() {
-            self.replace(shard, id, target);
-        }
+        voters.iter().filter_map(gain).max()
     }
 
     /// Chooses the preferred leaders, so that the cores lead equally many shards, and then the brokers.

@@ -195,7 +195,14 @@ impl MemoryCore {
         let gatekeeper = Gatekeeper::new(None, None).unwrap().into();
         let (senders, WorkerReceivers { kafka_requests, control_requests }) = worker_queues();
         let senders = vec![senders];
-        let shared = Shared::new(config, Default::default(), catalog, gatekeeper, senders, None);
+        let shared = Shared::new(
+            config,
+            Default::default(),
+            catalog,
+            gatekeeper,
+            senders,
+            Default::default(),
+        );
         let mut router = RequestRouter::new(0, shared, vec![shard]);
         router.coordinators.start(ShardId(0), router.catalog.latest(), 0);
         Self {

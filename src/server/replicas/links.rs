@@ -35,6 +35,7 @@ enum Outbound {
     Failed { until_ms: u64 },
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every event is a message")]
 pub enum LinkEvent {
     Message(Message),
     /// Requests to this broker may have been lost.

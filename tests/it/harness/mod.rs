@@ -136,6 +136,19 @@ impl Broker {
         Self::start_with(cores, &[])
     }
 
+    /// Starts a replicated cluster of one broker.
+    pub fn start_replicated(cores: usize) -> Self {
+        let secret = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&secret, "0123456789abcdef0123456789abcdef").unwrap();
+        let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let flags = [
+            format!("--peers={free}"),
+            format!("--peer-port={}", free.port()),
+            format!("--peer-secret={}", secret.path().display()),
+        ];
+        Self::start_with(cores, &[&flags[0], &flags[1], &flags[2], "--replicas=1"])
+    }
+
     pub fn start_with(cores: usize, flags: &[&str]) -> Self {
         let mut broker = Self::stopped(cores, flags);
         broker.launch();

@@ -84,7 +84,8 @@ fn a_name_stays_inside_its_label() {
 
 #[test]
 fn every_metric_that_the_rules_the_dashboard_and_the_manual_name_exists() {
-    let page = scrape(&Broker::start(1), "?detail=topics");
+    let page =
+        scrape(&Broker::start(1), "?detail=topics") + &scrape(&Broker::start_replicated(1), "");
     let families = page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split_once(' '));
     let served: BTreeSet<_> = families
         .flat_map(|(name, kind)| {
