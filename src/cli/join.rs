@@ -233,6 +233,8 @@ impl Membership {
         let Self::Replicated(member) = self else { return std::future::pending().await };
         member.removed().await;
         tracing::info!("{}", member.removal_notice());
+        // `cluster remove --wait` may be asking this very broker.
+        tokio::time::sleep(Duration::from_secs(2)).await;
     }
 
     pub async fn stop(self) {

@@ -153,14 +153,19 @@ impl SharedStorage {
                 Command::Append(entries, callback) => {
                     for entry in &entries {
                         before_append(entry, log);
-                        let expected = log.next_entry_record();
-                        assert!(
-                            batch_of(entry).is_none_or(|batch| batch.first_record == expected),
-                            "an entry leaves a gap in the records"
-                        );
+                        if batch_of(entry)
+                            .is_some_and(|batch| batch.first_record != log.next_entry_record())
+                        {
+                            storage.failure.get_or_insert(diverged(log));
+                            return true;
+                        }
                         log.append_entry(entry::to_group(entry));
                     }
                     storage.flushes.push_back((log.raft_positions().appended, callback));
+                }
+                Command::Cut(index) if index < positions.committed => {
+                    storage.failure.get_or_insert(diverged(log));
+                    return true;
                 }
                 Command::Cut(index) => log.cut_entries(index),
                 Command::Flush(reply) => _ = reply.send(()),
@@ -170,6 +175,13 @@ impl SharedStorage {
         (storage.is_full, storage.durable_below) = (log.is_full(), log.raft_positions().durable);
         has_acted
     }
+}
+
+/// This is not damage, since the replica would then be rebuilt, and may have the only copy of some messages.
+fn diverged(log: &Log) -> LogError {
+    let why = "the leader lacks entries that are committed here, so other brokers have been put back to an earlier state; \
+               to keep those entries, stop all brokers and run `geminga cluster recover` on this one";
+    LogError::Io { action: "replicate", path: log.disk().path(""), source: io::Error::other(why) }
 }
 
 impl Storage {

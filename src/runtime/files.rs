@@ -137,7 +137,7 @@ pub fn each_size(path: &Path, visit: &mut impl FnMut(&Path, u64)) -> io::Result<
 
 /// Identifies a file or directory across renames, reboots and new containers. A copy has a
 /// different identity.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct FileIdentity {
     inode: u64,
     /// The creation time, which some file systems do not record.

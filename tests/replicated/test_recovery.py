@@ -16,6 +16,7 @@ from harness import (
     stored,
 )
 
+from brokers import BrokerError
 from clusters import CommandError, wait_for
 
 QUEUED = numbered("queued", 10)
@@ -136,3 +137,51 @@ def test_recover_makes_a_cluster_of_the_survivor_which_new_brokers_join(fresh):
     assert_populated(survivor, lines)
     fresh.join(fresh.create(), fresh.create())
     assert_outlive(fresh, survivor, lines)
+
+
+def assert_refuses_to_start(node, says):
+    with pytest.raises(BrokerError, match="died with status 1"):
+        node.start()
+    node.stop(signal.SIGKILL)
+    assert says in node.output()
+
+
+def test_a_copy_of_a_directory_takes_the_place_of_its_original_only_once_adopted(fresh):
+    node, lines = fresh.nodes[0], populate(fresh.nodes[0])
+    assert node.stop(signal.SIGTERM) == 0
+    original = node.data.rename(node.data.with_name("original"))
+    shutil.copytree(original, node.data)
+    shutil.rmtree(original)
+    assert_refuses_to_start(node, "is a copy of the data directory")
+    assert "takes the place of the original" in node.run("adopt", f"--data-dir={node.data}")
+    fresh.start()
+    assert_populated(node, lines)
+
+
+def test_a_directory_without_its_member_file_joins_only_its_own_cluster(fresh, new_cluster):
+    node, lines = fresh.nodes[0], populate(fresh.nodes[0])
+    assert node.stop(signal.SIGTERM) == 0
+    (node.data / "member").write_bytes(b"")
+    with new_cluster("stranger", "--replicas=1") as other:
+        other.secret = fresh.secret
+        other.found(1)
+        node.peers = other.nodes
+        assert_refuses_to_start(node, "holds replicas of another cluster")
+    node.peers = fresh.nodes
+    fresh.start()
+    assert_populated(node, lines)
+
+
+def test_a_broker_that_a_shard_cannot_do_without_is_not_removed(new_cluster):
+    with new_cluster("unreplicated", "--replicas=1") as cluster:
+        cluster.found(3)
+        asked, dead, leaving = cluster.nodes
+        numbers = {node: str(cluster.status().number(node)) for node in cluster.nodes}
+        dead.stop(signal.SIGKILL)
+        wait_for("its shards to be unserved", lambda: cluster.status(asked).answer["unserved"])
+        with pytest.raises(CommandError, match="cannot be replaced"):
+            asked.run("cluster", "remove", numbers[dead])
+
+        cluster.start()
+        assert "removed" in leaving.run("cluster", "remove", numbers[leaving], "--wait")
+        leaving.stop(signal.SIGKILL)

@@ -17,6 +17,18 @@ async fn set_state(admin: &Admin, target: &Target, state: MemberState) -> Api<St
     let (catalog, number): (_, u32) = (admin.catalog.snapshot(), target.number("number")?);
     let table = owner_table(&catalog)?;
     if catalog.topology.is_some() {
+        let mut held = table
+            .groups
+            .range(..ShardId::CATALOG)
+            .filter(|(_, group)| group.replicas.iter().any(|one| one.broker == number));
+        if state == MemberState::Leaving
+            && !table.members.contains_key(&number)
+            && let Some((shard, _)) = held.find(|(_, group)| group.leader.is_none())
+        {
+            return Err(ApiError::refused(format!(
+                "shard {shard} has no leader, so its replica on broker {number} cannot be replaced; start that broker, or see `geminga cluster recover`"
+            )));
+        }
         admin
             .change(Change::EditTopology(Arc::new(move |topology| {
                 topology.set_state(number, state)

@@ -93,6 +93,7 @@ pub async fn get(State(admin): State<Admin>) -> Api<Json<Value>> {
     let is_leaving = topology.members.values().any(|one| one.state == MemberState::Leaving);
     json["mode"] = "replicated".into();
     json["replicas"] = topology.replicas.into();
+    json["askedBroker"] = table.outside.as_ref().map_or(table.me, |own| own.number).into();
     json["isSettled"] = (unserved.is_empty()
         && under_replicated.is_empty()
         && !is_leaving

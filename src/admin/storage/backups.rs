@@ -21,7 +21,7 @@ use crate::admin::api::messages::Held;
 use crate::admin::http::extract::Target;
 use crate::admin::http::routes::Need::SuperUser;
 use crate::admin::http::routes::Routes;
-use crate::admin::{Admin, Api, DONE, answer};
+use crate::admin::{Admin, Api, ApiError, DONE, answer};
 use crate::catalog::FileStore;
 use crate::catalog::members::Member;
 use crate::cluster::messages::BackupStep;
@@ -240,7 +240,14 @@ async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
         Source::Shard { owner, shard, name } => {
             let step =
                 BackupStep::Read { shard: *shard, name: name.clone(), position: from, size_bytes };
-            let bytes: Bytes = shard_backups::ask(&admin, owner.as_deref(), id, step).await?;
+            // The files are held only by that owner, so asking again would not help.
+            let read = shard_backups::ask::<Bytes>(&admin, owner.as_deref(), id, step).await;
+            let bytes = read.map_err(|refusal| {
+                ApiError::new(
+                    StatusCode::GONE,
+                    format!("the backup has lost shard {shard}: {refusal}"),
+                )
+            })?;
             return Ok(Bytes::from_owner(Held(bytes.into(), turn)));
         }
         Source::File => {}

@@ -87,7 +87,12 @@ pub(super) fn run(action: Action) -> Result<(), Failure> {
             wait.after(Method::DELETE, &format!("{broker}/drain"), is_settled, [said.clone(), said])
         }
         Action::Remove { broker, wait } => {
-            let is_done = |status: &Value| find(status, broker).is_none();
+            // The broker that is being removed exits without seeing itself gone.
+            let is_done = |status: &Value| {
+                find(status, broker).is_none_or(|one| {
+                    status["askedBroker"] == broker && items(&one["replicas"]).is_empty()
+                })
+            };
             wait.after(
                 Method::DELETE,
                 &broker.to_string(),

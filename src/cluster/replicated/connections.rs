@@ -119,7 +119,7 @@ pub fn check_replicas(given: Option<u32>, topology: &Topology) -> Result<(), Str
 
 async fn enroll(
     node: &Node,
-    Enrollment { record, cluster_name, replicas, lost }: Enrollment,
+    Enrollment { record, cluster_name, replicas, lost, catalog_id }: Enrollment,
 ) -> Welcome {
     let Some((topology, identity)) = node.topology().zip(node.identity.get()) else {
         return Welcome::Refused("it is still starting".into());
@@ -129,6 +129,11 @@ async fn enroll(
         return Welcome::Rejected(format!(
             "the cluster is called {own_name}, and not {cluster_name}; correct --cluster-name"
         ));
+    }
+    if catalog_id.is_some()
+        && catalog_id != node.catalog.get().map(|catalog| catalog.snapshot().broker.first_partition)
+    {
+        return Welcome::Rejected("the data directory holds replicas of another cluster; correct --peers, or choose an empty --data-dir".into());
     }
     if let Err(problem) = check_replicas(replicas, &topology) {
         return Welcome::Rejected(problem);

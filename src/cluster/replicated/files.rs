@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use futures_lite::future::block_on;
 
-use crate::catalog::Items;
+use crate::catalog::{Items, Snapshot};
 use crate::log::{self, Peek, VoteFile};
 use crate::remote::{Tier, TieredDisk};
 use crate::runtime::{Disk, LocalDisk};
@@ -66,4 +66,9 @@ pub fn read_catalog(data_dir: &Path) -> Result<Items, String> {
         return Err(format!("{} has yet to receive the catalog", directory.display()));
     }
     Ok(state.items)
+}
+
+/// The random number that tells one cluster's catalog from another's, if the directory has a replica of one.
+pub fn read_catalog_id(data_dir: &Path) -> Option<u64> {
+    Some(Snapshot::of(read_catalog(data_dir).ok()?).ok()?.broker.first_partition)
 }

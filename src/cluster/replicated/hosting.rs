@@ -114,7 +114,9 @@ impl Hosting {
             Done::Closed(Ok(())) => return,
             Done::Closed(Err(error)) if error.is_newer() => host::exit_fatally(error),
             Done::Closed(Err(error)) if error.is_damage() => {
-                tracing::error!("{error}; {subject} will be rebuilt from the other brokers");
+                tracing::error!(
+                    "{error}; {subject} will be rebuilt if the other brokers have a majority, and otherwise needs `geminga cluster recover`"
+                );
                 return (slot.phase, slot.is_lost) = (Phase::Damaged, true);
             }
             Done::Closed(Err(error)) => {

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::files::FileIdentity;
 use crate::runtime::replace_file;
 use crate::server::data_dir::MEMBER;
 use crate::types::{ReplicaId, ShardId, crc32c};
@@ -22,6 +23,8 @@ pub struct MemberFile {
     /// The last replica of each group that this directory has run. Such a replica may have voted,
     /// so it is never made again, whatever becomes of its files.
     pub started: BTreeMap<ShardId, ReplicaId>,
+    /// The directory in which the file was written. A copy may have missed votes and entries.
+    pub home: Option<FileIdentity>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +48,7 @@ impl MemberFile {
             cluster: random_id(),
             number: 1,
             founding: Some(founding),
-            started: BTreeMap::new(),
+            ..Self::default()
         }
     }
 
@@ -67,10 +70,28 @@ impl MemberFile {
         Ok(file)
     }
 
-    pub fn write(&self, data_dir: &Path) -> Result<(), String> {
+    pub fn write(&mut self, data_dir: &Path) -> Result<(), String> {
+        let failed = |error| format!("cannot write {}: {error}", data_dir.join(MEMBER).display());
+        self.home = Some(FileIdentity::of(&fs::metadata(data_dir).map_err(failed)?));
         let json = serde_json::to_vec(self).expect("it is plain data");
-        replace_file(data_dir, MEMBER, &with_checksum(&json))
-            .map_err(|error| format!("cannot write {}: {error}", data_dir.join(MEMBER).display()))
+        replace_file(data_dir, MEMBER, &with_checksum(&json)).map_err(failed)
+    }
+
+    /// Refuses a copy of the directory, which could outvote the brokers that have what it has missed.
+    pub fn check_home(&self, data_dir: &Path) -> Result<(), String> {
+        if self
+            .home
+            .as_ref()
+            .is_none_or(|home| fs::metadata(data_dir).is_ok_and(|own| home.matches(&own)))
+        {
+            return Ok(());
+        }
+        Err(format!(
+            "{0} is a copy of the data directory of broker {1}. If that broker has run since the copy was made, empty {0}, and the cluster rebuilds it. \
+         If it has not, and never will again, run `geminga adopt --data-dir {0}`",
+            data_dir.display(),
+            self.number
+        ))
     }
 }
 

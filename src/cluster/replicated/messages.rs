@@ -30,6 +30,8 @@ pub struct Enrollment {
     pub cluster_name: String,
     pub replicas: Option<u32>,
     pub lost: Option<ReplicaId>,
+    /// Identifies the catalog of which the directory holds an old replica.
+    pub catalog_id: Option<u64>,
 }
 
 pub struct Enrolled {

@@ -86,6 +86,12 @@ pub fn is_member_directory(data_dir: &Path) -> bool {
     data_dir.join(data_dir::MEMBER).exists() || files::catalog_directory(data_dir).exists()
 }
 
+/// Lets a copied or moved directory take the place of its original. Returns whether it was such a copy.
+pub fn adopt(data_dir: &Path) -> Result<bool, String> {
+    let copied = MemberFile::read(data_dir)?.filter(|file| file.check_home(data_dir).is_err());
+    copied.map_or(Ok(false), |mut file| file.write(data_dir).map(|()| true))
+}
+
 /// A handle to the tasks that keep this broker in its cluster.
 pub struct ReplicatedMember {
     node: Arc<Node>,
@@ -100,6 +106,10 @@ impl ReplicatedMember {
     ) -> Result<(Self, Catalog), String> {
         let root = options.config.data_dir.clone();
         let (file, has_data) = (MemberFile::read(&root)?, seed::has_single_data(&root));
+        file.as_ref().map_or(Ok(()), |file| file.check_home(&root))?;
+        // The replicas of a directory that has lost its member file may be replaced only by their own cluster.
+        let catalog_id =
+            if file.is_none() && !has_data { files::read_catalog_id(&root) } else { None };
         let probe = Probe {
             directory: file
                 .as_ref()
@@ -118,6 +128,7 @@ impl ReplicatedMember {
             Default::default();
         let node = Arc::new(Node {
             options,
+            catalog_id,
             replication,
             catalog_replica,
             identity,

@@ -35,6 +35,8 @@ pub struct Heard {
 /// The cells are set in the order in which they are listed, as the broker starts.
 pub struct Node {
     pub options: Options,
+    /// See [`Enrollment::catalog_id`].
+    pub catalog_id: Option<u64>,
     pub replication: Replication,
     pub catalog_replica: CatalogReplica,
     pub identity: OnceLock<Identity>,
@@ -81,7 +83,13 @@ impl Node {
 
     pub fn enrollment(&self, lost: Option<ReplicaId>) -> Enrollment {
         let cluster_name = self.options.config.cluster_name.clone();
-        Enrollment { record: self.record(), cluster_name, replicas: self.options.replicas, lost }
+        Enrollment {
+            record: self.record(),
+            cluster_name,
+            replicas: self.options.replicas,
+            catalog_id: self.catalog_id,
+            lost,
+        }
     }
 
     /// The other brokers that this one knows of, by number.

@@ -140,13 +140,15 @@ impl Broker {
     pub fn start_replicated(cores: usize) -> Self {
         let secret = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&secret, "0123456789abcdef0123456789abcdef").unwrap();
-        let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
-        let flags = [
+        let mut broker = Self::stopped(cores, &["--replicas=1"]);
+        let free = std::net::TcpListener::bind((&*broker.host, 0)).unwrap().local_addr().unwrap();
+        broker.flags.extend([
             format!("--peers={free}"),
             format!("--peer-port={}", free.port()),
             format!("--peer-secret={}", secret.path().display()),
-        ];
-        Self::start_with(cores, &[&flags[0], &flags[1], &flags[2], "--replicas=1"])
+        ]);
+        broker.launch();
+        broker
     }
 
     pub fn start_with(cores: usize, flags: &[&str]) -> Self {
