@@ -175,7 +175,7 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "{{ $value }} shards, counting the catalog, have no leader"
-          description: "`geminga cluster status` shows which brokers are down. Start them. Run `geminga cluster recover` only if a majority is lost for good."
+          description: "`geminga cluster status` shows which brokers are down. Start them. Run `geminga cluster recover --lost` only if a majority is lost for good."
       - alert: GemingaGroupsUnderReplicated
         expr: min by (job) (geminga_cluster_groups_under_replicated) > 0
         for: 10m

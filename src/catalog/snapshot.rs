@@ -286,6 +286,15 @@ impl Snapshot {
         self.topics.iter()
     }
 
+    pub fn partition_names_on(&self, shard: ShardId) -> Vec<&str> {
+        let partitions = self
+            .topics
+            .iter()
+            .flat_map(|(_, topic)| topic.partitions())
+            .filter(|one| one.shard == shard);
+        partitions.filter_map(|one| Some(&*self.partition(one.id)?.name)).collect()
+    }
+
     pub fn rules(&self, topic: &TopicName) -> Rules {
         let (found, policies) = self.topic_and_policies(topic);
         Rules {

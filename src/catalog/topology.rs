@@ -45,6 +45,9 @@ pub struct Assignment {
     pub leaving: Vec<ReplicaId>,
     /// The replicas that start with an empty shard, and not from a snapshot.
     pub founders: Vec<ReplicaId>,
+    /// Present after a recovery. The one founder then starts from its broker's old replica, in this term.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited_term: Option<u64>,
     /// Added to the term to give Kafka's leader epoch, which must not fall when a partition moves
     /// here from a shard with a higher term.
     pub epoch_offset: u64,

@@ -24,6 +24,7 @@ cluster status
 cluster drain 2
 cluster remove 2
 cluster grow --shards 24
+cluster recover --lost 4,5 --dry-run
 cluster recover --data-dir /var/lib/geminga
 cluster recover --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga
 clusters create us-east1 --url geminga://east.example.com:6640 --token file:east.token

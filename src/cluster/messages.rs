@@ -26,7 +26,7 @@ use crate::format::forwarded::{ForwardedEntry, Stream};
 use crate::format::{Entry, EntryHeader, Layout, ProducerMark};
 use crate::log::AppendTime;
 use crate::quota::{Level, Limit};
-use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, Report};
+use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, LogEnd, Report};
 use crate::server::replicas::ReplicaStatus;
 use crate::types::ReplicaId;
 use crate::types::histogram::Histogram;

@@ -37,4 +37,6 @@ pub struct ClusterAccess {
     pub export_catalog: Box<dyn Fn() -> Result<Items, StoreError> + Send + Sync>,
     /// Starts or ends this broker's drain. A replicated cluster records drains in its catalog instead.
     pub set_draining: Option<Box<dyn Fn(bool) + Send + Sync>>,
+    /// Only a replicated cluster has this.
+    pub recovery: Option<replicated::recovery::Recovery>,
 }

@@ -127,6 +127,7 @@ impl StatelessMember {
         ClusterAccess {
             peers,
             export_catalog: Box::new(move || Ok(SharedStore::new(location.clone()).get()?.1)),
+            recovery: None,
             set_draining: Some(Box::new(move |is_draining| {
                 broker.is_draining.store(is_draining, Ordering::Relaxed);
                 broker.wake.notify_one();

@@ -5,6 +5,7 @@ use openraft::{EntryPayload, LogIdOptionExt};
 use super::entry::{self, Marks};
 use super::{Entry, LogId, SnapshotMeta, StoredMembership};
 use crate::log::{EncodedRecords, Log, Recovered};
+use crate::types::ReplicaId;
 use crate::types::wire::Wire;
 
 /// The history of the committed entries, as a checkpoint stores it.
@@ -15,6 +16,16 @@ pub struct Summary {
     pub last: Option<LogId>,
     pub membership: StoredMembership,
     pub marks: Marks,
+}
+
+/// The last entry of a replica's log, which may not be committed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LogEnd {
+    pub term: u64,
+    pub index: u64,
+    /// The sets of voters that each need a majority. There are two during a change, and none until the
+    /// replica has been sent the group's state.
+    pub voters: Vec<Vec<ReplicaId>>,
 }
 
 #[derive(Default)]
@@ -74,6 +85,13 @@ impl History {
             last_log_id: index.checked_sub(1).and_then(|last| self.log_id(last)),
             last_membership: self.memberships.iter().rfind(is_earlier).cloned().unwrap_or_default(),
         }
+    }
+
+    pub fn end(&self) -> LogEnd {
+        let (term, index) = self.last.map_or((0, 0), |last| (last.leader_id.term, last.index));
+        let sets =
+            self.memberships.last().into_iter().flat_map(|one| one.membership().get_joint_config());
+        LogEnd { term, index, voters: sets.map(|set| set.iter().copied().collect()).collect() }
     }
 
     pub fn summary(&self, index: u64) -> Summary {

@@ -11,6 +11,7 @@
 //! | `messages`, `rpc`, `network`, `responses` | Requests to other replicas, and the answers to theirs |
 //! | `snapshot` | Copying the files to a replica that the log cannot bring up to date |
 //! | `followers`, `leader`, `reconfiguration` | What a leader knows and does beyond openraft |
+//! | `founding` | The files of a new replica |
 //! | `campaigns` | When a replica may ask for votes |
 //! | `replay` | The committed records, for the state machine |
 
@@ -19,6 +20,7 @@ mod channels;
 mod entry;
 mod executor;
 mod followers;
+mod founding;
 mod history;
 mod leader;
 mod messages;
@@ -33,12 +35,15 @@ mod storage;
 #[cfg(test)]
 mod tests;
 
+pub use entry::Marks;
 pub use followers::{FollowerReport, FollowerState};
+pub use founding::{Origin, create, found, last_term};
+pub use history::LogEnd;
 pub use leader::LeaderReport;
 pub use messages::{Lane, Message};
 pub use reconfiguration::Plan;
 pub use replay::Replayed;
-pub use replica::{Options, Replica, Report, create, found, last_term};
+pub use replica::{Options, Replica, Report};
 pub use snapshot::CopyPacer;
 #[cfg(test)]
 pub use storage::Sabotage;

@@ -16,6 +16,8 @@ pub struct Plan {
     pub voters: Vec<ReplicaId>,
     /// These get every entry, and never vote.
     pub learners: Vec<ReplicaId>,
+    /// Whether the group has no leader, so that a recovery may have to compare its replicas.
+    pub wants_log_end: bool,
 }
 
 pub type Step = ChangeMembers<ReplicaId, ()>;

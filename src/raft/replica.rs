@@ -1,7 +1,7 @@
 //! [`Replica`], which joins openraft to a log, and is all that the rest of the broker sees of Raft.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
+
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;
@@ -16,7 +16,7 @@ use openraft::{Config, LogIdOptionExt, RaftMetrics, SnapshotPolicy, StepDownPoli
 use super::campaigns::Campaigns;
 use super::entry::Marks;
 use super::executor::{self, Executor};
-use super::history::{History, Summary};
+use super::history::{History, LogEnd};
 use super::leader::{Leader, LeaderReport, Leadership, SEGMENTS_FOR_LAGGING};
 use super::messages::{Body, Lane, Message};
 use super::network::Network;
@@ -26,13 +26,10 @@ use super::responses::Responder;
 use super::rpc::{NoAnswer, Rpc};
 use super::snapshot::{CopyPacer, Receiver};
 use super::storage::{LogStore, SavedVote, SharedStorage, StateMachine};
-use super::{
-    HEARTBEAT_MS, LEASE_MS, LeaderId, LogId, MIN_ELECTION_MS, Membership, Raft, StoredMembership,
-    Types, Vote, channels,
-};
+use super::{HEARTBEAT_MS, LEASE_MS, MIN_ELECTION_MS, Raft, Types, Vote, channels};
 use crate::log::{Incoming, Log, LogError, LogOptions, Record, VoteFile};
 use crate::runtime::Disk;
-use crate::types::wire::{Wire, to_bytes};
+use crate::types::wire::Wire;
 use crate::types::{Now, ReplicaId, ShardId};
 
 #[derive(Clone, Debug)]
@@ -56,47 +53,8 @@ pub struct Report {
     /// Why the replica should be replaced.
     pub damage: Option<String>,
     pub leading: Option<LeaderReport>,
-}
-
-/// The history with which a group starts: one entry, which names the first voters. The entry is
-/// purged, so that any later replica starts from a snapshot, and gets what the log held before.
-fn first_history(term: u64, voters: &[ReplicaId]) -> (Vec<u8>, Vote) {
-    let leader_id = LeaderId { term, node_id: ReplicaId::default() };
-    let first = Some(LogId::new(leader_id, 0));
-    let membership =
-        Membership::new_with_defaults(vec![BTreeSet::from_iter(voters.iter().copied())], []);
-    let membership = StoredMembership::new(first, membership);
-    let summary = Summary { purged: first, last: first, membership, ..Summary::default() };
-    (to_bytes(&summary), Vote { leader_id, committed: false })
-}
-
-/// Makes a new replica in an empty directory. If `founders` includes it, the group is new too, and
-/// every founder makes the same first state. Any other replica waits for a snapshot.
-pub async fn create(
-    disk: Rc<dyn Disk>,
-    options: &Options,
-    founders: &[ReplicaId],
-) -> Result<(), LogError> {
-    let (summary, vote) =
-        founders.contains(&options.id).then(|| first_history(1, founders)).unzip();
-    Log::create_replica(&*disk, options.log, summary.is_some().into(), summary.unwrap_or_default())
-        .await?;
-    VoteFile::create(disk, &to_bytes(&SavedVote { replica: options.id, vote })).await
-}
-
-/// Makes a log that [`Log::open`] has just opened the only replica of a new group. `state` must
-/// reflect every record.
-pub async fn found(log: Log, state: Vec<u8>, id: ReplicaId, term: u64) -> Result<(), LogError> {
-    let ((summary, vote), disk) = (first_history(term, &[id]), log.disk().clone());
-    log.become_replica(state, 1, summary).await?;
-    VoteFile::create(disk, &to_bytes(&SavedVote { replica: id, vote: Some(vote) })).await
-}
-
-/// The last term in which the replica in a directory has voted, or zero if that is not known.
-pub async fn last_term(disk: Rc<dyn Disk>) -> u64 {
-    let saved =
-        VoteFile::open(disk).await.ok().and_then(|(_, contents)| SavedVote::take(&contents));
-    saved.and_then(|saved| saved.vote).map_or(0, |vote| vote.leader_id.term)
+    /// Present only if [`Plan::wants_log_end`], because it changes with every write.
+    pub log_end: Option<LogEnd>,
 }
 
 fn config() -> Config {
@@ -513,6 +471,7 @@ impl Replica {
             is_full: storage.is_full,
             damage: storage.damage.clone(),
             leading: leader.map(|leader| leader.report(&storage, &followers, &self.plan, now_ms)),
+            log_end: self.plan.wants_log_end.then(|| storage.history.end()),
         }
     }
 

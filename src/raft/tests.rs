@@ -68,7 +68,7 @@ fn the_log_passes_the_storage_suite_of_openraft() {
 /// voters after each change to them. An id is a broker's number, plus ten for its second replica.
 fn voters_on_the_way(voters: &[u32], planned: &[u32], down: &[u32]) -> Vec<Vec<u32>> {
     let id = |short: &u32| ReplicaId::new(short / 10, short % 10);
-    let plan = Plan { version: 1, voters: planned.iter().map(id).collect(), learners: Vec::new() };
+    let plan = Plan { version: 1, voters: planned.iter().map(id).collect(), ..Plan::default() };
     let mut voters = BTreeSet::from_iter(voters.iter().map(id));
     let (mut all, mut way) = (voters.clone(), Vec::new());
     loop {

@@ -51,7 +51,7 @@ def test_a_drained_broker_leads_nothing_until_the_drain_is_cancelled(cluster, lo
         wait_for(
             "the broker to be drained",
             lambda: cluster.status().brokers[drained],
-            lambda broker: (broker["state"], broker["shards"]) == ("draining", []),
+            lambda broker: (broker["state"], broker["shards"]) == ("drained", []),
         )
         load.await_acks()
     finally:

@@ -26,7 +26,7 @@ async fn set_state(admin: &Admin, target: &Target, state: MemberState) -> Api<St
             && let Some((shard, _)) = held.find(|(_, group)| group.leader.is_none())
         {
             return Err(ApiError::refused(format!(
-                "shard {shard} has no leader, so its replica on broker {number} cannot be replaced; start that broker, or see `geminga cluster recover`"
+                "shard {shard} has no leader, so its replica on broker {number} cannot be replaced; start that broker, or see `geminga cluster recover --lost`"
             )));
         }
         admin

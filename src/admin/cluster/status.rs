@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::admin::{Admin, Api};
 use crate::catalog::Snapshot;
-use crate::catalog::members::{GroupState, Member, OwnerTable, PEER};
+use crate::catalog::members::{GroupState, Member, OwnerTable, PEER, ReplicaState};
 use crate::catalog::topology::{MemberRecord, MemberState, Topology};
 use crate::types::{ErrorCode, Refusal, ShardId};
 
@@ -51,7 +51,17 @@ fn replicated_broker(
     }
     match record.state {
         MemberState::Leaving => json["state"] = "leaving".into(),
-        MemberState::Draining if live.is_some() => json["state"] = "draining".into(),
+        MemberState::Draining if live.is_some() => {
+            let is_needed = |group: &GroupState| {
+                group.leader == Some(number)
+                    || group
+                        .replicas
+                        .iter()
+                        .any(|one| one.broker == number && one.state == ReplicaState::Leaving)
+            };
+            json["state"] =
+                if table.groups.values().any(is_needed) { "draining" } else { "drained" }.into();
+        }
         _ => {}
     }
     let held = topology

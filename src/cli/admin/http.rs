@@ -226,6 +226,13 @@ impl AdminPort {
                 Err(ref error) if let Some(fault) = tls_fault(error) => {
                     return Err(self.tls_failure(fault));
                 }
+                Err(error) if error.kind() == io::ErrorKind::TimedOut => (
+                    format!(
+                        "the admin API at {} has not answered in time; raise --timeout",
+                        self.base
+                    ),
+                    method == Method::GET,
+                ),
                 // A change that may have arrived is not sent twice.
                 Err(error) => {
                     let never_sent = error.kind() == io::ErrorKind::ConnectionRefused;
@@ -285,7 +292,7 @@ fn root_cause(error: &(dyn Error + 'static)) -> io::Error {
     let io = error.downcast_ref::<io::Error>();
     let kind = io.map_or(io::ErrorKind::Other, io::Error::kind);
     if error.downcast_ref().is_some_and(reqwest::Error::is_timeout) {
-        io::Error::other("timeout: global")
+        io::ErrorKind::TimedOut.into()
     } else if of_hyper(hyper::Error::is_parse) {
         io::ErrorKind::Unsupported.into()
     } else if of_hyper(hyper::Error::is_incomplete_message) || kind == io::ErrorKind::UnexpectedEof

@@ -1,26 +1,34 @@
-//! `geminga cluster recover`, which runs while the cluster's brokers are stopped.
+//! `geminga cluster recover`, in its three forms.
 
 mod bucket;
+mod running;
 mod survivor;
 
 use std::path::PathBuf;
 
 use clap::Args;
 
-use super::Failure;
 use super::config::{LocationFlags, data_dir_in, values};
+use super::{Endpoints, Failure};
 
-/// Make a cluster of one survivor after a majority is lost, or reopen a stateless cluster from its bucket
+/// Go on after a majority is lost for good, or reopen a stateless cluster from its bucket
 ///
-/// For a replicated cluster, stop the surviving broker and give its --data-dir. The command says what
-/// may be missing, and asks before it makes the broker the only member of a new cluster.
+/// For a replicated cluster, keep the surviving brokers running and give --lost. Each shard that has
+/// lost its majority goes on from its best surviving replica. The command first says what may be
+/// missing, and asks.
+///
+/// If a survivor's files must be repaired, stop every broker and give that survivor's --data-dir
+/// instead. It becomes the only member of a new cluster.
 ///
 /// For a stateless cluster whose etcd data is lost, stop every broker and give --etcd and
 /// --object-store. The command reads the catalog and the end of each shard's log from the bucket, and
 /// writes them to an etcd that does not have the cluster. Then start the brokers on that etcd.
 #[derive(Args)]
 pub struct Arguments {
-    /// The surviving broker's data directory [default: the one that `serve` would use]
+    /// The numbers of the brokers that are lost for good, as `cluster status` shows them
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    lost: Vec<u32>,
+    /// A stopped survivor's data directory [default: the one that `serve` would use]
     #[arg(long, value_name = "DIR", env = "GEMINGA_DATA_DIR", value_parser = values::data_dir)]
     data_dir: Option<PathBuf>,
     /// Do not ask for confirmation
@@ -34,9 +42,14 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    endpoints: Endpoints,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
+    if !arguments.lost.is_empty() {
+        return running::recover(arguments)?.print(arguments.json);
+    }
     if !arguments.location.is_stateless(arguments.data_dir.is_some()).map_err(Failure::usage)? {
         let path = arguments
             .data_dir

@@ -7,29 +7,37 @@ use serde_json::json;
 use crate::cli::Failure;
 use crate::cli::input::is_agreed;
 use crate::cli::output::{Report, note};
-use crate::cluster::replicated::recovery::{ShardFinding, ShardState, Survivor};
+use crate::cluster::replicated::recovery::survivor::{ShardFinding, ShardState, Survivor};
 use crate::server::data_dir;
 use crate::types::units::format_time;
+
+pub const OFFSETS_WARNING: &str = "The offsets of missing messages are given out again, and messages that were never acknowledged may appear.";
+
+/// Says what a replica may lack, given the time that it reaches.
+pub fn describe_replica(last_record_ms: u64) -> String {
+    match last_record_ms {
+        0 => "whatever it was sent, since the replica has no message".into(),
+        _ => format!("messages, acks and commits from {} on", format_time(last_record_ms)),
+    }
+}
+
+pub fn confirm(report: &str, others: &str) -> Result<(), Failure> {
+    note(report);
+    match is_agreed(&format!("{others} can never rejoin with their data. Go on? Type yes or no."))?
+    {
+        true => Ok(()),
+        false => Err(Failure::failed("nothing was changed; answer yes, or add --yes")),
+    }
+}
 
 fn describe(survivor: &Survivor) -> Report {
     let (mut lines, mut shards, catalog) = (Vec::new(), Vec::new(), &survivor.catalog);
     for ShardFinding { id, state, .. } in &survivor.shards {
-        let names = || {
-            let partitions = catalog
-                .all_topics()
-                .flat_map(|(_, topic)| topic.partitions())
-                .filter(|one| one.shard == *id);
-            Vec::from_iter(partitions.filter_map(|one| Some(&*catalog.partition(one.id)?.name)))
-        };
+        let names = || catalog.partition_names_on(*id);
         let (line, fields) = match state {
-            ShardState::Held(0) => (
-                "whatever it was sent, since this broker's replica has no message".into(),
-                json!({ "state": "held" }),
-            ),
-            ShardState::Held(time_ms) => (
-                format!("messages, acks and commits from {} on", format_time(*time_ms)),
-                json!({ "state": "held", "lastRecordMs": time_ms }),
-            ),
+            ShardState::Held(time_ms) => {
+                (describe_replica(*time_ms), json!({ "state": "held", "lastRecordMs": time_ms }))
+            }
             ShardState::Missing => (
                 format!(
                     "everything, since this broker has no replica; these partitions start empty: [{}]",
@@ -50,7 +58,7 @@ fn describe(survivor: &Survivor) -> Report {
     let text = format!(
         "What the other brokers acknowledged without this one may be missing:{}\n  \
          the catalog: topics and settings that were changed after this broker last heard from the others\n\
-         The offsets of missing messages are given out again, and messages that were never acknowledged may appear.",
+         {OFFSETS_WARNING}",
         lines.concat()
     );
     Report { text, json: json!({ "shards": shards }) }
@@ -66,11 +74,7 @@ pub fn recover(path: &Path, is_dry_run: bool, is_confirmed: bool) -> Result<Repo
         return Ok(Report { text, json });
     }
     if !is_confirmed {
-        note(&text);
-        if !is_agreed("The other brokers can never rejoin with their data. Go on? Type yes or no.")?
-        {
-            return Err(Failure::failed("nothing was changed; answer yes, or add --yes"));
-        }
+        confirm(&text, "The other brokers")?;
     }
     survivor.recover().map_err(Failure::failed)?;
     let done = format!(

@@ -14,6 +14,8 @@ use super::hosting::Hosting;
 use super::messages::BrokerStatus;
 use super::node::Node;
 use super::observation::Observation;
+use super::recovery::heir::CatalogInheritance;
+use super::recovery::survey::{self, Finding};
 use super::{connections, files, gossip, handover, joining, planner};
 use crate::catalog::members::{Member, OwnerTable};
 use crate::catalog::topology::{MemberState, Topology};
@@ -117,6 +119,7 @@ impl Controller {
             catalog.as_ref().and_then(|catalog| catalog.topology.clone()).unwrap_or_default();
         self.listeners.update(&node);
         let seen = self.publish_status();
+        self.inherit_catalog_if_chosen(&topology, &seen);
         let root = &node.options.config.data_dir;
         self.hosting.update(ShardId::CATALOG, || files::catalog_directory(root), &topology, &seen);
         self.replace_catalog_replica().await;
@@ -153,9 +156,7 @@ impl Controller {
     /// Tells the other brokers of any change, and returns all the statuses.
     fn publish_status(&mut self) -> Observation {
         let node = &self.node;
-        let mut all = BTreeMap::from_iter(
-            lock(&node.heard).iter().map(|(number, one)| (*number, one.status.clone())),
-        );
+        let heard = Vec::from_iter(lock(&node.heard).values().map(|one| one.status.member.clone()));
         let is_stopping = node.is_stopping.load(Ordering::Relaxed);
         let own = Arc::new(BrokerStatus {
             member: Member {
@@ -167,12 +168,29 @@ impl Controller {
             is_stopping,
             replicas: self.hosting.statuses(),
             lost: self.hosting.lost(),
-            heard: all.values().map(|status| status.member.clone()).collect(),
+            heard,
+            opening: self.hosting.opening(),
+            declared_lost: lock(&node.declared_lost).clone(),
         });
         node.status.send_if_modified(|last| std::mem::replace(last, own.clone()) != own);
-        all.insert(node.number(), own);
-        self.last_seen.extend(all.keys().map(|number| (*number, Instant::now())));
-        Observation(all)
+        let seen = node.observe();
+        self.last_seen.extend(seen.0.keys().map(|number| (*number, Instant::now())));
+        seen
+    }
+
+    fn inherit_catalog_if_chosen(&mut self, topology: &Topology, seen: &Observation) {
+        let Some((lost, findings)) = requested_recovery(topology, seen) else { return };
+        if findings
+            .last()
+            .is_some_and(|one| one.group == ShardId::CATALOG && one.heir == self.node.number())
+        {
+            let last_member = seen.0.keys().copied().max().unwrap_or(0);
+            self.hosting.inheritance.get_or_insert(CatalogInheritance {
+                lost,
+                findings,
+                last_member,
+            });
+        }
     }
 
     async fn replace_catalog_replica(&mut self) {
@@ -265,7 +283,10 @@ impl Controller {
             topology.clone(),
             topology.clone(),
         );
-        planner::plan(&mut after, &shards, &seen, &gone);
+        match requested_recovery(topology, &seen) {
+            Some((lost, findings)) => survey::remove_lost(&mut after, &lost, &findings),
+            None => planner::plan(&mut after, &shards, &seen, &gone),
+        }
         (after != before).then(|| {
             Change::EditTopology(Arc::new(move |topology| {
                 if *topology == before {
@@ -275,6 +296,16 @@ impl Controller {
             }))
         })
     }
+}
+
+/// The brokers that an operator is declaring lost, and the groups that need an heir, if that can be done now.
+fn requested_recovery(
+    topology: &Topology,
+    seen: &Observation,
+) -> Option<(BTreeSet<u32>, Vec<Finding>)> {
+    let lost = Some(seen.declared_lost()).filter(|lost| !lost.is_empty())?;
+    let findings = survey::survey(topology, seen, &lost).ok()?;
+    (!findings.is_empty() || !survey::is_done(topology, &lost)).then_some((lost, findings))
 }
 
 /// Whether the cluster would survive the loss of another broker as well as before this one stopped.

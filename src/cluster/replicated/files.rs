@@ -9,10 +9,11 @@ use std::{fs, io};
 use futures_lite::future::block_on;
 
 use crate::catalog::{Items, Snapshot};
-use crate::log::{self, Peek, VoteFile};
+use crate::log::{self, Log, Peek, VoteFile};
 use crate::remote::{Tier, TieredDisk};
 use crate::runtime::{Disk, LocalDisk};
 use crate::server::data_dir;
+use crate::server::replicas::catalog::LOG_OPTIONS;
 use crate::server::replicas::catalog::state::CatalogState;
 
 pub fn catalog_directory(data_dir: &Path) -> PathBuf {
@@ -53,9 +54,24 @@ pub fn wipe(directory: &Path, tier: Option<Arc<Tier>>) -> Result<(), String> {
 /// Returns an empty directory in place of whatever was there.
 pub fn make_empty(directory: &Path, tier: Option<Arc<Tier>>) -> Result<Rc<TieredDisk>, String> {
     wipe(directory, tier.clone())?;
+    create(directory, tier)
+}
+
+fn create(directory: &Path, tier: Option<Arc<Tier>>) -> Result<Rc<TieredDisk>, String> {
     data_dir::create(directory)
         .map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
     open(directory, tier)
+}
+
+/// Opens a closed replica's directory for its log to be read, and starts an empty log if there is none.
+pub fn ensure_log(directory: &Path, tier: Option<Arc<Tier>>) -> Result<Rc<TieredDisk>, String> {
+    let disk = create(directory, tier)?;
+    let prepare = async {
+        Log::finish_incoming(&*disk).await?;
+        Log::create(&*disk, LOG_OPTIONS).await
+    };
+    block_on(prepare).map_err(|error| error.to_string())?;
+    Ok(disk)
 }
 
 /// Reads the catalog from a stopped broker's replica. The last changes may not have been committed.

@@ -10,11 +10,13 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::files;
 use super::goal::Goal;
+use super::member_file::MemberFile;
 use super::node::{Node, blocking};
 use super::observation::Observation;
+use super::recovery::heir::{self, CatalogInheritance};
 use crate::catalog::topology::{Assignment, Topology};
 use crate::log::LogError;
-use crate::raft::{self, Plan};
+use crate::raft::{self, Marks, Origin, Plan};
 use crate::runtime::host;
 use crate::server::replicas::{Command, ReplicaStatus, catalog};
 use crate::types::{ReplicaId, ShardId, lock};
@@ -43,7 +45,7 @@ enum Phase {
 
 #[derive(Default)]
 struct Slot {
-    /// See [`MemberFile::started`](super::member_file::MemberFile::started).
+    /// See [`MemberFile::started`].
     started: Option<ReplicaId>,
     phase: Phase,
     retry_at: Option<Instant>,
@@ -59,9 +61,11 @@ pub struct Hosting {
     /// The replica of the catalog that the last enrollment has given this broker, which may have no
     /// catalog to find it in.
     pub enrolled: Option<ReplicaId>,
+    /// Present from when a recovery chooses this broker's replica of the catalog until that is converted.
+    pub inheritance: Option<CatalogInheritance>,
 }
 
-fn name(group: ShardId) -> String {
+pub fn name(group: ShardId) -> String {
     if group == ShardId::CATALOG { "the catalog".into() } else { format!("shard {group}") }
 }
 
@@ -71,11 +75,11 @@ impl Hosting {
         done: UnboundedSender<(ShardId, Done)>,
         enrolled: Option<ReplicaId>,
     ) -> Self {
-        let started = lock(&node.file).started.clone();
+        let MemberFile { started, inheritance, .. } = lock(&node.file).clone();
         let slots = started
             .into_iter()
             .map(|(group, id)| (group, Slot { started: Some(id), ..Slot::default() }));
-        Self { node, done, slots: slots.collect(), enrolled }
+        Self { node, done, slots: slots.collect(), enrolled, inheritance }
     }
 
     pub fn statuses(&self) -> BTreeMap<ShardId, ReplicaStatus> {
@@ -84,6 +88,16 @@ impl Hosting {
 
     pub fn lost(&self) -> Vec<ReplicaId> {
         self.slots.values().filter(|slot| slot.is_lost).filter_map(|slot| slot.started).collect()
+    }
+
+    pub fn opening(&self) -> Vec<ShardId> {
+        let is_opening = |slot: &Slot| {
+            slot.started.is_some()
+                && slot.status.is_none()
+                && !slot.is_lost
+                && slot.phase != Phase::Empty
+        };
+        self.slots.iter().filter(|(_, slot)| is_opening(slot)).map(|(group, _)| *group).collect()
     }
 
     /// `Some` if the broker must ask for a new replica of the catalog, with the one that is to be replaced.
@@ -124,7 +138,10 @@ impl Hosting {
                 error.to_string()
             }
             Done::Prepared(Ok(None)) => return (slot.phase, slot.is_lost) = (Phase::Empty, false),
-            Done::Prepared(Ok(new)) => return (slot.started, slot.is_lost) = (new, false),
+            Done::Prepared(Ok(new)) => {
+                self.inheritance.take_if(|_| group == ShardId::CATALOG);
+                return (slot.started, slot.is_lost) = (new, false);
+            }
             Done::Prepared(Err(problem)) => problem,
         };
         self.node.warn_once(&subject, format!("{problem}; trying again"));
@@ -139,51 +156,55 @@ impl Hosting {
         topology: &Topology,
         seen: &Observation,
     ) {
-        let unknown = Assignment::default();
+        let (unknown, number) = (Assignment::default(), self.node.number());
         let assignment = topology.groups.get(&group).unwrap_or(&unknown);
-        let planned = assignment
-            .planned_on(self.node.number())
-            .max(self.enrolled.filter(|_| group == ShardId::CATALOG));
-        let goal = Goal::of(
-            group,
-            planned,
-            self.slots.get(&group).and_then(|slot| slot.started),
-            topology,
-            seen,
-        );
+        let (mut planned, mut inheritance) = (assignment.planned_on(number), None);
+        if group == ShardId::CATALOG {
+            // After a recovery, only the leader can say which replica this broker should have.
+            planned = planned.max(self.enrolled).max(seen.expected_on(group, number));
+            inheritance = self.inheritance.clone();
+        }
         let (node, done, slot) =
             (self.node.clone(), self.done.clone(), self.slots.entry(group).or_default());
-        let Assignment { version, voters, learners, founders, .. } = assignment;
-        if (slot.plan.version, &slot.plan.voters) != (*version, voters) {
-            slot.plan =
-                Plan { version: *version, voters: voters.clone(), learners: learners.clone() };
+        let Assignment { version, voters, learners, .. } = assignment;
+        let wants_log_end = seen.leader(group).is_none();
+        if (slot.plan.version, &slot.plan.voters, slot.plan.wants_log_end)
+            != (*version, voters, wants_log_end)
+        {
+            slot.plan = Plan {
+                version: *version,
+                voters: voters.clone(),
+                learners: learners.clone(),
+                wants_log_end,
+            };
             node.tell(group, Command::SetPlan(group, slot.plan.clone()));
         }
         if slot.retry_at.is_some_and(|at| Instant::now() < at) {
             return;
         }
+        let goal =
+            inheritance.is_none().then(|| Goal::of(group, planned, slot.started, topology, seen));
         slot.phase = match (goal, slot.phase, slot.started) {
-            (Goal::Keep, Phase::Closed, Some(id)) => {
+            (Some(Goal::Keep), Phase::Closed, Some(id)) => {
                 let ended = Box::new(move |outcome| _ = done.send((group, Done::Closed(outcome))));
                 node.tell(group, Command::Open { group, id, directory: directory(), ended });
                 Phase::Running
             }
-            (Goal::Keep, phase, _)
-            | (Goal::Remove, phase @ Phase::Empty, _)
+            (Some(Goal::Keep), phase, _)
+            | (Some(Goal::Remove), phase @ Phase::Empty, _)
             | (_, phase @ Phase::Busy, _) => phase,
             (_, Phase::Running, _) => {
                 node.tell(group, Command::Close(group));
                 Phase::Busy
             }
             (goal, ..) => {
-                let (new, directory, founders) = (
-                    if let Goal::Create(id) = goal { Some(id) } else { None },
-                    directory(),
-                    founders.clone(),
-                );
+                let new = if let Some(Goal::Create(id)) = goal { Some(id) } else { None };
+                let (directory, assignment) = (directory(), assignment.clone());
                 let neighbours = topology.groups.len().div_ceil(node.options.config.cores.len());
-                let work = move || {
-                    prepare(&node, group, &directory, new, &founders, neighbours).map(|()| new)
+                let work = move || match inheritance {
+                    Some(inheritance) => heir::inherit_catalog(&node, inheritance).map(Some),
+                    None => prepare(&node, group, &directory, new, &assignment, neighbours)
+                        .map(|()| new),
                 };
                 tokio::spawn(
                     async move { done.send((group, Done::Prepared(blocking(work).await))) },
@@ -194,15 +215,20 @@ impl Hosting {
     }
 }
 
-/// Empties a group's directory, and makes the replica `new` in it. This blocks.
+/// Makes the replica `new` in a group's directory, which is emptied first unless `new` is an heir. This blocks.
 fn prepare(
     node: &Node,
     group: ShardId,
     directory: &std::path::Path,
     new: Option<ReplicaId>,
-    founders: &[ReplicaId],
+    Assignment { version, founders, inherited_term, .. }: &Assignment,
     neighbours: usize,
 ) -> Result<(), String> {
+    if let Some((id, term)) = new.filter(|id| founders.contains(id)).zip(*inherited_term) {
+        let marks =
+            Marks { catalog_revision: node.catalog_replica.revision(), plan_version: *version };
+        return heir::inherit_shard(node, group, directory, Origin { id, term, marks });
+    }
     let (config, tier) = (&node.options.config, node.options.tier.clone());
     if files::has_log(directory) {
         tracing::info!("removing the old replica of {}", name(group));

@@ -6,6 +6,7 @@ use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
 
+use super::recovery::heir::CatalogInheritance;
 use crate::runtime::files::FileIdentity;
 use crate::runtime::replace_file;
 use crate::server::data_dir::MEMBER;
@@ -20,6 +21,9 @@ pub struct MemberFile {
     pub number: u32,
     /// Present until the directory has been made the first member of the cluster.
     pub founding: Option<Founding>,
+    /// Present while a recovery converts this broker's replica of the catalog.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inheritance: Option<CatalogInheritance>,
     /// The last replica of each group that this directory has run. Such a replica may have voted,
     /// so it is never made again, whatever becomes of its files.
     pub started: BTreeMap<ShardId, ReplicaId>,

@@ -50,4 +50,8 @@ pub struct BrokerStatus {
     pub lost: Vec<ReplicaId>,
     /// The brokers that this one hears. Clients may reach one that the receiver cannot.
     pub heard: Vec<Arc<Member>>,
+    /// The groups whose replicas have yet to be opened, and so are in neither `replicas` nor `lost`.
+    pub opening: Vec<ShardId>,
+    /// The brokers that an operator is declaring lost through this one.
+    pub declared_lost: BTreeSet<u32>,
 }

@@ -9,7 +9,7 @@
 //! | `controller` | The loop that joins the parts below |
 //! | `observation`, `planner`, `handover`, `goal` | Pure functions: what is, what should be, who should lead, and what to keep |
 //! | `hosting`, `files` | Making, running and removing this broker's replicas |
-//! | `recovery` | A new cluster from one survivor |
+//! | `recovery` | Going on after a majority is lost for good |
 
 mod connections;
 mod controller;
@@ -140,6 +140,7 @@ impl ReplicatedMember {
             callers,
             heard,
             status: watch::Sender::default(),
+            declared_lost: Default::default(),
             wake: Notify::new(),
             requests,
             is_stopping,
@@ -209,6 +210,7 @@ impl ReplicatedMember {
             peers: peers.into(),
             export_catalog: Box::new(move || replica.export()),
             set_draining: None,
+            recovery: Some(recovery::Recovery(node.clone())),
         }
     }
 

@@ -11,6 +11,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use super::Options;
 use super::member_file::MemberFile;
 use super::messages::{BrokerStatus, Enrollment, Probe};
+use super::observation::Observation;
 use crate::catalog::topology::{MemberRecord, Topology};
 use crate::catalog::{Catalog, Change, Snapshot};
 use crate::cluster::greeting::{self, Hello, Purpose, Welcome};
@@ -52,6 +53,8 @@ pub struct Node {
     pub callers: Mutex<BTreeSet<String>>,
     pub heard: Mutex<BTreeMap<u32, Heard>>,
     pub status: watch::Sender<Arc<BrokerStatus>>,
+    /// See [`BrokerStatus::declared_lost`].
+    pub declared_lost: Mutex<BTreeSet<u32>>,
     /// Has the controller look again.
     pub wake: Notify,
     pub requests: mpsc::UnboundedSender<Connection>,
@@ -69,6 +72,15 @@ impl Node {
 
     pub fn topology(&self) -> Option<Arc<Topology>> {
         self.catalog.get()?.snapshot().topology.clone()
+    }
+
+    /// The latest statuses of this broker and of those that it hears.
+    pub fn observe(&self) -> Observation {
+        let mut all = BTreeMap::from_iter(
+            lock(&self.heard).iter().map(|(number, one)| (*number, one.status.clone())),
+        );
+        all.insert(self.number(), self.status.borrow().clone());
+        Observation(all)
     }
 
     pub fn record(&self) -> MemberRecord {

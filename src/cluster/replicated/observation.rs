@@ -1,6 +1,6 @@
 //! What the brokers' statuses add up to: who leads each group, and how its replicas are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::messages::BrokerStatus;
@@ -15,7 +15,7 @@ use crate::types::{ReplicaId, ShardId};
 pub struct Observation(pub BTreeMap<u32, Arc<BrokerStatus>>);
 
 impl Observation {
-    fn replicas(&self, group: ShardId) -> impl Iterator<Item = &ReplicaStatus> {
+    pub fn replicas(&self, group: ShardId) -> impl Iterator<Item = &ReplicaStatus> {
         self.0.values().filter_map(move |status| status.replicas.get(&group))
     }
 
@@ -40,6 +40,15 @@ impl Observation {
     pub fn is_expected(&self, group: ShardId, id: ReplicaId) -> bool {
         let mut reports = self.replicas(group).filter_map(|one| one.report.leading.as_ref());
         reports.any(|report| report.followers.iter().any(|one| one.id == id))
+    }
+
+    /// The replica on a broker that the group's leader has as a member.
+    pub fn expected_on(&self, group: ShardId, broker: u32) -> Option<ReplicaId> {
+        self.leader(group)?.1.followers.iter().map(|one| one.id).find(|id| id.broker() == broker)
+    }
+
+    pub fn declared_lost(&self) -> BTreeSet<u32> {
+        self.0.values().flat_map(|status| &status.declared_lost).copied().collect()
     }
 
     pub fn is_lost(&self, id: ReplicaId) -> bool {

@@ -15,13 +15,13 @@ use crate::catalog::topology::{Assignment, TOPOLOGY_KEY, Topology};
 use crate::catalog::{Change, FileStore, Items, Snapshot, apply_writes, put};
 use crate::engine::Restore;
 use crate::log::{Log, LogError};
-use crate::raft;
+use crate::raft::{self, Marks, Origin};
 use crate::runtime::{clock, sync_directory};
 use crate::server::data_dir;
 use crate::server::replicas::catalog::LOG_OPTIONS;
 use crate::server::replicas::catalog::state::CatalogState;
 use crate::server::shard::{LocalShard, open};
-use crate::types::{ReplicaId, ShardId};
+use crate::types::ShardId;
 
 pub fn has_single_data(data_dir: &Path) -> bool {
     data_dir.join(FileStore::NAME).exists()
@@ -52,7 +52,8 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
     }
     for (pool, shard) in before.shards() {
         let directory = data_dir::shard_directory(root, pool, shard);
-        block_on(convert(node, &before, shard, &directory, started[&shard], founding.term))?;
+        let origin = Origin { id: started[&shard], term: founding.term, marks: Marks::default() };
+        block_on(convert(node, &before, shard, &directory, origin))?;
     }
 
     let usual_shards = founding.founders * options.config.cores.len() as u32;
@@ -67,7 +68,8 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
     let found_catalog = async {
         Log::create(&*disk, LOG_OPTIONS).await?;
         let log = Log::open(disk, LOG_OPTIONS, &mut CatalogState::default()).await?;
-        raft::found(log, CatalogState::encode(1, &items), started[&ShardId::CATALOG], 1).await
+        let origin = Origin { id: started[&ShardId::CATALOG], term: 1, marks: Marks::default() };
+        raft::found(log, CatalogState::encode(1, &items), origin).await
     };
     block_on(found_catalog).map_err(|error| error.to_string())?;
     node.edit_file(|file| (file.founding, file.started) = (None, started))?;
@@ -75,13 +77,13 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
     Ok(())
 }
 
-async fn convert(
+/// Makes the log in a directory the only replica of a new group.
+pub async fn convert(
     node: &Node,
     catalog: &Snapshot,
     id: ShardId,
     directory: &Path,
-    replica: ReplicaId,
-    term: u64,
+    origin: Origin,
 ) -> Result<(), String> {
     let (config, failed) = (&node.options.config, |error: LogError| open::explain(&error, false));
     let disk = files::open(directory, node.options.tier.clone())?;
@@ -93,9 +95,7 @@ async fn convert(
     data_dir::check_known(directory, id, catalog, broker.stamp(), known)?;
     broker.begin_checkpoint();
     let pieces = std::iter::from_fn(|| broker.poll_checkpoint(clock::now()));
-    raft::found(log, pieces.flat_map(|piece| piece.bytes).collect(), replica, term)
-        .await
-        .map_err(failed)
+    raft::found(log, pieces.flat_map(|piece| piece.bytes).collect(), origin).await.map_err(failed)
 }
 
 /// Removes the catalog that a seeded directory had as a single broker's, if it is still there.

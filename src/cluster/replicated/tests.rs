@@ -77,12 +77,19 @@ impl Rig {
                 is_stalled: false,
                 followers,
             });
-            let report =
-                Report { id, term: 1, leader: Some(id), is_full: false, damage: None, leading };
-            all.get_mut(&id.broker())
-                .unwrap()
-                .replicas
-                .insert(*group, ReplicaStatus { report, is_serving: true, is_warm: true });
+            let report = Report {
+                id,
+                term: 1,
+                leader: Some(id),
+                is_full: false,
+                damage: None,
+                leading,
+                log_end: None,
+            };
+            all.get_mut(&id.broker()).unwrap().replicas.insert(
+                *group,
+                ReplicaStatus { report, is_serving: true, is_warm: true, last_record_ms: 0 },
+            );
         }
         Observation(all.into_iter().map(|(number, status)| (number, status.into())).collect())
     }

@@ -43,6 +43,11 @@ impl Standby {
         self.restore.tracks()
     }
 
+    /// The last reading of the leader's wall clock that the records show.
+    pub fn last_ran_ms(&self) -> u64 {
+        self.restore.state.cx.clock.wall_ms()
+    }
+
     pub fn begin_checkpoint(&mut self) {
         let state = &mut self.restore.state;
         self.histories.note_loaded();
@@ -57,7 +62,7 @@ impl Standby {
 
     pub fn poll_checkpoint(&mut self) -> Option<CheckpointPiece> {
         // Only the leader's clock counts, and the records show it.
-        let now = Now { unix_ms: self.restore.state.cx.clock.wall_ms(), ..Now::default() };
+        let now = Now { unix_ms: self.last_ran_ms(), ..Now::default() };
         let piece = self.restore.state.continue_checkpoint(|scope| {
             self.histories.expire(scope.partition, now);
             delays::drop_due(scope);

@@ -49,6 +49,8 @@ pub struct ReplicaStatus {
     pub is_serving: bool,
     /// Whether the replica could serve at once if it were given the lead.
     pub is_warm: bool,
+    /// With [`Report::log_end`], the time that the replayed records reach, in Unix milliseconds. Otherwise zero.
+    pub last_record_ms: u64,
 }
 
 /// What the hosting threads tell `cluster`.

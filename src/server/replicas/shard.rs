@@ -331,6 +331,13 @@ impl ShardReplica {
             Role::Leading { .. } => true,
         };
         let is_serving = serving.is_some_and(|shard| !shard.is_handing_over());
-        ReplicaStatus { report: self.replica.report(now_ms), is_serving, is_warm }
+        let report = self.replica.report(now_ms);
+        let last_record_ms = match &self.role {
+            Role::Following(follower) if report.log_end.is_some() => {
+                follower.standby.as_ref().map_or(0, Standby::last_ran_ms)
+            }
+            _ => 0,
+        };
+        ReplicaStatus { report, is_serving, is_warm, last_record_ms }
     }
 }

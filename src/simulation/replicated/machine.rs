@@ -263,7 +263,7 @@ impl Machine {
             shard.replica.set_plan(Plan {
                 version: planned.version,
                 voters: planned.voters.clone(),
-                learners: Vec::new(),
+                ..Plan::default()
             });
             match shard.poll(
                 cx,

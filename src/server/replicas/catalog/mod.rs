@@ -170,6 +170,8 @@ impl Host {
         let running = self.running.as_mut().filter(|one| one.outcome.is_none());
         match (request, running) {
             (Request::Host(Command::Open { id, directory, ended, .. }), _) => {
+                // A recovery numbers the entries anew.
+                lock(&self.shared.published).replayed_below = 0;
                 self.opening = Some((self.open(id, directory), ended, false));
             }
             (Request::Host(Command::Close(_)), running) => {
@@ -259,6 +261,7 @@ impl Running {
                 .leadership(&self.log)
                 .is_some_and(|lead| now.steady_ms < lead.lease_until_ms + 1000),
             is_warm: true,
+            last_record_ms: 0,
         });
     }
 

@@ -7,23 +7,18 @@ use std::path::{Path, PathBuf};
 
 use futures_lite::future::block_on;
 
-use super::files;
-use super::member_file::{Founding, MemberFile, random_id};
+use super::{TERM_MARGIN, skip_lost_ids};
 use crate::catalog::topology::TOPOLOGY_KEY;
-use crate::catalog::{BROKER_KEY, FileStore, Items, Snapshot, apply_writes, put};
+use crate::catalog::{FileStore, Items, Snapshot};
+use crate::cluster::replicated::member_file::{Founding, MemberFile, random_id};
+use crate::cluster::replicated::{DEFAULT_REPLICAS, files};
 use crate::engine::{BrokerOptions, Restore};
-use crate::log::{Log, Peek};
+use crate::log::Peek;
 use crate::raft;
 use crate::runtime::replace_file;
 use crate::server::data_dir;
-use crate::server::replicas::catalog::LOG_OPTIONS;
-use crate::types::ShardId;
 
-/// The lost brokers may have held a few more elections, and Kafka's clients ignore a leader whose epoch is
-/// below one that they have seen.
-const TERM_MARGIN: u64 = 100;
-/// The lost brokers may also have made partitions and moves that this broker's catalog lacks.
-const ID_MARGIN: u64 = 1 << 24;
+use crate::types::ShardId;
 
 pub enum ShardState {
     /// The broker has a replica, which reaches this time in Unix milliseconds. Zero means no record.
@@ -89,24 +84,15 @@ impl Survivor {
     pub fn recover(self) -> Result<(), String> {
         let Self { data_dir, items, catalog, shards, term } = self;
         for ShardFinding { directory, .. } in &shards {
-            data_dir::create(directory)
-                .map_err(|error| format!("cannot create {}: {error}", directory.display()))?;
-            let disk = files::open(directory, None)?;
-            let prepare = async {
-                Log::finish_incoming(&*disk).await?;
-                Log::create(&*disk, LOG_OPTIONS).await
-            };
-            block_on(prepare).map_err(|error| error.to_string())?;
+            files::ensure_log(directory, None)?;
         }
-        let (mut items, mut broker) = (without_cluster_keys(items), catalog.broker);
-        (broker.next_partition, broker.moves) =
-            (broker.next_partition + ID_MARGIN, broker.moves + ID_MARGIN);
-        apply_writes(&mut items, vec![put(BROKER_KEY.into(), broker)]);
+        let mut items = without_cluster_keys(items);
+        skip_lost_ids(&mut items, &catalog);
         replace_file(&data_dir, FileStore::NAME, &FileStore::encode(items)).map_err(|error| {
             format!("cannot write the catalog in {}: {error}", data_dir.display())
         })?;
         let replicas =
-            catalog.topology.as_ref().map_or(super::DEFAULT_REPLICAS, |topology| topology.replicas);
+            catalog.topology.as_ref().map_or(DEFAULT_REPLICAS, |topology| topology.replicas);
         MemberFile::of_founder(
             random_id(),
             Founding { founders: 1, replicas, term: term + TERM_MARGIN },

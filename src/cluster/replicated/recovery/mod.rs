@@ -1,0 +1,84 @@
+//! What an operator can do after a group has lost its majority for good. Either way, one replica becomes the
+//! only member of a new group, and everything in its log counts as committed.
+//!
+//! | File | Its job |
+//! |---|---|
+//! | `survey`, `heir` | In a running cluster: choosing those replicas, and converting them |
+//! | `survivor` | Making a new cluster of one stopped broker |
+
+pub(super) mod heir;
+pub mod survey;
+pub mod survivor;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tokio::time::sleep;
+
+use super::node::Node;
+use crate::catalog::{BROKER_KEY, Items, Snapshot, apply_writes, put};
+use crate::types::{ErrorCode, Refusal, lock};
+use survey::Finding;
+
+/// The lost brokers may have held a few more elections, and Kafka's clients ignore a leader whose epoch is
+/// below one that they have seen.
+const TERM_MARGIN: u64 = 100;
+/// The lost brokers may also have made revisions, partitions and moves that the surviving catalog lacks.
+const ID_MARGIN: u64 = 1 << 24;
+/// How long a request waits for the lost brokers to be removed.
+const PATIENCE: Duration = Duration::from_secs(20);
+
+fn skip_lost_ids(items: &mut Items, catalog: &Snapshot) {
+    let mut broker = catalog.broker;
+    broker.next_partition += ID_MARGIN;
+    broker.moves += ID_MARGIN;
+    apply_writes(items, vec![put(BROKER_KEY.into(), broker)]);
+}
+
+/// The admin API's handle for recovering a running cluster.
+pub struct Recovery(pub(super) Arc<Node>);
+
+/// While this lives, the broker tells the others that an operator has declared some brokers lost.
+struct Declaration<'a>(&'a Node);
+
+impl<'a> Declaration<'a> {
+    fn new(node: &'a Node, lost: &BTreeSet<u32>) -> Result<Self, Refusal> {
+        let mut declared = lock(&node.declared_lost);
+        if !declared.is_empty() {
+            return Err(Refusal::new(ErrorCode::InUse, "another recovery is running"));
+        }
+        declared.clone_from(lost);
+        node.wake.notify_one();
+        Ok(Self(node))
+    }
+}
+
+impl Drop for Declaration<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.declared_lost).clear();
+        self.0.wake.notify_one();
+    }
+}
+
+impl Recovery {
+    /// The groups that cannot go on without the `lost` brokers. Changes nothing.
+    pub fn survey(&self, lost: &BTreeSet<u32>) -> Result<Vec<Finding>, Refusal> {
+        survey::survey(&self.0.topology().unwrap_or_default(), &self.0.observe(), lost)
+    }
+
+    /// Returns once the cluster has removed the `lost` brokers. It then restores the groups by itself.
+    pub async fn carry_out(&self, lost: &BTreeSet<u32>) -> Result<(), Refusal> {
+        let (_declaration, began) = (Declaration::new(&self.0, lost)?, Instant::now());
+        while !self.0.topology().is_some_and(|topology| survey::is_done(&topology, lost)) {
+            if began.elapsed() > PATIENCE {
+                let problem = "the recovery has not finished; see the brokers' logs, and run the command again";
+                return Err(Refusal::new(ErrorCode::OutcomeUnknown, problem));
+            }
+            sleep(super::POLL).await;
+        }
+        Ok(())
+    }
+}
