@@ -286,6 +286,17 @@ impl Snapshot {
         self.topics.iter()
     }
 
+    /// The ids in a range that may belong to partitions, in order. A recovery skips millions of ids.
+    pub(super) fn partitions_among(&self, ids: std::ops::Range<u64>) -> Vec<PartitionId> {
+        if ids.end.saturating_sub(ids.start) <= self.partitions.size() as u64 {
+            return ids.map(PartitionId).collect();
+        }
+        let mut found =
+            Vec::from_iter(self.partitions.keys().copied().filter(|id| ids.contains(&id.0)));
+        found.sort_unstable();
+        found
+    }
+
     pub fn partition_names_on(&self, shard: ShardId) -> Vec<&str> {
         let partitions = self
             .topics

@@ -33,7 +33,7 @@ impl TopicChanges {
         (!added.is_empty() || !deleted.is_empty()).then(|| Self {
             deleted_ids: deleted.into(),
             deleted: by_topic(before, deleted.iter().copied()),
-            added: by_topic(after, added.map(PartitionId)),
+            added: by_topic(after, after.partitions_among(added).into_iter()),
         })
     }
 }

@@ -178,6 +178,7 @@ sent_as! {
     Range<u64> as (u64, u64): |range| (range.start, range.end), |(start, end)| Some(start..end);
     RangeInclusive<u16> as (u16, u16): |range| range.clone().into_inner(), |(low, high)| Some(low..=high);
     BTreeSet<String> as Vec<String>: |set| set.iter().cloned().collect(), |all| Some(all.into_iter().collect());
+    BTreeSet<u32> as Vec<u32>: |set| set.iter().copied().collect(), |all| Some(all.into_iter().collect());
 }
 
 impl<T: Wire> Wire for Option<T> {

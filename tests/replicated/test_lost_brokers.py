@@ -1,6 +1,7 @@
 """`cluster recover --lost`, in a running cluster that has lost some majorities for good."""
 
 import json
+import shutil
 import signal
 from itertools import combinations
 
@@ -79,7 +80,7 @@ def test_only_the_shards_without_a_majority_are_recovered(unfounded, loses_catal
     assert "may be" in asked.run(*recover, "--yes")
 
     after = cluster.settle()
-    assert all(after.groups[shard]["epoch"] > status.groups[shard]["epoch"] for shard in stuck)
+    assert all(after.groups[shard]["term"] > status.groups[shard]["term"] for shard in stuck)
     assert stored(asked, "spread") == sorted(LINES)
     spread_topic(asked, "later", later := numbered("later", SHARDS))
 
@@ -103,7 +104,7 @@ def test_the_last_of_three_brokers_goes_on_and_takes_the_others_back_empty(fresh
     survivor.stop(signal.SIGKILL)
     survivor.start()
     for node in lost:
-        node.kill_and_wipe()
+        shutil.rmtree(node.data)
         node.launch()
     wait_for("no leader", lambda: len(fresh.status().answer["unserved"]) == SHARDS)
     survivor.run(*recover, "--yes")

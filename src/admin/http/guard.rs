@@ -89,7 +89,8 @@ fn check_site(headers: &HeaderMap) -> Result<(), Refusal> {
 /// Refuses a dry-run parameter where it is not supported. Other unknown parameters are ignored, as
 /// in Pulsar, but ignoring this one would make the change for real.
 fn check_dry_run(parts: &Parts) -> Result<(), Refusal> {
-    let has_dry_run = ["/admin/v2/setup", "/admin/v2/rebalance"].contains(&parts.uri.path());
+    let has_dry_run = ["/admin/v2/setup", "/admin/v2/rebalance", "/admin/v2/cluster/recovery"]
+        .contains(&parts.uri.path());
     let is_misplaced = |pair: &&str| {
         let name = pair.split_once('=').map_or(*pair, |(name, _)| name);
         name.replace(['-', '_'], "").eq_ignore_ascii_case("dryrun")
@@ -98,7 +99,7 @@ fn check_dry_run(parts: &Parts) -> Result<(), Refusal> {
     };
     match parts.uri.query().unwrap_or_default().split('&').find(is_misplaced) {
         Some(pair) if !parts.method.is_safe() => Err(Refusal::malformed(format!(
-            "{} is not supported; only /setup and /rebalance have a dry run, with dryRun=true",
+            "{} is not supported; only /setup, /rebalance and /cluster/recovery have a dry run, with dryRun=true",
             quoted(pair)
         ))),
         _ => Ok(()),

@@ -305,7 +305,7 @@ fn requested_recovery(
 ) -> Option<(BTreeSet<u32>, Vec<Finding>)> {
     let lost = Some(seen.declared_lost()).filter(|lost| !lost.is_empty())?;
     let findings = survey::survey(topology, seen, &lost).ok()?;
-    (!findings.is_empty() || !survey::is_done(topology, &lost)).then_some((lost, findings))
+    (!survey::is_done(topology, &lost, &findings)).then_some((lost, findings))
 }
 
 /// Whether the cluster would survive the loss of another broker as well as before this one stopped.

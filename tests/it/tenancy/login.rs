@@ -182,7 +182,7 @@ async fn whatever_takes_a_right_away_cuts_off_those_who_use_it() {
     broker.ok("namespaces create a/stays");
     broker.ok("topics create a/n/t --partitions 2");
     broker.ok("namespaces grant a/stays --role app@a.example --actions produce");
-    for (give, take) in [
+    let changes = [
         (
             "namespaces grant a/n --role app@a.example --actions produce,consume",
             "namespaces revoke a/n --role app@a.example",
@@ -196,14 +196,17 @@ async fn whatever_takes_a_right_away_cuts_off_those_who_use_it() {
             "tenants update a --admin-roles app@a.example",
             "tenants update a --allowed-domains b.example",
         ),
-    ] {
+    ];
+    for (round, (give, take)) in changes.into_iter().enumerate() {
         broker.ok(give);
         let client = client_as(&broker, "app@a.example").await;
         let (producer, other) = (
             client.producer("a/n/t", Default::default()).await.unwrap(),
             client.producer("a/stays/t", Default::default()).await.unwrap(),
         );
-        let consumer = client.consumer("a/n/t", "s", ConsumerOptions::default()).await.unwrap();
+        // The last round's consumer may still be reconnecting to its subscription.
+        let name = format!("s{round}");
+        let consumer = client.consumer("a/n/t", &name, ConsumerOptions::default()).await.unwrap();
         let mut stock = Pulsar::logged_in(&broker, &token(&broker, "app@a.example"));
         stock.open_producer("a/n/t-partition-1");
         broker.ok(take);

@@ -69,10 +69,15 @@ impl Recovery {
         survey::survey(&self.0.topology().unwrap_or_default(), &self.0.observe(), lost)
     }
 
+    fn is_done(&self, lost: &BTreeSet<u32>) -> bool {
+        let topology = self.0.topology().unwrap_or_default();
+        self.survey(lost).is_ok_and(|findings| survey::is_done(&topology, lost, &findings))
+    }
+
     /// Returns once the cluster has removed the `lost` brokers. It then restores the groups by itself.
     pub async fn carry_out(&self, lost: &BTreeSet<u32>) -> Result<(), Refusal> {
         let (_declaration, began) = (Declaration::new(&self.0, lost)?, Instant::now());
-        while !self.0.topology().is_some_and(|topology| survey::is_done(&topology, lost)) {
+        while !self.is_done(lost) {
             if began.elapsed() > PATIENCE {
                 let problem = "the recovery has not finished; see the brokers' logs, and run the command again";
                 return Err(Refusal::new(ErrorCode::OutcomeUnknown, problem));

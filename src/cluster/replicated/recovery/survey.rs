@@ -64,7 +64,10 @@ fn examine(
 ) -> Result<Option<Finding>, Refusal> {
     let is_opening = seen.0.values().any(|status| status.opening.contains(&group));
     if is_opening || seen.replicas(group).any(|one| one.report.log_end.is_none()) {
-        let problem = format!("a replica of {} is still being opened; try again", name(group));
+        let problem = format!(
+            "the replicas of {} have yet to say how far they reach; try again",
+            name(group)
+        );
         return Err(Refusal::new(ErrorCode::Unavailable, problem));
     }
     let with_data = seen
@@ -109,6 +112,14 @@ fn is_affected(assignment: &Assignment, lost: &BTreeSet<u32>) -> bool {
     assignment.all().any(|id| lost.contains(&id.broker()))
 }
 
+/// A leader that has just lost its majority still says for a moment that it serves.
+fn has_lasting_leader(group: ShardId, seen: &Observation, lost: &BTreeSet<u32>) -> bool {
+    seen.leader(group).is_some_and(|(_, report)| {
+        let voters = || report.followers.iter().filter(|one| one.is_voter);
+        2 * voters().filter(|one| lost.contains(&one.id.broker())).count() <= voters().count()
+    })
+}
+
 /// The groups that can have no majority without the `lost` brokers. The catalog comes last.
 pub fn survey(
     topology: &Topology,
@@ -117,16 +128,16 @@ pub fn survey(
 ) -> Result<Vec<Finding>, Refusal> {
     check_brokers(topology, seen, lost)?;
     let suspects = topology.groups.iter().filter(|(group, assignment)| {
-        is_affected(assignment, lost) && seen.leader(**group).is_none()
+        is_affected(assignment, lost) && !has_lasting_leader(**group, seen, lost)
     });
     suspects
         .filter_map(|(group, assignment)| examine(*group, assignment, seen).transpose())
         .collect()
 }
 
-/// Whether [`remove_lost`] has taken effect.
-pub fn is_done(topology: &Topology, lost: &BTreeSet<u32>) -> bool {
-    lost.iter().all(|number| topology.has_removed(*number))
+/// Whether [`remove_lost`] has nothing left to do, given the latest survey.
+pub fn is_done(topology: &Topology, lost: &BTreeSet<u32>, findings: &[Finding]) -> bool {
+    findings.is_empty() && lost.iter().all(|number| topology.has_removed(*number))
 }
 
 /// Removes the `lost` brokers at once, so that the others turn them away, and gives each group in `findings` to
