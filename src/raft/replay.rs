@@ -32,6 +32,10 @@ impl Records {
         self.records.iter().skip(self.skipped)
     }
 
+    pub fn count(&self) -> usize {
+        self.records.count() as usize
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.records.bytes().len()
     }

@@ -4,7 +4,7 @@ import json
 import signal
 from collections import Counter
 
-from harness import SHARDS, eventually, filler, shards_of, spread_topic, stored
+from harness import SHARDS, eventually, filler, kafka_send, shards_of, spread_topic, stored
 
 from clusters import wait_for
 
@@ -114,3 +114,18 @@ def test_replicas_spread_over_racks_so_that_a_whole_rack_may_fail(unfounded):
         node.stop(signal.SIGKILL)
     cluster.await_leaders(survivors := cluster.nodes[2:])
     assert stored(survivors[0], topic) == sorted(lines)
+
+
+def test_shards_with_more_partitions_than_one_step_loads_change_leaders(new_cluster):
+    with new_cluster("wide", shards=1) as cluster:
+        cluster.found(3)
+        cluster.nodes[0].run("topics", "create", "wide", f"--partitions={(count := 1500)}")
+        # This is enough for a checkpoint, which a leader that steps down then loads.
+        kafka_send(cluster.nodes[0], "wide", lines := filler(6 * count << 10), count)
+        number = str((status := cluster.status()).number(leader := status.leader(0)))
+        leader.run("cluster", "drain", number, "--wait")
+        leader.run("cluster", "drain", number, "--cancel")
+        for other in cluster.others(leader):
+            leader.run("cluster", "drain", str(status.number(other)))
+        eventually("the leader", lambda: cluster.status().leader(0), leader)
+        assert stored(leader, "wide") == sorted(lines)

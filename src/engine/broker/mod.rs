@@ -68,6 +68,12 @@ impl Broker {
         }
     }
 
+    /// Drops the broker, but for its partitions and subscriptions. Each step of the result drops one of those.
+    pub fn into_remains(self) -> impl Iterator<Item = ()> {
+        let ShardState { partitions, subscriptions, .. } = self.state;
+        subscriptions.into_values().map(drop).chain(partitions.into_values().map(drop))
+    }
+
     /// Reports that deliveries with this total [`Event::cost_bytes`] have been written to the
     /// session's socket.
     pub fn handle_written(&mut self, session: SessionId, cost_bytes: usize) {

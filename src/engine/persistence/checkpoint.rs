@@ -51,36 +51,63 @@ pub fn encode(state: &ShardState, stamp: Option<Stamp>) -> Vec<u8> {
 
 /// Loads a checkpoint, and returns its stamp if it has one.
 pub fn load(state: &mut ShardState, input: &mut Decoder<'_>) -> Option<Option<Stamp>> {
-    let (format, next_id) = match input.number()? {
-        NAMES_FORMAT if input.number()? == StateFormat::Two as u64 => {
-            (StateFormat::Two, input.number()?)
-        }
-        NAMES_FORMAT => return None,
-        next_id => (StateFormat::One, next_id),
-    };
-    state.cx.ids.reserve(next_id.saturating_sub(1))?;
-    let wall_ms = input.number()?;
-    state.cx.clock.advance_to(wall_ms);
-    let mut stamp = None;
-    let mut load = |tag, input: &mut Decoder<'_>| match tag {
-        STAMP => Stamp::decode(input.number()?, input).map(|found| stamp = Some(found)),
-        PARTITION => {
-            sections::load(state, input, StateOrigin { format, time_ms: wall_ms, renumbers: false })
-        }
-        COMMIT => {
-            let scope = &mut state.partition(PartitionId(input.number()?)).ok()?;
-            groups::put(scope, input.text()?, Some(Commit::decode(input)?));
-            Some(())
-        }
-        _ => None,
-    };
-    match format {
-        StateFormat::One => [STAMP, PARTITION]
-            .into_iter()
-            .try_for_each(|tag| input.list(|input| load(tag, input)).map(drop))?,
-        StateFormat::Two => input.sections(load)?,
+    let mut loader = Loader::begin(state, input)?;
+    loader.load(state, input, usize::MAX).map(|_| loader.stamp)
+}
+
+/// Loads a checkpoint in steps.
+pub struct Loader {
+    format: StateFormat,
+    wall_ms: u64,
+    pub stamp: Option<Stamp>,
+}
+
+impl Loader {
+    pub fn begin(state: &mut ShardState, input: &mut Decoder<'_>) -> Option<Self> {
+        let (format, next_id) = match input.number()? {
+            NAMES_FORMAT if input.number()? == StateFormat::Two as u64 => {
+                (StateFormat::Two, input.number()?)
+            }
+            NAMES_FORMAT => return None,
+            next_id => (StateFormat::One, next_id),
+        };
+        state.cx.ids.reserve(next_id.saturating_sub(1))?;
+        let wall_ms = input.number()?;
+        state.cx.clock.advance_to(wall_ms);
+        Some(Self { format, wall_ms, stamp: None })
     }
-    input.0.is_empty().then_some(stamp)
+
+    /// Loads up to `count` sections, or in format 1 all of them. Returns whether the checkpoint has ended.
+    pub fn load(
+        &mut self,
+        state: &mut ShardState,
+        input: &mut Decoder<'_>,
+        count: usize,
+    ) -> Option<bool> {
+        let (format, wall_ms, stamp) = (self.format, self.wall_ms, &mut self.stamp);
+        let mut load = |tag, input: &mut Decoder<'_>| match tag {
+            STAMP => Stamp::decode(input.number()?, input).map(|found| *stamp = Some(found)),
+            PARTITION => sections::load(
+                state,
+                input,
+                StateOrigin { format, time_ms: wall_ms, renumbers: false },
+            ),
+            COMMIT => {
+                let scope = &mut state.partition(PartitionId(input.number()?)).ok()?;
+                groups::put(scope, input.text()?, Some(Commit::decode(input)?));
+                Some(())
+            }
+            _ => None,
+        };
+        let has_ended = match format {
+            StateFormat::One => [STAMP, PARTITION]
+                .into_iter()
+                .try_for_each(|tag| input.list(|input| load(tag, input)).map(drop))
+                .map(|()| true)?,
+            StateFormat::Two => input.some_sections(count, load)?,
+        };
+        (!has_ended || input.0.is_empty()).then_some(has_ended)
+    }
 }
 
 /// Encodes one partition's state for a move, starting with the shard's time.

@@ -116,17 +116,28 @@ impl Decoder<'_> {
 
     /// Calls `load` with the tag and the contents of each section that is not skippable. `load`
     /// must read all the contents, and return `None` for a tag that it does not know.
-    pub fn sections(&mut self, mut load: impl FnMut(u64, &mut Self) -> Option<()>) -> Option<()> {
-        while let tag = self.number()?
-            && tag != END
-        {
+    pub fn sections(&mut self, load: impl FnMut(u64, &mut Self) -> Option<()>) -> Option<()> {
+        self.some_sections(usize::MAX, load).map(drop)
+    }
+
+    /// Like [`Decoder::sections`], but stops after `count` sections. Returns whether it has reached their end.
+    pub fn some_sections(
+        &mut self,
+        count: usize,
+        mut load: impl FnMut(u64, &mut Self) -> Option<()>,
+    ) -> Option<bool> {
+        for _ in 0..count {
+            let tag = self.number()?;
+            if tag == END {
+                return Some(true);
+            }
             let size = self.number()? as usize;
             let mut contents = Self(self.0.split_off(..size)?);
             if !is_skippable(tag) {
                 load(tag, &mut contents).filter(|()| contents.0.is_empty())?;
             }
         }
-        Some(())
+        Some(false)
     }
 
     pub fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Option<T>) -> Option<Vec<T>> {

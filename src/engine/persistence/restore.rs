@@ -17,6 +17,8 @@ use crate::log::{RecordView, Replay};
 use crate::types::is_skippable;
 use crate::types::{Offset, PartitionId, RecordNumber, TrackId};
 
+pub const UNREADABLE_STATE: &str = "its state cannot be read, or is from a newer Geminga";
+
 /// A broker being rebuilt by [`crate::log::Log::open`].
 pub struct Restore<F> {
     pub(super) state: ShardState,
@@ -204,7 +206,7 @@ impl<F: Fn(PartitionId) -> bool> Replay for Restore<F> {
             return Ok(());
         }
         let loaded = checkpoint::load(&mut self.state, &mut Decoder(checkpoint));
-        self.stamp = loaded.ok_or("its state cannot be read, or is from a newer Geminga")?;
+        self.stamp = loaded.ok_or(UNREADABLE_STATE)?;
         Ok(())
     }
 

@@ -3,8 +3,10 @@
 //! It is a recovery that never ends. The leader drops some state without a record, such as delays
 //! that have ended, so a standby does the same whenever it makes a checkpoint.
 
+use super::checkpoint::Loader;
 use super::checkpoint_writer::CheckpointPiece;
-use super::restore::Restore;
+use super::encoding::Decoder;
+use super::restore::{Restore, UNREADABLE_STATE};
 use crate::engine::partition::delays;
 use crate::engine::producers::deduplication::histories::Histories;
 use crate::engine::retention::deletion;
@@ -16,14 +18,45 @@ pub struct Standby {
     /// Keeps every partition until a record drops it, whatever this broker's catalog says.
     restore: Restore<fn(PartitionId) -> bool>,
     histories: Histories,
+    loading: Option<Loading>,
+}
+
+struct Loading {
+    checkpoint: Vec<u8>,
+    position: usize,
+    loader: Loader,
 }
 
 impl Standby {
-    pub fn new(options: BrokerOptions, checkpoint: &[u8]) -> Result<Self, String> {
+    /// Call [`Standby::load`] until [`Standby::is_loaded`], and nothing else before that.
+    pub fn new(options: BrokerOptions, checkpoint: Vec<u8>) -> Result<Self, String> {
         let mut restore = Restore::new(options, (|_| true) as fn(PartitionId) -> bool);
         restore.commands = Some(Vec::new());
-        restore.restore(checkpoint)?;
-        Ok(Self { restore, histories: Histories::new(options.cache_bytes) })
+        let mut loading = None;
+        if !checkpoint.is_empty() {
+            let mut input = Decoder(&checkpoint);
+            let loader = Loader::begin(&mut restore.state, &mut input).ok_or(UNREADABLE_STATE)?;
+            loading =
+                Some(Loading { position: checkpoint.len() - input.0.len(), checkpoint, loader });
+        }
+        Ok(Self { restore, histories: Histories::new(options.cache_bytes), loading })
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        self.loading.is_none()
+    }
+
+    /// Loads about `count` more partitions of the checkpoint.
+    pub fn load(&mut self, count: usize) -> Result<(), String> {
+        let Some(Loading { checkpoint, position, loader }) = &mut self.loading else {
+            return Ok(());
+        };
+        let mut input = Decoder(&checkpoint[*position..]);
+        let has_ended =
+            loader.load(&mut self.restore.state, &mut input, count).ok_or(UNREADABLE_STATE)?;
+        (*position, self.restore.stamp) = (checkpoint.len() - input.0.len(), loader.stamp);
+        self.loading.take_if(|_| has_ended);
+        Ok(())
     }
 
     /// Applies committed records, and returns what they ask of the log's index. No checkpoint may

@@ -99,9 +99,21 @@ impl RequestRouter {
 
     pub fn add_shard(&mut self, mut shard: LocalShard) {
         shard.introduce_all(self.catalog.latest());
+        self.add_unintroduced(shard);
+    }
+
+    /// The shard follows the catalog's changes from now on. Call [`RequestRouter::introduce_some`] before it serves.
+    pub fn add_unintroduced(&mut self, shard: LocalShard) {
         self.coordinators.start(shard.id, self.catalog.latest(), clock::steady_ms());
         self.shards.push(shard);
         self.divide_resources();
+    }
+
+    /// Returns whether the shard's introductions have ended.
+    pub fn introduce_some(&mut self, id: ShardId, count: usize) -> bool {
+        let shard = &mut self.shards[self.shard_indexes[&id]];
+        shard.introduce_some(count, self.catalog.latest());
+        shard.is_introduced()
     }
 
     /// Starts the group coordinators of the shards that the core has opened at its start.

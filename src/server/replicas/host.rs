@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::links::{LinkEvent, Links};
-use super::shard::{CatalogView, ShardReplica, Turn};
+use super::shard::{CatalogView, STEP_PARTITIONS, ShardReplica, Turn};
 use super::{Command, Ended, News, Replication, StatusReporter};
 use crate::engine::Stamp;
 use crate::log::{Log, LogError};
@@ -32,6 +32,8 @@ struct Hosted {
     is_due: bool,
     deadline_ms: u64,
     reporter: StatusReporter,
+    /// The replica leads, and its partitions are being given their settings.
+    is_introducing: bool,
     /// The replica is to close. It goes on until a snapshot that it is installing is in place.
     is_unwanted: bool,
     /// Present once the replica is closing, with the reason if that is damage.
@@ -135,6 +137,7 @@ impl Replicas {
                 is_due: true,
                 deadline_ms: 0,
                 reporter: StatusReporter::default(),
+                is_introducing: false,
                 is_unwanted: opening.is_cancelled,
                 outcome: None,
                 ended: opening.ended,
@@ -268,6 +271,9 @@ impl Hosted {
         if self.is_unwanted && !self.shard.replica.is_installing() {
             self.stop(router, Ok(()));
         }
+        if self.is_introducing {
+            self.introduce(router);
+        }
         let serving = router.shard(id);
         self.reporter
             .check(replication, id, now.steady_ms, || self.shard.status(serving, now.steady_ms));
@@ -282,10 +288,21 @@ impl Hosted {
             .broker
             .handle_stamp(Stamp { shard: shard.id, moves: router.catalog.latest().broker.moves });
         shard.broker.share_prefetch_queues(router.shared.prefetch_queues.clone());
-        router.add_shard(shard);
-        set_served(&router.shared, self.shard.id, true);
-        self.reporter.hurry();
-        tracing::info!("leading shard {}", self.shard.id);
+        shard.begin_introductions();
+        router.add_unintroduced(shard);
+        self.is_introducing = true;
+    }
+
+    /// Serves the shard once that is done.
+    fn introduce(&mut self, router: &mut RequestRouter) {
+        let id = self.shard.id;
+        self.is_introducing = !router.introduce_some(id, STEP_PARTITIONS);
+        self.is_due |= self.is_introducing;
+        if !self.is_introducing && router.shard(id).is_some_and(|shard| !shard.is_handing_over()) {
+            set_served(&router.shared, id, true);
+            self.reporter.hurry();
+            tracing::info!("leading shard {id}");
+        }
     }
 
     fn demote(&mut self, router: &mut RequestRouter) {
@@ -293,7 +310,8 @@ impl Hosted {
         if self.shard.log().is_none() {
             set_served(&router.shared, id, false);
             let shard = router.remove_shard(id).expect("a leader's shard is served");
-            self.shard.demote(&self.token.context(), shard.log);
+            self.shard.demote(&self.token.context(), shard);
+            self.is_introducing = false;
             self.reporter.hurry();
             tracing::info!("no longer leading shard {id}");
         }

@@ -18,8 +18,12 @@ use crate::types::{Now, ReplicaId, ShardId};
 const MAJORITY_PATIENCE_MS: u64 = 1500;
 /// How long a handover waits for the last requests to commit, and for the successor to have them.
 const HANDOVER_PATIENCE_MS: u64 = 500;
-/// About how much a follower replays in one poll.
+/// About how much a follower replays in one poll. A record counts for more than its size.
 const REPLAY_STEP_BYTES: usize = 512 << 10;
+const RECORD_COST_BYTES: usize = 256;
+/// How many partitions a change of role loads, introduces or drops in one poll. A long step would hold up the
+/// heartbeats of the core's other shards, whose elections would then cause more changes of role.
+pub const STEP_PARTITIONS: usize = if cfg!(test) { 1 } else { 512 };
 const REPLAY_RETRY_MS: u64 = 1000;
 
 /// What a replica needs to know of its broker's catalog.
@@ -44,6 +48,8 @@ struct Follower {
     log: Log,
     /// `None` until the checkpoint has been read.
     standby: Option<Standby>,
+    /// What is left to drop of the state with which the replica has led.
+    remains: Option<Box<dyn Iterator<Item = ()>>>,
     /// Whether the replay has once reached the end of the log.
     has_caught_up: bool,
     has_more: bool,
@@ -67,11 +73,12 @@ pub struct ShardReplica {
 }
 
 impl Follower {
-    fn role(log: Log) -> Role {
+    fn role(log: Log, remains: Option<Box<dyn Iterator<Item = ()>>>) -> Role {
         Role::Following(Box::new(Self {
             log,
             standby: None,
             has_caught_up: false,
+            remains,
             has_more: true,
             retry_at_ms: 0,
         }))
@@ -89,6 +96,15 @@ impl Follower {
         options: BrokerOptions,
     ) -> Result<(), LogError> {
         self.has_more = true;
+        if let Some(remains) = &mut self.remains {
+            if remains.take(STEP_PARTITIONS).count() == 0 {
+                self.remains = None;
+            }
+            return Ok(());
+        }
+        if let Some(standby) = self.standby.as_mut().filter(|standby| !standby.is_loaded()) {
+            return standby.load(STEP_PARTITIONS).map_err(|what| self.senseless(what));
+        }
         if replica.is_installing() {
             self.has_more = false;
             self.standby.take_if(|_| replica.replayed_below().is_none());
@@ -104,11 +120,12 @@ impl Follower {
             match (replica.poll_replay(cx, &self.log)?, &mut self.standby) {
                 (Some(Replayed::Checkpoint(state)), _) => {
                     self.standby =
-                        Some(Standby::new(options, &state).map_err(|what| self.senseless(what))?);
+                        Some(Standby::new(options, state).map_err(|what| self.senseless(what))?);
                     self.has_caught_up = false;
+                    return Ok(());
                 }
                 (Some(Replayed::Records(records)), Some(standby)) => {
-                    size_bytes += records.size_bytes();
+                    size_bytes += records.size_bytes() + RECORD_COST_BYTES * records.count();
                     let applied = standby.apply(records.iter()).map(|commands| {
                         commands.for_each(|command| match command {
                             LogCommand::Forget(track) => self.log.forget(track),
@@ -150,7 +167,7 @@ impl ShardReplica {
             id,
             replica,
             options,
-            role: Follower::role(log),
+            role: Follower::role(log, None),
             is_retired: false,
             has_started_write: false,
         }
@@ -292,14 +309,14 @@ impl ShardReplica {
     }
 
     /// Takes the log back from a shard that is no longer served.
-    pub fn demote(&mut self, cx: &Context<'_>, mut log: Log) {
+    pub fn demote(&mut self, cx: &Context<'_>, LocalShard { broker, mut log, .. }: LocalShard) {
         if let Role::Leading { term, handover: Some((to, _)) } = self.role
             && self.replica.leadership(&log).is_some_and(|lead| lead.term == term)
         {
             self.replica.hand_over(cx, to);
         }
         self.replica.restart_replay(&mut log);
-        self.role = Follower::role(log);
+        self.role = Follower::role(log, Some(Box::new(broker.into_remains())));
     }
 
     pub fn retire(&mut self) {
@@ -330,7 +347,8 @@ impl ShardReplica {
             Role::Following(follower) => follower.has_caught_up && follower.standby.is_some(),
             Role::Leading { .. } => true,
         };
-        let is_serving = serving.is_some_and(|shard| !shard.is_handing_over());
+        let is_serving =
+            serving.is_some_and(|shard| shard.is_introduced() && !shard.is_handing_over());
         let report = self.replica.report(now_ms);
         let last_record_ms = match &self.role {
             Role::Following(follower) if report.log_end.is_some() => {

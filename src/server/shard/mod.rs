@@ -62,6 +62,8 @@ pub struct LocalShard {
     syncs: Syncs,
     /// Present if the shard is replicated, in which case this broker leads it.
     pub lead: Option<Lead>,
+    /// The partitions that have yet to get their settings. The broker does not run until there are none.
+    unintroduced: Vec<PartitionId>,
 }
 
 /// What Raft allows the leader of a replicated shard at the moment.
@@ -104,6 +106,7 @@ impl LocalShard {
             is_full: false,
             syncs: Syncs::since(log.counters()),
             lead: None,
+            unintroduced: Vec::new(),
             log,
         }
     }
@@ -154,7 +157,24 @@ impl LocalShard {
     /// Updates every partition of a newly opened shard, since the catalog may have changed during
     /// the opening.
     pub fn introduce_all(&mut self, catalog: &Snapshot) {
-        for id in self.broker.partitions() {
+        self.begin_introductions();
+        self.introduce_some(usize::MAX, catalog);
+    }
+
+    /// Prepares for [`LocalShard::introduce_some`], which does the same in steps.
+    pub fn begin_introductions(&mut self) {
+        self.unintroduced = Vec::from_iter(self.broker.partitions().into_iter().rev());
+    }
+
+    pub fn is_introduced(&self) -> bool {
+        self.unintroduced.is_empty()
+    }
+
+    pub fn introduce_some(&mut self, count: usize, catalog: &Snapshot) {
+        for _ in 0..count {
+            let Some(id) = self.unintroduced.pop() else {
+                return self.unintroduced.shrink_to_fit();
+            };
             if catalog.keeps_on(self.id, id) {
                 self.introduce(id, catalog)
             } else {
@@ -243,6 +263,9 @@ impl LocalShard {
         directory: &dyn Directory,
         now: Now,
     ) -> Result<Started, LogError> {
+        if !self.is_introduced() {
+            return Ok(Started::default());
+        }
         let mut started = self.poll_log(cx, now)?;
         if self.lacks_space() != self.is_full {
             self.is_full = !self.is_full;

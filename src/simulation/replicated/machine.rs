@@ -275,7 +275,7 @@ impl Machine {
                     clients.handle_promotion(self.number, serving.insert(*promoted), now)
                 }
                 Turn::Demote => {
-                    shard.demote(cx, serving.take().expect("only a leader is demoted").log);
+                    shard.demote(cx, serving.take().expect("only a leader is demoted"));
                     clients.handle_departure(self.number);
                 }
                 Turn::Stay | Turn::AbortMoves => {}

@@ -63,7 +63,7 @@ fn examine(
     seen: &Observation,
 ) -> Result<Option<Finding>, Refusal> {
     let is_opening = seen.0.values().any(|status| status.opening.contains(&group));
-    if is_opening || seen.replicas(group).any(|one| one.report.log_end.is_none()) {
+    if is_opening || seen.replicas(group).any(|one| one.report.log_end.is_none() || !one.is_warm) {
         let problem = format!(
             "the replicas of {} have yet to say how far they reach; try again",
             name(group)
