@@ -26,6 +26,7 @@ WORKLOADS = {
 # virtual machines compile theirs on CPUs that are already busy, and get the length of so many runs.
 KAFKA_WARM_UP_RUNS = 6
 IDLE_SHARDS = 48
+SINGLE_CYCLES = 6
 
 
 class ReplicaMeter(Meter):
@@ -110,10 +111,15 @@ def idle(setup: Setup) -> Round:
 
 
 def single_broker(setup: Setup, baseline: str) -> Round:
-    """One broker of each build, in the order old, new, new, old, so that a steady drift cancels out."""
-    setup = replace(setup, broker_cpus=setup.broker_cpus[:1])
+    """One broker of each build, in the order old, new, new, old, so that a steady drift cancels out.
+
+    One start differs from the next by far more than the target allows, so there are many short runs.
+    """
+    setup = replace(setup, broker_cpus=setup.broker_cpus[:1], seconds=min(setup.seconds, 2))
     runs: dict[str, list[Round]] = {"baseline": [], "single": []}
-    for label in ("baseline", "single", "single", "baseline"):
+    for label in ("baseline", "single", "single", "baseline") * (
+        1 if setup.is_quick else SINGLE_CYCLES
+    ):
         build = replace(setup, binary=baseline) if label == "baseline" else setup
         with schedule.prepared(GEMINGA, build) as server:
             server.start()
@@ -122,7 +128,7 @@ def single_broker(setup: Setup, baseline: str) -> Round:
             load, meter = partial(loads.bench, server), ReplicaMeter(setup, [server])
             runs[label].append(measure("lone", load, meter) | measure("batched", load, meter))
     return {
-        f"{label}: {name}": statistics.mean(one[name] for one in found)
+        f"{label}: {name}": statistics.median(one[name] for one in found)
         for label, found in runs.items()
         for name in found[0]
     }
