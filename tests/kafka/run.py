@@ -3,7 +3,7 @@
 
     tests/kafka/run.py                           every suite, against target/debug/geminga
     tests/kafka/run.py --broker kafka            the same scenarios, against real Kafka
-    tests/kafka/run.py --broker replicated       against a cluster of three Geminga brokers
+    tests/kafka/run.py --broker replicated       against three Geminga brokers; tests that count brokers fail
     tests/kafka/run.py python -- -k groups       what follows -- goes to the suite's command
     tests/kafka/run.py --serve                   only start the broker, and print its variables
 

@@ -3,7 +3,7 @@
 
     tests/pulsar/run.py                           every suite, against target/debug/geminga
     tests/pulsar/run.py --broker pulsar go        one suite, against real Pulsar
-    tests/pulsar/run.py --broker replicated       against a cluster of three Geminga brokers
+    tests/pulsar/run.py --broker replicated       against three Geminga brokers; tests that count brokers fail
     tests/pulsar/run.py python -- -k seek         what follows -- goes to the suite's command
     tests/pulsar/run.py --serve                   only start the broker, and print its variables
 

@@ -192,7 +192,9 @@ class ReplicatedCluster:
             return (
                 status.answer["isSettled"]
                 and {*status.brokers} == {*self.nodes}
-                and all(broker["state"] == "ready" for broker in status.brokers.values())
+                and all(
+                    broker["state"] in ("ready", "drained") for broker in status.brokers.values()
+                )
                 and all(node in self.nodes and state == "in-sync" for node, state in replicas)
             )
 
@@ -215,7 +217,11 @@ class ReplicatedCluster:
 
 
 class ReplicatedGeminga(Geminga):
-    """Three brokers in the place of the client suites' one. A restart kills all three at once."""
+    """Three brokers in the place of the client suites' one. A restart kills all three at once.
+
+    The first broker leads every shard, since the tests that write raw frames do not follow leaders. The
+    tests that count brokers or replicas expect a single broker, and fail here.
+    """
 
     def __init__(self, directory: Path, binary: Path) -> None:
         super().__init__(directory, binary)
@@ -226,6 +232,9 @@ class ReplicatedGeminga(Geminga):
     def start(self) -> None:
         with self._lock:
             self.cluster.found(3)
+            first, *others = self.cluster.nodes
+            for node in others:
+                first.run("cluster", "drain", str(self.cluster.status().number(node)), "--wait")
 
     def stop(self, how: signal.Signals) -> int | None:
         with self._lock:
