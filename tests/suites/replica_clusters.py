@@ -119,6 +119,8 @@ class ReplicatedCluster:
         # The present members, and every broker that there has been.
         self.nodes: list[Member] = []
         self.created: list[Member] = []
+        # The members that `settle` expects to be drained.
+        self.drained: set[Member] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -193,7 +195,8 @@ class ReplicatedCluster:
                 status.answer["isSettled"]
                 and {*status.brokers} == {*self.nodes}
                 and all(
-                    broker["state"] in ("ready", "drained") for broker in status.brokers.values()
+                    broker["state"] == ("drained" if node in self.drained else "ready")
+                    for node, broker in status.brokers.items()
                 )
                 and all(node in self.nodes and state == "in-sync" for node, state in replicas)
             )
@@ -235,6 +238,7 @@ class ReplicatedGeminga(Geminga):
             first, *others = self.cluster.nodes
             for node in others:
                 first.run("cluster", "drain", str(self.cluster.status().number(node)), "--wait")
+            self.cluster.drained = {*others}
 
     def stop(self, how: signal.Signals) -> int | None:
         with self._lock:
