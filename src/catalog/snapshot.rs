@@ -297,13 +297,13 @@ impl Snapshot {
         found
     }
 
-    pub fn partition_names_on(&self, shard: ShardId) -> Vec<&str> {
-        let partitions = self
-            .topics
-            .iter()
-            .flat_map(|(_, topic)| topic.partitions())
-            .filter(|one| one.shard == shard);
-        partitions.filter_map(|one| Some(&*self.partition(one.id)?.name)).collect()
+    pub fn partition_names_by_shard(&self) -> BTreeMap<ShardId, Vec<&str>> {
+        let mut names = BTreeMap::<_, Vec<_>>::new();
+        let partitions = self.all_topics().flat_map(|(_, topic)| topic.partitions());
+        for found in partitions.filter_map(|one| self.partition(one.id)) {
+            names.entry(found.shard).or_default().push(&*found.name);
+        }
+        names
     }
 
     pub fn rules(&self, topic: &TopicName) -> Rules {

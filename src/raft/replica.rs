@@ -1,7 +1,6 @@
 //! [`Replica`], which joins openraft to a log, and is all that the rest of the broker sees of Raft.
 
 use std::cell::Cell;
-
 use std::future::poll_fn;
 use std::pin::pin;
 use std::rc::Rc;

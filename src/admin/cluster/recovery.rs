@@ -24,12 +24,13 @@ pub async fn recover(
         .ok_or_else(|| Refusal::malformed("the body must list the numbers of the lost brokers"))?;
     let (mut findings, catalog) = (recovery.survey(&lost)?, admin.catalog.snapshot());
     let of_catalog = findings.pop_if(|one| one.group == ShardId::CATALOG);
+    let mut names = catalog.partition_names_by_shard();
     let shards = Vec::from_iter(findings.into_iter().map(|Finding { group, heir, last_record_ms, .. }| {
         let found = match last_record_ms {
             Some(time_ms) => json!({ "state": "held", "lastRecordMs": time_ms }),
             None => json!({ "state": "missing" }),
         };
-        json!({ "shard": group, "broker": heir, "found": found, "partitions": catalog.partition_names_on(group) })
+        json!({ "shard": group, "broker": heir, "found": found, "partitions": names.remove(&group).unwrap_or_default() })
     }));
     let is_dry_run = target.flag("dryRun");
     if !is_dry_run {

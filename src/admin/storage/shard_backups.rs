@@ -15,7 +15,7 @@ use crate::catalog::sealed::remove_secret;
 use crate::catalog::{Change, FileStore, Snapshot};
 use crate::cluster::PeerRequest;
 use crate::cluster::messages::{BackupFile, BackupStep, decode, encode};
-use crate::cluster::replicated::recovery::survivor::without_cluster_keys;
+use crate::cluster::replicated::recovery::without_cluster_keys;
 use crate::log::backup::Contents;
 use crate::server::shard::FilePart;
 use crate::server::{DeadLetterPause, Hold, data_dir};

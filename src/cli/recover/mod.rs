@@ -1,6 +1,7 @@
 //! `geminga cluster recover`, in its three forms.
 
 mod bucket;
+mod form;
 mod running;
 mod survivor;
 
@@ -10,6 +11,7 @@ use clap::Args;
 
 use super::config::{LocationFlags, data_dir_in, values};
 use super::{Endpoints, Failure};
+use form::{Form, TypedFlags};
 
 /// Go on after a majority is lost for good, or reopen a stateless cluster from its bucket
 ///
@@ -44,20 +46,27 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     endpoints: Endpoints,
+    #[command(flatten)]
+    typed: TypedFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
-    if !arguments.lost.is_empty() {
-        return running::recover(arguments)?.print(arguments.json);
-    }
-    if !arguments.location.is_stateless(arguments.data_dir.is_some()).map_err(Failure::usage)? {
-        let path = arguments
-            .data_dir
-            .clone()
-            .map_or_else(|| data_dir_in(arguments.location.file()), Ok)
-            .map_err(Failure::usage)?;
-        return survivor::recover(&path, arguments.dry_run, arguments.yes)?.print(arguments.json);
-    }
-    let location = arguments.location.load().map_err(Failure::usage)?;
-    bucket::recover(location, arguments.dry_run)?.print(arguments.json)
+    let Arguments { lost, data_dir, location, dry_run, yes, .. } = arguments;
+    let form = if !lost.is_empty() {
+        Form::Running
+    } else if location.is_stateless(data_dir.is_some()).map_err(Failure::usage)? {
+        Form::Bucket
+    } else {
+        Form::Survivor
+    };
+    form.check(&arguments.typed).map_err(Failure::usage)?;
+    let report = match form {
+        Form::Running => running::recover(arguments)?,
+        Form::Survivor => {
+            let path = data_dir.clone().map_or_else(|| data_dir_in(location.file()), Ok);
+            survivor::recover(&path.map_err(Failure::usage)?, *dry_run, *yes)?
+        }
+        Form::Bucket => bucket::recover(location.load().map_err(Failure::usage)?, *dry_run)?,
+    };
+    report.print(arguments.json)
 }

@@ -31,9 +31,10 @@ pub fn confirm(report: &str, others: &str) -> Result<(), Failure> {
 }
 
 fn describe(survivor: &Survivor) -> Report {
-    let (mut lines, mut shards, catalog) = (Vec::new(), Vec::new(), &survivor.catalog);
+    let (mut lines, mut shards) = (Vec::new(), Vec::new());
+    let mut by_shard = survivor.catalog.partition_names_by_shard();
     for ShardFinding { id, state, .. } in &survivor.shards {
-        let names = || catalog.partition_names_on(*id);
+        let names = by_shard.remove(id).unwrap_or_default();
         let (line, fields) = match state {
             ShardState::Held(time_ms) => {
                 (describe_replica(*time_ms), json!({ "state": "held", "lastRecordMs": time_ms }))
@@ -41,9 +42,9 @@ fn describe(survivor: &Survivor) -> Report {
             ShardState::Missing => (
                 format!(
                     "everything, since this broker has no replica; these partitions start empty: [{}]",
-                    names().join(", ")
+                    names.join(", ")
                 ),
-                json!({ "state": "missing", "partitions": names() }),
+                json!({ "state": "missing", "partitions": names }),
             ),
             ShardState::Damaged(problem) => (
                 format!(

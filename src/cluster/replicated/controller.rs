@@ -304,8 +304,8 @@ fn requested_recovery(
     seen: &Observation,
 ) -> Option<(BTreeSet<u32>, Vec<Finding>)> {
     let lost = Some(seen.declared_lost()).filter(|lost| !lost.is_empty())?;
-    let findings = survey::survey(topology, seen, &lost).ok()?;
-    (!survey::is_done(topology, &lost, &findings)).then_some((lost, findings))
+    let findings = survey::remaining(topology, seen, &lost).ok()??;
+    Some((lost, findings))
 }
 
 /// Whether the cluster would survive the loss of another broker as well as before this one stopped.

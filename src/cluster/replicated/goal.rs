@@ -2,6 +2,7 @@
 //! once its group is known to have let it go.
 
 use super::observation::Observation;
+use super::recovery::heir::CatalogInheritance;
 use crate::catalog::topology::{Assignment, Topology};
 use crate::types::{ReplicaId, ShardId};
 
@@ -9,6 +10,8 @@ pub enum Goal {
     /// Run the replica that has been started, if any.
     Keep,
     Create(ReplicaId),
+    /// Make this broker's replica of the catalog the only member of a new group.
+    Inherit(CatalogInheritance),
     Remove,
 }
 

@@ -27,13 +27,12 @@ pub fn successor(
                 .is_some_and(|one| one.is_warm && one.report.damage.is_none())
             && !seen.0[&id.broker()].is_stopping
     };
-    let must_leave = is_stopping
-        || !is_active(own)
-        || !voters.contains(&own)
-        || seen.is_damaged(group, own)
-        || !seen.is_voter_in_sync(group, own);
-    if must_leave {
-        let any = || topology.groups[&group].all().find(can_lead).filter(|_| is_stopping);
+    let is_unfit =
+        !voters.contains(&own) || seen.is_damaged(group, own) || !seen.is_voter_in_sync(group, own);
+    if is_stopping || is_unfit || !is_active(own) {
+        // A draining voter is better than an unfit leader, which cannot be replaced while it leads.
+        let will_do = |id: &ReplicaId| is_stopping || is_unfit && voters.contains(id);
+        let any = || topology.groups[&group].all().filter(can_lead).find(will_do);
         return voters.iter().copied().filter(can_lead).find(|id| is_active(*id)).or_else(any);
     }
     let preferred = voters.first().copied().filter(|_| group != ShardId::CATALOG);

@@ -182,28 +182,30 @@ impl Hosting {
         if slot.retry_at.is_some_and(|at| Instant::now() < at) {
             return;
         }
-        let goal =
-            inheritance.is_none().then(|| Goal::of(group, planned, slot.started, topology, seen));
+        let goal = inheritance
+            .map_or_else(|| Goal::of(group, planned, slot.started, topology, seen), Goal::Inherit);
         slot.phase = match (goal, slot.phase, slot.started) {
-            (Some(Goal::Keep), Phase::Closed, Some(id)) => {
+            (Goal::Keep, Phase::Closed, Some(id)) => {
                 let ended = Box::new(move |outcome| _ = done.send((group, Done::Closed(outcome))));
                 node.tell(group, Command::Open { group, id, directory: directory(), ended });
                 Phase::Running
             }
-            (Some(Goal::Keep), phase, _)
-            | (Some(Goal::Remove), phase @ Phase::Empty, _)
+            (Goal::Keep, phase, _)
+            | (Goal::Remove, phase @ Phase::Empty, _)
             | (_, phase @ Phase::Busy, _) => phase,
             (_, Phase::Running, _) => {
                 node.tell(group, Command::Close(group));
                 Phase::Busy
             }
             (goal, ..) => {
-                let new = if let Some(Goal::Create(id)) = goal { Some(id) } else { None };
+                let new = if let Goal::Create(id) = goal { Some(id) } else { None };
                 let (directory, assignment) = (directory(), assignment.clone());
                 let neighbours = topology.groups.len().div_ceil(node.options.config.cores.len());
-                let work = move || match inheritance {
-                    Some(inheritance) => heir::inherit_catalog(&node, inheritance).map(Some),
-                    None => prepare(&node, group, &directory, new, &assignment, neighbours)
+                let work = move || match goal {
+                    Goal::Inherit(inheritance) => {
+                        heir::inherit_catalog(&node, inheritance).map(Some)
+                    }
+                    _ => prepare(&node, group, &directory, new, &assignment, neighbours)
                         .map(|()| new),
                 };
                 tokio::spawn(

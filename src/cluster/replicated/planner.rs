@@ -194,8 +194,9 @@ impl Planner<'_> {
 
     /// Makes the groups of new shards. The first wait until the catalog is safe on all the founders.
     fn found_shards(&mut self, shards: &[ShardId]) {
-        let has_founders = self.usable().filter(|broker| self.is_up(*broker)).count()
-            >= self.topology.founders as usize;
+        // A founder that has been drained or removed is not waited for.
+        let awaited = self.usable().filter(|broker| !self.is_up(*broker)).count() as u32;
+        let has_founders = self.topology.last_member >= self.topology.founders + awaited;
         let is_catalog_safe = self.topology.groups[&ShardId::CATALOG]
             .voters
             .iter()

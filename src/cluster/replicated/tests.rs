@@ -1,7 +1,9 @@
 //! The planner, with groups that carry every plan out at once.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use super::handover::successor;
 use super::messages::BrokerStatus;
 use super::observation::Observation;
 use super::planner::plan;
@@ -186,4 +188,34 @@ fn a_broker_is_forgotten_once_its_replicas_have_moved_and_only_if_they_can() {
         (rig.counts(3), rig.counts(1), rig.topology.catalog().voters.len()),
         (vec![6; 3], vec![2; 3], 3)
     );
+}
+
+#[test]
+fn the_first_shards_wait_for_every_founder_that_is_not_drained() {
+    let mut rig = Rig::new(&[""; 3], 0, 1);
+    (rig.topology.founders, rig.shards) = (4, vec![ShardId(0)]);
+    assert_eq!(rig.settle(), 0);
+    rig.add("");
+    rig.down.insert(4);
+    assert_eq!(rig.settle(), 0);
+    rig.topology.set_state(4, MemberState::Draining).unwrap();
+    assert_eq!(rig.settle(), 3);
+}
+
+#[test]
+fn a_leader_gives_way_to_a_draining_broker_only_if_it_cannot_go_on() {
+    let (mut rig, shard) = (Rig::new(&[""; 3], 1, 1), ShardId(0));
+    let (mut seen, voters) = (rig.observe(), rig.topology.groups[&shard].voters.clone());
+    let leader = voters[0].broker();
+    for id in &voters[1..] {
+        let mut replica = seen.replica(shard, voters[0]).unwrap().clone();
+        (replica.report.id, replica.report.leading, replica.is_serving) = (*id, None, false);
+        Arc::make_mut(seen.0.get_mut(&id.broker()).unwrap()).replicas.insert(shard, replica);
+    }
+    rig.topology.members.values_mut().for_each(|one| one.state = MemberState::Draining);
+    assert_eq!(successor(leader, shard, &rig.topology, &seen, |_| true), None);
+
+    let replicas = &mut Arc::make_mut(seen.0.get_mut(&leader).unwrap()).replicas;
+    replicas.entry(shard).and_modify(|one| one.report.damage = Some("a bad checksum".into()));
+    assert_eq!(successor(leader, shard, &rig.topology, &seen, |_| true), Some(voters[1]));
 }

@@ -97,13 +97,15 @@ impl RequestRouter {
         self.divide_resources();
     }
 
-    pub fn add_shard(&mut self, mut shard: LocalShard) {
-        shard.introduce_all(self.catalog.latest());
+    pub fn add_shard(&mut self, shard: LocalShard) {
+        let id = shard.id;
         self.add_unintroduced(shard);
+        self.introduce_some(id, usize::MAX);
     }
 
     /// The shard follows the catalog's changes from now on. Call [`RequestRouter::introduce_some`] before it serves.
-    pub fn add_unintroduced(&mut self, shard: LocalShard) {
+    pub fn add_unintroduced(&mut self, mut shard: LocalShard) {
+        shard.begin_introductions();
         self.coordinators.start(shard.id, self.catalog.latest(), clock::steady_ms());
         self.shards.push(shard);
         self.divide_resources();

@@ -180,6 +180,7 @@ impl Cluster {
                     machine.prepare(None, random);
                 }
                 Goal::Remove => {}
+                Goal::Inherit(_) => unreachable!("the catalog is not simulated"),
             }
             let is_steady = |_| !self.keeps_leader;
             if let Some(to) = handover::successor(number, SHARD, &own, seen, is_steady) {

@@ -195,3 +195,24 @@ fn exit_codes_tell_usage_from_refusal_from_absence() {
         [3; 3]
     );
 }
+
+#[test]
+fn cluster_recover_refuses_a_flag_of_another_form_and_allows_such_a_variable() {
+    let recover = |flags: &str| {
+        let mut command = geminga();
+        command.args(["cluster", "recover"]).args(flags.split(' '));
+        let output = command.env("GEMINGA_TOKEN", "unused").output().unwrap();
+        String::from_utf8(output.stderr).unwrap()
+    };
+    for (flags, says) in [
+        ("--lost 2 --data-dir none", "--data-dir does not apply"),
+        ("--lost 2 --etcd-user me", "--etcd-user does not apply"),
+        ("--admin-url http://127.0.0.1:1", "give --lost"),
+        ("--data-dir none --cluster-name east", "--cluster-name is for a stateless cluster"),
+        ("--etcd http://127.0.0.1:1 --data-dir none", "--data-dir does not apply"),
+        ("--etcd http://127.0.0.1:1 --json", "--object-store is missing"),
+    ] {
+        let said = recover(flags);
+        assert!(said.contains(says), "{flags}: {said}");
+    }
+}

@@ -15,7 +15,6 @@ use crate::cluster::replicated::node::Node;
 use crate::cluster::replicated::{files, seed};
 use crate::log::{Log, LogError};
 use crate::raft::{self, Marks, Origin};
-
 use crate::server::replicas::catalog::LOG_OPTIONS;
 use crate::server::replicas::catalog::state::CatalogState;
 use crate::types::{ReplicaId, ShardId};

@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
 use super::node::Node;
+use crate::catalog::topology::TOPOLOGY_KEY;
 use crate::catalog::{BROKER_KEY, Items, Snapshot, apply_writes, put};
 use crate::types::{ErrorCode, Refusal, lock};
 use survey::Finding;
@@ -30,6 +31,12 @@ const TERM_MARGIN: u64 = 100;
 const ID_MARGIN: u64 = 1 << 24;
 /// How long a request waits for the lost brokers to be removed.
 const PATIENCE: Duration = Duration::from_secs(20);
+
+/// Leaves out the keys that mean something only to the cluster that wrote them.
+pub fn without_cluster_keys(mut items: Items) -> Items {
+    items.retain(|key, _| key != TOPOLOGY_KEY && !key.starts_with("moves/"));
+    items
+}
 
 fn skip_lost_ids(items: &mut Items, catalog: &Snapshot) {
     let mut broker = catalog.broker;
@@ -71,7 +78,7 @@ impl Recovery {
 
     fn is_done(&self, lost: &BTreeSet<u32>) -> bool {
         let topology = self.0.topology().unwrap_or_default();
-        self.survey(lost).is_ok_and(|findings| survey::is_done(&topology, lost, &findings))
+        survey::remaining(&topology, &self.0.observe(), lost) == Ok(None)
     }
 
     /// Returns once the cluster has removed the `lost` brokers. It then restores the groups by itself.

@@ -62,13 +62,16 @@ fn examine(
     assignment: &Assignment,
     seen: &Observation,
 ) -> Result<Option<Finding>, Refusal> {
-    let is_opening = seen.0.values().any(|status| status.opening.contains(&group));
-    if is_opening || seen.replicas(group).any(|one| one.report.log_end.is_none() || !one.is_warm) {
+    let not_yet = || {
         let problem = format!(
             "the replicas of {} have yet to say how far they reach; try again",
             name(group)
         );
-        return Err(Refusal::new(ErrorCode::Unavailable, problem));
+        Refusal::new(ErrorCode::Unavailable, problem)
+    };
+    let is_opening = seen.0.values().any(|status| status.opening.contains(&group));
+    if is_opening || seen.replicas(group).any(|one| one.report.log_end.is_none()) {
+        return Err(not_yet());
     }
     let with_data = seen
         .replicas(group)
@@ -100,7 +103,14 @@ fn examine(
     let has_majority = |voters: &Vec<ReplicaId>| {
         2 * voters.iter().filter(|id| seen.replica(group, **id).is_some()).count() > voters.len()
     };
-    Ok((!end.voters.iter().all(has_majority)).then(|| Finding {
+    if end.voters.iter().all(has_majority) {
+        return Ok(None);
+    }
+    // The time of its last record is known only once it has replayed its log.
+    if !best.is_warm {
+        return Err(not_yet());
+    }
+    Ok(Some(Finding {
         group,
         heir: best.report.id.broker(),
         last_record_ms: Some(best.last_record_ms),
@@ -135,9 +145,15 @@ pub fn survey(
         .collect()
 }
 
-/// Whether [`remove_lost`] has nothing left to do, given the latest survey.
-pub fn is_done(topology: &Topology, lost: &BTreeSet<u32>, findings: &[Finding]) -> bool {
-    findings.is_empty() && lost.iter().all(|number| topology.has_removed(*number))
+/// The findings to give to [`remove_lost`], or `None` if it has nothing left to do.
+pub fn remaining(
+    topology: &Topology,
+    seen: &Observation,
+    lost: &BTreeSet<u32>,
+) -> Result<Option<Vec<Finding>>, Refusal> {
+    let findings = survey(topology, seen, lost)?;
+    let is_done = findings.is_empty() && lost.iter().all(|number| topology.has_removed(*number));
+    Ok((!is_done).then_some(findings))
 }
 
 /// Removes the `lost` brokers at once, so that the others turn them away, and gives each group in `findings` to

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use futures_lite::future::block_on;
 
-use super::{TERM_MARGIN, skip_lost_ids};
-use crate::catalog::topology::TOPOLOGY_KEY;
+use super::{TERM_MARGIN, skip_lost_ids, without_cluster_keys};
+
 use crate::catalog::{FileStore, Items, Snapshot};
 use crate::cluster::replicated::member_file::{Founding, MemberFile, random_id};
 use crate::cluster::replicated::{DEFAULT_REPLICAS, files};
@@ -17,7 +17,6 @@ use crate::log::Peek;
 use crate::raft;
 use crate::runtime::replace_file;
 use crate::server::data_dir;
-
 use crate::types::ShardId;
 
 pub enum ShardState {
@@ -41,12 +40,6 @@ pub struct Survivor {
     pub catalog: Snapshot,
     pub shards: Vec<ShardFinding>,
     term: u64,
-}
-
-/// Leaves out the keys that mean something only to the cluster that wrote them.
-pub fn without_cluster_keys(mut items: Items) -> Items {
-    items.retain(|key, _| key != TOPOLOGY_KEY && !key.starts_with("moves/"));
-    items
 }
 
 impl Survivor {

@@ -97,6 +97,18 @@ fn the_most_complete_log_is_the_heir_and_the_others_stay_until_it_leads() {
 }
 
 #[test]
+fn only_the_heir_must_have_replayed_its_log() {
+    let all = &[1, 2, 3, 4, 5];
+    let mut rig = Rig::new(all, &[3, 4, 5]);
+    rig.run(1, (3, 10), &[all]);
+    rig.run(2, (2, 50), &[all]);
+    rig.status(2).replicas.entry(SHARD).and_modify(|one| one.is_warm = false);
+    assert_eq!(rig.survey().unwrap()[0].heir, 1);
+    rig.status(1).replicas.entry(SHARD).and_modify(|one| one.is_warm = false);
+    assert_eq!(rig.survey().unwrap_err().code, ErrorCode::Unavailable);
+}
+
+#[test]
 fn a_group_that_can_still_elect_is_left_alone_whatever_the_plan_says() {
     let mut rig = Rig::new(&[1, 4, 5], &[4, 5]);
     for broker in [1, 2] {
