@@ -157,9 +157,13 @@ impl Leader {
         self.is_proposing &= self.last_ended.get() < self.proposals;
     }
 
+    pub fn may_propose(&self) -> bool {
+        !self.is_proposing && !self.has_handed_over
+    }
+
     /// Proposes the next records, if any are due. Returns whether it has.
     pub fn propose(&mut self, raft: &Raft, log: &mut Log, marks: Marks, now_ms: u64) -> bool {
-        if self.is_proposing || self.has_handed_over {
+        if !self.may_propose() {
             return false;
         }
         let Some(records) =

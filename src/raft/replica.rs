@@ -256,8 +256,9 @@ impl Replica {
 
     pub fn has_work(&self, log: &Log, now_ms: u64) -> bool {
         let storage = self.network.storage.borrow();
-        let has_log_work =
-            || log.is_proposal_due(now_ms) || storage.has_flushed(log) || log.has_paused_work();
+        let can_propose =
+            || self.leader.as_ref().is_some_and(Leader::may_propose) && log.is_proposal_due(now_ms);
+        let has_log_work = || can_propose() || storage.has_flushed(log) || log.has_paused_work();
         !self.inbox.is_empty() || (!self.is_stopped && !storage.is_log_retired && has_log_work())
     }
 
