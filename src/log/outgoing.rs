@@ -20,7 +20,7 @@ use crate::types::crc32c;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SnapshotFile {
     pub name: String,
-    /// Two files with the same name and identity are the same, as far as the shorter one goes.
+    /// Two files of one log with the same name and identity are the same, as far as the shorter one goes.
     pub identity: u64,
     /// A whole number of blocks.
     pub size_bytes: u64,

@@ -174,6 +174,13 @@ impl Message {
         matches!(self.head.body, Body::Appended { .. } | Body::Voted { is_granted: true, .. })
     }
 
+    /// The part of a snapshot's file that this request carries, with the file and the position.
+    #[cfg(test)]
+    pub fn blocks(&self) -> Option<(&SnapshotFile, u64, &[u8])> {
+        let Body::Blocks { file, position } = &self.head.body else { return None };
+        Some((file, *position, self.attachments.first()?))
+    }
+
     /// The response to a request that cannot be delivered.
     pub fn refusal(&self, why: &str) -> Self {
         self.response(Body::Refused(why.into()))

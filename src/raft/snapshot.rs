@@ -5,11 +5,13 @@
 //! leader copies in rounds while it goes on reclaiming, and holds its files only for the last round.
 
 use std::cell::Cell;
+use std::hash::BuildHasher;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use foldhash::quality::FixedState;
 use futures_util::lock::Mutex;
 use openraft::LogIdOptionExt;
 use openraft::raft::{AppendEntriesRequest, AppendError};
@@ -143,7 +145,14 @@ impl<'a> Round<'a> {
         if storage.borrow().vote != Some(vote) {
             return Err(NoAnswer("this replica no longer leads".into()));
         }
-        let files = snapshot.files().await.map_err(unreadable)?;
+        let mut files = snapshot.files().await.map_err(unreadable)?;
+        // A replica goes on writing to a segment that it has been sent, so two leaders can have different files
+        // with one salt. A copy must not resume with the other leader's file.
+        let leader = (vote.leader_id.term, vote.leader_id.node_id);
+        for file in &mut files {
+            file.identity = FixedState::default().hash_one((file.identity, leader));
+        }
+
         let offer = Offer { vote, last: meta.last_log_id, membership: meta.last_membership, files };
         Ok(Self { network, to, snapshot, offer })
     }

@@ -227,6 +227,12 @@ impl Clients {
                 );
                 topic.check_start(bounds.start, 0);
                 *role = Role::Closed;
+                // Retention can delete the last messages before an open reader gets them.
+                let (broker, is_empty) = (*broker, bounds.start == topic.end());
+                if is_empty && self.has(broker, |role| matches!(role, Role::Reader(Some(_)))) {
+                    self.fully_read.insert(broker);
+                }
+                return;
             }
             (Role::Producer(_), EventKind::Receipt { sequence, first_offset, .. }) => {
                 topic.check_receipt(sequence, first_offset)

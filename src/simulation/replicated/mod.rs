@@ -30,6 +30,14 @@ fn replicated_histories_keep_every_promise() {
     assert!(failed.is_empty(), "these seeds fail: {failed:?}");
 }
 
+/// Each of these has found a fault that the first few hundred seeds do not reach.
+#[test]
+fn rare_histories_keep_every_promise() {
+    for seed in [251, 2757, 10_190, 16_584] {
+        history(seed, None);
+    }
+}
+
 #[test]
 fn a_seed_reproduces_its_run_and_the_seeds_reach_every_kind_of_event() {
     let mut reached = std::collections::BTreeSet::new();

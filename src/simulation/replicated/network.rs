@@ -6,6 +6,9 @@ use bytes::{Buf, BytesMut};
 use fastrand::Rng;
 
 use crate::raft::{Lane, Message};
+use crate::types::crc32c;
+
+const SECTOR_BYTES: usize = 4096;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every packet is a message")]
 pub enum Packet {
@@ -25,6 +28,8 @@ pub struct Network {
     pub cuts: BTreeSet<(u32, u32)>,
     /// How many packets in a thousand meet a fault.
     pub faults_per_mille: u32,
+    /// The checksum of each sector of a segment that has been copied, by the file's identity and the position.
+    copied: BTreeMap<(u64, u64), u32>,
 }
 
 impl Network {
@@ -33,7 +38,19 @@ impl Network {
         self.in_flight.insert((at_ms, self.sent), (from, to, packet));
     }
 
+    /// An interrupted copy resumes with any file of the same identity, so all of those must be alike.
+    fn check_copy(&mut self, message: &Message) {
+        let blocks = message.blocks().filter(|(file, ..)| file.name.ends_with(".seg"));
+        let Some((file, start, bytes)) = blocks else { return };
+        for (position, sector) in (start..).step_by(SECTOR_BYTES).zip(bytes.chunks(SECTOR_BYTES)) {
+            let checksum = crc32c(sector);
+            let first = *self.copied.entry((file.identity, position)).or_insert(checksum);
+            assert_eq!(first, checksum, "two files named {} have one identity", file.name);
+        }
+    }
+
     pub fn send(&mut self, from: u32, message: Message, now_ms: u64, random: &mut Rng) {
+        self.check_copy(&message);
         // The note returns on the response, which then shows what its sender has promised.
         let (to, lane, note) =
             (message.to().broker(), message.lane, message.binding_term().unwrap_or(0));
