@@ -29,6 +29,7 @@ use tokio::sync::{Semaphore, watch};
 
 pub use api::lifetime::{retention, retention_json, retention_limits_json};
 
+pub use http::starting::answer_while_starting;
 pub use security::key_source::{KeySource, shown_path};
 pub use security::keys::{Security, read_file, read_identity, read_pem};
 pub use workers::Worker;

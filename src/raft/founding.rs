@@ -12,6 +12,9 @@ use crate::runtime::Disk;
 use crate::types::ReplicaId;
 use crate::types::wire::{Wire, to_bytes};
 
+/// The term in which a new group starts.
+pub const FIRST_TERM: u64 = 1;
+
 /// How a group of one starts.
 #[derive(Clone, Copy)]
 pub struct Origin {
@@ -19,6 +22,13 @@ pub struct Origin {
     pub term: u64,
     /// Keeps the replica from acting on a catalog or a plan that is older than the group.
     pub marks: Marks,
+}
+
+impl Origin {
+    /// Whether the group takes the place of one that has lost its majority.
+    pub fn is_recovery(&self) -> bool {
+        self.term > FIRST_TERM
+    }
 }
 
 /// The history with which a group starts: one entry, which names the first voters. The entry is
@@ -42,7 +52,7 @@ pub async fn create(
 ) -> Result<(), LogError> {
     let (summary, vote) = founders
         .contains(&options.id)
-        .then(|| first_history(1, founders, Marks::default()))
+        .then(|| first_history(FIRST_TERM, founders, Marks::default()))
         .unzip();
     Log::create_replica(&*disk, options.log, summary.is_some().into(), summary.unwrap_or_default())
         .await?;

@@ -37,7 +37,7 @@ mod tests;
 
 pub use entry::Marks;
 pub use followers::{FollowerReport, FollowerState};
-pub use founding::{Origin, create, found, last_term};
+pub use founding::{FIRST_TERM, Origin, create, found, last_term};
 pub use history::LogEnd;
 pub use leader::LeaderReport;
 pub use messages::{Lane, Message};

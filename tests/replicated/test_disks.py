@@ -6,8 +6,9 @@ import signal
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
+import confluent_kafka as ck
 import pytest
 from harness import (
     MIB,
@@ -17,13 +18,14 @@ from harness import (
     filler,
     isolate,
     kafka_send,
+    kafka_settings,
     shards_of,
     spread_topic,
     stored,
 )
 
 import load as loads
-from clusters import wait_for
+from clusters import DEADLINE_S, wait_for
 
 
 def test_a_wiped_broker_is_rebuilt_and_then_outlives_the_leader(cluster, load):
@@ -97,6 +99,10 @@ def test_a_damaged_replica_serves_no_wrong_data_and_is_rebuilt(cluster, load, da
     assert files
     damage(files, content)
     cluster.start()
+    with closing(ck.Consumer(kafka_settings(victim, group_id="unused"))) as consumer:
+        consumer.assign([ck.TopicPartition(topic, partition, 0)])
+        first = consumer.poll(DEADLINE_S)
+        assert (first.error(), first.value()) == (None, content)
     assert stored(victim, topic) == sorted(lines)
     load.audit(victim)
     cluster.settle()

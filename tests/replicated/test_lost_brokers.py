@@ -3,21 +3,26 @@
 import json
 import shutil
 import signal
+from contextlib import closing
 from itertools import combinations
 
+import confluent_kafka as ck
+import pulsar
 import pytest
 from harness import (
     SHARDS,
     eventually,
     files_with,
     kafka_send,
+    kafka_settings,
     numbered,
+    pulsar_client,
     shards_of,
     spread_topic,
     stored,
 )
 
-from clusters import CommandError, wait_for
+from clusters import DEADLINE_S, CommandError, wait_for
 
 LINES = numbered("written before the loss", SHARDS)
 
@@ -124,6 +129,7 @@ def test_a_shard_with_no_replica_left_starts_empty(new_cluster):
         status = populate(cluster)
         asked, _, lost = cluster.nodes
         shards, held = shards_of(asked, "spread"), status.brokers[lost]["replicas"]
+        asked.run("subscriptions", "create", "spread", "kept")
         recover = lose(cluster, status, [lost])
         assert asked.run(*recover, "--yes").count("no replica is left") == len(held) > 0
 
@@ -131,3 +137,61 @@ def test_a_shard_with_no_replica_left_starts_empty(new_cluster):
         kafka_send(asked, "spread", new := numbered("new", SHARDS), SHARDS)
         kept = [line for place, line in enumerate(LINES) if shards[place % SHARDS] not in held]
         assert stored(asked, "spread") == sorted(kept + new)
+        found = json.loads(asked.run("subscriptions", "describe", "spread", "kept", "--json"))
+        assert found["msgBacklog"] == len(new)
+        assert "already been removed" in asked.run(*recover, "--yes")
+
+
+def test_readers_that_were_ahead_of_the_survivor_get_every_new_message(new_cluster):
+    with new_cluster("behind", shards=1) as cluster:
+        cluster.found(3)
+        survivor, *lost = cluster.nodes
+        kafka_send(survivor, "t", ["kept"])
+        wait_for("the survivor to have the message", lambda: files_with(survivor, b"kept"))
+        status = cluster.settle()
+        survivor.stop(signal.SIGKILL)
+        cluster.await_leaders(lost)
+        kafka_send(lost[0], "t", numbered("lost", 20))
+
+        consumer = ck.Consumer(
+            kafka_settings(*cluster.nodes, group_id="g", auto_offset_reset="error")
+        )
+        with closing(consumer), pulsar_client(*cluster.nodes) as client:
+            consumer.assign([ck.TopicPartition("t", 0, 0)])
+            reader = client.create_reader("t", pulsar.MessageId.earliest)
+
+            def read(count):
+                records = consumer.consume(count, DEADLINE_S)
+                messages = [reader.read_next(DEADLINE_S * 1000) for _ in range(count)]
+                return [one.value().decode() for one in records], [
+                    one.data().decode() for one in messages
+                ]
+
+            assert read(21) == (["kept", *numbered("lost", 20)],) * 2
+            for node in lost:
+                node.stop(signal.SIGKILL)
+            survivor.start()
+            survivor.run(*lose(cluster, status, lost), "--yes")
+            cluster.await_leaders([survivor])
+            kafka_send(survivor, "t", new := numbered("new", 30))
+            assert read(30) == (new, new)
+
+
+def test_lost_brokers_that_were_only_paused_stop_serving_once_they_know(fresh):
+    status = populate(fresh)
+    survivor, *lost = fresh.nodes
+    for node in lost:
+        node.send_signal(signal.SIGSTOP)
+    wait_for("no leader", lambda: len(fresh.status(survivor).answer["unserved"]) == SHARDS)
+    wait_for(
+        "both to be down",
+        lambda: all(fresh.status(survivor).brokers[one]["state"] == "down" for one in lost),
+    )
+    numbers = ",".join(str(status.number(node)) for node in lost)
+    survivor.run("cluster", "recover", f"--lost={numbers}", "--yes")
+    for node in lost:
+        node.send_signal(signal.SIGCONT)
+    for node in lost:
+        wait_for("its exit", node.has_exited)
+        assert "INFO leading shard" not in node.output().split("has been removed")[1]
+        node.stop(signal.SIGKILL)

@@ -4,9 +4,10 @@ import json
 import signal
 from collections import Counter
 
+import pytest
 from harness import SHARDS, eventually, filler, kafka_send, shards_of, spread_topic, stored
 
-from clusters import wait_for
+from clusters import CommandError, wait_for
 
 
 def assert_even(status):
@@ -129,3 +130,15 @@ def test_shards_with_more_partitions_than_one_step_loads_change_leaders(new_clus
             leader.run("cluster", "drain", str(status.number(other)))
         eventually("the leader", lambda: cluster.status().leader(0), leader)
         assert stored(leader, "wide") == sorted(lines)
+
+
+def test_a_broker_that_advertises_a_wrong_address_does_not_start_serving(fresh):
+    node, other, _ = fresh.nodes
+    assert node.stop(signal.SIGTERM) == 0
+    command = node.command
+    node.command = lambda: [*command()[:-1], f"--advertise={other.host}"]
+    node.launch()
+    wait_for("the warning", lambda: "check --advertise" in node.output())
+    with pytest.raises(CommandError, match="still starting"):
+        node.run("cluster", "status", "--timeout=8s")
+    assert not node.is_ready()

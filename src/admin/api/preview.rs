@@ -181,8 +181,9 @@ impl Losses {
     /// `aged` are the offsets below which messages are too old for the backlog, and for retention.
     fn add(&mut self, lifetime: Lifetime, stats: &PartitionStats, aged: [Offset; 2]) {
         let (start, end) = (stats.start_offset, stats.end_offset);
-        let each_bytes =
-            ((stats.stored_bytes - stats.compacted_bytes) / (end - start).max(1)).max(1);
+        let each_bytes = ((stats.stored_bytes - stats.compacted_bytes)
+            / stats.retained_messages().max(1))
+        .max(1);
         let over =
             |bytes: Option<u64>| bytes.map_or(0, |bytes| end.saturating_sub(bytes / each_bytes));
         let acked_below = aged[0].max(over(lifetime.backlog_bytes));

@@ -86,6 +86,20 @@ pub(super) async fn inheritance(
     Ok(durable)
 }
 
+/// Gives some of a topic's partitions every subscription that the topic has, from their first messages.
+pub(in crate::admin) async fn complete(
+    admin: &Admin,
+    mut topic: Resolved,
+    is_chosen: impl Fn(&Placement) -> bool,
+) -> Result<(), Refusal> {
+    let all = inheritance(admin, &topic.partitions).await?;
+    topic.partitions.retain(is_chosen);
+    for (name, settings) in all {
+        create_subscription(admin, &topic, &name, &Id::Offset(0), &settings).await?;
+    }
+    Ok(())
+}
+
 /// Runs an operation on every partition, and returns whether any partition changed. Refusals
 /// with the code `as_it_should_be` are ignored, so that a call interrupted by a crash can be
 /// repeated.

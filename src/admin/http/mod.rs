@@ -6,5 +6,6 @@ pub mod guard;
 pub mod http_places;
 pub mod listener;
 pub mod routes;
+pub mod starting;
 pub mod streamed;
 pub mod timeouts;

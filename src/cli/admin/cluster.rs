@@ -167,7 +167,9 @@ fn troubles(status: &Value) -> Vec<Vec<String>> {
     let of_group = |group: &Value| {
         let behind = items(&group["replicas"]).iter().filter(|one| one["state"] != "in-sync");
         Vec::from_iter(behind.map(|one| {
-            [&group["shard"], &group["leader"], &one["broker"], &one["state"], &one["lagEntries"]]
+            // Only a leader knows how far behind a replica is.
+            let lag = if group["leader"].is_null() { &Value::Null } else { &one["lagEntries"] };
+            [&group["shard"], &group["leader"], &one["broker"], &one["state"], lag]
                 .map(text)
                 .to_vec()
         }))

@@ -12,22 +12,27 @@ use crate::cli::output::Report;
 fn describe(answer: &Value) -> String {
     let of_shard = |one: &Value| {
         let names = one["partitions"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let names = Vec::from_iter(names).join(", ");
+        let names = match Vec::from_iter(names).join(", ") {
+            none if none.is_empty() => "the catalog places no partition on it".into(),
+            names => format!("its partitions are {names}"),
+        };
         match one["found"]["lastRecordMs"].as_u64() {
             Some(time_ms) => format!(
-                "shard {}, which goes on from broker {}: {}, in these partitions: [{names}]",
+                "shard {}, which goes on from broker {}: {}; {names}",
                 one["shard"],
                 one["broker"],
                 describe_replica(time_ms)
             ),
-            None => format!(
-                "shard {}: everything, since no replica is left; these partitions start empty: [{names}]",
-                one["shard"]
-            ),
+            None => {
+                format!("shard {}: everything, since no replica is left; {names}", one["shard"])
+            }
         }
     };
+    if answer["wereRemovedBefore"] == true {
+        return "These brokers have already been removed. If that was a recovery, the brokers' logs say what may be missing.".into();
+    }
     let mut lines = Vec::from_iter(answer["shards"].as_array().into_iter().flatten().map(of_shard));
-    lines.extend(answer["catalogBroker"].as_u64().map(|broker| format!("the catalog, which goes on from broker {broker}: the last changes to topics and settings")));
+    lines.extend(answer["catalogBroker"].as_u64().map(|broker| format!("the catalog, which goes on from broker {broker}: the changes to topics and settings that this broker had not heard of, and any topic that they created")));
     if lines.is_empty() {
         return "Every shard and the catalog still have a majority, so nothing is missing.".into();
     }

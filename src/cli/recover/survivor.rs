@@ -11,13 +11,16 @@ use crate::cluster::replicated::recovery::survivor::{ShardFinding, ShardState, S
 use crate::server::data_dir;
 use crate::types::units::format_time;
 
-pub const OFFSETS_WARNING: &str = "The offsets of missing messages are given out again, and messages that were never acknowledged may appear.";
+pub const OFFSETS_WARNING: &str = "Offsets in the recovered shards jump by a billion, messages that were never acknowledged may appear, and idempotent Kafka producers may need a restart.";
 
 /// Says what a replica may lack, given the time that it reaches.
 pub fn describe_replica(last_record_ms: u64) -> String {
     match last_record_ms {
-        0 => "whatever it was sent, since the replica has no message".into(),
-        _ => format!("messages, acks and commits from {} on", format_time(last_record_ms)),
+        0 => "everything, since the replica has no record".into(),
+        _ => format!(
+            "messages, acks, commits and subscriptions from {} on, and all of any partition that was moved here since then",
+            format_time(last_record_ms)
+        ),
     }
 }
 

@@ -124,7 +124,10 @@ impl Controller {
         self.hosting.update(ShardId::CATALOG, || files::catalog_directory(root), &topology, &seen);
         self.replace_catalog_replica().await;
         let Some(catalog) = catalog else { return };
-        if node.cores.get().is_some() && !node.is_stopping.load(Ordering::Relaxed) {
+        if *node.is_removed.borrow() {
+            // With other lost brokers it could still have a majority, and acknowledge what the cluster never sees.
+            self.hosting.close_shards();
+        } else if node.cores.get().is_some() && !node.is_stopping.load(Ordering::Relaxed) {
             for (pool, shard) in catalog.shards() {
                 self.hosting.update(
                     shard,

@@ -148,6 +148,17 @@ impl Hosting {
         slot.retry_at = Some(Instant::now() + RETRY);
     }
 
+    pub fn close_shards(&mut self) {
+        for (shard, slot) in self
+            .slots
+            .range_mut(..ShardId::CATALOG)
+            .filter(|(_, slot)| slot.phase == Phase::Running)
+        {
+            self.node.tell(*shard, Command::Close(*shard));
+            slot.phase = Phase::Busy;
+        }
+    }
+
     /// Takes the next step for one group.
     pub fn update(
         &mut self,

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-use super::DEFAULT_REPLICAS;
 use super::member_file::{Founding, MemberFile};
 use super::messages::{Enrolled, Probe};
 use super::node::{Node, blocking};
 use crate::cluster::greeting::{Purpose, Welcome};
+use crate::raft;
 use crate::types::{ReplicaId, lock};
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -34,10 +34,12 @@ enum Verdict {
 }
 
 /// Decides what the broker `own` should do, when all of `peers` have answered and none has a cluster.
-fn decide(own: &Probe, peers: &[(&String, Probe)], replicas: u32) -> Verdict {
+fn decide(own: &Probe, peers: &[(&String, Probe)]) -> Verdict {
     let with_data = Vec::from_iter(peers.iter().filter(|(_, one)| one.has_data));
     let founder = with_data.first().copied().or(peers.iter().min_by_key(|(_, one)| &one.directory));
-    let count = own.peers.len() as u32;
+    let (count, replicas) = (own.peers.len() as u32, own.replicas);
+    let settings =
+        |one: &Probe| format!("--replicas {} --cluster-name {}", one.replicas, one.cluster_name);
     if let Some((address, _)) = peers.iter().find(|(_, one)| one.has_replicas) {
         Verdict::Wait(format!(
             "the broker at {address} holds replicas of a cluster that cannot be reached; start that cluster's brokers, or run `geminga cluster recover`"
@@ -46,6 +48,14 @@ fn decide(own: &Probe, peers: &[(&String, Probe)], replicas: u32) -> Verdict {
         Verdict::Wait(
             "no broker in --peers belongs to a cluster, and this broker is not among them".into(),
         )
+    } else if let Some((address, other)) =
+        peers.iter().find(|(_, one)| settings(one) != settings(own))
+    {
+        Verdict::Wait(format!(
+            "the broker at {address} has {}, and this broker has {}; give every founder the same",
+            settings(other),
+            settings(own)
+        ))
     } else if count < replicas {
         Verdict::Fail(format!(
             "a cluster with {replicas} replicas needs that many brokers, and --peers names {count}; name more, or lower --replicas"
@@ -66,6 +76,24 @@ fn decide(own: &Probe, peers: &[(&String, Probe)], replicas: u32) -> Verdict {
         Verdict::Found(count)
     } else {
         Verdict::Wait("another broker is about to found it".into())
+    }
+}
+
+/// Waits until the advertised address leads to this broker, since no leader could reach its replicas otherwise.
+/// A name may take a moment to resolve to a new machine.
+pub async fn check_own_address(node: &Node) {
+    let (began, address) = (Instant::now(), node.options.address());
+    loop {
+        let problem = match node.probe_at(address).await {
+            Ok(probe) if probe.directory == lock(&node.probe).directory => return,
+            Ok(_) => "another broker answers there".into(),
+            Err(error) => error.to_string(),
+        };
+        if began.elapsed() > QUIET_TIME {
+            let subject = format!("waiting to reach this broker at its own address, {address}");
+            node.warn_once(&subject, format!("{problem}; check --advertise and --bind"));
+        }
+        sleep(RETRY).await;
     }
 }
 
@@ -103,7 +131,7 @@ pub async fn enroll(
 /// Returns once the member file has been written. A broker that has joined an existing cluster gets
 /// the id for its replica of the catalog.
 pub async fn join(node: &Arc<Node>) -> Result<Option<ReplicaId>, String> {
-    let (began, replicas) = (Instant::now(), node.options.replicas.unwrap_or(DEFAULT_REPLICAS));
+    let began = Instant::now();
     let save = async |file: MemberFile| {
         let node = node.clone();
         blocking(move || node.edit_file(|own| *own = file)).await
@@ -152,11 +180,11 @@ pub async fn join(node: &Arc<Node>) -> Result<Option<ReplicaId>, String> {
                 Err(problem) => problem,
             },
             (None, Some(problem)) => problem,
-            (None, None) => match decide(&own, &answers, replicas) {
+            (None, None) => match decide(&own, &answers) {
                 Verdict::Found(founders) if began.elapsed() >= LISTEN_FIRST => {
                     save(MemberFile::of_founder(
                         own.directory,
-                        Founding { founders, replicas, term: 1 },
+                        Founding { founders, replicas: own.replicas, term: raft::FIRST_TERM },
                     ))
                     .await?;
                     return Ok(None);
@@ -182,11 +210,12 @@ mod tests {
         let mut all = names.clone().map(|directory| Probe {
             directory,
             peers: names.clone().into(),
+            replicas: 3,
             ..Probe::default()
         });
         edit(&mut all);
         let peers = Vec::from_iter(names.iter().zip(all.clone()));
-        all.iter().map(|own| decide(own, &peers, 3)).collect()
+        all.iter().map(|own| decide(own, &peers)).collect()
     }
 
     fn founders(edit: impl Fn(&mut [Probe])) -> Vec<usize> {
@@ -198,6 +227,14 @@ mod tests {
     fn one_broker_founds_and_it_is_the_one_with_data() {
         assert_eq!(founders(|_| {}), [0]);
         assert_eq!(founders(|all| all[2].has_data = true), [2]);
+    }
+
+    #[test]
+    fn nobody_founds_until_all_agree_on_the_replicas_and_the_name() {
+        for odd in 0..3 {
+            assert_eq!(founders(|all| all[odd].replicas = 1), [0; 0]);
+            assert_eq!(founders(|all| all[odd].cluster_name = "east".into()), [0; 0]);
+        }
     }
 
     #[test]

@@ -21,6 +21,9 @@ pub struct Probe {
     pub has_replicas: bool,
     /// The directories of the brokers in its `--peers`, once all have answered.
     pub peers: BTreeSet<String>,
+    /// The settings with which it would found a cluster.
+    pub replicas: u32,
+    pub cluster_name: String,
 }
 
 /// Asks to join the cluster, or for a new replica of the catalog in place of `lost`.

@@ -117,6 +117,8 @@ impl ReplicatedMember {
             has_data,
             has_replicas: !has_data
                 && (is_member_directory(&root) || root.join(data_dir::SHARDS).exists()),
+            replicas: options.replicas.unwrap_or(DEFAULT_REPLICAS),
+            cluster_name: options.config.cluster_name.clone(),
             ..Probe::default()
         };
         let ((news, all_news), (requests, accepted)) = (unbounded_channel(), unbounded_channel());
@@ -151,6 +153,7 @@ impl ReplicatedMember {
         let serve = move |hello, connection| connections::serve(own.clone(), hello, connection);
         remote::threads().spawn(greeting::listen(listener, node.options.keys.clone(), serve));
 
+        joining::check_own_address(&node).await;
         let enrolled = if file.is_none() { joining::join(&node).await? } else { None };
         let MemberFile { cluster, number, founding, .. } = lock(&node.file).clone();
         _ = node.identity.set(Identity { cluster, number });

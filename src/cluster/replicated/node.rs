@@ -138,6 +138,7 @@ impl Node {
         let (connection, welcome) = greeting::dial(&self.options.keys, address, &hello).await?;
         if let Welcome::Removed = welcome {
             self.is_removed.send_replace(true);
+            self.wake.notify_one();
         }
         Ok((connection, welcome))
     }

@@ -68,7 +68,11 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
     let found_catalog = async {
         Log::create(&*disk, LOG_OPTIONS).await?;
         let log = Log::open(disk, LOG_OPTIONS, &mut CatalogState::default()).await?;
-        let origin = Origin { id: started[&ShardId::CATALOG], term: 1, marks: Marks::default() };
+        let origin = Origin {
+            id: started[&ShardId::CATALOG],
+            term: raft::FIRST_TERM,
+            marks: Marks::default(),
+        };
         raft::found(log, CatalogState::encode(1, &items), origin).await
     };
     block_on(found_catalog).map_err(|error| error.to_string())?;
@@ -90,9 +94,22 @@ pub async fn convert(
     let options = config.cores[0].log_options(1, config.segment_bytes);
     let restore =
         Restore::new(config.broker_options(0, 1), |partition| catalog.keeps_on(id, partition));
-    let (LocalShard { mut broker, log, .. }, known) =
-        LocalShard::open(id, disk, options, restore).await.map_err(failed)?;
-    data_dir::check_known(directory, id, catalog, broker.stamp(), known)?;
+    let (mut shard, known) = LocalShard::open(id, disk, options, restore).await.map_err(failed)?;
+    data_dir::check_known(directory, id, catalog, shard.broker.stamp(), known)?;
+    if origin.is_recovery() {
+        // The lost replicas may have had messages even for the partitions that this one has never heard of.
+        let all = catalog
+            .all_topics()
+            .filter(|(name, _)| name.is_persistent())
+            .flat_map(|(_, topic)| topic.partitions());
+        for placed in all.filter(|placed| placed.shard == id) {
+            if !shard.broker.has_partition(placed.id) {
+                shard.introduce(placed.id, catalog);
+            }
+            shard.broker.skip_lost_offsets(placed.id, clock::now());
+        }
+    }
+    let LocalShard { mut broker, log, .. } = shard;
     broker.begin_checkpoint();
     let pieces = std::iter::from_fn(|| broker.poll_checkpoint(clock::now()));
     raft::found(log, pieces.flat_map(|piece| piece.bytes).collect(), origin).await.map_err(failed)

@@ -20,7 +20,11 @@ use crate::engine::{
 use crate::log::Sizes;
 use crate::quota::{Budgets, Limit};
 use crate::types::policy::Rules;
-use crate::types::{Offset, PartitionId, Refusal, TrackId};
+use crate::types::{Now, Offset, PartitionId, Refusal, TrackId};
+
+/// See [`Broker::skip_lost_offsets`]. A Kafka batch can reach over less than 2^31 offsets, and must reach over a
+/// gap at the end of its partition.
+const SKIPPED_OFFSETS: Offset = 1_000_000_000;
 
 impl Broker {
     /// The ids of the shard's partitions. After startup each partition must be passed to
@@ -92,6 +96,25 @@ impl Broker {
         scope.partition.rules = rules;
         let (track, start) = (scope.partition.retained.track, scope.partition.retained.start);
         (track, start..retained_start(&scope, &self.compactions))
+    }
+
+    /// Leaves out the offsets that lost replicas may have assigned. Clients and other clusters remember those,
+    /// and would skip or ack new messages that had them. Nothing is logged, so take a checkpoint next.
+    pub fn skip_lost_offsets(&mut self, id: PartitionId, now: Now) {
+        let PartitionScope { partition, subscriptions, .. } = self.state.partition_or_new(id);
+        let skipped = partition.appended..partition.appended + SKIPPED_OFFSETS;
+        (partition.appended, partition.committed) = (skipped.end, skipped.end);
+        let gaps = &mut partition.retained.gaps;
+        let before = gaps.pop_if(|last| last.end == skipped.start);
+        gaps.push(before.map_or(skipped.start, |last| last.start)..skipped.end);
+        for id in partition.subscriptions.values() {
+            let subscription =
+                subscriptions.get_mut(id).expect("a partition lists its subscriptions");
+            subscription.cursor.ack(skipped.clone());
+            if let Some(policy_state) = &mut subscription.policy_state {
+                policy_state.letters.start_afresh(now.unix_ms);
+            }
+        }
     }
 
     /// Removes a partition that has been deleted from the catalog.

@@ -84,7 +84,7 @@ impl Partition {
             is_group: true,
             floor,
             next_offset: floor,
-            backlog: self.committed - self.clamp(position),
+            backlog: self.messages_from(position),
             ..SubscriptionStats::default()
         }
     }

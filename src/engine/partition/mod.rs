@@ -204,8 +204,20 @@ impl Partition {
         }
     }
 
+    /// The number of committed messages from a Kafka group's position on.
+    pub fn messages_from(&self, position: Offset) -> u64 {
+        let from = self.clamp(position);
+        self.committed - from - self.retained.count_in_gaps(|end| end.saturating_sub(from))
+    }
+
     /// The valid cursor position that is nearest to `offset`.
     pub fn clamp(&self, offset: Offset) -> Offset {
-        offset.max(self.retained.earliest()).min(self.visible_end())
+        // Only a compacted track can have the messages of a gap.
+        let kept = if self.retained.compacted.is_none() {
+            self.retained.next_kept(offset)
+        } else {
+            offset
+        };
+        kept.max(self.retained.earliest()).min(self.visible_end())
     }
 }

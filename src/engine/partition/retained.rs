@@ -19,7 +19,7 @@ pub struct RetainedRanges {
     pub start: Offset,
     /// The entry at `start` was appended at this time or later.
     pub oldest_ms: u64,
-    /// The ranges dropped by a repair, and the later chunks of deleted messages, in order. Any
+    /// The ranges dropped by a repair or a recovery, and the later chunks of deleted messages, in order. Any
     /// other offset that is missing from the track is an error.
     pub gaps: Vec<Range<Offset>>,
     pub compacted: Option<Box<Compacted>>,
@@ -99,6 +99,14 @@ impl RetainedRanges {
         let offset = offset.max(self.start);
         let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
         gap.filter(|gap| gap.start <= offset).map_or(offset, |gap| gap.end)
+    }
+
+    /// How many of some offsets are in gaps. `count_below` says how many of them are below an offset.
+    pub fn count_in_gaps(&self, count_below: impl Fn(Offset) -> u64) -> u64 {
+        self.gaps
+            .iter()
+            .map(|gap| count_below(gap.end) - count_below(gap.start.max(self.start).min(gap.end)))
+            .sum()
     }
 
     /// The end of the gap-free run of messages that starts at `offset`.

@@ -25,6 +25,8 @@ pub struct PartitionStats {
     /// Messages below this offset have been deleted, except those that a compaction has kept.
     pub start_offset: Offset,
     pub end_offset: Offset,
+    /// How many offsets between those two have no message, because of a repair or a recovery.
+    pub missing_offsets: u64,
 
     /// The compaction horizon. Below it, compaction has kept `compacted_messages` messages.
     pub horizon: Offset,
@@ -61,6 +63,10 @@ pub struct PartitionStats {
 }
 
 impl PartitionStats {
+    pub fn retained_messages(&self) -> u64 {
+        self.end_offset - self.start_offset - self.missing_offsets
+    }
+
     /// Fills in the sizes, which come from the driver's log.
     pub fn measure(&mut self, sizes: &dyn Sizes) {
         let (track, compacted) = self.tracks;
@@ -191,6 +197,7 @@ pub fn describe_only(
     let retained = &partition.retained;
     PartitionStats {
         start_offset: retained.start,
+        missing_offsets: retained.count_in_gaps(|end| end),
         horizon: retained.horizon(),
         compacted_messages: retained.compacted.as_ref().map_or(0, |kept| kept.messages),
         compaction: compactions.status(partition),
@@ -232,7 +239,12 @@ impl Subscription {
         // Of the deleted messages, at most those that a compaction has kept can still be read.
         let gone = unacked_below(partition.retained.start)
             .saturating_sub(partition.retained.compacted.as_ref().map_or(0, |kept| kept.messages));
-        (floor, unacked_below(partition.committed) - gone)
+        (
+            floor,
+            unacked_below(partition.committed)
+                - gone
+                - partition.retained.count_in_gaps(unacked_below),
+        )
     }
 
     pub fn stats<'a, I: IntoIterator<Item = &'a Consumer>>(

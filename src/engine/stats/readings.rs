@@ -67,7 +67,7 @@ impl PartitionSummary {
             }
         });
         let group_lag = |name: &String, position: Offset| {
-            lag(name, position, partition.committed - partition.clamp(position))
+            lag(name, position, partition.messages_from(position))
         };
         let groups =
             partition.groups.iter().map(|(name, commit)| group_lag(name, commit.position()));

@@ -146,3 +146,23 @@ fn a_non_persistent_topic_stores_nothing_and_drops_what_memory_cannot_hold() {
     rig.leave(1);
     assert!(rig.records.is_empty() && rig.broker.state.subscriptions.is_empty());
 }
+
+#[test]
+fn readers_pass_the_offsets_that_a_recovery_has_skipped() {
+    const NEXT: Offset = 1_000_000_002;
+    let mut rig = rig();
+    rig.join(1, Exclusive, 0);
+    rig.send(b"ab");
+    rig.restart();
+    rig.broker.skip_lost_offsets(PARTITION, rig.now);
+    rig.checkpoint();
+    rig.restart();
+    let stats = rig.stats();
+    assert_eq!((stats.retained_messages(), stats.subscriptions[0].backlog), (2, 2));
+    rig.send(b"c");
+    rig.restart();
+    rig.join(1, Exclusive, 100);
+    assert_eq!(rig.offsets(1), [0, 1, NEXT]);
+    // This consumer had read messages that only the lost replicas had.
+    assert_eq!(rig.poll_all(30, 1 << 20), [(NEXT as i64, 'c')]);
+}

@@ -2,6 +2,7 @@
 //! through its disk, so the simulation runs it as it is.
 
 pub mod admission_queue;
+mod damage;
 pub mod mover;
 pub mod open;
 pub mod syncs;
@@ -28,6 +29,7 @@ use crate::remote::ShardStore;
 use crate::runtime::Disk;
 use crate::types::{ErrorCode, Now, PartitionId, RecordNumber, Refusal, ShardId};
 use admission_queue::AdmissionQueue;
+use damage::DamagedAnswers;
 use syncs::Syncs;
 
 type BackupReply = Box<dyn FnOnce((backup::Files, BackupHold)) + Send>;
@@ -60,6 +62,7 @@ pub struct LocalShard {
     reads: FuturesUnordered<LocalBoxFuture<'static, ()>>,
     is_full: bool,
     syncs: Syncs,
+    damaged_answers: DamagedAnswers,
     /// Present if the shard is replicated, in which case this broker leads it.
     pub lead: Option<Lead>,
     /// The partitions that have yet to get their settings. The broker does not run until there are none.
@@ -105,6 +108,7 @@ impl LocalShard {
             reads: FuturesUnordered::new(),
             is_full: false,
             syncs: Syncs::since(log.counters()),
+            damaged_answers: DamagedAnswers::default(),
             lead: None,
             unintroduced: Vec::new(),
             log,
@@ -283,7 +287,7 @@ impl LocalShard {
         self.admission_queue.handle_committed(committed);
         // Apply deletions first, so that deleted data no longer counts as stored.
         self.pass_commands(now);
-        self.take_answers(cx);
+        self.take_answers(cx, now);
         self.broker.maintain(now, &self.log);
         if self.use_room(now) {
             started |= self.poll_log(cx, now)?;
@@ -291,7 +295,7 @@ impl LocalShard {
         let read = self.broker.dispatch(directory, now);
         if read {
             self.pass_commands(now);
-            self.take_answers(cx);
+            self.take_answers(cx, now);
         }
         for (pending, reply) in std::mem::take(&mut self.backups) {
             match self.log.backup_files(&pending) {
@@ -304,10 +308,22 @@ impl LocalShard {
     }
 
     /// Passes the log's query results to the broker. This also starts new queries.
-    fn take_answers(&mut self, cx: &mut Context<'_>) {
+    fn take_answers(&mut self, cx: &mut Context<'_>, now: Now) {
         while let Some(answer) = self.log.poll_answer(cx) {
+            if self.lead.is_some() && answer.has_met_damage() {
+                self.damaged_answers.hold(answer, now.steady_ms);
+            } else {
+                self.broker.handle_answer(answer);
+            }
+        }
+        while let Some(answer) = self.damaged_answers.pop_due(now.steady_ms) {
             self.broker.handle_answer(answer);
         }
+    }
+
+    /// Whether a read has met damage since this broker began to lead the shard.
+    pub fn has_read_damage(&self) -> bool {
+        self.damaged_answers.has_seen_any()
     }
 
     fn poll_log(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
@@ -424,7 +440,10 @@ impl LocalShard {
     }
 
     pub fn deadline_ms(&self) -> Option<u64> {
-        self.log.deadline_ms().into_iter().chain(self.broker.deadline_ms()).min()
+        [self.log.deadline_ms(), self.broker.deadline_ms(), self.damaged_answers.deadline_ms()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn stats(&self, now: Now) -> ShardStats {

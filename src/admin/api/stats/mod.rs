@@ -288,10 +288,10 @@ async fn put_ledger(
     out.fields(&json!({
         "state": if stats.is_terminated { "Terminated" } else { "LedgerOpened" },
         "entriesAddedCounter": stats.end_offset,
-        "numberOfEntries": stats.end_offset - stats.start_offset,
+        "numberOfEntries": stats.retained_messages(),
         "totalSize": stats.stored_bytes,
         "lastConfirmedEntry": position(last.map(|(offset, _)| offset)),
-        "ledgers": [{ "ledgerId": partition.id.0, "entries": stats.end_offset - stats.start_offset, "size": stats.stored_bytes }],
+        "ledgers": [{ "ledgerId": partition.id.0, "entries": stats.retained_messages(), "size": stats.stored_bytes }],
     }));
     out.begin_object("cursors");
     for one in &stats.subscriptions {

@@ -39,7 +39,7 @@ impl Totals {
             messages_in: stats.end_offset,
             bytes_in: stats.bytes_in,
             delayed: stats.delayed,
-            retained: stats.end_offset - stats.start_offset,
+            retained: stats.retained_messages(),
             compacted_messages: stats.compacted_messages,
             compacted_bytes: stats.compacted_bytes,
             stored_bytes: stats.stored_bytes,

@@ -21,7 +21,8 @@ use tokio::time::sleep;
 use super::node::Node;
 use crate::catalog::topology::TOPOLOGY_KEY;
 use crate::catalog::{BROKER_KEY, Items, Snapshot, apply_writes, put};
-use crate::types::{ErrorCode, Refusal, lock};
+use crate::types::units::format_time;
+use crate::types::{ErrorCode, Refusal, ShardId, lock};
 use survey::Finding;
 
 /// The lost brokers may have held a few more elections, and Kafka's clients ignore a leader whose epoch is
@@ -84,6 +85,19 @@ impl Recovery {
     /// Returns once the cluster has removed the `lost` brokers. It then restores the groups by itself.
     pub async fn carry_out(&self, lost: &BTreeSet<u32>) -> Result<(), Refusal> {
         let (_declaration, began) = (Declaration::new(&self.0, lost)?, Instant::now());
+        for Finding { group, last_record_ms, .. } in self.survey(lost)? {
+            let missing = last_record_ms
+                .filter(|time_ms| *time_ms > 0)
+                .map_or("everything".into(), |time_ms| {
+                    format!("what came after {}", format_time(time_ms))
+                });
+            match group {
+                ShardId::CATALOG => {
+                    tracing::warn!("recovering the catalog, which may lack its last changes")
+                }
+                _ => tracing::warn!("recovering shard {group}, which may lack {missing}"),
+            }
+        }
         while !self.is_done(lost) {
             if began.elapsed() > PATIENCE {
                 let problem = "the recovery has not finished; see the brokers' logs, and run the command again";

@@ -131,12 +131,13 @@ impl Poll {
             let (mut batch, mut footprint) =
                 cx.cache.whole_batch(entry, if kept > *offset { kept } else { 0 });
             let mut end = entry.header.offsets().end;
+            let count = end - batch.first_offset.max(*offset);
             if end < readable_end && partition.retained.last_record(readable_end) < Some(end) {
                 end = readable_end;
                 batch = batch.reaching(end);
                 footprint = Footprint::of(&batch.body);
             }
-            let (count, batch_bytes) = (end - batch.first_offset.max(*offset), batch.size_bytes());
+            let batch_bytes = batch.size_bytes();
             let part_bytes = taken_bytes + size_bytes + batch_bytes;
             if room.batches > 0
                 && (batch_bytes > room.size_bytes || part_bytes > *max_bytes as usize)

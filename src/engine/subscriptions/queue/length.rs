@@ -30,8 +30,10 @@ impl Subscription {
         } else {
             0
         };
+        let missing =
+            partition.retained.count_in_gaps(|below| self.cursor.unacked_below(below.min(end)));
         let held = self.dispatcher.as_ref().map_or(0, |live| live.unacked());
-        Some((most, self.cursor.unacked_below(end).saturating_sub(gone + held)))
+        Some((most, self.cursor.unacked_below(end).saturating_sub(gone + missing + held)))
     }
 }
 
