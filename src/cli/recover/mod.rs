@@ -27,6 +27,9 @@ use form::{Form, TypedFlags};
 /// writes them to an etcd that does not have the cluster. Then start the brokers on that etcd.
 #[derive(Args)]
 pub struct Arguments {
+    // This comes first, because clap removes each flag from the matches as it reads it.
+    #[command(flatten)]
+    typed: TypedFlags,
     /// The numbers of the brokers that are lost for good, as `cluster status` shows them
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     lost: Vec<u32>,
@@ -46,8 +49,6 @@ pub struct Arguments {
     json: bool,
     #[command(flatten)]
     endpoints: Endpoints,
-    #[command(flatten)]
-    typed: TypedFlags,
 }
 
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {

@@ -201,7 +201,11 @@ fn cluster_recover_refuses_a_flag_of_another_form_and_allows_such_a_variable() {
     let recover = |flags: &str| {
         let mut command = geminga();
         command.args(["cluster", "recover"]).args(flags.split(' '));
-        let output = command.env("GEMINGA_TOKEN", "unused").output().unwrap();
+        let output = command
+            .env("GEMINGA_ADMIN_URL", "http://127.0.0.1:1")
+            .env("GEMINGA_TIMEOUT", "1s")
+            .output()
+            .unwrap();
         String::from_utf8(output.stderr).unwrap()
     };
     for (flags, says) in [
