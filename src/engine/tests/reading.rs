@@ -159,10 +159,11 @@ fn readers_pass_the_offsets_that_a_recovery_has_skipped() {
     rig.restart();
     let stats = rig.stats();
     assert_eq!((stats.retained_messages(), stats.subscriptions[0].backlog), (2, 2));
+    // This consumer had read messages that only the lost replicas had.
+    assert_eq!(rig.poll_all(30, 1 << 20), []);
     rig.send(b"c");
     rig.restart();
     rig.join(1, Exclusive, 100);
     assert_eq!(rig.offsets(1), [0, 1, NEXT]);
-    // This consumer had read messages that only the lost replicas had.
     assert_eq!(rig.poll_all(30, 1 << 20), [(NEXT as i64, 'c')]);
 }

@@ -131,7 +131,8 @@ impl Poll {
             let (mut batch, mut footprint) =
                 cx.cache.whole_batch(entry, if kept > *offset { kept } else { 0 });
             let mut end = entry.header.offsets().end;
-            let count = end - batch.first_offset.max(*offset);
+            // A reader beyond the last record gets the last batch, which has nothing new for it.
+            let count = end.saturating_sub(batch.first_offset.max(*offset));
             if end < readable_end && partition.retained.last_record(readable_end) < Some(end) {
                 end = readable_end;
                 batch = batch.reaching(end);
