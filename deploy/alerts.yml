@@ -27,7 +27,7 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "Stored data has failed its checksum"
-          description: "The log names the file. Stop the broker and run `geminga verify`."
+          description: "The log names the file. Check the disk. A replicated cluster rebuilds the replica by itself. Otherwise, stop the broker and run `geminga verify`."
       - alert: GemingaArrivalsDamaged
         expr: increase(geminga_checksum_failures_total{source="network"}[15m]) > 0
         labels: { severity: ticket }

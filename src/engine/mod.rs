@@ -97,8 +97,6 @@ pub struct BrokerCounters {
     pub delivered_bytes: u64,
     /// Message bytes read back from disk.
     pub cold_read_bytes: u64,
-    /// Disk reads that found corrupt data.
-    pub damaged_reads: u64,
     /// See [`Usage`].
     pub publish_latency: Histogram,
     pub cache_bytes: u64,

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::runtime::Disk;
 
@@ -58,6 +59,18 @@ impl LogError {
     pub(super) fn is_missing(&self) -> bool {
         matches!(self, Self::Io { source, .. } if source.kind() == io::ErrorKind::NotFound)
     }
+}
+
+static DAMAGE_FOUND: AtomicU64 = AtomicU64::new(0);
+
+/// Counts one finding of damaged data. The count belongs to the process, because a replica that finds damage is
+/// closed and replaced.
+pub fn count_damage() {
+    DAMAGE_FOUND.fetch_add(1, Ordering::Relaxed);
+}
+
+pub fn damage_found() -> u64 {
+    DAMAGE_FOUND.load(Ordering::Relaxed)
 }
 
 /// Adds the action and the file to an I/O error.

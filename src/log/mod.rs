@@ -49,7 +49,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 
 pub use chores::RESERVE;
-pub use error::LogError;
+pub use error::{LogError, count_damage, damage_found};
 pub use format::{Record, RecordView};
 pub use incoming::Incoming;
 pub use manifest::NAME as MANIFEST;

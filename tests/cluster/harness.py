@@ -2,13 +2,11 @@
 
 import json
 import os
-import re
 from contextlib import contextmanager
 
 import confluent_kafka as ck
 import pulsar
 
-import services
 from brokers import HOST
 from clusters import DEADLINE_S, wait_for
 
@@ -40,12 +38,6 @@ def stored(node, topic):
     count = stats(node, topic)["msgRetained"]
     words = ["consume", topic, "--from=earliest", f"--count={count}"]
     return node.run(*words).splitlines() if count else []
-
-
-def metric(node, series):
-    """The value of one series, which is named without its prefix."""
-    page = services.ask(node.http_port, "GET", "/metrics").decode()
-    return float(re.search(rf"(?m)^geminga_{re.escape(series)}(?:{{}})? (\S+)", page)[1])
 
 
 def bench(node, *flags):

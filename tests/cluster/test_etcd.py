@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from harness import metric, numbered, stored
+from harness import numbered, stored
 
 import services
 from brokers import HOST, BrokerError, free_ports
@@ -225,7 +225,7 @@ def test_a_broker_is_not_ready_while_etcd_has_an_alarm(new_etcd, new_node):
     assert readiness() == "ok"
     etcd.call("maintenance/alarm", alarm | {"action": "ACTIVATE"})
     wait_for("the alarm", readiness, lambda said: "503" in said and "NOSPACE" in said)
-    assert metric(node, "etcd_alarm") == 1
+    assert node.metric("etcd_alarm") == 1
     etcd.call("maintenance/alarm", alarm | {"action": "DEACTIVATE"})
     wait_for("readiness", readiness, lambda said: said == "ok")
     node.run("produce", TOPIC, lines=["after"])

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, closing
 
 import pytest
-from harness import filler, metric, stored
+from harness import filler, stored
 
 import gates
 import services
@@ -133,21 +133,21 @@ def test_a_copied_directory_changes_no_object_until_it_adopts_them(
         stubs(copy)[0].with_name("never-uploaded.gone").write_text(json.dumps(fields))
 
     services.start(copy)
-    assert "geminga adopt" in copy.log.read_text() and metric(copy, "tier_unadopted") == 1
+    assert "geminga adopt" in copy.log.read_text() and copy.metric("tier_unadopted") == 1
     assert stored(copy, KEPT) == tiered.lines
     delete_topic(copy)
     copy.restart()
-    assert metric(copy, "object_store_pending_deletes") == 0
+    assert copy.metric("object_store_pending_deletes") == 0
     copy.stop(signal.SIGTERM)
     assert {method for method, _ in later_gate.requests} == {"GET"} and tiered.objects() >= objects
 
     if how != "mv":
         services.start(original)
-        assert metric(original, "tier_unadopted") == 0 and stored(original, KEPT) == tiered.lines
+        assert original.metric("tier_unadopted") == 0 and stored(original, KEPT) == tiered.lines
         original.stop(signal.SIGTERM)
     assert offline(copy, "adopt")[0] == 0
     services.start(copy)
-    assert metric(copy, "tier_unadopted") == 0
+    assert copy.metric("tier_unadopted") == 0
     wait_for("the deletes", lambda: not tombstones(copy) and not tiered.objects() & objects)
 
 
@@ -169,14 +169,14 @@ def test_the_original_deletes_nothing_that_a_copy_has_adopted(tiered, new_node):
 
 def test_refused_deletes_are_logged_counted_and_tried_again(tiered, gate):
     node = tiered.node
-    assert metric(node, "tier_bytes") > 0 and metric(node, "tier_uploaded_bytes_total") > 0
+    assert node.metric("tier_bytes") > 0 and node.metric("tier_uploaded_bytes_total") > 0
     gate.rule = lambda method, path, _: gates.DENIED if gates.is_delete(method, path) else None
     delete_topic(node)
     wait_for("the warning", lambda: "cannot delete dead objects" in node.log.read_text())
-    assert metric(node, 'object_store_failures_total{operation="delete"}') > 0
-    assert metric(node, "object_store_pending_deletes") > 0 and tiered.objects()
+    assert node.metric('object_store_failures_total{operation="delete"}') > 0
+    assert node.metric("object_store_pending_deletes") > 0 and tiered.objects()
     gate.restore()
-    wait_for("the deletes", lambda: not tiered.objects() and metric(node, "tier_bytes") == 0)
+    wait_for("the deletes", lambda: not tiered.objects() and node.metric("tier_bytes") == 0)
 
 
 def test_a_missing_bucket_is_named_at_the_start_and_is_not_created(new_node, backing):
@@ -184,7 +184,7 @@ def test_a_missing_bucket_is_named_at_the_start_and_is_not_created(new_node, bac
     alone = new_node("alone", "--object-store=s3://absent/a")
     services.start(alone)
     wait_for("the error", lambda: "s3://absent/a does not exist" in alone.log.read_text())
-    assert metric(alone, "object_store_unavailable") == 1
+    assert alone.metric("object_store_unavailable") == 1
     member = new_node("member", "--object-store=s3://absent/b", f"--etcd={HOST}:{etcd.port}")
     with pytest.raises(BrokerError, match="s3://absent/b does not exist"):
         services.start(member)
@@ -193,17 +193,17 @@ def test_a_missing_bucket_is_named_at_the_start_and_is_not_created(new_node, bac
     assert b"absent" not in store.call("GET", "/")
 
     store.create_bucket("absent")
-    wait_for("the bucket to be found", lambda: metric(alone, "object_store_unavailable") == 0)
+    wait_for("the bucket to be found", lambda: alone.metric("object_store_unavailable") == 0)
 
 
 def test_readers_wait_for_a_missing_bucket_and_it_is_no_damage(tiered, gate):
     node, gate.rule = tiered.node, lambda *_: gates.NO_BUCKET
     words = ["consume", KEPT, "--from=earliest", f"--count={len(tiered.lines)}"]
     with node.spawn(*words, stdout=subprocess.PIPE) as reader:
-        wait_for("a failed read", lambda: metric(node, "object_store_unavailable") == 1)
+        wait_for("a failed read", lambda: node.metric("object_store_unavailable") == 1)
         gate.restore()
         assert reader.communicate(timeout=DEADLINE_S)[0].splitlines() == tiered.lines
-    assert metric(node, 'checksum_failures_total{source="disk"}') == 0
+    assert node.metric('checksum_failures_total{source="disk"}') == 0
 
 
 def test_nothing_is_uploaded_to_a_store_that_lacks_the_earlier_files(tiered, later_gate):
@@ -215,10 +215,10 @@ def test_nothing_is_uploaded_to_a_store_that_lacks_the_earlier_files(tiered, lat
     wait_for("the error", lambda: "lacks the files that have moved" in node.log.read_text())
     for _ in range(8):
         node.run("produce", KEPT, lines=filler(512 << 10))
-    wait_for("a refused upload", lambda: metric(node, "tier_upload_failures_total"))
+    wait_for("a refused upload", lambda: node.metric("tier_upload_failures_total"))
     assert all(method != "PUT" for method, _ in gate.requests)
     gate.restore()
-    wait_for("an upload", lambda: metric(node, "tier_uploaded_bytes_total"))
+    wait_for("an upload", lambda: node.metric("tier_uploaded_bytes_total"))
 
 
 def test_a_lagging_mirror_costs_no_message_and_leaks_no_object(tiered, later_gate):

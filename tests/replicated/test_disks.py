@@ -106,6 +106,7 @@ def test_a_damaged_replica_serves_no_wrong_data_and_is_rebuilt(cluster, load, da
     assert stored(victim, topic) == sorted(lines)
     load.audit(victim)
     cluster.settle()
+    assert victim.metric('checksum_failures_total{source="disk"}') > 0
     assert victim.stop(signal.SIGTERM) == 0
     victim.run("verify", f"--data-dir={victim.data}")
 

@@ -116,6 +116,13 @@ class Node(Geminga):
             answer = services.ask(connection, method, f"/admin/v2/{path}", text, headers)
         return json.loads(answer or "null")
 
+    def metric(self, series: str) -> float:
+        """The value of one series, which is named without its prefix."""
+        with closing(services.connect(self.http_port, self.host)) as connection:
+            page = services.ask(connection, "GET", "/metrics").decode()
+        (value,) = re.findall(rf"(?m)^geminga_{re.escape(series)}(?:{{}})? (\S+)", page)
+        return float(value)
+
 
 class Cluster:
     """It has a bucket of its name. With `has_links`, each broker can be cut off from either service."""

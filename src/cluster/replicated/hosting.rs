@@ -15,7 +15,7 @@ use super::node::{Node, blocking};
 use super::observation::Observation;
 use super::recovery::heir::{self, CatalogInheritance};
 use crate::catalog::topology::{Assignment, Topology};
-use crate::log::LogError;
+use crate::log::{LogError, count_damage};
 use crate::raft::{self, Marks, Origin, Plan};
 use crate::runtime::host;
 use crate::server::replicas::{Command, ReplicaStatus, catalog};
@@ -128,6 +128,7 @@ impl Hosting {
             Done::Closed(Ok(())) => return,
             Done::Closed(Err(error)) if error.is_newer() => host::exit_fatally(error),
             Done::Closed(Err(error)) if error.is_damage() => {
+                count_damage();
                 tracing::error!(
                     "{error}; {subject} will be rebuilt if the other brokers have a majority, and otherwise needs `geminga cluster recover`"
                 );

@@ -244,7 +244,6 @@ impl Broker {
     pub fn handle_answer(&mut self, answer: Answer) {
         let state = &mut self.state;
         state.cx.reads.note_answer();
-        state.cx.counters.damaged_reads += u64::from(answer.has_met_damage());
         let ticket = match answer {
             Answer::Reads(outcomes) => {
                 for (request, outcome) in outcomes {

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 
 use super::{RETRY_MS, Upkeep, Work};
 use crate::log::durable;
-use crate::log::error::LogError;
+use crate::log::error::{LogError, count_damage};
 use crate::log::manifest::{SegmentId, all_names};
 use crate::log::pack::{self, Copied, CopyError};
 use crate::log::store::Store;
@@ -61,6 +61,7 @@ impl Upkeep {
                 tracing::error!(
                     "{error}; its space cannot be reclaimed until `geminga repair` has been run"
                 );
+                count_damage();
                 self.reclaim.damaged.insert(id);
             }
             Poll::Ready(Err(CopyError::Pack(error))) => return Err(error),

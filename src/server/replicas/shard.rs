@@ -338,7 +338,9 @@ impl ShardReplica {
     }
 
     pub fn status(&mut self, serving: Option<&LocalShard>, now_ms: u64) -> ReplicaStatus {
-        if self.any_log(serving).has_damage() || serving.is_some_and(LocalShard::has_read_damage) {
+        if self.any_log(serving).has_damage()
+            || serving.is_some_and(|shard| shard.damaged_reads > 0)
+        {
             self.replica.note_damage("a read has met a damaged file");
         }
         let is_warm = match &self.role {

@@ -14,10 +14,6 @@ pub struct DamagedAnswers {
 }
 
 impl DamagedAnswers {
-    pub fn has_seen_any(&self) -> bool {
-        self.held_until_ms.is_some()
-    }
-
     pub fn hold(&mut self, answer: Answer, now_ms: u64) {
         self.held_until_ms.get_or_insert(now_ms + HANDOVER_PATIENCE_MS);
         self.held.push(answer);

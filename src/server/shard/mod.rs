@@ -24,7 +24,7 @@ use super::limits::budget::Credit;
 use crate::catalog::Snapshot;
 use crate::engine::internal::Directory;
 use crate::engine::{Broker, Event, EventKind, LogCommand, Op, PartitionSpec, Restore, SessionId};
-use crate::log::{BackupHold, Log, LogError, LogOptions, PendingBackup, backup};
+use crate::log::{BackupHold, Log, LogError, LogOptions, PendingBackup, backup, count_damage};
 use crate::remote::ShardStore;
 use crate::runtime::Disk;
 use crate::types::{ErrorCode, Now, PartitionId, RecordNumber, Refusal, ShardId};
@@ -62,6 +62,8 @@ pub struct LocalShard {
     reads: FuturesUnordered<LocalBoxFuture<'static, ()>>,
     is_full: bool,
     syncs: Syncs,
+    /// How many reads have met damage since the shard was opened here.
+    pub damaged_reads: u64,
     damaged_answers: DamagedAnswers,
     /// Present if the shard is replicated, in which case this broker leads it.
     pub lead: Option<Lead>,
@@ -108,6 +110,7 @@ impl LocalShard {
             reads: FuturesUnordered::new(),
             is_full: false,
             syncs: Syncs::since(log.counters()),
+            damaged_reads: 0,
             damaged_answers: DamagedAnswers::default(),
             lead: None,
             unintroduced: Vec::new(),
@@ -310,20 +313,19 @@ impl LocalShard {
     /// Passes the log's query results to the broker. This also starts new queries.
     fn take_answers(&mut self, cx: &mut Context<'_>, now: Now) {
         while let Some(answer) = self.log.poll_answer(cx) {
-            if self.lead.is_some() && answer.has_met_damage() {
-                self.damaged_answers.hold(answer, now.steady_ms);
-            } else {
-                self.broker.handle_answer(answer);
+            if answer.has_met_damage() {
+                self.damaged_reads += 1;
+                count_damage();
+                if self.lead.is_some() {
+                    self.damaged_answers.hold(answer, now.steady_ms);
+                    continue;
+                }
             }
+            self.broker.handle_answer(answer);
         }
         while let Some(answer) = self.damaged_answers.pop_due(now.steady_ms) {
             self.broker.handle_answer(answer);
         }
-    }
-
-    /// Whether a read has met damage since this broker began to lead the shard.
-    pub fn has_read_damage(&self) -> bool {
-        self.damaged_answers.has_seen_any()
     }
 
     fn poll_log(&mut self, cx: &mut Context<'_>, now: Now) -> Result<bool, LogError> {
@@ -464,7 +466,7 @@ impl LocalShard {
             copied_from_disk_bytes: broker.cold_read_bytes,
             cache_bytes: broker.cache_bytes,
             send_queue_bytes: broker.send_queue_bytes,
-            damaged_reads: broker.damaged_reads,
+            damaged_reads: self.damaged_reads,
             sync_latency: self.syncs.latency,
             sync_waiting_us: self.syncs.waiting_us(now),
             publish_latency: broker.publish_latency,

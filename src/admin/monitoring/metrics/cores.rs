@@ -8,6 +8,7 @@ use prometheus_client::metrics::MetricType::{Counter, Gauge, Histogram};
 use super::Scrape;
 use super::page::Value::{self, Count, Spans};
 use super::page::{Family, Labels, Page};
+use crate::log::damage_found;
 use crate::runtime::host;
 use crate::server::{CoreStats, ShardStats, data_dir};
 use crate::types::damaged_arrivals;
@@ -134,12 +135,9 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
     let shards: Vec<_> = shards.collect();
     page.add_all("", SHARDS, &shards)?;
 
-    let failures = [
-        ("disk", shards.iter().map(|(_, shard)| shard.damaged_reads).sum()),
-        ("network", damaged_arrivals()),
-    ];
+    let failures = [("disk", damage_found()), ("network", damaged_arrivals())];
     let help =
-        "Reads of stored data that met damage, and batches that arrived damaged and were refused.";
+        "Findings of damaged data on disk, and batches that arrived damaged and were refused.";
     page.add(
         (Counter, "checksum_failures", help),
         failures.map(|(source, count)| ([("source", source)], Count(count))),
