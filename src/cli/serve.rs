@@ -98,9 +98,9 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     }
     let Opened { catalog, joined, tier, _pool_locks } = tokio::select! {
             opened = open(&mut settings) => opened?,
-    never = admin::answer_while_starting(listeners.http[0].as_ref()) => match never {},
-            () = &mut stop => return Ok(()),
-        };
+        never = admin::answer_while_starting(listeners.http[0].as_ref()) => match never {},
+        () = &mut stop => return Ok(()),
+    };
     let gatekeeper = start_gatekeeper(authenticator, settings.audit_log.take())?;
     let site = settings.site;
     warn_of_risks(&site, machine, &catalog.snapshot());

@@ -24,13 +24,6 @@ pub struct Origin {
     pub marks: Marks,
 }
 
-impl Origin {
-    /// Whether the group takes the place of one that has lost its majority.
-    pub fn is_recovery(&self) -> bool {
-        self.term > FIRST_TERM
-    }
-}
-
 /// The history with which a group starts: one entry, which names the first voters. The entry is
 /// purged, so that any later replica starts from a snapshot, and gets what the log held before.
 fn first_history(term: u64, voters: &[ReplicaId], marks: Marks) -> (Vec<u8>, Vote) {

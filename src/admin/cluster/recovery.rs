@@ -26,6 +26,21 @@ async fn complete_subscriptions(admin: Admin, recovered: BTreeSet<ShardId>) -> R
     Ok(())
 }
 
+fn incomplete(cause: Refusal) -> Refusal {
+    let problem = format!(
+        "the cluster has been recovered, but some partitions may lack subscriptions, so check those: {cause}"
+    );
+    Refusal::new(ErrorCode::OutcomeUnknown, problem)
+}
+
+fn describe(finding: &Finding, partitions: &[&str]) -> Value {
+    let found = match finding.last_record_ms {
+        Some(time_ms) => json!({ "state": "held", "lastRecordMs": time_ms }),
+        None => json!({ "state": "missing" }),
+    };
+    json!({ "shard": finding.group, "broker": finding.heir, "found": found, "partitions": partitions })
+}
+
 pub async fn recover(
     State(admin): State<Admin>,
     target: Target,
@@ -37,33 +52,25 @@ pub async fn recover(
     let lost = serde_json::from_value::<BTreeSet<u32>>(body).ok().filter(|lost| !lost.is_empty());
     let lost = lost
         .ok_or_else(|| Refusal::malformed("the body must list the numbers of the lost brokers"))?;
-    let (mut findings, catalog) = (recovery.survey(&lost)?, admin.catalog.snapshot());
-    let is_repeated = findings.is_empty()
-        && catalog
-            .topology
-            .as_ref()
-            .is_some_and(|topology| lost.iter().all(|number| topology.has_removed(*number)));
-    let recovered = BTreeSet::from_iter(findings.iter().map(|one| one.group));
-    let of_catalog = findings.pop_if(|one| one.group == ShardId::CATALOG);
-    let mut names = catalog.partition_names_by_shard();
-    let shards = Vec::from_iter(findings.into_iter().map(|Finding { group, heir, last_record_ms, .. }| {
-        let found = match last_record_ms {
-            Some(time_ms) => json!({ "state": "held", "lastRecordMs": time_ms }),
-            None => json!({ "state": "missing" }),
-        };
-        json!({ "shard": group, "broker": heir, "found": found, "partitions": names.remove(&group).unwrap_or_default() })
-    }));
+    let (remaining, catalog) = (recovery.survey(&lost)?, admin.catalog.snapshot());
+    let findings = remaining.as_deref().unwrap_or_default();
     let is_dry_run = target.flag("dryRun");
     if !is_dry_run {
-        recovery.carry_out(&lost).await?;
+        recovery.carry_out(&lost, findings).await?;
+        let recovered = findings.iter().map(|one| one.group).collect();
         // The task goes on even if the caller leaves, since a second call would find nothing to recover.
         let completed = tokio::spawn(complete_subscriptions(admin.clone(), recovered)).await;
-        completed.expect("a panic aborts the process").map_err(|refusal| {
-    let problem = format!("the cluster has been recovered, but some partitions may lack subscriptions, so check those: {refusal}");
-    Refusal::new(ErrorCode::OutcomeUnknown, problem)
-})?;
+        completed.expect("a panic aborts the process").map_err(incomplete)?;
     }
-    Ok(Json(
-        json!({ "shards": shards, "catalogBroker": of_catalog.map(|one| one.heir), "isRecovered": !is_dry_run, "wereRemovedBefore": is_repeated }),
-    ))
+    let (of_catalog, of_shards): (Vec<&Finding>, _) =
+        findings.iter().partition(|one| one.group == ShardId::CATALOG);
+    let mut names = catalog.partition_names_by_shard();
+    let shards =
+        of_shards.iter().map(|one| describe(one, &names.remove(&one.group).unwrap_or_default()));
+    Ok(Json(json!({
+        "shards": Vec::from_iter(shards),
+        "catalogBroker": of_catalog.first().map(|one| one.heir),
+        "isRecovered": !is_dry_run,
+        "wereRemovedBefore": remaining.is_none(),
+    })))
 }

@@ -184,7 +184,12 @@ pub async fn join(node: &Arc<Node>) -> Result<Option<ReplicaId>, String> {
                 Verdict::Found(founders) if began.elapsed() >= LISTEN_FIRST => {
                     save(MemberFile::of_founder(
                         own.directory,
-                        Founding { founders, replicas: own.replicas, term: raft::FIRST_TERM },
+                        Founding {
+                            founders,
+                            replicas: own.replicas,
+                            term: raft::FIRST_TERM,
+                            is_recovery: false,
+                        },
                     ))
                     .await?;
                     return Ok(None);

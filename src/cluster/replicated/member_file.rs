@@ -38,6 +38,8 @@ pub struct Founding {
     pub replicas: u32,
     /// The term in which the directory's shards start.
     pub term: u64,
+    /// Whether the directory is all that is left of an earlier cluster.
+    pub is_recovery: bool,
 }
 
 pub fn random_id() -> String {
@@ -110,8 +112,10 @@ mod tests {
     #[test]
     fn any_changed_byte_makes_the_file_count_as_missing() {
         let directory = tempfile::tempdir().unwrap();
-        let mut file =
-            MemberFile::of_founder(random_id(), Founding { founders: 3, replicas: 3, term: 1 });
+        let mut file = MemberFile::of_founder(
+            random_id(),
+            Founding { founders: 3, replicas: 3, term: 1, is_recovery: false },
+        );
         file.started.insert(ShardId::CATALOG, ReplicaId::new(7, 1));
         file.write(directory.path()).unwrap();
         assert_eq!(MemberFile::read(directory.path()), Ok(Some(file)));

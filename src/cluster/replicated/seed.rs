@@ -21,7 +21,7 @@ use crate::server::data_dir;
 use crate::server::replicas::catalog::LOG_OPTIONS;
 use crate::server::replicas::catalog::state::CatalogState;
 use crate::server::shard::{LocalShard, open};
-use crate::types::ShardId;
+use crate::types::{PartitionId, ShardId};
 
 pub fn has_single_data(data_dir: &Path) -> bool {
     data_dir.join(FileStore::NAME).exists()
@@ -50,10 +50,13 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
             .insert(group, Assignment { version: 1, voters: vec![id], ..Assignment::default() });
         started.insert(group, id);
     }
+    let mut incomplete =
+        if founding.is_recovery { stored_partitions(&before) } else { BTreeMap::new() };
     for (pool, shard) in before.shards() {
         let directory = data_dir::shard_directory(root, pool, shard);
         let origin = Origin { id: started[&shard], term: founding.term, marks: Marks::default() };
-        block_on(convert(node, &before, shard, &directory, origin))?;
+        let incomplete = incomplete.remove(&shard).unwrap_or_default();
+        block_on(convert(node, &before, shard, &directory, origin, &incomplete))?;
     }
 
     let usual_shards = founding.founders * options.config.cores.len() as u32;
@@ -81,13 +84,25 @@ pub fn seed(node: &Node, founding: Founding) -> Result<(), String> {
     Ok(())
 }
 
-/// Makes the log in a directory the only replica of a new group.
+/// The partitions that keep messages on disk, by shard.
+pub fn stored_partitions(catalog: &Snapshot) -> BTreeMap<ShardId, Vec<PartitionId>> {
+    let mut by_shard = BTreeMap::<_, Vec<_>>::new();
+    let topics = catalog.all_topics().filter(|(name, _)| name.is_persistent());
+    for placed in topics.flat_map(|(_, topic)| topic.partitions()) {
+        by_shard.entry(placed.shard).or_default().push(placed.id);
+    }
+    by_shard
+}
+
+/// Makes the log in a directory the only replica of a new group. Lost replicas may have had more messages
+/// of the `incomplete` partitions, even of those that this log has never heard of.
 pub async fn convert(
     node: &Node,
     catalog: &Snapshot,
     id: ShardId,
     directory: &Path,
     origin: Origin,
+    incomplete: &[PartitionId],
 ) -> Result<(), String> {
     let (config, failed) = (&node.options.config, |error: LogError| open::explain(&error, false));
     let disk = files::open(directory, node.options.tier.clone())?;
@@ -96,18 +111,11 @@ pub async fn convert(
         Restore::new(config.broker_options(0, 1), |partition| catalog.keeps_on(id, partition));
     let (mut shard, known) = LocalShard::open(id, disk, options, restore).await.map_err(failed)?;
     data_dir::check_known(directory, id, catalog, shard.broker.stamp(), known)?;
-    if origin.is_recovery() {
-        // The lost replicas may have had messages even for the partitions that this one has never heard of.
-        let all = catalog
-            .all_topics()
-            .filter(|(name, _)| name.is_persistent())
-            .flat_map(|(_, topic)| topic.partitions());
-        for placed in all.filter(|placed| placed.shard == id) {
-            if !shard.broker.has_partition(placed.id) {
-                shard.introduce(placed.id, catalog);
-            }
-            shard.broker.skip_lost_offsets(placed.id, clock::now());
+    for &partition in incomplete {
+        if !shard.broker.has_partition(partition) {
+            shard.introduce(partition, catalog);
         }
+        shard.broker.skip_lost_offsets(partition, clock::now());
     }
     let LocalShard { mut broker, log, .. } = shard;
     broker.begin_checkpoint();

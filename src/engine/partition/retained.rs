@@ -109,6 +109,11 @@ impl RetainedRanges {
             .sum()
     }
 
+    /// Like `count_in_gaps`, but also counts the offsets that retention has deleted.
+    pub fn count_missing(&self, count_below: impl Fn(Offset) -> u64) -> u64 {
+        count_below(self.start) + self.count_in_gaps(count_below)
+    }
+
     /// The end of the gap-free run of messages that starts at `offset`.
     pub fn kept_until(&self, offset: Offset) -> Offset {
         let next = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));

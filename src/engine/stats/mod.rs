@@ -237,13 +237,15 @@ impl Subscription {
             if self.takes_acks { self.cursor.unacked_below(end) } else { end.saturating_sub(floor) }
         };
         // Of the deleted messages, at most those that a compaction has kept can still be read.
-        let gone = unacked_below(partition.retained.start)
-            .saturating_sub(partition.retained.compacted.as_ref().map_or(0, |kept| kept.messages));
+        let retained = &partition.retained;
+        let compacted = retained
+            .compacted
+            .as_ref()
+            .map_or(0, |kept| kept.messages)
+            .min(unacked_below(retained.start));
         (
             floor,
-            unacked_below(partition.committed)
-                - gone
-                - partition.retained.count_in_gaps(unacked_below),
+            unacked_below(partition.committed) + compacted - retained.count_missing(unacked_below),
         )
     }
 

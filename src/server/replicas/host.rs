@@ -288,7 +288,6 @@ impl Hosted {
             .broker
             .handle_stamp(Stamp { shard: shard.id, moves: router.catalog.latest().broker.moves });
         shard.broker.share_prefetch_queues(router.shared.prefetch_queues.clone());
-
         router.add_unintroduced(shard);
         self.is_introducing = true;
     }

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::{Buf, BytesMut};
 use fastrand::Rng;
 
+use crate::log::format::BLOCK_BYTES;
 use crate::raft::{Lane, Message};
 use crate::types::crc32c;
-
-const SECTOR_BYTES: usize = 4096;
 
 #[expect(clippy::large_enum_variant, reason = "nearly every packet is a message")]
 pub enum Packet {
@@ -28,7 +27,7 @@ pub struct Network {
     pub cuts: BTreeSet<(u32, u32)>,
     /// How many packets in a thousand meet a fault.
     pub faults_per_mille: u32,
-    /// The checksum of each sector of a segment that has been copied, by the file's identity and the position.
+    /// The checksum of each block of a segment that has been copied, by the file's identity and the position.
     copied: BTreeMap<(u64, u64), u32>,
 }
 
@@ -42,8 +41,8 @@ impl Network {
     fn check_copy(&mut self, message: &Message) {
         let blocks = message.blocks().filter(|(file, ..)| file.name.ends_with(".seg"));
         let Some((file, start, bytes)) = blocks else { return };
-        for (position, sector) in (start..).step_by(SECTOR_BYTES).zip(bytes.chunks(SECTOR_BYTES)) {
-            let checksum = crc32c(sector);
+        for (position, block) in (start..).step_by(BLOCK_BYTES).zip(bytes.chunks(BLOCK_BYTES)) {
+            let checksum = crc32c(block);
             let first = *self.copied.entry((file.identity, position)).or_insert(checksum);
             assert_eq!(first, checksum, "two files named {} have one identity", file.name);
         }

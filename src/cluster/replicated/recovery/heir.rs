@@ -36,7 +36,8 @@ pub fn inherit_shard(
 ) -> Result<(), String> {
     let catalog = node.catalog.get().expect("shards are hosted once there is a catalog").snapshot();
     files::ensure_log(directory, node.options.tier.clone())?;
-    block_on(seed::convert(node, &catalog, shard, directory, origin))?;
+    let incomplete = seed::stored_partitions(&catalog).remove(&shard).unwrap_or_default();
+    block_on(seed::convert(node, &catalog, shard, directory, origin, &incomplete))?;
     node.edit_file(|file| _ = file.started.insert(shard, origin.id))?;
     tracing::warn!("shard {shard} goes on from this broker's replica");
     Ok(())

@@ -72,20 +72,20 @@ impl Drop for Declaration<'_> {
 }
 
 impl Recovery {
-    /// The groups that cannot go on without the `lost` brokers. Changes nothing.
-    pub fn survey(&self, lost: &BTreeSet<u32>) -> Result<Vec<Finding>, Refusal> {
-        survey::survey(&self.0.topology().unwrap_or_default(), &self.0.observe(), lost)
-    }
-
-    fn is_done(&self, lost: &BTreeSet<u32>) -> bool {
-        let topology = self.0.topology().unwrap_or_default();
-        survey::remaining(&topology, &self.0.observe(), lost) == Ok(None)
+    /// The groups that cannot go on without the `lost` brokers, or `None` if the cluster has already removed
+    /// those brokers and recovered. Changes nothing.
+    pub fn survey(&self, lost: &BTreeSet<u32>) -> Result<Option<Vec<Finding>>, Refusal> {
+        survey::remaining(&self.0.topology().unwrap_or_default(), &self.0.observe(), lost)
     }
 
     /// Returns once the cluster has removed the `lost` brokers. It then restores the groups by itself.
-    pub async fn carry_out(&self, lost: &BTreeSet<u32>) -> Result<(), Refusal> {
+    pub async fn carry_out(
+        &self,
+        lost: &BTreeSet<u32>,
+        findings: &[Finding],
+    ) -> Result<(), Refusal> {
         let (_declaration, began) = (Declaration::new(&self.0, lost)?, Instant::now());
-        for Finding { group, last_record_ms, .. } in self.survey(lost)? {
+        for &Finding { group, last_record_ms, .. } in findings {
             let missing = last_record_ms
                 .filter(|time_ms| *time_ms > 0)
                 .map_or("everything".into(), |time_ms| {
@@ -98,7 +98,7 @@ impl Recovery {
                 _ => tracing::warn!("recovering shard {group}, which may lack {missing}"),
             }
         }
-        while !self.is_done(lost) {
+        while self.survey(lost) != Ok(None) {
             if began.elapsed() > PATIENCE {
                 let problem = "the recovery has not finished; see the brokers' logs, and run the command again";
                 return Err(Refusal::new(ErrorCode::OutcomeUnknown, problem));

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use futures_lite::future::block_on;
 
 use super::{TERM_MARGIN, skip_lost_ids, without_cluster_keys};
-
 use crate::catalog::{FileStore, Items, Snapshot};
 use crate::cluster::replicated::member_file::{Founding, MemberFile, random_id};
 use crate::cluster::replicated::{DEFAULT_REPLICAS, files};
@@ -88,7 +87,7 @@ impl Survivor {
             catalog.topology.as_ref().map_or(DEFAULT_REPLICAS, |topology| topology.replicas);
         MemberFile::of_founder(
             random_id(),
-            Founding { founders: 1, replicas, term: term + TERM_MARGIN },
+            Founding { founders: 1, replicas, term: term + TERM_MARGIN, is_recovery: true },
         )
         .write(&data_dir)
     }

@@ -25,15 +25,10 @@ impl Subscription {
         let policy_state = self.policy_state.as_ref()?;
         let most = policy_state.settings.policy.length_for(overflow)?;
         let end = if policy_state.settings.filter.is_some() { policy_state.sifted() } else { end };
-        let gone = if self.cursor.floor() < partition.retained.start {
-            self.cursor.unacked_below(partition.retained.start)
-        } else {
-            0
-        };
         let missing =
-            partition.retained.count_in_gaps(|below| self.cursor.unacked_below(below.min(end)));
+            partition.retained.count_missing(|below| self.cursor.unacked_below(below.min(end)));
         let held = self.dispatcher.as_ref().map_or(0, |live| live.unacked());
-        Some((most, self.cursor.unacked_below(end).saturating_sub(gone + missing + held)))
+        Some((most, self.cursor.unacked_below(end).saturating_sub(missing + held)))
     }
 }
 
