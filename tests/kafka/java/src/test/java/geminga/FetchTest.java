@@ -46,10 +46,15 @@ class FetchTest extends Suite {
         var values = numbers(0, 10).stream().map(number -> number.repeat(1000)).toList();
         send(0, values, "batch.size=0");
         var reader = reader(0, limit);
-        // A poll hands over what one fetch has brought.
-        for (int next = 0; next < 10; next += most) {
-            assertEquals(values.subList(next, next + most), values(reader, 1));
+        // A poll hands over what one fetch has brought. A fetch may bring less than its limit, rather than wait for the disk.
+        int largest = 0;
+        for (int next = 0; next < 10; ) {
+            var fetched = values(reader, 1);
+            assertEquals(values.subList(next, next + fetched.size()), fetched);
+            next += fetched.size();
+            largest = Math.max(largest, fetched.size());
         }
+        assertEquals(most, largest);
     }
 
     @ParameterizedTest
