@@ -81,6 +81,8 @@ pub enum Change {
     /// Auto-creates a topic under its namespace's policy, unless the name already exists. A
     /// non-partitioned topic is placed on the given shard, if any.
     EnsureTopic(TopicName, Option<ShardId>),
+    /// Creates the topic of the transaction coordinators, unless it exists.
+    EnsureCoordinators,
     SetProperties(TopicName, Edit<Labels>),
     GrowTopic {
         name: TopicName,
@@ -221,6 +223,7 @@ impl Change {
                 let shard = shard.filter(|_| partitions.is_none());
                 topics::plan_create_topic(now, &name, partitions, Topic::default(), shard)?
             }
+            Self::EnsureCoordinators => now.plan_coordinators()?,
             Self::GrowTopic { name, partitions, subscriptions } => {
                 topics::plan_grow_topic(now, &name, partitions, subscriptions)?
             }

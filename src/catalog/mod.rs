@@ -23,6 +23,7 @@ mod topic_changes;
 pub mod topic_config;
 mod topics;
 pub mod topology;
+mod transactions;
 mod writer;
 
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -43,6 +44,7 @@ pub use store::{Items, Store, StoreError, Writes, apply_writes, is_dependent, pu
 pub use tenancy::{Cluster, Namespace, Tenant};
 pub use topic_changes::{TopicChange, TopicChanges};
 pub use topics::MAX_PARTITIONS;
+pub use transactions::{COORDINATOR_TOPIC, coordinator_of};
 
 use crate::quota::Level;
 use crate::types::{Refusal, lock};

@@ -174,6 +174,7 @@ pub(super) fn plan_move(
 /// domain (persistent or non-persistent) still uses them.
 pub(super) fn plan_delete_topic(catalog: &Snapshot, name: &TopicName) -> Result<Writes, Refusal> {
     catalog.topic(name)?;
+    super::transactions::check_deletable(name)?;
     let mut writes = vec![(format!("topics/{name}"), None)];
     let twin = TopicName::bound(name.namespace(), !name.is_persistent(), name.local());
     if catalog.topic(&twin).is_err() {

@@ -17,6 +17,10 @@ use crate::engine::entries::{
 };
 use crate::engine::internal::{InternalPublish, PublishOutcome};
 use crate::engine::queue::policy::Settings;
+use crate::engine::transactions::{
+    Isolation, JoinRule, Membership, ProducerState, Requester, TransactionOp, TransactionReply,
+    TransactionState, TransactionalIdState,
+};
 use crate::engine::{
     AdminOp, Cause, ClientId, Commit, CompactionStatus, ConsumerStats, EventKind, Lag, Op,
     PartitionStats, PartitionSummary, QueueCounts, QueueInquiry, QueueReport, QueueStats,
@@ -30,6 +34,7 @@ use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, LogEnd, Rep
 use crate::server::replicas::ReplicaStatus;
 use crate::types::ReplicaId;
 use crate::types::histogram::Histogram;
+use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 use crate::types::wire::{Wire, choices, messages, put_field, sent_as, take_fields};
 use crate::types::{
     Clock, ErrorCode, NamespaceName, PartitionId, ProducerId, Refusal, ShardId, SubscriptionType,
@@ -57,7 +62,7 @@ pub enum PeerRequest {
 }
 
 pub enum BackupStep {
-    /// Pauses or resumes dead letters.
+    /// Pauses or resumes dead letters and the commits of transactions.
     Pause(bool),
     /// Holds the shard's files, and lists them.
     Begin(ShardId),
@@ -96,6 +101,9 @@ include!("../../schema/peer.schema");
 sent_as! {
     PartitionId as u64: |id| id.0, |id| Some(Self(id));
     TrackId as u64: |id| id.0, |id| Some(Self(id));
+    TransactionId as u64: |id| id.number(), Self::from_number;
+    Isolation as bool: |level| *level == Self::ReadUncommitted,
+        |is_uncommitted| Some(if is_uncommitted { Self::ReadUncommitted } else { Self::ReadCommitted });
 
     ProducerId as u128: |id| id.0, |id| Some(Self(id));
     TopicName as String: Self::to_string, |name| name.parse().ok();

@@ -22,6 +22,7 @@ mod stats;
 mod subscriptions;
 #[cfg(test)]
 mod tests;
+pub mod transactions;
 
 use crate::log::LogError;
 use crate::types::error::quoted;

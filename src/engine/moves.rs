@@ -130,28 +130,38 @@ pub fn encode_frozen(scope: &PartitionScope, floors: &[(String, Offset)]) -> Byt
     [out.bytes, checkpoint::encode_partition(scope)].concat().into()
 }
 
-/// Answers with some entries from `offset` on, of the compacted track or the full one.
+/// Which of a partition's entries are exported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Export {
+    /// What a reader of the full track may see.
+    Visible,
+    /// Every committed entry of the full track, for a move.
+    Stored,
+    Compacted,
+}
+
+/// Answers with some entries from `offset` on.
 pub fn export(
     scope: &mut PartitionScope,
     call: Call,
-    compacted: bool,
+    export: Export,
     offset: Offset,
 ) -> Result<(), Refusal> {
     let PartitionScope { partition, cx, .. } = scope;
     partition.check_stored()?;
     let retained = &partition.retained;
-    // A move takes every committed entry. Any other reader gets only the visible ones.
-    let full_end =
-        if partition.movement.is_some() { partition.committed } else { partition.visible_end() };
-    let (track, offset, end) = match &retained.compacted {
-        _ if !compacted => (retained.track, retained.next_kept(offset), full_end),
-        Some(kept) => (kept.track, offset, kept.end),
-        None => (retained.track, 0, 0),
+    let (track, offset, end) = match (export, &retained.compacted) {
+        (Export::Visible, _) => {
+            (retained.track, retained.next_kept(offset), partition.visible_end())
+        }
+        (Export::Stored, _) => (retained.track, retained.next_stored(offset), partition.committed),
+        (Export::Compacted, Some(kept)) => (kept.track, offset, kept.end),
+        (Export::Compacted, None) => (retained.track, 0, 0),
     };
     if offset >= end {
         cx.answer(call, EventKind::Exported { entries: Vec::new(), end });
     } else {
-        let purpose = ReadPurpose::Export { call, partition: partition.id, end };
+        let purpose = ReadPurpose::Export { call, partition: partition.id, export, end };
         let ticket = cx.ids.allocate();
         let query = Query::Entries { track, offset, until: end, ticket };
         cx.reads.ask(partition.share(), ticket, purpose, query);
@@ -163,11 +173,22 @@ pub fn finish_export(
     state: &mut ShardState,
     call: Call,
     id: PartitionId,
+    export: Export,
     wanted: std::ops::Range<Offset>,
     entries: Result<Vec<Entry>, LogError>,
 ) {
     let checked = state.partition(id).and_then(|PartitionScope { partition, .. }| {
-        let entries = entries.map_err(|error| read_failure(&partition.name, &error))?;
+        let mut entries = entries.map_err(|error| read_failure(&partition.name, &error))?;
+        if export == Export::Visible {
+            // Retention may have deleted entries during the read, and it is then unknown which were aborted.
+            let retained = &partition.retained;
+            let is_visible = |offsets: std::ops::Range<Offset>| {
+                offsets.start < wanted.end && retained.next_kept(offsets.start) < offsets.end
+            };
+            entries.retain(|entry| {
+                entry.header.first_offset <= wanted.start || is_visible(entry.header.offsets())
+            });
+        }
         match entries.first().map(|first| first.header) {
             Some(first) if first.track.is_compacted() || first.first_offset <= wanted.start => {
                 Ok(entries)

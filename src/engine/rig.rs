@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::internal::InternalPublish;
 use super::internal::{Directory, PublishOutcome};
 use super::*;
+use crate::engine::transactions::{CallOrigin, TransactionCall};
 use crate::format::batch::MessageView;
 use crate::format::{Entry, Footprint};
 use crate::log::{Answer, Cut, RecordView, Replay, Sizes};
@@ -36,6 +37,7 @@ pub const OPTIONS: BrokerOptions = BrokerOptions {
 pub struct Rig {
     pub broker: Broker,
     pub options: BrokerOptions,
+    pub name: std::sync::Arc<str>,
     pub persistent: bool,
     pub index: Option<u32>,
     pub rules: Rules,
@@ -45,6 +47,7 @@ pub struct Rig {
     pub records: Vec<Record>,
     pub now: Now,
     pub events: Vec<Event>,
+    pub transaction_calls: Vec<(CallOrigin, TransactionCall)>,
     /// Whether appends commit, and (`writes`) whether sockets accept deliveries.
     pub commits: bool,
     pub writes: bool,
@@ -76,6 +79,7 @@ pub fn batch<'a>(sequence: u64, keys: impl IntoIterator<Item = &'a [u8]>, payloa
         checksum: crc32c(&body),
         deliver_at_ms: None,
         envelope: None,
+        transaction: None,
         footprint: Footprint::of(&body),
         body,
     }
@@ -139,6 +143,7 @@ impl Rig {
         let mut rig = Self {
             broker: Restore::new(options, |_| true).finish(0),
             options,
+            name: "t".into(),
             persistent,
             index: None,
             rules: Rules::default(),
@@ -147,6 +152,7 @@ impl Rig {
             records: Vec::new(),
             now: Now::default(),
             events: Vec::new(),
+            transaction_calls: Vec::new(),
             commits: true,
             writes: true,
             reads: 0,
@@ -176,7 +182,7 @@ impl Rig {
         if request.op.partition().is_some() {
             let spec = PartitionSpec {
                 id: PARTITION,
-                name: &"t".into(),
+                name: &self.name,
                 persistent: self.persistent,
                 index: self.index,
                 rules: self.rules,
@@ -215,6 +221,7 @@ impl Rig {
             let published = self.topics.take(publish);
             self.broker.handle_published(sender, published, self.now);
         }
+        self.transaction_calls.extend(std::iter::from_fn(|| self.broker.poll_transaction_call()));
         while let Some((session, event)) = self.broker.poll_event() {
             if self.writes && event.cost_bytes > 0 {
                 self.broker.handle_written(session, event.cost_bytes);
@@ -391,6 +398,7 @@ impl Rig {
         self.broker = restore.finish(self.committed as u64);
         self.commits = true;
         self.events.clear();
+        self.transaction_calls.clear();
         self.open_producer(PRODUCER);
     }
 }

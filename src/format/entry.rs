@@ -5,6 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::Layout;
+use crate::types::transaction::TransactionId;
 use crate::types::{Offset, PartitionId, ProducerId, TrackId};
 
 /// Who sent an entry, and the sequence numbers that are stored with it.
@@ -39,6 +40,8 @@ pub struct EntryHeader {
     pub deliver_at_ms: Option<u64>,
     /// Kafka's clients are shown the append time, in place of the times in the body.
     pub has_log_append_time: bool,
+    /// The transaction in which the entry was sent, whatever has become of it.
+    pub transaction: Option<TransactionId>,
     /// CRC32C of the body.
     pub checksum: u32,
 }

@@ -75,6 +75,7 @@ fn write(steps: &[&[u8]]) -> Files {
                     append_time_ms: *end,
                     publish_mark_ms: *end,
                     has_log_append_time: false,
+                    transaction: None,
                     clock_offset_ms: 0,
                     layout: Layout::Native,
                     producer: None,

@@ -5,6 +5,7 @@ use bytes::{Buf, BufMut};
 
 use crate::format::{Entry, EntryHeader, Layout, ProducerMark};
 use crate::types::is_skippable;
+use crate::types::transaction::TransactionId;
 use crate::types::{PartitionId, ProducerId, RecordNumber, TrackId, crc32c, crc32c_append};
 
 /// The format that is written. Every earlier one is read too.
@@ -32,6 +33,7 @@ const EXTENSION_PUBLISH_MARK: u8 = 3;
 const EXTENSION_TRACK: u8 = 4;
 const EXTENSION_LOG_APPEND_TIME: u8 = 5;
 const EXTENSION_CLOCK_OFFSET: u8 = 6;
+const EXTENSION_TRANSACTION: u8 = 7;
 
 #[derive(Debug)]
 pub enum Record {
@@ -44,7 +46,7 @@ pub enum Record {
 impl Record {
     /// The most that an entry takes beyond its body.
     pub const MAX_OVERHEAD_BYTES: usize =
-        RECORD_HEADER_BYTES + ENTRY_FIXED_BYTES + (3 + PRODUCER_BYTES + 8) + 5 * (3 + 8);
+        RECORD_HEADER_BYTES + ENTRY_FIXED_BYTES + (3 + PRODUCER_BYTES + 8) + 6 * (3 + 8);
 
     fn parts(&self) -> (usize, &[u8]) {
         match self {
@@ -116,6 +118,7 @@ fn number_extensions(header: &EntryHeader) -> impl Iterator<Item = (u8, u64)> {
         (EXTENSION_TRACK, track),
         (EXTENSION_LOG_APPEND_TIME, header.has_log_append_time.then_some(1)),
         (EXTENSION_CLOCK_OFFSET, clock_offset),
+        (EXTENSION_TRANSACTION, header.transaction.map(TransactionId::number)),
     ]
     .into_iter()
     .filter_map(|(kind, number)| Some((kind, number?)))
@@ -158,6 +161,7 @@ fn take_entry_header(meta: &[u8], checksum: u32) -> Option<EntryHeader> {
         producer: None,
         deliver_at_ms: None,
         has_log_append_time: false,
+        transaction: None,
         clock_offset_ms: 0,
         checksum,
     };
@@ -182,6 +186,9 @@ fn take_entry_header(meta: &[u8], checksum: u32) -> Option<EntryHeader> {
             EXTENSION_LOG_APPEND_TIME => header.has_log_append_time = true,
             EXTENSION_CLOCK_OFFSET => header.clock_offset_ms = value.try_get_i64_le().ok()?,
             EXTENSION_TRACK => header.track = TrackId(value.try_get_u64_le().ok()?),
+            EXTENSION_TRANSACTION => {
+                header.transaction = Some(TransactionId::from_number(value.try_get_u64_le().ok()?)?)
+            }
             _ if is_skippable(kind) => {}
             _ => return None,
         }

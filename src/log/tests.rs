@@ -145,6 +145,7 @@ impl Rig {
             layout: Default::default(),
             publish_mark_ms: *next * 10 + 1010,
             has_log_append_time: false,
+            transaction: None,
             clock_offset_ms: 0,
             partition: PartitionId(partition),
             track: TrackId(partition),

@@ -22,7 +22,7 @@ pub use config::{Config, CoreConfig};
 pub use connection::driver::KafkaRequest;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use connection::memory_core;
-pub use core::forwarder::DeadLetterPause;
+pub use core::forwarder::BackupPause;
 pub use core::message::{ControlRequest, CoreStats, ShardStats};
 pub use limits::descriptors::{Descriptors, MAX_HTTP_CONNECTIONS};
 pub use limits::places::{ConnectionSlot, PLACE_RETRY_MS};
@@ -102,7 +102,7 @@ pub struct SharedState {
     member_memory: Arc<MemberMemory>,
     kafka_memory: KafkaMemory,
     prefetch_queues: Arc<PrefetchQueues>,
-    dead_letter_pauses: AtomicUsize,
+    backup_pauses: AtomicUsize,
 }
 
 impl Shared {
@@ -135,7 +135,7 @@ impl Shared {
             workers,
             tier,
             replication,
-            dead_letter_pauses: 0.into(),
+            backup_pauses: 0.into(),
         });
         let watcher = Arc::downgrade(&shared);
         shared.catalog.watch(move |changes| {

@@ -72,6 +72,7 @@ pub fn send_op(topic: &Topic, batch: usize) -> Op {
         checksum,
         deliver_at_ms: None,
         envelope: None,
+        transaction: None,
         body,
         footprint,
     })

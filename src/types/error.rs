@@ -63,6 +63,8 @@ pub enum ErrorCode {
     /// A router has no destination topic for a message, or may not write to a destination. Later
     /// sends may succeed.
     Unroutable,
+    /// The transaction has ended, or has never begun.
+    TransactionClosed,
     /// A newer broker gave a cause that this client does not know.
     Other,
 }
@@ -126,7 +128,9 @@ impl Refusal {
     }
 
     pub fn no_transactions() -> Self {
-        Self::not_allowed("this broker does not support transactions; send and ack without one")
+        Self::not_allowed(
+            "this broker supports transactions only for Kafka's clients; send and ack without one",
+        )
     }
 
     /// Builds a redirect. The message ends with the address, which `redirect_address` relies on.

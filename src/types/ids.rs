@@ -172,6 +172,11 @@ impl ProducerId {
         self.0 >> 64 << 64 == Self::GAP_FREE
     }
 
+    /// The number that was passed to [`ProducerId::gap_free`].
+    pub fn gap_free_number(self) -> Option<u64> {
+        self.is_gap_free().then_some(self.0 as u64)
+    }
+
     /// The id of a producer that is identified by its name.
     pub fn of_name(name: &str) -> Self {
         let (high, low) = mur3::murmurhash3_x64_128(name.as_bytes(), 0);

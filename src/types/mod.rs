@@ -18,6 +18,8 @@ pub mod secrets;
 mod subscription_type;
 mod tag;
 mod time;
+#[cfg(feature = "server")]
+pub mod transaction;
 pub mod units;
 #[cfg(feature = "server")]
 pub mod wire;

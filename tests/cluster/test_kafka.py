@@ -11,6 +11,7 @@ import confluent_kafka as ck
 import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
 from harness import HOST, SHARDS, eventually, kafka_send, kafka_settings, numbered
+from transfers import Transfers
 
 import services
 from clusters import DEADLINE_S, CommandError
@@ -178,3 +179,15 @@ def test_a_search_by_time_at_the_wrong_broker_is_sent_to_the_leader(cluster):
     cluster.settle()
     codes = sorted(search_by_time(node, topic, 0) for node in cluster.nodes)
     assert codes == [0, ck.KafkaError.NOT_LEADER_FOR_PARTITION]
+
+
+def test_transactions_stay_whole_while_each_broker_is_killed(cluster):
+    cluster.nodes[0].run("topics", "create", "transfers", f"--partitions={SHARDS}")
+    with Transfers(cluster.nodes, "transfers") as transfers:
+        for victim in cluster.nodes:
+            transfers.await_more()
+            victim.stop(signal.SIGKILL)
+            transfers.await_more()
+            cluster.start()
+            cluster.settle()
+    transfers.audit()

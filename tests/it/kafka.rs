@@ -130,7 +130,7 @@ fn a_length_that_is_a_lie_ends_only_its_own_connection() {
         Fields::default().raw(&[0, 0xff, 0xff, 0xff, 0xff, 7]).frame(ApiKey::ListGroups, 4),
         Fields::default().int(4, 1 << 20).raw(&vec![0; 2 << 20]).frame(ApiKey::DeleteTopics, 1),
         Fields::default().frame(ApiKey::Metadata, 99),
-        Fields::default().frame(ApiKey::EndTxn, 0),
+        Fields::default().frame(ApiKey::WriteTxnMarkers, 1),
     ] {
         let mut liar = Kafka::connect(&broker);
         liar.write(&frame);

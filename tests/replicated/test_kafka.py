@@ -8,6 +8,7 @@ import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
 from harness import SHARDS, isolate, kafka_send, kafka_settings, numbered, shards_of, spread_topic
 from kafka_wire import NODES_PER_BROKER, OFFSET_OUT_OF_RANGE, Connection
+from transfers import Transfers
 
 from clusters import DEADLINE_S, wait_for
 
@@ -136,3 +137,14 @@ def test_a_topic_that_asks_for_another_rule_than_the_majority_is_refused(cluster
     ]:
         with pytest.raises(ck.KafkaException, match=says):
             create("unusual", factor, config)
+
+
+def test_transactions_stay_whole_while_each_broker_is_killed(cluster):
+    with Transfers(cluster.nodes, spread_topic(cluster.nodes[0], "transfers")) as transfers:
+        for victim in cluster.nodes:
+            transfers.await_more()
+            victim.stop(signal.SIGKILL)
+            transfers.await_more()
+            cluster.start()
+            cluster.settle()
+    transfers.audit()

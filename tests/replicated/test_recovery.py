@@ -3,10 +3,12 @@
 import json
 import shutil
 import signal
+from functools import partial
 
 import pytest
 from harness import (
     MIB,
+    SHARDS,
     assert_takes_nothing,
     eventually,
     files_with,
@@ -15,6 +17,7 @@ from harness import (
     spread_topic,
     stored,
 )
+from transfers import Transfers, read_committed
 
 from brokers import BrokerError
 from clusters import CommandError, wait_for
@@ -86,6 +89,27 @@ def test_a_backup_of_a_cluster_restores_to_a_broker_that_seeds_another(
         cluster.found(3)
         assert_outlive(cluster, seed, lines)
     shutil.rmtree(backup)
+
+
+def test_a_backup_has_each_transaction_whole_or_not_at_all(fresh, new_cluster, tmp_path):
+    asked, before = fresh.nodes[0], {}
+    with Transfers(fresh.nodes, spread_topic(asked, "transfers")) as transfers:
+        for name in ("first", "second", "third"):
+            transfers.await_more()
+            before[name] = list(transfers.committed)
+            asked.run("backup", str(tmp_path / name))
+    for name, committed in before.items():
+        with new_cluster(name, shards=None) as cluster:
+            seed = cluster.create()
+            seed.run("restore", str(tmp_path / name), f"--data-dir={seed.data}")
+            seed.start()
+            found, *_ = wait_for(
+                "the partitions to agree",
+                partial(read_committed, [seed], "transfers"),
+                lambda found: found == [found[0]] * SHARDS,
+            )
+            assert found == transfers.committed[: max(len(found), len(committed))]
+        shutil.rmtree(tmp_path / name)
 
 
 def test_two_wiped_brokers_found_no_second_cluster(fresh):

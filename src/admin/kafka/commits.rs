@@ -1,6 +1,9 @@
 //! Storing and deleting groups' commits. Each commit is kept by its partition's shard, and is
 //! durable before it is answered.
 
+use kafka_protocol::messages::txn_offset_commit_response::{
+    TxnOffsetCommitResponsePartition, TxnOffsetCommitResponseTopic,
+};
 use std::collections::{BTreeMap, HashSet};
 
 use futures_util::future::try_join_all;
@@ -12,20 +15,27 @@ use kafka_protocol::messages::offset_delete_response::{
 };
 use kafka_protocol::messages::{
     OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
+    TxnOffsetCommitRequest, TxnOffsetCommitResponse,
 };
 use serde_json::json;
 use tokio::sync::{OnceCell, OwnedRwLockReadGuard};
 
 use super::groups;
+use super::transactions::producer_epoch;
 use super::{Call, each, error_code};
 use crate::admin::kafka::lag;
-use crate::catalog::{Placement, Use};
-use crate::coordinator::{ClassicGroup, GroupCoordinator, Request, RequestKind, Response};
+use crate::catalog::{Placement, Right, Use};
+use crate::coordinator::{
+    ClassicGroup, GroupCoordinator, GroupError, MemberIdentity, Request, RequestKind, Response,
+};
 use crate::engine::AdminOp;
+use crate::engine::transactions::{JoinRule, Membership, TransactionOp};
 use crate::protocol::kafka::{Code, TopicRef, code_of, membership};
 use crate::types::{ErrorCode, Offset, Refusal, TopicName};
 
 pub(super) const MAX_METADATA_BYTES: usize = 4096;
+/// The first version of TxnOffsetCommit that needs no AddOffsetsToTxn before it.
+const FIRST_THAT_BEGINS: i16 = 5;
 
 /// A group's partitions, by topic.
 pub(super) type CommittedPartitions = BTreeMap<TopicName, Vec<Placement>>;
@@ -102,14 +112,22 @@ pub(super) async fn put_commit(
 /// Checks the sender's membership. The guard must be kept until the commit has been stored.
 async fn validate_commit(
     call: &Call<'_>,
-    commit: &OffsetCommitRequest,
+    group: &str,
+    who: MemberIdentity,
+    is_transactional: bool,
 ) -> Result<OwnedRwLockReadGuard<i32>, Code> {
-    let generation = commit.generation_id_or_member_epoch;
-    let instance_id = commit.group_instance_id.as_deref();
-    let who = membership::identity(&commit.member_id, instance_id, generation);
-    let group = call.group_id(&commit.group_id);
-    let guard = call.admin.commit_order.begin_commit(&group, generation).await;
+    // A transactional producer need not say which member has read the messages.
+    let is_anonymous = who.generation < 0 && who.member_id.is_empty() && who.instance_id.is_none();
+    let group = call.group_id(group);
+    let guard = call.admin.commit_order.begin_commit(&group, who.generation).await;
+    let may_share = || call.may(Right::Namespace(&call.caller.namespace, Use::Consume));
     match call.ask_coordinator(Request { group, kind: RequestKind::ValidateCommit(who) }).await {
+        Response::Failed(GroupError::RebalanceInProgress) if is_transactional => Ok(guard),
+        Response::Failed(GroupError::UnknownMemberId)
+            if is_transactional && is_anonymous && may_share() =>
+        {
+            Ok(guard)
+        }
         Response::Failed(error) => Err(error.into()),
         _ => Ok(guard),
     }
@@ -124,6 +142,14 @@ pub(super) async fn commit(
     }
     // The sender is validated once, when the first partition that it may consume is reached.
     let validated = OnceCell::new();
+    let validate = || {
+        let who = membership::identity(
+            &request.member_id,
+            request.group_instance_id.as_deref(),
+            request.generation_id_or_member_epoch,
+        );
+        validate_commit(call, &request.group_id, who, false)
+    };
     let topics = each(&request.topics, async |asked| {
         let named = TopicRef::new(&asked.name, asked.topic_id);
         let topic = call.find_topic(named, Use::Consume);
@@ -133,7 +159,7 @@ pub(super) async fn commit(
                 let partition = call.partition(&topic, part.partition_index);
                 let note = part.committed_metadata.as_deref().unwrap_or_default();
                 partition.clone().map_err(code_for_group)?;
-                let validation = validated.get_or_init(|| validate_commit(call, &request)).await;
+                let validation = validated.get_or_init(validate).await;
                 validation.as_ref().map_err(|code| *code)?;
                 if note.len() > MAX_METADATA_BYTES {
                     return Err(Code::OffsetMetadataTooLarge);
@@ -157,6 +183,62 @@ pub(super) async fn commit(
         _ = noted.await;
     }
     OffsetCommitResponse::default().with_topics(topics)
+}
+
+/// Stores commits that take effect when the producer's transaction commits. Until it ends, a partition's next owner
+/// is told to wait for a stable offset.
+pub(super) async fn commit_in_transaction(
+    call: &Call<'_>,
+    request: TxnOffsetCommitRequest,
+) -> TxnOffsetCommitResponse {
+    let membership = Membership {
+        producer: producer_epoch(request.producer_id, request.producer_epoch),
+        rule: if call.frame.head.version >= FIRST_THAT_BEGINS {
+            JoinRule::Always
+        } else {
+            JoinRule::IfOpen
+        },
+    };
+    let validated = OnceCell::new();
+    let validate = || {
+        let who = membership::identity(
+            &request.member_id,
+            request.group_instance_id.as_deref(),
+            request.generation_id,
+        );
+        validate_commit(call, &request.group_id, who, true)
+    };
+    let topics = each(&request.topics, async |asked| {
+        let topic = call.topic(&asked.name, Use::Consume);
+        let partitions = each(&asked.partitions, async |part| {
+            let stored = async {
+                let partition =
+                    call.partition(&topic, part.partition_index).map_err(code_for_group)?;
+                validated.get_or_init(validate).await.as_ref().map_err(|code| *code)?;
+                let note = part.committed_metadata.as_deref().unwrap_or_default().to_owned();
+                if note.len() > MAX_METADATA_BYTES {
+                    return Err(Code::OffsetMetadataTooLarge);
+                }
+                let (group, offset) =
+                    (request.group_id.to_string(), part.committed_offset.cast_unsigned());
+                let op = TransactionOp::CommitOffset { membership, group, offset, note };
+                call.admin.run_transaction_op(partition, op).await.map_err(|refusal| match refusal
+                    .code
+                {
+                    ErrorCode::Fenced => Code::InvalidProducerEpoch,
+                    ErrorCode::Held => Code::CoordinatorLoadInProgress,
+                    _ => code_for_group(refusal),
+                })
+            };
+            TxnOffsetCommitResponsePartition::default()
+                .with_partition_index(part.partition_index)
+                .with_error_code(error_code(&stored.await))
+        });
+        TxnOffsetCommitResponseTopic::default()
+            .with_name(asked.name.clone())
+            .with_partitions(partitions.await)
+    });
+    TxnOffsetCommitResponse::default().with_topics(topics.await)
 }
 
 pub(super) async fn delete_commits(

@@ -30,10 +30,14 @@ async fn commit_of(
     group: &str,
     topic: &Result<TopicName, Refusal>,
     index: i32,
+    requires_stable: bool,
 ) -> Result<Option<Commit>, Code> {
     let found = async {
         call.admin
-            .run_on(call.partition(topic, index)?, AdminOp::Committed { name: group.into() })
+            .run_on(
+                call.partition(topic, index)?,
+                AdminOp::Committed { name: group.into(), requires_stable },
+            )
             .await
     };
     match found.await {
@@ -42,6 +46,7 @@ async fn commit_of(
         Err(refusal) if matches!(refusal.code, ErrorCode::NotFound | ErrorCode::InvalidName) => {
             Ok(None)
         }
+        Err(refusal) if refusal.code == ErrorCode::Held => Err(Code::UnstableOffsetCommit),
         Err(refusal) => Err(code_for_group(refusal)),
     }
 }
@@ -51,12 +56,13 @@ async fn commits_on(
     group: &str,
     named: TopicRef<'_>,
     indexes: Vec<i32>,
+    requires_stable: bool,
 ) -> OffsetFetchResponseTopics {
     let topic = call.find_topic(named, Use::Consume);
     let partitions = each(indexes, async |index| {
         let found = async {
             check_id_known(named, &topic)?;
-            commit_of(call, group, &topic, index).await
+            commit_of(call, group, &topic, index, requires_stable).await
         };
         let found = found.await;
         let answer = OffsetFetchResponsePartitions::default()
@@ -80,6 +86,7 @@ async fn commits_of(
     call: &Call<'_>,
     group: &GroupId,
     asked: Option<RequestedOffsets<'_>>,
+    requires_stable: bool,
     partition_count: &mut usize,
 ) -> OffsetFetchResponseGroup {
     let response = OffsetFetchResponseGroup::default().with_group_id(group.clone());
@@ -112,7 +119,7 @@ async fn commits_of(
     let topics = each(wanted, async |(named, mut indexes)| {
         indexes.sort_unstable();
         indexes.dedup();
-        commits_on(call, group, named, indexes).await
+        commits_on(call, group, named, indexes, requires_stable).await
     })
     .await;
     // Clients retry after this code only if it is set on the whole group.
@@ -130,7 +137,9 @@ pub(super) async fn committed(
         let asked = request.topics.as_ref().map(|topics| {
             topics.iter().map(|one| (TopicRef::Name(&one.name), &*one.partition_indexes)).collect()
         });
-        return in_old_layout(commits_of(call, &request.group_id, asked, &mut 0).await);
+        return in_old_layout(
+            commits_of(call, &request.group_id, asked, request.require_stable, &mut 0).await,
+        );
     }
     let topics = request.groups.iter_mut().flat_map(|group| group.topics.iter_mut().flatten());
     for (topic, id) in topics.zip(&call.frame.topic_ids) {
@@ -153,7 +162,9 @@ pub(super) async fn committed(
     let mut partition_count = 0;
     // One group at a time, since each may make every shard scan its partitions.
     for (group, asked) in groups {
-        response.groups.push(commits_of(call, group, asked, &mut partition_count).await);
+        response.groups.push(
+            commits_of(call, group, asked, request.require_stable, &mut partition_count).await,
+        );
     }
     response
 }

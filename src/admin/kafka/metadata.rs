@@ -19,7 +19,7 @@ use kafka_protocol::protocol::StrBytes;
 use super::topics::check_legal;
 use super::{Call, each, host_and_port};
 use crate::catalog::members::{KAFKA, Member, ReplicaState, ReplicaView};
-use crate::catalog::{Change, Labels, Right, Snapshot, Topic, Use};
+use crate::catalog::{Change, Labels, Right, Snapshot, Topic, Use, coordinator_of};
 use crate::protocol::kafka::{Code, TopicRef, coordinator, text, topic_id};
 use crate::types::{ErrorCode, Refusal, ShardId, TopicName};
 
@@ -234,19 +234,44 @@ async fn one_topic(
     })
 }
 
-/// Names the first node of the broker that owns the group's shard. A connection to any node of
+/// Names the first node of the broker that owns the coordinator's shard. A connection to any node of
 /// that broker reaches the coordinator.
 pub(super) async fn find_coordinator(
     call: &Call<'_>,
     request: FindCoordinatorRequest,
 ) -> FindCoordinatorResponse {
+    let moving = (Code::CoordinatorNotAvailable, "the coordinator is moving between brokers");
+    let is_transactional = request.key_type == coordinator::TRANSACTION;
+    let prepared = async {
+        if is_transactional {
+            call.authorize_transactions(Use::See)?;
+            call.admin.transaction_coordinator(0).await?;
+        }
+        Ok(())
+    };
+    let prepared = prepared.await.map_err(|refusal: Refusal| match refusal.code {
+        code if code.is_retryable() => moving,
+        ErrorCode::LimitExceeded => {
+            (Code::PolicyViolation, "the broker's limit on topics has no room for the coordinators")
+        }
+        _ => (
+            Code::TransactionalIdAuthorizationFailed,
+            "the role has no right in the namespace, or this cluster does not have it",
+        ),
+    });
     let catalog = call.admin.catalog.snapshot();
     let nodes = nodes(call, &catalog);
-    let find = |group: &str| {
-        let owner = catalog.owner(catalog.group_shard(&call.group_id(group))).ok()?;
-        let node = node_on(call, owner.as_deref(), FIRST_SHARD);
+    let find = |key: &str| {
+        let shard = match is_transactional {
+            true => {
+                catalog.transaction_coordinator(coordinator_of(&call.caller.namespace, key))?.shard
+            }
+            false => catalog.group_shard(&call.group_id(key)),
+        };
+        let node = node_on(call, catalog.owner(shard).ok()?.as_deref(), FIRST_SHARD);
         Some((node, nodes.get(&node)?.clone()))
     };
-    let moving = (Code::CoordinatorNotAvailable, "the coordinator is moving between brokers");
-    coordinator::answer(call.frame.head, request, |group| find(group).ok_or(moving))
+    coordinator::answer(call.frame.head, request, |key| {
+        prepared.and_then(|()| find(key).ok_or(moving))
+    })
 }

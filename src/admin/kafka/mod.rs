@@ -12,6 +12,8 @@ mod metadata;
 mod offsets;
 mod time_search;
 mod topics;
+mod transaction_states;
+mod transactions;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -48,6 +50,7 @@ struct Call<'a> {
     reached: (String, u16),
     is_secure: bool,
     sees_cores: bool,
+    connection: u64,
     turn: Mutex<WorkPermit>,
 }
 
@@ -96,7 +99,7 @@ pub(super) async fn serve(
 
 async fn run(admin: &Admin, kafka_request: KafkaRequest) {
     let KafkaRequest {
-        call: ControlCall { mut frame, namespace, sees_cores },
+        call: ControlCall { mut frame, namespace, sees_cores, connection },
         credit,
         principal,
         from,
@@ -116,7 +119,16 @@ async fn run(admin: &Admin, kafka_request: KafkaRequest) {
     drop(credit);
     let turn = Mutex::default();
     let caller = Arc::new(Caller { namespace, principal, address: from, api: frame.head.api });
-    let call = Call { admin, frame, caller: caller.clone(), reached, is_secure, sees_cores, turn };
+    let call = Call {
+        admin,
+        frame,
+        caller: caller.clone(),
+        reached,
+        is_secure,
+        sees_cores,
+        connection,
+        turn,
+    };
     let answer = call.answer().await;
     drop((call, permits));
     reply(answer.and_then(|frame| memory.reserve_response(&caller.principal.role, frame)));
@@ -152,6 +164,7 @@ impl Call<'_> {
             ($($api:ident => $handler:path,)*) => {
                 match frame.head.api {
                     $(ApiKey::$api => frame.head.put(&mut out, &Box::pin($handler(self, frame.request()?)).await),)*
+                    ApiKey::EndTxn => frame.head.put(&mut out, &Box::pin(transactions::end(self, frame.request()?)).await?),
                     other => unreachable!("{other:?} is answered on the cores"),
                 }
             };
@@ -174,6 +187,13 @@ impl Call<'_> {
             DescribeConfigs => configs::describe_configs,
             AlterConfigs => configs::replace_configs,
             IncrementalAlterConfigs => configs::change_configs,
+            InitProducerId => transactions::init_producer,
+            AddPartitionsToTxn => transactions::add_partitions,
+            AddOffsetsToTxn => transactions::add_offsets,
+            TxnOffsetCommit => commits::commit_in_transaction,
+            ListTransactions => transaction_states::list,
+            DescribeTransactions => transaction_states::describe,
+            DescribeProducers => transaction_states::describe_producers,
         }
         .map(|()| out)
     }

@@ -17,8 +17,9 @@ use serde_json::json;
 use super::time_search::TimeSearch;
 use super::{Call, each, error_code};
 use crate::catalog::{Placement, Use};
+use crate::engine::transactions::Isolation;
 use crate::engine::{AdminOp, EventKind};
-use crate::protocol::kafka::{Code, code_of};
+use crate::protocol::kafka::{Code, code_of, isolation};
 use crate::types::{ErrorCode, Offset, Refusal};
 
 /// The special timestamps of ListOffsets.
@@ -48,9 +49,10 @@ async fn offset_at(
     call: &Call<'_>,
     partition: Placement,
     time_ms: i64,
+    isolation: Isolation,
 ) -> Result<(i64, i64), Refusal> {
     let search = TimeSearch { admin: call.admin, partition };
-    let bounds = || bounds(call, partition, AdminOp::Bounds);
+    let bounds = || bounds(call, partition, AdminOp::Bounds(isolation));
     let found = match time_ms {
         EARLIEST | EARLIEST_LOCAL => Some((bounds().await?.start, NONE)),
         LATEST => Some((bounds().await?.end, NONE)),
@@ -78,7 +80,7 @@ pub(super) async fn list_offsets(
         let partitions = each(&asked.partitions, async |part| {
             let found = async {
                 let partition = call.partition(&topic, part.partition_index)?;
-                offset_at(call, partition, part.timestamp).await
+                offset_at(call, partition, part.timestamp, isolation(request.isolation_level)).await
             };
             let found = found.await.map_err(|refusal| code_of(&refusal));
             let (offset, time_ms) = found.unwrap_or((NONE, NONE));

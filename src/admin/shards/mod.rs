@@ -2,6 +2,7 @@
 
 pub mod copies;
 pub mod descriptions;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -43,6 +44,9 @@ pub(super) async fn serve_control_requests(
                         .await
                         .unwrap_or_else(EventKind::Refused),
                 ),
+                ControlRequest::Transaction(call, reply) => {
+                    reply(admin.carry(call).await.unwrap_or_else(EventKind::Refused))
+                }
                 ControlRequest::Change(change, reply) => reply(admin.change(*change).await),
                 ControlRequest::AwaitOwner(shard, reply) => reply(admin.await_owner(shard).await),
                 ControlRequest::Replicate(shipment, reply) => reply(

@@ -29,7 +29,7 @@ use crate::log::backup::{Contents, Files};
 use crate::remote::TieredDisk;
 use crate::runtime::files::read_uncached;
 use crate::runtime::{Disk, LocalDisk};
-use crate::server::{DeadLetterPause, Hold, data_dir};
+use crate::server::{BackupPause, Hold, data_dir};
 use crate::types::{ErrorCode, Refusal, ShardId, lock};
 
 const PIECE_BYTES: u64 = 4 << 20;
@@ -130,7 +130,7 @@ async fn hold_own_shards(admin: &Admin) -> Result<(Vec<Part>, Vec<Hold>), Refusa
         .shards()
         .map(|(pool, id)| (data_dir::shard_directory("".as_ref(), pool, id), id))
         .unzip();
-    let still = DeadLetterPause::new(cores);
+    let still = BackupPause::new(cores);
     let shards = ids.into_iter().map(|id| answer(move |reply| cores.begin_backup(id, reply)));
     let (files, holds): (Vec<_>, _) = try_join_all(shards).await?.into_iter().unzip();
     drop(still);

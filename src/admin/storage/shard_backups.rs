@@ -18,13 +18,13 @@ use crate::cluster::messages::{BackupFile, BackupStep, decode, encode};
 use crate::cluster::replicated::recovery::without_cluster_keys;
 use crate::log::backup::Contents;
 use crate::server::shard::FilePart;
-use crate::server::{DeadLetterPause, Hold, data_dir};
+use crate::server::{BackupPause, Hold, data_dir};
 use crate::types::wire::Wire;
 use crate::types::{ErrorCode, Refusal, ShardId, lock};
 
 /// This broker's part in one backup.
 struct Share {
-    pause: Option<DeadLetterPause>,
+    pause: Option<BackupPause>,
     holds: Vec<Hold>,
     renewed_at: Instant,
 }
@@ -72,7 +72,7 @@ pub(in crate::admin) async fn take_step(
 ) -> Result<Vec<u8>, Refusal> {
     match step {
         BackupStep::Pause(is_paused) => edit_share(admin, id, |share| {
-            share.pause = is_paused.then(|| DeadLetterPause::new(&admin.cores))
+            share.pause = is_paused.then(|| BackupPause::new(&admin.cores))
         }),
         BackupStep::Renew => edit_share(admin, id, |share| share.renewed_at = Instant::now()),
         BackupStep::End => _ = lock(&admin.backups.shares.0).remove(&id),

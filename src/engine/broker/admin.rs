@@ -1,6 +1,7 @@
 //! Carries out what an administrator can do to a partition and its subscriptions.
 
 use crate::engine::compaction::Compactions;
+use crate::engine::moves::Export;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::partition::{Partition, groups};
 use crate::engine::producers::Producers;
@@ -10,6 +11,7 @@ use crate::engine::stats::{self, why};
 use crate::engine::subscriptions::entry_ids::{EntryIds, NeedsRead};
 use crate::engine::subscriptions::queue::settings;
 use crate::engine::subscriptions::{SubscriptionId, acks, lifecycle, replication, seek};
+use crate::engine::transactions::Isolation;
 use crate::engine::{AdminOp, Call, EventKind, moves, subscription_in_use};
 use crate::format::Entry;
 use crate::types::{ErrorCode, Offset, Refusal};
@@ -60,7 +62,7 @@ pub fn run(
         replication::check_not_replication(name)?;
     }
     let answer = match groups::translate(scope.partition, op) {
-        AdminOp::Bounds => bounds(scope.partition)?,
+        AdminOp::Bounds(isolation) => bounds(scope.partition, isolation)?,
         AdminOp::Describe => EventKind::Described(
             stats::describe(scope.partition, scope.subscriptions, compactions).into(),
         ),
@@ -83,7 +85,7 @@ pub fn run(
         AdminOp::Positions { found, .. } => {
             scope.partition.check_stored().map(|()| EventKind::Positions(found))?
         }
-        AdminOp::Entries { offset } => return moves::export(scope, call, false, offset),
+        AdminOp::Entries { offset } => return moves::export(scope, call, Export::Visible, offset),
         AdminOp::ResetCursor { name, to } => {
             let id = scope.named(&name)?;
             seek::move_cursor(scope, call, id, to.offset())?;
@@ -108,12 +110,18 @@ fn change(
     op: AdminOp,
 ) -> Result<EventKind, Refusal> {
     match op {
-        AdminOp::Committed { name } => {
+        AdminOp::Committed { name, requires_stable } => {
+            if requires_stable && scope.partition.has_pending_commit(&name) {
+                return Err(Refusal::new(
+                    ErrorCode::Held,
+                    "an open transaction has a commit of the group; try again",
+                ));
+            }
             return Ok(EventKind::Committed(scope.partition.groups.get(&name).cloned()));
         }
         AdminOp::DeleteBelow(offset) => {
             deletion::delete_below(scope, compactions, offset)?;
-            return bounds(scope.partition);
+            return bounds(scope.partition, Isolation::ReadCommitted);
         }
         AdminOp::Configure { name, settings, sets_filter } => {
             settings::configure(scope, scope.named(&name)?, *settings, sets_filter)?
@@ -167,8 +175,8 @@ fn change(
     Ok(EventKind::Done)
 }
 
-fn bounds(partition: &Partition) -> Result<EventKind, Refusal> {
-    partition.check_stored().map(|()| EventKind::Bounds(partition.poll_bounds()))
+fn bounds(partition: &Partition, isolation: Isolation) -> Result<EventKind, Refusal> {
+    partition.check_stored().map(|()| EventKind::Bounds(partition.poll_bounds(isolation)))
 }
 
 /// Makes the subscription split batches, if a cursor at `offset` would leave part of a batch.
@@ -190,7 +198,9 @@ fn ack_below(scope: &mut PartitionScope, id: SubscriptionId, end: Offset) -> Res
 fn entry_at(scope: &PartitionScope, offset: Offset) -> Result<EventKind, Refusal> {
     scope.partition.check_stored()?;
     Ok(EventKind::Found(match scope.partition.retained.look(&scope.cx.cache, offset, None) {
-        EntryLookup::Entry(entry, _) => Some((offset, Box::new(Entry::clone(entry)))),
-        EntryLookup::Gone(_) | EntryLookup::OnDisk(_) => None,
+        EntryLookup::Entry(entry, _) if offset < scope.partition.visible_end() => {
+            Some((offset, Box::new(Entry::clone(entry))))
+        }
+        _ => None,
     }))
 }

@@ -1,6 +1,8 @@
-//! Requests that cannot be acted on yet, because they need data from disk or need to know whether
-//! another session is alive. Later requests on the same handle wait behind them, to keep the order.
+//! Requests that cannot be acted on yet, because they need data from disk, need to know whether
+//! another session is alive, or need their partition to join a transaction. Later requests on the same
+//! handle wait behind them, to keep the order.
 
+use bytes::Bytes;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
@@ -13,8 +15,10 @@ use crate::engine::request::entries::{SeekTarget, size_of_properties};
 use crate::engine::retention::backlog_quota;
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::entry_ids::{EntryIds, NeedsRead};
-use crate::engine::{Call, EventKind, Op, SessionId, Subscribe};
+use crate::engine::transactions::{Membership, TransactionOp, participant};
+use crate::engine::{Batch, Call, EventKind, Op, SessionId, Subscribe};
 use crate::filter::MAX_FILTER_BYTES;
+use crate::format::Footprint;
 use crate::quota::fair::Share;
 use crate::types::{ErrorCode, Offset, PartitionId, Refusal, TrackId};
 
@@ -30,6 +34,8 @@ pub enum Wait {
     Probe(SessionId),
     /// Waits for a partition's backlog to be measured.
     Backlog,
+    /// Waits for a coordinator to let the partition join a transaction.
+    Join(PartitionId, Membership),
 }
 
 #[derive(Default)]
@@ -70,6 +76,9 @@ fn weight(op: &Op) -> usize {
                 + size_of_properties(&entry_settings.peer.metadata)
         }
         Op::OpenNamedProducer(open) => 1024 + size_of_properties(&open.producer.peer.metadata),
+        Op::Transaction(_, op) if let TransactionOp::CommitOffset { group, note, .. } = &**op => {
+            group.len() + note.len()
+        }
         _ => 0,
     }
 }
@@ -88,6 +97,16 @@ pub fn prepare(state: &ShardState, call: Call, op: &mut Op, may_probe: bool) -> 
         }
         Op::Subscribe(_) | Op::OpenProducer { .. } | Op::OpenNamedProducer(_) | Op::Admin(..) => {
             (op.partition(), None)
+        }
+        Op::Send(Batch { transaction: Some(membership), .. }) => {
+            return state
+                .cx
+                .handles
+                .producer(call)
+                .map_or(Ok(()), |(id, _)| check_joined(state, id, *membership));
+        }
+        Op::Transaction(id, op) if let TransactionOp::CommitOffset { membership, .. } = **op => {
+            return check_joined(state, *id, membership);
         }
         _ => return Ok(()),
     };
@@ -136,7 +155,20 @@ pub fn prepare(state: &ShardState, call: Call, op: &mut Op, may_probe: bool) -> 
     resolved.map_err(|NeedsRead(track, offsets)| Wait::Read(partition.id, track, offsets))
 }
 
+fn check_joined(state: &ShardState, id: PartitionId, membership: Membership) -> Result<(), Wait> {
+    let partition = state.partitions.get(&id).filter(|found| found.joined(membership).is_none());
+    let can_join = partition
+        .is_some_and(|found| !found.is_unavailable() && found.check_transactional().is_ok());
+    if can_join { Err(Wait::Join(id, membership)) } else { Ok(()) }
+}
+
 impl Deferred {
+    pub fn awaits_join(&self, id: u64, membership: Membership) -> bool {
+        self.queues.get(&id).is_some_and(
+            |queue| matches!(queue.wait, Some(Wait::Join(_, own)) if own == membership),
+        )
+    }
+
     /// The offset that a queue needs the cache to keep.
     pub fn needed(&self, id: u64) -> Option<Offset> {
         match &self.queues.get(&id)?.wait {
@@ -156,16 +188,23 @@ impl Deferred {
         &mut self,
         state: &mut ShardState,
         call: Call,
-        op: Op,
+        mut op: Op,
         wait: Option<Wait>,
     ) -> Result<(), Refusal> {
+        // A request to many partitions would otherwise count its whole buffer for each of them.
+        if let Op::Send(batch) = &mut op
+            && batch.body.len() < batch.footprint.size_bytes / 2
+        {
+            batch.body = Bytes::copy_from_slice(&batch.body);
+            batch.footprint = Footprint::of(&batch.body);
+        }
         let (weight, held) = (weight(&op), self.weights.get(&call.session).copied().unwrap_or(0));
         let total_bytes = state.cx.options.send_bytes.clamp(MAX_SESSION_BYTES, MAX_TOTAL_BYTES);
         let allowed = if self.weight > total_bytes { ASSURED_BYTES } else { MAX_SESSION_BYTES };
         // Never refuse a close. The client sends it only once, and then treats the handle as
         // closed.
         if held > allowed && !matches!(op, Op::Close) {
-            let message = "too many requests are waiting for the disk; try again";
+            let message = "too many requests are waiting for the disk or for a transaction coordinator; try again";
             return Err(Refusal::new(ErrorCode::Unavailable, message));
         }
         let queued = self.by_handle.get(&(call.session, call.handle)).copied();
@@ -188,6 +227,11 @@ impl Deferred {
                 cx.read(Task::Deferred(id), partition, *track, offsets.clone());
             }
             Wait::Backlog => state.cx.backlog_checks.wait(Task::Deferred(id)),
+            Wait::Join(partition, membership) => {
+                let scope = &mut state.partition_or_new(*partition);
+                scope.partition.tasks.insert(Task::Deferred(id));
+                participant::ask_to_join(scope, *membership);
+            }
             Wait::Probe(session) => {
                 let waiting = self.probes.entry(*session).or_default();
                 if waiting.is_empty() {
@@ -204,7 +248,7 @@ impl Deferred {
     /// Ends a queue's wait, and returns the partition that the queue was reading, if any.
     pub fn end_wait(&mut self, state: &mut ShardState, id: u64) -> Option<PartitionId> {
         match self.queues.get_mut(&id)?.wait.take()? {
-            Wait::Read(partition, ..) => {
+            Wait::Read(partition, ..) | Wait::Join(partition, _) => {
                 state.partitions.get_mut(&partition)?.tasks.remove(&Task::Deferred(id));
                 Some(partition)
             }

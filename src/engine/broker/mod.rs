@@ -25,6 +25,7 @@ use crate::engine::retention::{Retention, backlog_quota};
 use crate::engine::scope::ShardState;
 use crate::engine::subscriptions::join::ConsumerAdmission;
 use crate::engine::subscriptions::seek;
+use crate::engine::transactions::{CallOrigin, TransactionCall};
 use crate::engine::{
     BrokerCounters, BrokerOptions, Call, Event, EventKind, LogCommand, PrefetchQueues, SessionId,
     Stamp, Usage,
@@ -36,7 +37,8 @@ use deferred::Deferred;
 
 /// The state machine of one shard. Give it inputs with `handle_*`, in any order. Then call
 /// [`Broker::maintain`] and [`Broker::dispatch`], and drain [`Broker::poll_command`],
-/// [`Broker::poll_publish`] and [`Broker::poll_event`]. Repeat while [`Broker::has_work`].
+/// [`Broker::poll_publish`], [`Broker::poll_transaction_call`] and [`Broker::poll_event`].
+/// Repeat while [`Broker::has_work`].
 pub struct Broker {
     pub(super) state: ShardState,
     pub(super) producers: Producers,
@@ -137,6 +139,7 @@ impl Broker {
             || cx.log.has_commands()
             || cx.events.has_events()
             || !cx.publishes.is_empty()
+            || !cx.transaction_calls.is_empty()
             || cx.reads.has_work(&cx.scheduler)
             || cx.backlog_checks.has_work()
             || cx.delays.has_work()
@@ -165,6 +168,12 @@ impl Broker {
     /// [`Broker::handle_published`].
     pub fn poll_publish(&mut self) -> Option<(PublishOrigin, InternalPublish)> {
         self.state.cx.publishes.pop()
+    }
+
+    /// Returns the next call to carry between a transaction's coordinator and a participant. Each must be answered
+    /// with [`Broker::handle_transaction_answer`].
+    pub fn poll_transaction_call(&mut self) -> Option<(CallOrigin, TransactionCall)> {
+        self.state.cx.transaction_calls.pop_front()
     }
 
     /// How far the engine has appended, and how far it has been told of commits.

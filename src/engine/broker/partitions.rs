@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Broker;
 use crate::engine::context::usage::Usages;
-use crate::engine::moves::{self, Movement, being_moved};
+use crate::engine::moves::{self, Export, Movement, being_moved};
 use crate::engine::partition::groups;
 use crate::engine::persistence::journal::Change;
 use crate::engine::producers::access;
@@ -14,6 +14,7 @@ use crate::engine::retention::retained_start;
 use crate::engine::scope::PartitionScope;
 use crate::engine::subscriptions::queue::settings;
 use crate::engine::subscriptions::{lifecycle, replication};
+use crate::engine::transactions::{self, participant};
 use crate::engine::{
     Call, EventKind, LogCommand, MoveStep, PartitionSpec, PartitionSummary, Stamp,
 };
@@ -68,6 +69,9 @@ impl Broker {
         let ttl = |rules: &Rules| (rules.message_ttl_ms, rules.has_own_ttl);
         if !was_applied || ttl(&before) != ttl(&spec.rules) {
             settings::apply_all(scope);
+        }
+        if !was_applied {
+            transactions::resume(scope);
         }
         let has_new_budgets = !scope.partition.gauges.budgets().is(spec.budgets);
         if has_new_budgets {
@@ -146,7 +150,10 @@ impl Broker {
         for task in self.state.partitions[&id].tasks.clone() {
             self.fail_task(task, reason);
         }
-        self.producers.evict_all(&mut self.state.partition_or_new(id), reason, |_| true);
+        let scope = &mut self.state.partition_or_new(id);
+        self.producers.evict_all(scope, reason, |_| true);
+        participant::stop_joining(scope.partition);
+        scope.partition.coordinator.iter_mut().for_each(|one| one.stop(reason, scope.cx));
     }
 
     pub(super) fn move_step(
@@ -163,7 +170,8 @@ impl Broker {
                 self.compactions.fail(scope, &being_moved(&scope.partition.name), 0);
             }
             MoveStep::Export { compacted, offset } => {
-                return moves::export(&mut self.state.partition(id)?, call, compacted, offset);
+                let export = if compacted { Export::Compacted } else { Export::Stored };
+                return moves::export(&mut self.state.partition(id)?, call, export, offset);
             }
             MoveStep::Freeze => {
                 let scope = &mut self.state.stored_partition(id)?;
@@ -177,7 +185,9 @@ impl Broker {
             }
             MoveStep::Thaw => {
                 let scope = &mut self.state.partition(id)?;
-                scope.partition.movement = None;
+                if scope.partition.movement.take() == Some(Movement::Frozen) {
+                    transactions::resume(scope);
+                }
                 settings::apply_all(scope);
                 scope.touch();
             }

@@ -9,9 +9,29 @@ use crate::engine::producers::internal::{self, InternalPublish};
 use crate::engine::scope::ShardState;
 use crate::engine::subscriptions::queue::failures;
 use crate::engine::subscriptions::{acks, lifecycle, seek};
-use crate::engine::{AdminOp, Call, Event, EventKind, Op, Request, SessionId, unknown_handle};
+use crate::engine::{
+    AdminOp, Call, Event, EventKind, Op, Request, SessionId, transactions, unknown_handle,
+};
 use crate::quota::fair::Share;
 use crate::types::{Now, Refusal};
+
+/// What a refusal has to know of a request that could not wait, or whose wait has failed.
+#[derive(Clone, Copy)]
+pub(super) enum Refused {
+    Open,
+    Send,
+    Other,
+}
+
+impl Refused {
+    pub(super) fn of(op: &Op) -> Self {
+        match op {
+            Op::Send(_) => Self::Send,
+            _ if op.opens_handle() => Self::Open,
+            _ => Self::Other,
+        }
+    }
+}
 
 impl Broker {
     /// Acts on the request now if possible, and otherwise queues the request until it is ready.
@@ -25,10 +45,17 @@ impl Broker {
                 Err(wait) => Some(wait),
             },
         };
-        let opens = op.opens_handle();
+        let refused = Refused::of(&op);
         if let Err(refusal) = self.deferred.push(&mut self.state, call, op, wait) {
-            self.refuse(call, opens, refusal);
+            self.refuse_deferred(call, refused, refusal);
         }
+    }
+
+    /// A send closes its producer, or the batches behind it would be stored ahead of its retry.
+    pub(super) fn refuse_deferred(&mut self, call: Call, refused: Refused, refusal: Refusal) {
+        let closes = matches!(refused, Refused::Send) && self.state.cx.handles.get(call).is_some();
+        let request = if closes { 0 } else { call.request };
+        self.refuse(Call { request, ..call }, matches!(refused, Refused::Open), refusal);
     }
 
     /// The fair share of the tenant that a producer's request, or an internal publish, belongs to.
@@ -136,6 +163,9 @@ impl Broker {
             Op::Admin(id, AdminOp::Move(step)) => self.move_step(call, id, step),
             Op::Admin(id, op) => {
                 admin::run(&mut state.partition(id)?, producers, &mut self.compactions, call, op)
+            }
+            Op::Transaction(id, op) => {
+                transactions::handle_request(&mut state.partition(id)?, call, *op)
             }
             Op::Close => {
                 self.close(call);

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use super::Broker;
+use super::requests::Refused;
 use crate::engine::context::Context;
 use crate::engine::context::log_queue::AfterCommit;
 use crate::engine::context::reads::{Read, ReadPurpose};
@@ -18,6 +19,9 @@ use crate::engine::retention::backlog_quota;
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::queue::{letters, sift};
 use crate::engine::subscriptions::{Subscription, allowance, delivery, lifecycle, seek};
+use crate::engine::transactions::{
+    self, CallOrigin, CallPurpose, Isolation, coordinator, participant,
+};
 use crate::engine::{EventKind, LogCommand, missing_offset, moves, read_failure};
 use crate::format::Entry;
 use crate::log::{Answer, LogError, ReadRequest};
@@ -94,6 +98,10 @@ impl Broker {
                 letters::run(&mut scope, directory).and(Some(scope.partition.id))
             }
             Task::Fetch(id) => self.fetches.run(state, id),
+            Task::Transactions(id) => {
+                transactions::run(&mut state.partition(id).ok()?);
+                None
+            }
             Task::Poll(id) => {
                 let read = self.polls.run(state, id);
                 read.into_iter().for_each(|partition| self.discard_passed(partition));
@@ -126,6 +134,7 @@ impl Broker {
             Task::Relay(id) => self.producers.relays().router_of(id),
             Task::Fetch(id) => self.fetches.request(id).map(|request| request.partition),
             Task::Poll(id) => return self.polls.wake(&mut self.state, id),
+            Task::Transactions(id) => Some(id),
             Task::Deferred(_) => None,
         };
         let share = partition.map_or_else(Share::default, |id| self.state.share_of(id));
@@ -149,11 +158,11 @@ impl Broker {
             Task::Deferred(id) => {
                 self.deferred.end_wait(&mut self.state, id);
                 if let Some((call, op)) = self.deferred.pop(id) {
-                    self.refuse(call, op.opens_handle(), reason.clone());
+                    self.refuse_deferred(call, Refused::of(&op), reason.clone());
                     self.wake(task);
                 }
             }
-            Task::DeadLetters(_) | Task::Relay(_) => {}
+            Task::DeadLetters(_) | Task::Relay(_) | Task::Transactions(_) => {}
             // When the poll runs, it finds out for itself which of its partitions has failed.
             Task::Poll(_) => self.wake(task),
             Task::Fetch(id) => {
@@ -184,7 +193,7 @@ impl Broker {
                 dispatcher.iter().map(|live| live.lowest_needed()).chain(sifted).min()
             }
             Task::DeadLetters(id) => subscriptions.get(id)?.policy_state.as_ref()?.letters.next(),
-            Task::Poll(_) | Task::Fetch(_) | Task::Relay(_) => None,
+            Task::Poll(_) | Task::Fetch(_) | Task::Relay(_) | Task::Transactions(_) => None,
             Task::Deferred(id) => self.deferred.needed(*id),
         });
         let fetched = partition.fetchers.lowest_needed(cx.now().steady_ms);
@@ -240,6 +249,40 @@ impl Broker {
         }
     }
 
+    /// Reports the answer to a call from [`Broker::poll_transaction_call`].
+    pub fn handle_transaction_answer(&mut self, origin: CallOrigin, answer: EventKind, now: Now) {
+        self.state.set_time(now);
+        let Some(mut scope) = self
+            .state
+            .partition(origin.partition)
+            .ok()
+            .filter(|scope| !scope.partition.is_unavailable())
+        else {
+            return;
+        };
+        match origin.purpose {
+            CallPurpose::End { id, participant, ticket } => {
+                coordinator::handle_ended(&mut scope, (id, participant, ticket), &answer)
+            }
+            CallPurpose::Inquire(id) => participant::finish_inquiry(&mut scope, id, answer),
+            CallPurpose::Join { membership, ticket } => {
+                let Some(outcome) =
+                    participant::finish_joining(&mut scope, membership, ticket, answer)
+                else {
+                    return;
+                };
+                let is_waiting = |task: &Task| matches!(task, Task::Deferred(id) if self.deferred.awaits_join(*id, membership));
+                for task in Vec::from_iter(scope.partition.tasks.iter().copied().filter(is_waiting))
+                {
+                    match &outcome {
+                        Ok(()) => self.wake(task),
+                        Err(refusal) => self.fail_task(task, refusal),
+                    }
+                }
+            }
+        }
+    }
+
     /// Reports the log's answer to a query.
     pub fn handle_answer(&mut self, answer: Answer) {
         let state = &mut self.state;
@@ -281,9 +324,9 @@ impl Broker {
                 self.compactions.finish_read(&state.partitions, ticket, entries)
             }
             (
-                ReadPurpose::Export { call, partition, end },
+                ReadPurpose::Export { call, partition, export, end },
                 Answer::Entries { offset, entries, .. },
-            ) => moves::finish_export(state, call, partition, offset..end, entries),
+            ) => moves::finish_export(state, call, partition, export, offset..end, entries),
             (_, answer) => unreachable!("{answer:?} is not what its ticket asked for"),
         }
     }
@@ -308,7 +351,9 @@ impl Broker {
                     .and_then(|mut one| letters::retry(&mut one, &refusal))
                     .is_some(),
                 Task::Poll(id) => self.polls.note_failed_read(id, &refusal).is_some(),
-                Task::Fetch(_) | Task::Deferred(_) | Task::Relay(_) => false,
+                Task::Fetch(_) | Task::Deferred(_) | Task::Relay(_) | Task::Transactions(_) => {
+                    false
+                }
             };
             if !is_handled {
                 self.fail_task(task, &refusal);
@@ -360,7 +405,8 @@ fn cache_entries(
         cx.reads.note_progress(request, end, cx.now().steady_ms);
         if read.ahead_bytes > max_bytes
             && cx.cache.is_half_empty(share)
-            && let EntryLookup::OnDisk(next) = retained.look_for_poll(&cx.cache, end)
+            && let EntryLookup::OnDisk(next) =
+                retained.look_for_poll(&cx.cache, end, Isolation::ReadUncommitted)
         {
             cx.reads.begin_ahead(partition, next, end, read.ahead_bytes - max_bytes);
         }

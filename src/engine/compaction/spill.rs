@@ -86,6 +86,7 @@ impl Spill {
                 layout: Layout::default(),
                 deliver_at_ms: None,
                 has_log_append_time: false,
+                transaction: None,
                 ..header
             },
             latest: HashMap::default(),

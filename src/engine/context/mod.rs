@@ -12,6 +12,7 @@ pub mod reads;
 pub mod scheduler;
 pub mod usage;
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -23,6 +24,7 @@ use crate::engine::producers::internal::PublishQueue;
 use crate::engine::retention::backlog_quota::BacklogChecks;
 use crate::engine::retention::schedule::ReviewSchedule;
 use crate::engine::subscriptions::holes::HoleBudget;
+use crate::engine::transactions::{CallOrigin, TransactionCall};
 use crate::engine::{BrokerCounters, BrokerOptions, Call, Event, EventKind, SessionId};
 use crate::quota::fair::Share;
 use crate::types::{Now, Offset, PartitionId, TrackId};
@@ -48,6 +50,8 @@ pub struct Context {
     pub events: EventQueue,
     pub handles: Handles,
     pub publishes: PublishQueue,
+    /// The calls between coordinators and participants that wait for the driver.
+    pub transaction_calls: VecDeque<(CallOrigin, TransactionCall)>,
     pub reviews: ReviewSchedule,
     pub backlog_checks: BacklogChecks,
     pub delays: DelayIndex,
@@ -102,6 +106,7 @@ impl Context {
             events: EventQueue::new(options.send_bytes),
             handles: Handles::default(),
             publishes: PublishQueue::default(),
+            transaction_calls: VecDeque::new(),
             reviews: ReviewSchedule::default(),
             backlog_checks: BacklogChecks::default(),
             delays: DelayIndex::default(),

@@ -11,6 +11,7 @@ use super::read_sizes::{MAX_READ_BYTES, MIN_READ_BYTES, ReadSizes};
 use super::scheduler::{Scheduler, Task};
 use crate::engine::Call;
 use crate::engine::fetches::locate::Locate;
+use crate::engine::moves::Export;
 use crate::engine::partition::Partition;
 use crate::engine::retention::backlog_quota::BacklogLookup;
 use crate::engine::retention::{PendingCut, Search};
@@ -54,7 +55,7 @@ pub enum ReadPurpose {
     Orphans(Box<PendingCut>),
     Backlog(BacklogLookup),
     Compaction,
-    Export { call: Call, partition: PartitionId, end: Offset },
+    Export { call: Call, partition: PartitionId, export: Export, end: Offset },
 }
 
 enum Queued {

@@ -8,6 +8,7 @@ use foldhash::HashSet;
 
 use crate::engine::subscriptions::SubscriptionId;
 use crate::quota::fair::{ContentionDetector, FairQueue, Share};
+use crate::types::PartitionId;
 
 /// A reader of a partition that the engine schedules. A task sleeps until it can make progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -20,6 +21,8 @@ pub enum Task {
     DeadLetters(SubscriptionId),
     /// A router's producer.
     Relay(u64),
+    /// A partition's work as a transaction coordinator and as a participant.
+    Transactions(PartitionId),
 }
 
 #[derive(Default)]

@@ -91,7 +91,7 @@ impl Fetches {
         let (retained, share, now) = (&partition.retained, partition.share(), cx.now());
         let (track, end_offset) = (retained.track, partition.visible_end());
         let given = Allowance::of(partition, None, cx.scheduler.is_contended, now);
-        left.offset = retained.next_kept(left.offset);
+        left.offset = retained.next_kept(left.offset).min(end_offset);
         let until = retained.kept_until(left.offset).min(end_offset);
         if left.offset == end_offset {
             if now.steady_ms < *deadline_ms {

@@ -173,6 +173,25 @@ pub fn commit(
     Ok(())
 }
 
+/// Checks that a commit in a transaction can be stored, since nothing may refuse it once the transaction commits.
+pub fn admit_pending(scope: &mut PartitionScope, name: &str, note: &str) -> Result<(), Refusal> {
+    if scope.partition.subscriptions.contains_key(name) {
+        return Err(scope.partition.name_is_taken(name, "a subscription"));
+    }
+    let old = scope.partition.groups.get(name);
+    let grown_bytes =
+        size_bytes(name, note).saturating_sub(old.map_or(0, |old| size_bytes(name, &old.note)));
+    if grown_bytes > 0 {
+        scope.cx.growth.check_commit(&scope.cx.log, grown_bytes)?;
+    }
+    if old.is_none() {
+        admit(scope, name)?;
+        // The group counts only from the commit on.
+        scope.partition.count_subscriptions();
+    }
+    Ok(())
+}
+
 fn admit(scope: &mut PartitionScope, name: &str) -> Result<(), Refusal> {
     match lifecycle::admit(scope, name) {
         Err(refusal) if refusal.code == ErrorCode::LimitExceeded => {

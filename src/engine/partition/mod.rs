@@ -25,6 +25,9 @@ use crate::engine::retention::expiry::Exemptions;
 use crate::engine::retention::schedule::Review;
 use crate::engine::subscriptions::SubscriptionId;
 use crate::engine::subscriptions::queue::policy::Settings;
+use crate::engine::transactions::Isolation;
+use crate::engine::transactions::coordinator::Coordinator;
+use crate::engine::transactions::participant::Participant;
 use crate::format::{EntryHeader, dead_letter};
 use crate::log::Sizes;
 use crate::quota::fair::Share;
@@ -73,9 +76,11 @@ pub struct Partition {
     pub appended: Offset,
     /// Messages below this offset are committed, and have been acknowledged to their producers.
     pub committed: Offset,
-    /// No reader gets a message from this offset on, even if it is committed. See
-    /// [`Partition::visible_end`].
+    /// The first offset of the oldest open transaction. See [`Partition::visible_end`].
     pub held_from: Option<Offset>,
+    pub participant: Option<Box<Participant>>,
+    /// Only the partitions of the reserved topic have a transaction coordinator.
+    pub coordinator: Option<Box<Coordinator>>,
     pub retained: RetainedRanges,
     pub review: Review,
     pub movement: Option<Movement>,
@@ -123,6 +128,13 @@ impl Partition {
         self.held_from.map_or(self.committed, |offset| offset.min(self.committed))
     }
 
+    pub fn readable_end(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::ReadCommitted => self.visible_end(),
+            Isolation::ReadUncommitted => self.committed,
+        }
+    }
+
     /// Refuses an operation that needs stored messages, if the partition is non-persistent.
     pub fn check_stored(&self) -> Result<(), Refusal> {
         if self.non_persistent {
@@ -142,8 +154,8 @@ impl Partition {
 
     /// The start and end offsets that are reported to polls. A partition with no records starts at
     /// its end, because no batch could advance a reader to the end.
-    pub fn poll_bounds(&self) -> Range<Offset> {
-        let end = self.visible_end();
+    pub fn poll_bounds(&self, isolation: Isolation) -> Range<Offset> {
+        let end = self.readable_end(isolation);
         let has_records = self.retained.last_record(end).is_some();
         (if has_records { self.retained.earliest() } else { end })..end
     }
@@ -193,6 +205,9 @@ impl Partition {
         if self.non_persistent {
             return;
         }
+        if let Some(id) = header.transaction {
+            self.add_to_transaction(id, header);
+        }
         if let Some(mark) = header.layout.chunk(body) {
             self.chunked.get_or_insert_default().add(header, mark);
         }
@@ -207,14 +222,16 @@ impl Partition {
     /// The number of committed messages from a Kafka group's position on.
     pub fn messages_from(&self, position: Offset) -> u64 {
         let from = self.clamp(position);
-        self.committed - from - self.retained.count_in_gaps(|end| end.saturating_sub(from))
+        self.committed
+            - from
+            - self.retained.count_in_gaps(self.committed, |end| end.saturating_sub(from))
     }
 
     /// The valid cursor position that is nearest to `offset`.
     pub fn clamp(&self, offset: Offset) -> Offset {
         // Only a compacted track can have the messages of a gap.
         let kept = if self.retained.compacted.is_none() {
-            self.retained.next_kept(offset)
+            self.retained.next_stored(offset)
         } else {
             offset
         };

@@ -1,10 +1,12 @@
 //! Which offsets a partition still retains, and on which track they are stored.
 
+use rangemap::RangeSet;
 use std::ops::Range;
 
 use crate::engine::context::cache::{Cache, Cached};
 use crate::engine::persistence::encoding::{Decoder, Encoder};
 use crate::engine::request::entries::EntryShape;
+use crate::engine::transactions::Isolation;
 use crate::format::Layout;
 use crate::types::{Offset, TrackId};
 
@@ -22,6 +24,9 @@ pub struct RetainedRanges {
     /// The ranges dropped by a repair or a recovery, and the later chunks of deleted messages, in order. Any
     /// other offset that is missing from the track is an error.
     pub gaps: Vec<Range<Offset>>,
+    /// The messages of aborted transactions, from `start` on and outside the gaps. The track has them, but only
+    /// a poll that reads uncommitted gets them.
+    pub aborted: RangeSet<Offset>,
     pub compacted: Option<Box<Compacted>>,
 }
 
@@ -84,6 +89,7 @@ impl RetainedRanges {
         };
         self.start <= end
             && end < MAX_OFFSET
+            && self.aborted.last().is_none_or(|run| run.end <= end)
             && bounds.chain([end]).is_sorted()
             && !self.track.is_compacted()
             && self.compacted.as_deref().is_none_or(is_compacted_well)
@@ -95,36 +101,71 @@ impl RetainedRanges {
     }
 
     /// The first offset at or after `offset` that the track has, or will have.
-    pub fn next_kept(&self, offset: Offset) -> Offset {
+    pub fn next_stored(&self, offset: Offset) -> Offset {
         let offset = offset.max(self.start);
         let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
         gap.filter(|gap| gap.start <= offset).map_or(offset, |gap| gap.end)
     }
 
-    /// How many of some offsets are in gaps. `count_below` says how many of them are below an offset.
-    pub fn count_in_gaps(&self, count_below: impl Fn(Offset) -> u64) -> u64 {
-        self.gaps
-            .iter()
-            .map(|gap| count_below(gap.end) - count_below(gap.start.max(self.start).min(gap.end)))
-            .sum()
+    /// Like `next_stored`, but also passes what has been aborted.
+    pub fn next_kept(&self, offset: Offset) -> Offset {
+        let mut offset = self.next_stored(offset);
+        while let Some(run) = self.aborted.get(&offset) {
+            offset = self.next_stored(run.end);
+        }
+        offset
+    }
+
+    /// Hides the entries of an aborted transaction.
+    pub fn abort(&mut self, runs: Vec<Range<Offset>>) {
+        self.aborted.extend(runs);
+        self.forget_missing_aborts();
+    }
+
+    /// Call after the start has moved or a gap has been added.
+    pub fn forget_missing_aborts(&mut self) {
+        if !self.aborted.is_empty() {
+            let missing = self.gaps.iter().cloned().chain(std::iter::once(0..self.start));
+            missing.filter(|run| !run.is_empty()).for_each(|run| self.aborted.remove(run));
+        }
+    }
+
+    /// How many of some offsets below `end` are in gaps or aborted. `count_below` says how many of them are below an
+    /// offset.
+    pub fn count_in_gaps(&self, end: Offset, count_below: impl Fn(Offset) -> u64) -> u64 {
+        let count_in = |run: &Range<Offset>| {
+            let end = run.end.min(end);
+            count_below(end) - count_below(run.start.max(self.start).min(end))
+        };
+        self.gaps.iter().chain(self.aborted.iter()).map(count_in).sum()
     }
 
     /// Like `count_in_gaps`, but also counts the offsets that retention has deleted.
-    pub fn count_missing(&self, count_below: impl Fn(Offset) -> u64) -> u64 {
-        count_below(self.start) + self.count_in_gaps(count_below)
+    pub fn count_missing(&self, end: Offset, count_below: impl Fn(Offset) -> u64) -> u64 {
+        count_below(self.start.min(end)) + self.count_in_gaps(end, count_below)
     }
 
-    /// The end of the gap-free run of messages that starts at `offset`.
+    /// The end of the run of messages that starts at `offset`, in which none is missing or aborted.
     pub fn kept_until(&self, offset: Offset) -> Offset {
-        let next = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
-        next.map_or(Offset::MAX, |gap| gap.start.max(offset))
+        let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
+        let aborted = self.aborted.overlapping(offset..Offset::MAX).next();
+        gap.into_iter().chain(aborted).map(|run| run.start.max(offset)).min().unwrap_or(Offset::MAX)
     }
 
     /// The last offset below `end` that the track has.
-    pub fn last_kept(&self, end: Offset) -> Option<Offset> {
+    fn last_stored(&self, end: Offset) -> Option<Offset> {
         let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end < end));
         let end = gap.map_or(end, |gap| gap.start.min(end));
         end.checked_sub(1).filter(|last| *last >= self.start)
+    }
+
+    /// Like `last_stored`, but passes what has been aborted.
+    pub fn last_kept(&self, end: Offset) -> Option<Offset> {
+        let mut last = self.last_stored(end)?;
+        while let Some(run) = self.aborted.get(&last) {
+            last = self.last_stored(run.start)?;
+        }
+        Some(last)
     }
 
     /// The compacted track that a consumer reads, and the offset below which the consumer reads it.
@@ -151,18 +192,23 @@ impl RetainedRanges {
                 let end = compacted.last.map_or(0, |(last, _)| last + 1);
                 compacted.look(cache, offset..below, end, Cached::kept_from)
             }
-            None => self.look_in_full(cache, offset),
+            None => self.look_in_full(cache, offset, Isolation::ReadCommitted),
         }
     }
 
     /// Like `look`, but for Kafka clients, which all see the same log: the compacted track with its
     /// tombstones, followed by the full track.
-    pub fn look_for_poll<'a>(&self, cache: &'a Cache, offset: Offset) -> EntryLookup<'a> {
+    pub fn look_for_poll<'a>(
+        &self,
+        cache: &'a Cache,
+        offset: Offset,
+        isolation: Isolation,
+    ) -> EntryLookup<'a> {
         match self.compacted_for_poll().filter(|(_, below)| offset < *below) {
             Some((compacted, below)) => {
                 compacted.look(cache, offset..below, compacted.end, Cached::records_from)
             }
-            None => self.look_in_full(cache, offset),
+            None => self.look_in_full(cache, offset, isolation),
         }
     }
 
@@ -170,9 +216,9 @@ impl RetainedRanges {
         self.compacted_for(self.compacted.as_ref().map(|compacted| compacted.cleaned_below))
     }
 
-    /// The last offset below `end` at which Kafka's clients find a record.
+    /// The last offset below `end` at which Kafka's clients find a record, if they read uncommitted.
     pub fn last_record(&self, end: Offset) -> Option<Offset> {
-        match (self.last_kept(end), self.compacted_for_poll()) {
+        match (self.last_stored(end), self.compacted_for_poll()) {
             (last, Some((compacted, below))) if last < Some(below) => {
                 compacted.end.checked_sub(1).filter(|last| (compacted.floor..below).contains(last))
             }
@@ -191,8 +237,19 @@ impl RetainedRanges {
     }
 
     #[inline]
-    fn look_in_full<'a>(&self, cache: &'a Cache, offset: Offset) -> EntryLookup<'a> {
-        let next = self.next_kept(offset);
+    fn look_in_full<'a>(
+        &self,
+        cache: &'a Cache,
+        offset: Offset,
+        isolation: Isolation,
+    ) -> EntryLookup<'a> {
+        if !self.aborted.is_empty()
+            && isolation == Isolation::ReadCommitted
+            && let Some(run) = self.aborted.get(&offset)
+        {
+            return EntryLookup::Gone(run.end);
+        }
+        let next = self.next_stored(offset);
         match cache.get(self.track, offset) {
             _ if next > offset => EntryLookup::Gone(next),
             Some(entry) => EntryLookup::Entry(entry, entry.header.offsets().end),
@@ -213,6 +270,7 @@ impl RetainedRanges {
             start: input.number()?,
             oldest_ms: input.number()?,
             gaps: input.ranges()?,
+            aborted: RangeSet::new(),
             compacted: if input.number()? != 0 {
                 Some(Box::new(Compacted::decode(input)?))
             } else {

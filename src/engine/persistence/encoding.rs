@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::engine::request::entries::Properties;
 use crate::engine::subscriptions::queue::policy::Settings;
+use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 use crate::types::{Offset, ProducerId, is_skippable};
 
 /// The tag that ends a list of sections.
@@ -34,6 +35,22 @@ impl Encoder {
 
     pub fn producer(&mut self, id: ProducerId) -> &mut Self {
         self.numbers([(id.0 >> 64) as u64, id.0 as u64])
+    }
+
+    /// Encodes the epoch plus 1 and the id, or else 0.
+    pub fn producer_epoch(&mut self, producer: Option<ProducerEpoch>) -> &mut Self {
+        match producer {
+            Some(ProducerEpoch { id, epoch }) => self.numbers([u64::from(epoch) + 1, id]),
+            None => self.numbers([0]),
+        }
+    }
+
+    pub fn outcome(&mut self, outcome: Option<Outcome>) {
+        self.numbers([match outcome {
+            None => 0,
+            Some(Outcome::Abort) => 1,
+            Some(Outcome::Commit) => 2,
+        }]);
     }
 
     pub fn properties(&mut self, properties: &Properties) {
@@ -97,6 +114,22 @@ impl Decoder<'_> {
 
     pub fn producer(&mut self) -> Option<ProducerId> {
         Some(ProducerId(u128::from(self.number()?) << 64 | u128::from(self.number()?)))
+    }
+
+    pub fn transaction(&mut self) -> Option<TransactionId> {
+        TransactionId::from_number(self.number()?)
+    }
+
+    pub fn producer_epoch(&mut self) -> Option<Option<ProducerEpoch>> {
+        let Some(epoch) = self.number()?.checked_sub(1) else { return Some(None) };
+        Some(Some(ProducerEpoch {
+            epoch: i16::try_from(epoch).ok()?.cast_unsigned(),
+            id: self.number()?,
+        }))
+    }
+
+    pub fn outcome(&mut self) -> Option<Option<Outcome>> {
+        [None, Some(Outcome::Abort), Some(Outcome::Commit)].get(self.number()? as usize).copied()
     }
 
     pub fn properties(&mut self) -> Option<Properties> {

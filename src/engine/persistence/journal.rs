@@ -11,8 +11,10 @@ use crate::engine::request::entries::Properties;
 use crate::engine::subscriptions::SubscriptionId;
 use crate::engine::subscriptions::queue::letters::PendingDeadLetter;
 use crate::engine::subscriptions::queue::policy::Settings;
+use crate::engine::transactions::coordinator::state::Step;
 use crate::engine::{Commit, Stamp};
 use crate::log::Record;
+use crate::types::transaction::{Outcome, TransactionId};
 use crate::types::{Offset, PartitionId, ProducerId, TrackId};
 
 const SUBSCRIBE: u64 = 1;
@@ -39,6 +41,9 @@ const COMPACT_AND_CLEAN: u64 = 20;
 const DELETE_COMPACTED: u64 = 21;
 const DISCARD: u64 = 22;
 const REDRIVEN: u64 = 23;
+const COORDINATE: u64 = 24;
+const PENDING_COMMIT: u64 = 25;
+const END_TRANSACTION: u64 = 26;
 
 const HISTORY: u64 = 35;
 const CLOCK_STEP: u64 = 36;
@@ -158,6 +163,24 @@ pub enum Change {
         name: String,
         commit: Option<Commit>,
     },
+    /// Changes the partition's transaction coordinator.
+    Coordinate {
+        partition: PartitionId,
+        steps: Vec<Step>,
+    },
+    /// A group's commit that takes effect if the transaction commits.
+    PendingCommit {
+        partition: PartitionId,
+        id: TransactionId,
+        group: String,
+        commit: Commit,
+    },
+    /// The partition has learned of a transaction's outcome.
+    EndTransaction {
+        partition: PartitionId,
+        id: TransactionId,
+        outcome: Outcome,
+    },
 }
 
 impl From<Change> for Record {
@@ -181,6 +204,16 @@ impl From<Change> for Record {
             Change::Group { partition, name, commit } => {
                 out.numbers([GROUP, partition.0]).text(&name).numbers([commit.is_some().into()]);
                 commit.inspect(|commit| commit.encode(&mut out));
+            }
+            Change::Coordinate { partition, steps } => {
+                out.numbers([COORDINATE, partition.0]);
+                steps.iter().for_each(|step| step.encode(&mut out));
+            }
+            Change::PendingCommit { partition, id, group, commit } => {
+                commit.encode(out.numbers([PENDING_COMMIT, partition.0, id.number()]).text(&group))
+            }
+            Change::EndTransaction { partition, id, outcome } => {
+                out.numbers([END_TRANSACTION, partition.0, id.number()]).outcome(Some(outcome))
             }
             Change::Unsubscribe { id } => _ = out.numbers([UNSUBSCRIBE, id.0]),
             Change::Ack { id, ranges } => out.numbers([ACK, id.0]).ranges(ranges.len(), ranges),
@@ -255,6 +288,21 @@ impl Change {
                 partition: PartitionId(id),
                 name: input.text()?,
                 commit: if input.number()? != 0 { Some(Commit::decode(&mut input)?) } else { None },
+            },
+            (COORDINATE, id) => Self::Coordinate {
+                partition: PartitionId(id),
+                steps: Step::decode_all(&mut input)?,
+            },
+            (PENDING_COMMIT, id) => Self::PendingCommit {
+                partition: PartitionId(id),
+                id: input.transaction()?,
+                group: input.text()?,
+                commit: Commit::decode(&mut input)?,
+            },
+            (END_TRANSACTION, id) => Self::EndTransaction {
+                partition: PartitionId(id),
+                id: input.transaction()?,
+                outcome: input.outcome()??,
             },
             (UNSUBSCRIBE, id) => Self::Unsubscribe { id: SubscriptionId(id) },
             (ACK, id) => Self::Ack { id: SubscriptionId(id), ranges: input.ranges()? },

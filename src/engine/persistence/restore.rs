@@ -11,6 +11,7 @@ use crate::engine::retention::{deletion, expiry};
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::lifecycle;
+use crate::engine::transactions::{coordinator, participant};
 use crate::engine::{Broker, BrokerOptions, LogCommand, Stamp};
 use crate::format::EntryHeader;
 use crate::log::{RecordView, Replay};
@@ -192,6 +193,20 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
                 self.commands.iter_mut().for_each(|all| all.push(LogCommand::Forget(track)))
             }
             Change::DropPartition(partition) => drop(state.remove_partition(partition)),
+            Change::Coordinate { partition, steps } => {
+                coordinator::replay(state.partition_or_new(partition).partition, steps)?
+            }
+            Change::PendingCommit { partition, id, group, commit } => {
+                participant::put_pending_commit(
+                    state.partition_or_new(partition).partition,
+                    id,
+                    group,
+                    commit,
+                )
+            }
+            Change::EndTransaction { partition, id, outcome } => {
+                _ = participant::apply_end(&mut state.partition_or_new(partition), id, outcome)
+            }
             Change::Group { partition, name, commit } => {
                 groups::put(&mut state.partition_or_new(partition), name, commit)
             }

@@ -165,6 +165,7 @@ impl<F: Fn(PartitionId) -> bool> Salvage<F> {
         let known: RangeSet<_> =
             retained.gaps.iter().filter(|gap| !gap.is_empty()).cloned().collect();
         retained.gaps = whole.gaps(&all).collect();
+        retained.forget_missing_aborts();
         retained.gaps.iter().flat_map(|gap| known.gaps(gap)).collect()
     }
 

@@ -17,7 +17,10 @@ use crate::engine::scope::{PartitionScope, ShardState, Subscriptions};
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::queue::letters::DeadLetterQueue;
 use crate::engine::subscriptions::{Subscription, SubscriptionId};
+use crate::engine::transactions::coordinator::state::Step;
+use crate::engine::transactions::{coordinator, participant};
 use crate::types::PartitionId;
+use std::ops::Range;
 
 /// The steps of the wall clock that the partition has seen.
 const TIMELINE: u64 = 1;
@@ -36,6 +39,9 @@ const EXEMPTIONS: u64 = 12;
 const CHUNKED_MESSAGES: u64 = 13;
 /// See [`Partition::chunks_unknown_below`].
 const CHUNKS_UNKNOWN_BELOW: u64 = 14;
+const OPEN_TRANSACTIONS: u64 = 15;
+const ABORTED: u64 = 16;
+const COORDINATOR: u64 = 17;
 
 /// Where a stored state comes from.
 #[derive(Clone, Copy)]
@@ -100,6 +106,17 @@ pub fn encode(
     }
     if let Some(chunked) = &partition.chunked {
         out.section(CHUNKED_MESSAGES, |out| chunked.encode(out));
+    }
+    if let Some(participant) = &partition.participant {
+        out.section(OPEN_TRANSACTIONS, |out| participant.encode(out));
+    }
+    if !retained.aborted.is_empty() {
+        out.section(ABORTED, |out| {
+            out.ranges(retained.aborted.len(), retained.aborted.iter().cloned())
+        });
+    }
+    if let Some(coordinator) = &partition.coordinator {
+        out.section(COORDINATOR, |out| coordinator.state.encode(out));
     }
     out.end_sections();
 }
@@ -177,6 +194,11 @@ fn load_section(
         CLEANING => partition.retained.compacted.as_mut()?.decode_cleaning(input)?,
         EXEMPTIONS => partition.exemptions = Some(Exemptions::decode(input)?.into()),
         CHUNKED_MESSAGES => partition.chunked = Some(ChunkedMessages::decode(input)?.into()),
+        OPEN_TRANSACTIONS => participant::load(partition, input)?,
+        ABORTED => partition
+            .retained
+            .abort(Some(input.ranges()?).filter(|runs| !runs.iter().any(Range::is_empty))?),
+        COORDINATOR => coordinator::replay(partition, Step::decode_all(input)?)?,
         _ => return None,
     }
     Some(())

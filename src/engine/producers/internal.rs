@@ -339,7 +339,16 @@ pub fn store_entry(
     )?;
     let last = sequences.last().filter(|_| !scope.partition.non_persistent);
     let numbers = last.map(|run| (producer, (stream.since.min(run.start)..run.end).into()));
-    let batch = Batch { sequence: 0, count, checksum, deliver_at_ms, envelope, footprint, body };
+    let batch = Batch {
+        sequence: 0,
+        count,
+        checksum,
+        deliver_at_ms,
+        envelope,
+        transaction: None,
+        footprint,
+        body,
+    };
     store::append(scope, histories, batch, numbers)
 }
 

@@ -219,6 +219,7 @@ impl Producers {
             self.drop_unused_history(scope, sender);
         }
         let outcome = match relay {
+            Some(_) if batch.transaction.is_some() => scope.partition.check_transactional(),
             Some(relay) => {
                 let claim = claim.filter(|claim| claim.producer == sender);
                 self.relays.accept(scope, &mut self.histories, relay, batch, claim)

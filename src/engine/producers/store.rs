@@ -7,6 +7,7 @@ use crate::engine::partition::Partition;
 use crate::engine::partition::delays::{ASSURED_DELAYED, Delay, MAX_DELAYED_BATCH};
 use crate::engine::request::entries::EntryShape;
 use crate::engine::scope::PartitionScope;
+use crate::engine::transactions::participant;
 use crate::engine::{Batch, Traffic};
 use crate::format::sequences::BatchNumbers;
 use crate::format::{Entry, EntryHeader};
@@ -22,7 +23,11 @@ pub fn append(
     numbers: Option<(ProducerId, BatchNumbers)>,
 ) -> Result<(), Refusal> {
     let (now, wall_ms, layout) = (scope.cx.now(), scope.cx.clock.wall_ms(), batch.layout());
-    let Batch { count, checksum, deliver_at_ms, envelope, body, footprint, .. } = batch;
+    let Batch { count, checksum, deliver_at_ms, envelope, transaction, body, footprint, .. } =
+        batch;
+    let transaction = transaction
+        .map(|membership| participant::admit_entry(scope.partition, membership))
+        .transpose()?;
     if !scope.partition.non_persistent {
         scope.cx.log.check_writable()?;
     }
@@ -52,6 +57,7 @@ pub fn append(
         deliver_at_ms,
         has_log_append_time: partition.rules.uses_log_append_time
             && !layout.has_log_append_time(&body),
+        transaction,
         checksum,
     };
     partition.extend(&header, &body);
@@ -88,15 +94,21 @@ pub fn publish(
 ) {
     partition.committed = entry.header.offsets().end;
     partition.last = Some(EntryShape::of(&entry.header));
-    cx.reviews.touch(partition);
     cx.backlog_checks.grew(partition, size_bytes, entry.header.timeline_ms(), cx.clock.wall_ms());
+    if !partition.tasks.is_empty() || partition.fetchers.lowest_needed(now.steady_ms).is_some() {
+        cx.cache.insert(partition.share(), entry);
+    }
+    wake_readers(partition, cx);
+}
+
+/// Tells everything that reads the partition that more of it may be visible.
+#[inline]
+pub fn wake_readers(partition: &mut Partition, cx: &mut Context) {
+    cx.reviews.touch(partition);
     if partition.rules.replicas != 0 {
         cx.unreplicated.insert(partition.id);
     }
     let share = partition.share();
-    if !partition.tasks.is_empty() || partition.fetchers.lowest_needed(now.steady_ms).is_some() {
-        cx.cache.insert(share, entry);
-    }
     partition.tasks.iter().for_each(|task| cx.scheduler.wake(share, *task));
 }
 

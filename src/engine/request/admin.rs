@@ -3,6 +3,7 @@
 use super::entries::{Positions, SeekTarget};
 use crate::engine::MoveStep;
 use crate::engine::subscriptions::queue::policy::Settings;
+use crate::engine::transactions::Isolation;
 use crate::types::Offset;
 
 #[derive(Clone, Debug)]
@@ -63,10 +64,12 @@ pub enum AdminOp {
         name: String,
         place: Option<(Offset, String)>,
     },
+    /// With `requires_stable`, this is refused while an open transaction has a commit of the group.
     Committed {
         name: String,
+        requires_stable: bool,
     },
-    Bounds,
+    Bounds(Isolation),
     /// Deletes the messages below an offset, acked or not, or all messages with `None`. The answer
     /// carries the new bounds.
     DeleteBelow(Option<Offset>),

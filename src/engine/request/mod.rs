@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use crate::engine::fetches::poll::{PollRequest, Polled};
 use crate::engine::producers::internal::{InternalPublish, PublishOutcome};
+use crate::engine::transactions::{Membership, TransactionOp, TransactionReply};
 use crate::engine::{Commit, PartitionStats, SubscriptionStats, Why};
 use crate::format::{Entry, Footprint, Layout};
 use crate::log::Record;
@@ -45,6 +46,7 @@ pub struct Batch {
     pub deliver_at_ms: Option<u64>,
     /// `None` for a native batch.
     pub envelope: Option<BatchMetadata>,
+    pub transaction: Option<Membership>,
     pub body: Bytes,
     pub footprint: Footprint,
 }
@@ -152,11 +154,18 @@ pub enum Op {
     Hurry(PartitionId),
     Admin(PartitionId, AdminOp),
     InternalPublish(InternalPublish),
+    Transaction(PartitionId, Box<TransactionOp>),
 }
 
 impl Op {
-    /// Whether the operation can create or enlarge a subscription or a Kafka commit.
+    /// Whether the operation can create or enlarge a subscription, a Kafka commit or a transactional id.
     pub fn may_add_state(&self) -> bool {
+        if let Self::Transaction(_, op) = self {
+            return matches!(
+                **op,
+                TransactionOp::InitProducer { .. } | TransactionOp::CommitOffset { .. }
+            );
+        }
         use AdminOp::{Commit, Configure, CreateSubscription};
         matches!(
             self,
@@ -176,6 +185,7 @@ impl Op {
             | Self::Fetch(FetchRequest { partition, .. })
             | Self::InternalPublish(InternalPublish { partition, .. })
             | Self::Hurry(partition)
+            | Self::Transaction(partition, _)
             | Self::Admin(partition, _) => Some(*partition),
             _ => None,
         }
@@ -317,6 +327,7 @@ pub enum EventKind {
     /// The partition's encoded state, for the shard that the partition is moving to.
     Frozen(Bytes),
     PublishOutcome(PublishOutcome),
+    Transaction(TransactionReply),
     Done,
     Refused(Refusal),
     Closed(Refusal),

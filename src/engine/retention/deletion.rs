@@ -76,7 +76,7 @@ pub fn delete_whole(
     // Advance the start over a gap, unless the start would then pass the compaction horizon.
     let retained = &scope.partition.retained;
     let most = if start <= retained.horizon() { retained.horizon() } else { needed };
-    let after_gaps = retained.next_kept(start).min(most.max(start));
+    let after_gaps = retained.next_stored(start).min(most.max(start));
     trim(scope, after_gaps, oldest_ms.filter(|_| start == wanted));
     forget_deleted_chunks(scope);
 }
@@ -95,6 +95,7 @@ pub fn add_gaps(partition: &mut Partition, ranges: Vec<Range<Offset>>) {
     let gaps = &mut partition.retained.gaps;
     let all = std::mem::take(gaps).into_iter().chain(ranges).filter(|gap| !gap.is_empty());
     gaps.extend(RangeSet::from_iter(all));
+    partition.retained.forget_missing_aborts();
 }
 
 pub fn forget_deleted_chunks(scope: &mut PartitionScope) {
@@ -136,6 +137,7 @@ pub fn move_start(scope: &mut PartitionScope, start: Offset) {
     let retained = &mut scope.partition.retained;
     retained.start = start;
     retained.gaps.retain(|gap| gap.end > start);
+    retained.forget_missing_aborts();
     let track = retained.track;
     scope.cx.cache.discard_below(track, start);
     scope.cx.delays.drop_below(scope.partition, start);

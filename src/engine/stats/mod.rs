@@ -25,7 +25,7 @@ pub struct PartitionStats {
     /// Messages below this offset have been deleted, except those that a compaction has kept.
     pub start_offset: Offset,
     pub end_offset: Offset,
-    /// How many offsets between those two have no message, because of a repair or a recovery.
+    /// How many offsets between those two have no message, because of a repair, a recovery or an abort.
     pub missing_offsets: u64,
 
     /// The compaction horizon. Below it, compaction has kept `compacted_messages` messages.
@@ -197,7 +197,7 @@ pub fn describe_only(
     let retained = &partition.retained;
     PartitionStats {
         start_offset: retained.start,
-        missing_offsets: retained.count_in_gaps(|end| end),
+        missing_offsets: retained.count_in_gaps(partition.committed, |end| end),
         horizon: retained.horizon(),
         compacted_messages: retained.compacted.as_ref().map_or(0, |kept| kept.messages),
         compaction: compactions.status(partition),
@@ -245,7 +245,8 @@ impl Subscription {
             .min(unacked_below(retained.start));
         (
             floor,
-            unacked_below(partition.committed) + compacted - retained.count_missing(unacked_below),
+            unacked_below(partition.committed) + compacted
+                - retained.count_missing(partition.committed, unacked_below),
         )
     }
 

@@ -31,6 +31,7 @@ pub enum Cause {
     Probation,
     SlowReader,
     Replication,
+    Transaction,
 }
 
 /// The diagnosis of why a subscription is or is not making progress.
@@ -62,7 +63,8 @@ pub fn explain(scope: &SubscriptionScope) -> Why {
     let (cause, clause) = match subscription.dispatcher.as_deref() {
         _ if backlog == 0 => caught_up(subscription),
         None => (Cause::NoConsumer, "it has no consumer; start one".into()),
-        Some(live) => waiting(partition, subscription, live, backlog)
+        Some(live) => held_by_transaction(partition, live)
+            .or_else(|| waiting(partition, subscription, live, backlog))
             .or_else(|| holes::reached_limit(subscription, partition, cx).map(too_many_holes))
             .or_else(|| limited(partition, live, cx.now()))
             .or_else(|| keys(scope, live))
@@ -148,6 +150,15 @@ fn consumers(scope: &SubscriptionScope, live: &Dispatcher) -> Option<Found> {
             format!("{clause}, and {} can take none either", counted(others, "other consumer")),
         ),
     })
+}
+
+fn held_by_transaction(partition: &Partition, live: &Dispatcher) -> Option<Found> {
+    let (offset, id) = partition.participant.as_ref()?.oldest()?;
+    let clause = format!(
+        "it waits at offset {offset} for transaction {id}, which is open; its producer or its timeout will end it"
+    );
+    (offset < partition.committed && live.lowest_needed() >= offset)
+        .then_some((Cause::Transaction, clause))
 }
 
 fn too_many_holes(limit: usize) -> Found {

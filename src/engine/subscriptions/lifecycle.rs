@@ -64,7 +64,7 @@ pub fn create(
     durable: bool,
     settings: Settings,
 ) -> Result<SubscriptionId, Refusal> {
-    if scope.partition.groups.contains_key(name) {
+    if scope.partition.groups.contains_key(name) || scope.partition.has_pending_commit(name) {
         return Err(scope.partition.name_is_taken(name, "a Kafka group"));
     }
     if durable {

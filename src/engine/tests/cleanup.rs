@@ -26,7 +26,9 @@ impl Rig {
     /// Checks that a reader gets exactly these records from each offset on, in answers of any size.
     #[track_caller]
     fn assert_log(&mut self, expected: &[(i64, char)]) {
-        let EventKind::Bounds(bounds) = self.admin(AdminOp::Bounds) else { panic!("no bounds") };
+        let EventKind::Bounds(bounds) = self.admin(AdminOp::Bounds(Default::default())) else {
+            panic!("no bounds")
+        };
         for (offset, max_bytes) in bounds.flat_map(|offset| [(offset, 1), (offset, 10_000)]) {
             let rest = expected.iter().copied().filter(|(at, _)| *at >= offset as i64);
             assert_eq!(self.poll_all(offset, max_bytes), Vec::from_iter(rest), "from {offset}");
@@ -34,7 +36,9 @@ impl Rig {
     }
 
     fn bounds(&mut self) -> Range<Offset> {
-        let EventKind::Bounds(bounds) = self.admin(AdminOp::Bounds) else { panic!("no bounds") };
+        let EventKind::Bounds(bounds) = self.admin(AdminOp::Bounds(Default::default())) else {
+            panic!("no bounds")
+        };
         bounds
     }
 

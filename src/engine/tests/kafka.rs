@@ -49,6 +49,7 @@ impl Rig {
                 checksum,
                 deliver_at_ms: None,
                 envelope,
+                transaction: None,
                 body,
                 footprint,
             }),
@@ -68,7 +69,13 @@ impl Rig {
         let parts = vec![PollPart { partition: PARTITION, offset, max_bytes }];
         self.call(
             9,
-            Op::Poll(PollRequest { parts, min_bytes, max_bytes, wait_ms: 500, is_own: false }),
+            Op::Poll(PollRequest {
+                parts,
+                min_bytes,
+                max_bytes,
+                wait_ms: 500,
+                ..PollRequest::default()
+            }),
         );
     }
 
@@ -112,7 +119,8 @@ impl Rig {
     }
 
     fn stands(&mut self, name: &str) -> Option<Offset> {
-        let EventKind::Committed(commit) = self.admin(AdminOp::Committed { name: name.into() })
+        let EventKind::Committed(commit) =
+            self.admin(AdminOp::Committed { name: name.into(), requires_stable: false })
         else {
             panic!("no commit")
         };
@@ -231,7 +239,9 @@ fn records_deleted_up_to_the_middle_of_a_batch_stay_deleted_for_everybody() {
     rig.join(2, Exclusive, 10);
     assert_eq!(rig.offsets(2), [2, 3]);
     rig.admin(AdminOp::Compact);
-    assert!(matches!(rig.admin(AdminOp::Bounds), EventKind::Bounds(bounds) if bounds == (2..4)));
+    assert!(
+        matches!(rig.admin(AdminOp::Bounds(Default::default())), EventKind::Bounds(bounds) if bounds == (2..4))
+    );
     assert_eq!(rig.poll_all(2, 1000), [(2, 'c'), (3, 'd')]);
 }
 

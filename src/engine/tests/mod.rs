@@ -22,6 +22,7 @@ mod routers;
 mod seams;
 mod subscriptions;
 mod tenants;
+mod transactions;
 
 use super::entries::SeekTarget;
 use super::internal::InternalPublish;
@@ -47,7 +48,7 @@ impl Rig {
 
     fn set_rules(&mut self, change: impl FnOnce(&mut crate::types::policy::Rules)) {
         change(&mut self.rules);
-        self.admin(AdminOp::Bounds);
+        self.admin(AdminOp::Bounds(Default::default()));
     }
 
     /// Moves both clocks, and then lets the reviews that this causes run their course.

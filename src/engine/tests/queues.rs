@@ -78,6 +78,7 @@ impl Rig {
                 checksum,
                 deliver_at_ms: None,
                 envelope: None,
+                transaction: None,
                 footprint: Footprint::of(&body),
                 body,
             }),

@@ -23,6 +23,7 @@ fn entry(share: Share, offset: u64) -> Entry {
         append_time_ms: 0,
         publish_mark_ms: 0,
         has_log_append_time: false,
+        transaction: None,
         clock_offset_ms: 0,
         layout: Layout::Native,
         producer: None,

@@ -73,6 +73,7 @@ pub fn entry(checked: &Checked) -> Entry {
         publish_mark_ms: 1,
         has_log_append_time: false,
         clock_offset_ms: 0,
+        transaction: None,
         layout: Layout::Kafka,
         producer: None,
         deliver_at_ms: None,

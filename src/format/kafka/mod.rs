@@ -31,6 +31,7 @@ const VERSION: u8 = 2;
 const CODEC_BITS: u16 = 7;
 const LOG_APPEND_TIME_BIT: u16 = 8;
 const TRANSACTION_BIT: u16 = 0x10;
+const CONTROL_BIT: u16 = 0x20;
 const MIN_RECORD_BYTES: usize = 7;
 /// The most records in a batch. Limited because each record takes memory once converted.
 const MAX_RECORDS: u32 = 1 << 18;
@@ -79,6 +80,7 @@ pub struct Head {
     pub has_log_append_time: bool,
     /// Present if its producer is idempotent.
     pub producer: Option<(u64, EpochSequence)>,
+    pub is_transactional: bool,
 }
 
 impl Head {
@@ -105,6 +107,7 @@ impl Head {
                 latest_time_ms,
                 has_log_append_time,
                 producer,
+                is_transactional: attributes & TRANSACTION_BIT != 0,
             },
             records,
         ))
@@ -137,6 +140,20 @@ impl Head {
 impl WholeBatch {
     pub fn new(first_offset: Offset, body: Vec<u8>) -> Self {
         Self { first_offset, checksum: crc32c(&body), body: body.into_boxed_slice().into() }
+    }
+
+    /// A batch that only moves a reader past `offset`. It is the marker that ends an aborted transaction in Kafka,
+    /// which every client skips. An empty batch would make librdkafka fetch more and more.
+    pub fn placeholder(offset: Offset) -> Self {
+        // The key is a version and the marker's type, and the value is a version and the coordinator's epoch.
+        const RECORD: [u8; 17] = [32, 0, 0, 0, 8, 0, 0, 0, 0, 12, 0, 0, 0, 0, 0, 0, 0];
+        let head =
+            Head { span: 1, count: 1, first_time_ms: -1, latest_time_ms: -1, ..Head::default() };
+        let mut body = head.body(&RECORD);
+        body[..2].copy_from_slice(&(TRANSACTION_BIT | CONTROL_BIT).to_be_bytes());
+        // A marker needs a producer's id and epoch.
+        body[22..32].fill(0);
+        Self::new(offset, body)
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -265,11 +282,12 @@ pub fn check(mut batch: Bytes, bounds: Bounds, work_bytes: &mut usize) -> Result
         return Err(Refusal::new(ErrorCode::Damaged, "a batch does not match its checksum"));
     }
     let attributes = (&batch[..]).get_u16();
-    if attributes & TRANSACTION_BIT != 0 {
-        return Err(Refusal::no_transactions());
-    }
-    let (mut head, records) =
-        Head::parse(&batch).filter(|_| attributes & !CODEC_BITS == 0).ok_or_else(|| {
+    let (mut head, records) = Head::parse(&batch)
+        .filter(|(head, _)| {
+            attributes & !(CODEC_BITS | TRANSACTION_BIT) == 0
+                && (head.producer.is_some() || !head.is_transactional)
+        })
+        .ok_or_else(|| {
             Refusal::malformed("a batch has attributes, or a producer's numbers, that cannot be")
         })?;
     if head.count != head.span || head.count as usize > bounds.max_bytes / MIN_RECORD_BYTES {

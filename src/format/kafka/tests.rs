@@ -104,7 +104,8 @@ fn a_batch_that_is_not_what_it_claims_is_refused_under_every_codec() {
             vec![records::Record { transactional: true, ..record(None, None) }],
             Codec::None
         )),
-        ErrorCode::NotAllowed
+        ErrorCode::Malformed,
+        "a transaction needs a producer"
     );
 }
 
@@ -133,4 +134,12 @@ fn snappy_comes_in_blocks_from_java() {
         [&b"\x82SNAPPY\0\0\0\0\x01\0\0\0\x01"[..], &block(b"one "), &block(b"two")].concat();
     assert_eq!(&*Codec::Snappy.decompress(&stream, 7).unwrap(), b"one two");
     assert_eq!(Codec::Snappy.decompress(&stream, 6).unwrap_err().code, ErrorCode::TooLarge);
+}
+
+#[test]
+fn a_placeholder_is_an_abort_marker() {
+    let mut bytes = framed(WholeBatch::placeholder(0).body.into());
+    let marker = records::RecordBatchDecoder::decode(&mut bytes).unwrap().records.remove(0);
+    assert!(marker.control && marker.transactional && marker.producer_id == 0 && bytes.is_empty());
+    assert_eq!(marker.key.as_deref(), Some(&[0; 4][..]));
 }

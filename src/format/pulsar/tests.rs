@@ -31,6 +31,7 @@ fn convert(body: &[u8]) -> Converted {
         append_time_ms: 0,
         publish_mark_ms: 0,
         has_log_append_time: false,
+        transaction: None,
         clock_offset_ms: 0,
         layout,
         producer: None,

@@ -6,6 +6,10 @@ use kafka_protocol::protocol::StrBytes;
 
 use super::{Code, Head};
 
+/// The kinds of key that have a coordinator here.
+pub const GROUP: i8 = 0;
+pub const TRANSACTION: i8 = 1;
+
 /// The first version that asks about a list of keys.
 const FIRST_WITH_LISTS: i16 = 4;
 

@@ -150,6 +150,7 @@ impl Fetches {
                 min_bytes,
                 max_bytes,
                 wait_ms: if may_wait { wait_ms } else { 0 },
+                isolation: super::isolation(request.isolation_level),
                 is_own: false,
             };
             cx.act(Action::Request(Request { id, handle: 0, op: Op::Poll(poll) }));
@@ -203,7 +204,7 @@ impl Fetches {
                         .expect("each part has one")
                         .map_err(|refusal| code_of(&refusal))?;
                     let is_within =
-                        (fetch_result.bounds.start..=fetch_result.bounds.end).contains(&offset);
+                        (fetch_result.bounds.start..=fetch_result.high_watermark).contains(&offset);
                     if is_within { Ok(fetch_result) } else { Err(Code::OffsetOutOfRange) }
                 });
                 if let (true, Ok((at, ..))) = (answer.partition(index, outcome, max_bytes), asked) {
@@ -277,11 +278,11 @@ impl Answer {
         outcome: Result<FetchResult, Code>,
         max_bytes: usize,
     ) -> bool {
-        let (code, start, end, mut batches) = match outcome {
-            Ok(FetchResult { bounds, batches, .. }) => {
-                (0, bounds.start as i64, bounds.end as i64, batches)
+        let (code, [start, high_watermark, stable_end], mut batches) = match outcome {
+            Ok(FetchResult { bounds, high_watermark, stable_end, batches, .. }) => {
+                (0, [bounds.start, high_watermark, stable_end].map(u64::cast_signed), batches)
             }
-            Err(code) => (code.code(), -1, -1, Vec::new()),
+            Err(code) => (code.code(), [-1; 3], Vec::new()),
         };
         // Each shard returns at least one batch whatever its size, but only the response's first
         // batch may exceed the limit.
@@ -298,13 +299,12 @@ impl Answer {
         let fields = &mut self.fields;
         fields.put_i32(index);
         fields.put_i16(code);
-        // The high watermark, and the last stable offset.
-        fields.put_i64(end);
-        fields.put_i64(end);
+        fields.put_i64(high_watermark);
+        fields.put_i64(stable_end);
         if self.version >= 5 {
             fields.put_i64(start);
         }
-        // No aborted transactions, and no replica to prefer.
+        // The broker has left out what was aborted, so it lists no transaction. Nor is there a replica to prefer.
         self.length(0, 4);
         if self.version >= 11 {
             self.fields.put_i32(-1);

@@ -67,7 +67,6 @@ pub enum Piece<'a> {
     Head {
         head: Head,
         acks: i16,
-        is_transactional: bool,
     },
     Topic(TopicRef<'a>),
     /// A [`Piece::Batch`] follows, unless the batch is empty or too large.
@@ -259,12 +258,13 @@ impl Position {
         let (correlation, client_bytes) = (fields.get_i32(), fields.get_i16());
         walk.take(client_bytes.max(0) as usize)?;
         walk.tags(&[])?;
-        let transaction_bytes = walk.nullable_length(2)?;
-        walk.take(transaction_bytes.unwrap_or(0))?;
+        // A batch shows by itself which transaction it is part of.
+        let transactional_id_bytes = walk.length(2)?;
+        walk.take(transactional_id_bytes)?;
         let acks = walk.take(2 + 4)?.get_i16();
         self.topics = walk.list_length()?;
         let head = Head { api: ApiKey::Produce, version: self.version, correlation };
-        Some(Piece::Head { head, acks, is_transactional: transaction_bytes.is_some() })
+        Some(Piece::Head { head, acks })
     }
 
     fn take_topic<'a>(&self, walk: &mut Walk<'a>) -> Option<TopicRef<'a>> {

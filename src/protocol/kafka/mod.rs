@@ -25,6 +25,7 @@ pub use session::{ControlCall, PROTOCOL};
 pub use topics::{TopicRef, partition_of, topic_id, topic_name};
 use uuid::Uuid;
 
+use crate::engine::transactions::Isolation;
 use crate::protocol::session::{Action, Context, Step};
 use crate::types::{ErrorCode, Refusal};
 
@@ -140,6 +141,11 @@ impl Frame {
     }
 }
 
+/// The isolation level of a Fetch or a ListOffsets.
+pub fn isolation(level: i8) -> Isolation {
+    if level == 0 { Isolation::ReadUncommitted } else { Isolation::ReadCommitted }
+}
+
 /// Copies `text`, so that the result keeps no frame alive.
 pub fn text(text: &str) -> StrBytes {
     StrBytes::from_string(text.into())
@@ -161,6 +167,7 @@ pub fn code_of(refusal: &Refusal) -> Code {
         // The one code that clients take for "not stored, try again".
         ErrorCode::Held => Code::NotEnoughReplicas,
         ErrorCode::BadSetting => Code::InvalidConfig,
+        ErrorCode::TransactionClosed => Code::InvalidTxnState,
         ErrorCode::Unauthenticated => Code::SaslAuthenticationFailed,
         ErrorCode::Forbidden => Code::TopicAuthorizationFailed,
         _ => Code::PolicyViolation,

@@ -11,10 +11,12 @@ use super::batch_rules::{BatchRules, Rejection, rejection};
 use super::{Action, Code, Context, Head, PART_BYTES, Step, TopicRef, code_of, partition_of, text};
 use crate::catalog::{Topic, Use};
 use crate::engine::entries::BatchMetadata;
+use crate::engine::transactions::{JoinRule, Membership};
 use crate::engine::{Batch, Event, EventKind, Op, Request};
 use crate::format::batch::too_large;
 use crate::format::kafka::{self, EpochSequence};
 use crate::format::{Footprint, Layout};
+use crate::types::transaction::ProducerEpoch;
 use crate::types::{
     ErrorCode, MAX_HANDLES, NamespaceName, Offset, PartitionId, ProducerId, Refusal,
 };
@@ -28,6 +30,8 @@ const STEP_BYTES: usize = 1 << 20;
 /// codec.
 const MAX_GROWTH_BYTES: usize = 16 << 20;
 const OPENING: u64 = u64::MAX;
+/// The first version in which a batch adds its partition to the producer's transaction.
+const FIRST_THAT_JOINS: i16 = 12;
 /// How long to allow for batches that were in flight behind a refused batch to arrive.
 const BEHIND_MS: u64 = 10_000;
 
@@ -137,7 +141,7 @@ impl Sends {
         namespace: &NamespaceName,
         cx: &mut Context<'_>,
     ) {
-        self.open_request(head, request.acks, request.transactional_id.is_some());
+        self.open_request(head, request.acks);
         for data in request.topic_data {
             self.add_topic(TopicRef::new(&data.name, data.topic_id));
             let topic = self.find_topic(namespace, cx);
@@ -150,9 +154,8 @@ impl Sends {
     }
 
     /// Begins a request whose topics, partitions and batches are then added in their order.
-    pub fn open_request(&mut self, head: Head, acks: i16, is_transactional: bool) {
+    pub fn open_request(&mut self, head: Head, acks: i16) {
         let objection = match acks {
-            _ if is_transactional => Some((Code::PolicyViolation, Refusal::no_transactions())),
             -1..=1 => None,
             _ => Some((Code::InvalidRequiredAcks, Refusal::malformed("acks must be 0, 1 or all"))),
         };
@@ -299,6 +302,16 @@ impl Sends {
             publish_time_ms: head.latest_time_ms.try_into().unwrap_or(cx.now.unix_ms),
             highest_sequence: self.last_ticket,
         };
+        let version = self.requests[(place.0 - self.first) as usize].head.version;
+        let transaction =
+            head.producer.filter(|_| head.is_transactional).map(|(id, sequence)| Membership {
+                producer: ProducerEpoch { id, epoch: sequence.epoch() as u16 },
+                rule: if version >= FIRST_THAT_JOINS {
+                    JoinRule::Always
+                } else {
+                    JoinRule::IfAdded
+                },
+            });
         let sequence = sequence.map_or(0, |sequence| sequence.0);
         let batch = Batch {
             sequence,
@@ -306,6 +319,7 @@ impl Sends {
             checksum,
             deliver_at_ms: None,
             envelope: Some(envelope),
+            transaction,
             body,
             footprint,
         };

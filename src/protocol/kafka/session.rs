@@ -2,12 +2,16 @@
 //! processed concurrently.
 
 use bytes::{BufMut, Bytes};
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{
+    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
+};
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, FetchRequest, FindCoordinatorRequest,
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, SaslAuthenticateRequest,
     SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
 };
+use kafka_protocol::protocol::StrBytes;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::fetch::Fetches;
 use super::framing::{Cut, Framing, Piece, Position};
@@ -61,6 +65,8 @@ pub struct ControlCall {
     pub namespace: NamespaceName,
     /// The client may be shown a node for each core.
     pub sees_cores: bool,
+    /// The connection's place in the order in which connections were accepted.
+    pub connection: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -73,6 +79,8 @@ enum Sasl {
 }
 
 struct KafkaSession {
+    /// See [`ControlCall::connection`].
+    number: u64,
     peer: Option<SocketAddr>,
     namespace: NamespaceName,
     is_logged_in: bool,
@@ -226,7 +234,9 @@ impl Session for KafkaSession {
 
 impl KafkaSession {
     fn new(peer: Option<SocketAddr>) -> Self {
+        static ACCEPTED: AtomicU64 = AtomicU64::new(0);
         Self {
+            number: ACCEPTED.fetch_add(1, Ordering::Relaxed),
             peer,
             namespace: NamespaceName::public_default(),
             is_logged_in: false,
@@ -346,27 +356,22 @@ impl KafkaSession {
                 }
                 self.fetches.begin(head, &request, &self.namespace, may_wait, cx);
             }
-            ApiKey::InitProducerId => {
-                let response = match frame.request::<InitProducerIdRequest>()?.transactional_id {
-                    // Nothing needs to be stored, since a random id will not be issued twice.
-                    None => InitProducerIdResponse::default()
-                        .with_producer_id(fastrand::i64(0..).into()),
-                    Some(_) => InitProducerIdResponse::default()
-                        .with_error_code(self.no_transactions().code())
-                        .with_producer_epoch(-1),
-                };
+            ApiKey::InitProducerId
+                if frame.request::<InitProducerIdRequest>()?.transactional_id.is_none() =>
+            {
+                // Nothing needs to be stored, since a random id will not be issued twice.
+                let response =
+                    InitProducerIdResponse::default().with_producer_id(fastrand::i64(0..).into());
                 head.put(cx.out.headers(), &response)?;
             }
             ApiKey::FindCoordinator
                 if let request = frame.request::<FindCoordinatorRequest>()?
-                    && request.key_type != 0 =>
+                    && ![coordinator::GROUP, coordinator::TRANSACTION]
+                        .contains(&request.key_type) =>
             {
-                let why = if request.key_type == 1 {
-                    "this broker does not support transactions; remove transactional.id"
-                } else {
-                    "this broker does not support share groups"
+                let refused = |_: &str| {
+                    Err((Code::UnsupportedVersion, "this broker does not support share groups"))
                 };
-                let refused = |_: &str| Err((self.no_transactions(), why));
                 head.put(cx.out.headers(), &coordinator::answer(head, request, refused))?;
             }
             _ => {
@@ -376,6 +381,7 @@ impl KafkaSession {
                         frame,
                         namespace: self.namespace.clone(),
                         sees_cores: self.software.sees_cores(),
+                        connection: self.number,
                     })),
                 };
                 self.awaits_reply = true;
@@ -397,10 +403,10 @@ impl KafkaSession {
             Piece::Head { .. } if self.sasl != Sasl::Idle => {
                 return Err(Refusal::malformed("SaslHandshake must be followed by a login"));
             }
-            Piece::Head { head, acks, is_transactional } => {
+            Piece::Head { head, acks } => {
                 self.is_settled = true;
                 self.is_draining = false;
-                self.sends.open_request(head, acks, is_transactional);
+                self.sends.open_request(head, acks);
             }
             Piece::Topic(topic) => self.sends.add_topic(topic),
             Piece::Partition { index, batch_bytes } => {
@@ -418,15 +424,6 @@ impl KafkaSession {
             self.sends.close_request();
         }
         self.sends.continue_frame(footprint, cx)
-    }
-
-    /// The error code for refusing transactions. librdkafka retries after any code but the
-    /// authorization failure, for which Java shows no message.
-    fn no_transactions(&self) -> Code {
-        match self.software {
-            Software::Librdkafka => Code::TransactionalIdAuthorizationFailed,
-            _ => Code::UnsupportedVersion,
-        }
     }
 
     /// The shard of one of a request's partitions, if that is on another core. Each connection
@@ -466,12 +463,10 @@ impl KafkaSession {
                 response.with_error_code(Code::UnsupportedVersion.code()).with_api_keys(vec![own]);
             return Head { version: 0, ..frame.head }.put(cx.out.headers(), &response);
         }
-        let ApiVersionsRequest {
-            client_software_name: name, client_software_version: version, ..
-        } = frame.request()?;
+        let ApiVersionsRequest { client_software_name: name, .. } = frame.request()?;
         let client_id = str::from_utf8(&frame.client).unwrap_or_default();
-        self.software = Software::identify(frame.head.version, client_id, &name, &version);
-        frame.head.put(cx.out.headers(), &response)
+        self.software = Software::identify(frame.head.version, client_id, &name);
+        frame.head.put(cx.out.headers(), &with_features(response))
     }
 
     fn handshake(&mut self, frame: &Frame, cx: &mut Context<'_>) -> Result<(), Refusal> {
@@ -515,6 +510,23 @@ impl KafkaSession {
             Err(refusal) => self.handle_login(Err(refusal), cx).map(|()| Step::Done),
         }
     }
+}
+
+/// Offers version 2 of transactions (KIP-890). Clients that do not know it use the older one.
+fn with_features(response: ApiVersionsResponse) -> ApiVersionsResponse {
+    let name = StrBytes::from("transaction.version");
+    let supported = SupportedFeatureKey::default()
+        .with_name(name.clone())
+        .with_min_version(1)
+        .with_max_version(2);
+    let finalized = FinalizedFeatureKey::default()
+        .with_name(name)
+        .with_min_version_level(2)
+        .with_max_version_level(2);
+    response
+        .with_supported_features(vec![supported])
+        .with_finalized_features_epoch(0)
+        .with_finalized_features(vec![finalized])
 }
 
 /// Parses a SASL PLAIN message: the role to act as, the user name and the password, separated by

@@ -47,7 +47,7 @@ const fn api(api: ApiKey, versions: RangeInclusive<i16>, fields: &'static [Field
 const NAMES: Field = Values(&Text);
 const NUMBERS: Field = Values(&Fixed(4));
 
-/// The versions are those of Kafka 4.2.
+/// The versions are those of Kafka 4.2, without those that only brokers send and the last of ListTransactions.
 #[rustfmt::skip]
 pub const APIS: &[Api] = &[
     api(ApiKey::Produce, 3..=13, &[
@@ -96,6 +96,13 @@ pub const APIS: &[Api] = &[
     api(ApiKey::DeleteTopics, 1..=6, &[Until(5, &NAMES), Since(6, &List(&[Text, TopicId])), Fixed(4)]),
     api(ApiKey::DeleteRecords, 0..=2, &[List(&[Text, List(&[Fixed(12)])]), Fixed(4)]),
     api(ApiKey::InitProducerId, 0..=5, &[Text, Fixed(4), Since(3, &Fixed(10))]),
+    api(ApiKey::AddPartitionsToTxn, 0..=3, &[Text, Fixed(10), List(&[Text, NUMBERS])]),
+    api(ApiKey::AddOffsetsToTxn, 0..=4, &[Text, Fixed(10), Text]),
+    api(ApiKey::EndTxn, 0..=5, &[Text, Fixed(11)]),
+    api(ApiKey::TxnOffsetCommit, 0..=5, &[
+        Text, Text, Fixed(10), Since(3, &Fixed(4)), Since(3, &Text), Since(3, &Text),
+        List(&[Text, List(&[Fixed(12), Since(2, &Fixed(4)), Text])]),
+    ]),
     api(ApiKey::DescribeConfigs, 1..=4, &[List(&[Fixed(1), Text, NAMES]), Fixed(1), Since(3, &Fixed(1))]),
     api(ApiKey::AlterConfigs, 0..=2, &[List(&[Fixed(1), Text, List(&[Text, Text])]), Fixed(1)]),
     api(ApiKey::SaslAuthenticate, 0..=2, &[Blob]),
@@ -104,6 +111,9 @@ pub const APIS: &[Api] = &[
     api(ApiKey::IncrementalAlterConfigs, 0..=1, &[List(&[Fixed(1), Text, List(&[Text, Fixed(1), Text])]), Fixed(1)]),
     api(ApiKey::OffsetDelete, 0..=0, &[Text, List(&[Text, NUMBERS])]),
     api(ApiKey::DescribeCluster, 0..=2, &[Fixed(1), Since(1, &Fixed(1)), Since(2, &Fixed(1))]),
+    api(ApiKey::DescribeProducers, 0..=0, &[List(&[Text, NUMBERS])]),
+    api(ApiKey::DescribeTransactions, 0..=0, &[NAMES]),
+    api(ApiKey::ListTransactions, 0..=1, &[NAMES, Values(&Fixed(8)), Since(1, &Fixed(8))]),
 ];
 
 /// A cursor over a request. Each method returns `None` if the bytes end too soon or the lists are
@@ -364,6 +374,8 @@ pub mod examples {
             DeleteTopicsRequest DeleteRecordsRequest InitProducerIdRequest DescribeConfigsRequest AlterConfigsRequest
             SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest IncrementalAlterConfigsRequest
             OffsetDeleteRequest DescribeClusterRequest
+            AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest
+            DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
         }
         panic!("{:?} has no decoder here", frame.head.api)
     }

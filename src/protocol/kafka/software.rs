@@ -13,26 +13,17 @@ const JAVA_GREETING_VERSION: i16 = 4;
 pub enum Software {
     #[default]
     Unknown,
-    Librdkafka,
     /// A producer or a consumer of Java's library, and not its admin client.
     JavaProducerOrConsumer,
 }
 
 impl Software {
-    pub fn identify(greeting_version: i16, client_id: &str, name: &str, version: &str) -> Self {
+    pub fn identify(greeting_version: i16, client_id: &str, name: &str) -> Self {
         // Unless the application sets it, the id is `producer-1`, `consumer-GROUP-1` or
         // `adminclient-1`.
         let has_role = client_id.split('-').any(|word| matches!(word, "producer" | "consumer"))
             && !client_id.contains("admin");
-        // The wrappers of librdkafka give their own names, and mostly a version like
-        // `2.3.0-rdkafka-2.3.0`.
-        let is_librdkafka = name.starts_with("confluent-")
-            || [if name.is_empty() { client_id } else { name }, version]
-                .iter()
-                .any(|text| text.contains("rdkafka"));
-        if is_librdkafka {
-            Self::Librdkafka
-        } else if name == JAVA && greeting_version >= JAVA_GREETING_VERSION && has_role {
+        if name == JAVA && greeting_version >= JAVA_GREETING_VERSION && has_role {
             Self::JavaProducerOrConsumer
         } else {
             Self::Unknown

@@ -19,18 +19,18 @@ fn the_walk_and_the_decoder_agree_on_where_every_request_ends() {
 #[test]
 fn only_javas_own_producers_and_consumers_are_shown_a_node_for_each_core() {
     let java = "apache-kafka-java";
-    for (greeting_version, client_id, name, version, expected) in [
-        (4, "producer-1", java, "4.2.1", Software::JavaProducerOrConsumer),
-        (4, "app-StreamThread-1-consumer", java, "4.2.1", Software::JavaProducerOrConsumer),
-        (4, "adminclient-1", java, "4.2.1", Software::Unknown),
-        (4, "consumer-lag-admin", java, "4.2.1", Software::Unknown),
-        (3, "consumer-1", java, "4.2.1", Software::Unknown),
-        (3, "consumer-1", "ClickHouse", "25.1", Software::Unknown),
-        (2, "kafkajs", "", "", Software::Unknown),
-        (0, "rdkafka", "", "", Software::Librdkafka),
-        (4, "producer-1", "confluent-kafka-python", "3.1.0-rdkafka-2.16.2", Software::Librdkafka),
+    for (greeting_version, client_id, name, expected) in [
+        (4, "producer-1", java, Software::JavaProducerOrConsumer),
+        (4, "app-StreamThread-1-consumer", java, Software::JavaProducerOrConsumer),
+        (4, "adminclient-1", java, Software::Unknown),
+        (4, "consumer-lag-admin", java, Software::Unknown),
+        (3, "consumer-1", java, Software::Unknown),
+        (3, "consumer-1", "ClickHouse", Software::Unknown),
+        (2, "kafkajs", "", Software::Unknown),
+        (0, "rdkafka", "", Software::Unknown),
+        (4, "producer-1", "confluent-kafka-python", Software::Unknown),
     ] {
-        let found = Software::identify(greeting_version, client_id, name, version);
+        let found = Software::identify(greeting_version, client_id, name);
         assert_eq!(found, expected, "{client_id} of {name}");
     }
 }

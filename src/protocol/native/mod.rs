@@ -163,7 +163,7 @@ macro_rules! frame {
 }
 use frame;
 
-const CODES: [(ErrorCode, wire::Code); 27] = [
+const CODES: [(ErrorCode, wire::Code); 28] = [
     (ErrorCode::Malformed, wire::Code::Malformed),
     (ErrorCode::UnsupportedVersion, wire::Code::UnsupportedVersion),
     (ErrorCode::TooLarge, wire::Code::TooLarge),
@@ -190,6 +190,7 @@ const CODES: [(ErrorCode, wire::Code); 27] = [
     (ErrorCode::IncompatibleSchema, wire::Code::NotAllowed),
     (ErrorCode::NeedsEncryption, wire::Code::NotAllowed),
     (ErrorCode::BadSetting, wire::Code::NotAllowed),
+    (ErrorCode::TransactionClosed, wire::Code::NotAllowed),
     (ErrorCode::Held, wire::Code::Unavailable),
     (ErrorCode::TooManyClients, wire::Code::LimitExceeded),
 ];

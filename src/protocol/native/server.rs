@@ -65,6 +65,7 @@ pub fn decode(
         }
         batch::check(&body, send.count(), max_message_bytes)?;
         Op::Send(Batch {
+            transaction: None,
             sequence: send.sequence(),
             count: send.count(),
             checksum: send.checksum(),

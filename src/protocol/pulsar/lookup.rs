@@ -14,7 +14,7 @@ use super::wire::location::Outcome;
 use super::wire::{self, Code};
 use super::{Action, Context, FRAME_SLACK_BYTES, code_of, need};
 use crate::catalog::members::{Member, PULSAR};
-use crate::catalog::{Change, Right, Snapshot, Use};
+use crate::catalog::{COORDINATOR_TOPIC, Change, Right, Snapshot, Use};
 use crate::protocol::session::Call;
 use crate::types::error::quoted;
 use crate::types::units::MIB;
@@ -23,8 +23,6 @@ use crate::types::{ErrorCode, NamespaceName, Refusal, ShardId, TopicName, crc32c
 /// The suffix of a shard's logical address. No client dials it, and the name never resolves in case
 /// one tries.
 const SHARD_DOMAIN: &str = ".geminga.invalid:6650";
-/// Clients ask for this topic's partitions to learn whether the broker supports transactions.
-const COORDINATOR_TOPIC: &str = "persistent://pulsar/system/transaction_coordinator_assign";
 const MAX_LIST_BYTES: usize = 8 * MIB;
 
 pub fn shard_in(address: &str) -> Option<ShardId> {
@@ -154,6 +152,7 @@ pub(super) fn count_partitions(
 ) -> Result<(), Refusal> {
     let request = need(count.request, "PARTITIONED_METADATA", "request_id")?;
     let may_create = count.may_create();
+    // Clients ask for this topic's partitions to learn whether they can use transactions.
     if count.topic() == COORDINATOR_TOPIC {
         put_count(request, Ok(0), cx);
         return Ok(());

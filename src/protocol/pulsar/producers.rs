@@ -328,6 +328,7 @@ pub fn check(
         checksum,
         deliver_at_ms,
         envelope: Some(envelope),
+        transaction: None,
         body: entry,
         footprint,
     })

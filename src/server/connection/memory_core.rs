@@ -16,7 +16,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Connection, CoreServices, Next, sweep};
 use crate::catalog::{Catalog, Change, Items, Snapshot, Store, StoreError, Writes};
-use crate::engine::{Restore, SessionId};
+use crate::engine::{EventKind, Restore, SessionId};
 use crate::format::kafka::examples::BOUNDS;
 use crate::log::Log;
 use crate::log::memory_disk::MemoryDisk;
@@ -32,7 +32,7 @@ use crate::server::{
 };
 use crate::types::policy::{Policies, TopicCreation};
 use crate::types::units::KIB;
-use crate::types::{NamespaceName, Now, ShardId};
+use crate::types::{NamespaceName, Now, Refusal, ShardId};
 
 /// The partition of the topic `t`. After it come `non-persistent://public/default/n`, and the two
 /// partitions of `p`.
@@ -339,6 +339,9 @@ impl MemoryCore {
                 reply(checked.map(|()| shared.catalog.snapshot()));
             }
             Ok(ControlRequest::AwaitOwner(..)) => unreachable!("a single broker has every shard"),
+            Ok(ControlRequest::Transaction(_, reply)) => {
+                reply(EventKind::Refused(Refusal::not_allowed("there is no coordinator")))
+            }
             Ok(ControlRequest::InternalPublish(..)) | Err(_) => {}
         }
         match shared.inboxes[0].pop() {

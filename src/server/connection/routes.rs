@@ -28,7 +28,8 @@ pub struct Route {
 /// that opened the handle.
 fn use_of(op: &Op) -> Use {
     match op {
-        Op::OpenProducer { .. } | Op::OpenNamedProducer(_) | Op::Send(_) | Op::Reject { .. } | Op::Pass { .. } | Op::InternalPublish(_) => Use::Produce,
+        Op::OpenProducer { .. } | Op::OpenNamedProducer(_) | Op::Send(_) | Op::Reject { .. } | Op::Pass { .. } | Op::InternalPublish(_)
+        | Op::Transaction(..) => Use::Produce,
         Op::Subscribe(_)
         | Op::Flow { .. }
         | Op::Ack { .. }

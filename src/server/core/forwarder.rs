@@ -93,7 +93,7 @@ fn discreet(refusal: Refusal, is_same_tenant: bool) -> Refusal {
 }
 
 /// The shard to answer, and its incarnation. A later incarnation knows nothing of the publish.
-type Return = (ShardId, u64);
+pub(super) type Return = (ShardId, u64);
 
 /// An internal publish that is paying its partition's rate limits. As for a producer's send, each
 /// is paid once the previous one is due.
@@ -114,25 +114,31 @@ pub struct Forwarder {
     swept_ms: u64,
 }
 
-/// Pauses dead-letter delivery until dropped. A backup copies each shard at a different moment, and
-/// would otherwise miss a dead letter or contain it twice.
-pub struct DeadLetterPause(Cores);
+/// Pauses dead letters and the commits of transactions until dropped. A backup copies each shard at a different
+/// moment, and would otherwise miss a dead letter, contain it twice, or contain a part of a transaction.
+pub struct BackupPause(Cores);
 
-impl DeadLetterPause {
+impl BackupPause {
     pub fn new(cores: &Cores) -> Self {
-        cores.0.dead_letter_pauses.fetch_add(1, Ordering::SeqCst);
+        cores.0.backup_pauses.fetch_add(1, Ordering::SeqCst);
         Self(cores.clone())
     }
 }
 
-impl Drop for DeadLetterPause {
+impl Drop for BackupPause {
     fn drop(&mut self) {
-        self.0.0.dead_letter_pauses.fetch_sub(1, Ordering::SeqCst);
+        self.0.0.backup_pauses.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+impl Shared {
+    pub(super) fn is_paused_for_backup(&self) -> bool {
+        self.backup_pauses.load(Ordering::SeqCst) > 0
     }
 }
 
 fn dead_letter_pause(shared: &Shared, sender: PublishOrigin) -> Option<PublishOutcome> {
-    let is_held = sender.has_dead_letters() && shared.dead_letter_pauses.load(Ordering::SeqCst) > 0;
+    let is_held = sender.has_dead_letters() && shared.is_paused_for_backup();
     is_held.then(|| Refusal::new(ErrorCode::Unavailable, "a backup is being started").into())
 }
 

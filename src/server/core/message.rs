@@ -12,6 +12,7 @@ use super::router::RequestRouter;
 use crate::auth::Certificate;
 use crate::catalog::{Change, SchemaUse, Snapshot, TopicChanges};
 use crate::engine::internal::InternalPublish;
+use crate::engine::transactions::TransactionCall;
 use crate::engine::{Event, EventKind, Op, Request, SessionId};
 use crate::protocol::native::shipment::Shipment;
 use crate::protocol::session::{CallReply, Protocol, Session};
@@ -109,6 +110,8 @@ pub enum ControlRequest {
     /// An internal publish from the given partition. The target may be on another broker, or may
     /// first need a schema registered for this use.
     InternalPublish((PartitionId, SchemaUse), InternalPublish, Box<dyn FnOnce(EventKind) + Send>),
+    /// A call whose recipient is on another broker, or is not in this broker's catalog.
+    Transaction(TransactionCall, Box<dyn FnOnce(EventKind) + Send>),
     Change(Box<Change>, Box<dyn FnOnce(Changed) + Send>),
     AwaitOwner(ShardId, Box<dyn FnOnce(Changed) + Send>),
     /// A geo-replication shipment, whose sender has been authorized to administer the tenant.

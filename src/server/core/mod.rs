@@ -12,6 +12,7 @@ mod outgoing;
 pub mod ports;
 pub mod router;
 mod sweep;
+mod transaction_calls;
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;

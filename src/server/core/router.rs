@@ -10,8 +10,10 @@ use super::coordinators::Coordinators;
 use super::forwarder::{Addresses, Forwarder};
 use super::message::{CoreStats, Forwarded, Input, Message, ShardWork};
 use super::outgoing::Outgoing;
+use super::transaction_calls;
 use crate::catalog::View;
 use crate::catalog::members::between_brokers;
+use crate::engine::internal::InternalPublish;
 use crate::engine::{Event, EventKind, Op, Request, SessionId, Usage};
 use crate::log::LogError;
 use crate::quota::Budgets;
@@ -242,10 +244,13 @@ impl RequestRouter {
             return reply(EventKind::Refused(between_brokers(shard)));
         }
         let catalog = self.catalog.latest();
-        let posted_to = if let Op::InternalPublish(publish) = &op {
-            catalog.partition(publish.partition)
-        } else {
-            None
+        if let Some(refusal) = transaction_calls::hold_commit(&self.shared, &op) {
+            return reply(refusal);
+        }
+        let posted_to = match &op {
+            Op::InternalPublish(InternalPublish { partition, .. })
+            | Op::Transaction(partition, _) => catalog.partition(*partition),
+            _ => None,
         };
         let serial = posted_to
             .map_or(0, |found| Budgets::share_of(catalog.chain(&found.topic)).tenant.into());
@@ -275,6 +280,9 @@ impl RequestRouter {
         let started = local.poll(cx, &Addresses { catalog, shared: &self.shared }, now)?;
         while let Some(publish) = local.broker.poll_publish() {
             self.forwarder.take((local.id, local.incarnation), publish, catalog, now);
+        }
+        while let Some(call) = local.broker.poll_transaction_call() {
+            transaction_calls::carry((local.id, local.incarnation), call, &self.shared, catalog);
         }
         self.forwarder.send_due(&self.shared, catalog, now);
         Ok(started)

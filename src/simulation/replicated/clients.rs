@@ -115,7 +115,7 @@ impl Clients {
             broker,
             shard,
             Role::Asker(self.topic.durable),
-            Op::Admin(PARTITION, AdminOp::Bounds),
+            Op::Admin(PARTITION, AdminOp::Bounds(Default::default())),
             now,
         );
     }

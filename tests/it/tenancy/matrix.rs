@@ -17,7 +17,7 @@ const ROLES: [(&str, &str); 11] = [
     ("reader@a.example", "List See Consume"),
     ("topic-writer --domain a.example", "See Produce"),
     ("topic-reader --domain a.example", "See Consume"),
-    ("other-topic --domain a.example", ""),
+    ("other-topic --domain a.example", "SeeOther ProduceOther"),
     ("b-admin --domain a.example", ""),
     ("nobody --domain a.example", ""),
     ("a-admin --domain b.example", ""),
@@ -49,8 +49,10 @@ fn start() -> (Broker, Vec<(&'static str, String, &'static str)>) {
     (broker, roles)
 }
 
+/// A need lists the rights of which any one is enough.
 fn allows(has: &str, need: &str) -> bool {
-    ["Nothing", "Login"].contains(&need) || has.split(' ').any(|one| one == need)
+    ["Nothing", "Login"].contains(&need)
+        || has.split(' ').any(|one| need.split(' ').any(|right| right == one))
 }
 
 /// It has no grant of any kind in the tenant, so it must not be able to tell that the tenant exists.
@@ -377,10 +379,33 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         }
         // It lists what the role may see, which is tested below.
         ApiKey::ListGroups => return None,
+        // The timeout is refused after the role has been checked, so no role comes to own the id.
+        ApiKey::InitProducerId => (none.text("id").int(4, 0).frame(api, 0), "Produce ProduceOther"),
+        ApiKey::AddPartitionsToTxn => {
+            (none.text("id").int(8, 0).int(2, 0).partition("t", 0).frame(api, 0), "Produce")
+        }
+        ApiKey::TxnOffsetCommit => (
+            none.text("id")
+                .text("g")
+                .int(8, 0)
+                .int(2, 0)
+                .partition("t", 0)
+                .int(8, 0)
+                .text("")
+                .frame(api, 0),
+            "Consume",
+        ),
+        // They reach only the ids of the role, or of a namespace on which it has a grant, and have tests of their own.
+        ApiKey::AddOffsetsToTxn | ApiKey::EndTxn | ApiKey::ListTransactions => return None,
+        ApiKey::DescribeTransactions => {
+            (none.raw(&[0, 2, 2, b'x', 0]).frame(api, 0), "See SeeOther")
+        }
+        ApiKey::DescribeProducers => {
+            (none.raw(&[0, 2, 2, b't', 2, 0, 0, 0, 0, 0, 0]).frame(api, 0), "Consume")
+        }
         ApiKey::ApiVersions
         | ApiKey::SaslHandshake
         | ApiKey::SaslAuthenticate
-        | ApiKey::InitProducerId
         | ApiKey::DescribeCluster
         | ApiKey::FindCoordinator => return None,
         other => panic!("{other:?} has no rule"),
@@ -413,10 +438,10 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             owner.call(&kafka::commit("g", "t", 0));
             let answer = |namespace| Kafka::logged_in(&broker, namespace, token).call(&trial);
             let own = answer("a/n");
-            // Where an answer that allows has a code, it has nothing else that looks like these two.
+            // Where an answer that allows has a code, it has nothing else that looks like these.
             let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
             let is_denied =
-                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30]));
+                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 53]));
             assert_eq!(is_denied, !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =

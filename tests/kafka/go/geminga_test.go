@@ -10,7 +10,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/IBM/sarama"
 	"github.com/segmentio/kafka-go"
@@ -53,15 +52,6 @@ func TestTokensOverTLS(t *testing.T) {
 func TestABadLoginIsRefused(t *testing.T) {
 	f := setup(t)
 	f.refused(f.client(f.login("not-a-token")...).Ping(f.ctx), kerr.SaslAuthenticationFailed)
-}
-
-func TestATransactionFailsAtOnce(t *testing.T) {
-	f := setup(t)
-	began := time.Now()
-	err := f.client(kgo.TransactionalID(unique())).BeginTransaction()
-	// The client passes on the broker's code, but not its words.
-	f.refused(err, kerr.UnsupportedVersion)
-	f.check(time.Since(began) < 5*time.Second, "it took %v", time.Since(began))
 }
 
 func TestProduceCanPutAKeyWhereSaramaAndKafkaGoDo(t *testing.T) {

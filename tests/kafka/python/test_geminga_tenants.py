@@ -1,7 +1,6 @@
-"""Logins on the broker of tests/suites/secured.py, limits, and what is not supported."""
+"""Logins on the broker of tests/suites/secured.py, limits, and who sees a transaction."""
 
 import os
-import time
 from pathlib import Path
 
 import confluent_kafka as ck
@@ -92,8 +91,24 @@ def test_a_full_backlog_refuses_until_it_is_drained(topic, wire):
     assert wire.produce(topic, large).error == 0
 
 
-def test_transactions_fail_at_once_and_say_why():
-    started = time.monotonic()
-    with pytest.raises(ck.KafkaException, match=r"(?i)transaction"):
-        producer(transactional_id=unique()).init_transactions(3 * DEADLINE_S)
-    assert time.monotonic() - started < DEADLINE_S
+def test_a_transactional_id_needs_the_right_to_produce():
+    name, topic = unique(), unique()
+    with pytest.raises(ck.KafkaException) as caught:
+        producer(transactional_id=name, **login("reader")).init_transactions(DEADLINE_S)
+    assert caught.value.args[0].code() == Error.TRANSACTIONAL_ID_AUTHORIZATION_FAILED
+    client = producer(transactional_id=name, **login("writer"))
+    client.init_transactions(DEADLINE_S)
+    client.begin_transaction()
+    assert errors(deliver(client, topic, plain(1))) == [None]
+    client.commit_transaction(DEADLINE_S)
+    assert values(take(assigned(topic, **login("reader")), 1)) == numbered(1)
+
+
+def test_no_other_protocol_sees_an_aborted_record(topic):
+    client = producer(transactional_id=unique())
+    client.init_transactions(DEADLINE_S)
+    for start, end in enumerate([client.abort_transaction, client.commit_transaction] * 2):
+        client.begin_transaction()
+        assert errors(deliver(client, topic, plain(1, start))) == [None]
+        end(DEADLINE_S)
+    assert geminga(f"consume {topic} --from earliest --count 2") == [b"m1", b"m3"]

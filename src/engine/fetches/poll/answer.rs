@@ -4,7 +4,7 @@
 use bytes::Bytes;
 use foldhash::HashSet;
 
-use super::{FetchResult, Poll, PollPart, first_batch};
+use super::{FetchResult, Poll, PollPart, PollRequest, first_batch};
 use crate::engine::context::scheduler::Task;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::scope::{PartitionScope, ShardState};
@@ -103,10 +103,17 @@ impl Poll {
     ) -> Result<FetchResult, Refusal> {
         self.partition(state, index)?;
         let PollPart { partition, offset, max_bytes } = &mut self.request.parts[index];
-        let is_own = self.request.is_own;
+        let PollRequest { is_own, isolation, .. } = self.request;
         let PartitionScope { partition, cx, .. } = state.partition(*partition)?;
-        let (bounds, unindexed_below) = (partition.poll_bounds(), partition.unindexed_below);
-        let mut result = FetchResult { bounds, batches: Vec::new(), unindexed_below };
+        let (bounds, unindexed_below) =
+            (partition.poll_bounds(isolation), partition.unindexed_below);
+        let mut result = FetchResult {
+            bounds,
+            high_watermark: partition.committed,
+            stable_end: partition.visible_end(),
+            batches: Vec::new(),
+            unindexed_below,
+        };
         if room.is_starved || !result.bounds.contains(offset) {
             return Ok(result);
         }
@@ -124,7 +131,7 @@ impl Poll {
                     && !cx.cache.has_converted_enough()
                     && (is_own || cx.events.has_room_for_poll(session, partition.share(), task)))
             && let Some((kept, EntryLookup::Entry(entry, _))) =
-                first_batch(partition, &cx.cache, *offset)
+                first_batch(partition, &cx.cache, *offset, isolation)
         {
             // A client skips records below its own offset, but does not know which later records
             // have been deleted.
@@ -161,6 +168,12 @@ impl Poll {
             *offset = end;
             given.spend(count, batch_bytes);
             result.batches.push(batch);
+        }
+        // Applications wait for their position to reach the end, so it must pass aborted messages there.
+        if *offset < readable_end && first_batch(partition, &cx.cache, *offset, isolation).is_none()
+        {
+            result.batches.push(WholeBatch::placeholder(readable_end - 1));
+            *offset = readable_end;
         }
         if *offset > asked {
             let now_ms = cx.now().steady_ms;

@@ -14,6 +14,7 @@ use crate::engine::context::scheduler::Task;
 use crate::engine::partition::Partition;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::scope::ShardState;
+use crate::engine::transactions::Isolation;
 use crate::engine::{Call, Event, EventKind, SessionId, unknown_partition};
 use crate::format::WholeBatch;
 use crate::quota::fair::Share;
@@ -38,6 +39,7 @@ pub struct PollRequest {
     pub min_bytes: u32,
     pub max_bytes: u32,
     pub wait_ms: u32,
+    pub isolation: Isolation,
     /// Whether the poll is internal to the broker. Such a poll counts against no rate limit and no
     /// session's memory.
     pub is_own: bool,
@@ -48,6 +50,9 @@ pub struct PollRequest {
 pub struct FetchResult {
     /// The readable offsets. If the requested offset is outside them, `batches` is empty.
     pub bounds: Range<Offset>,
+    /// The partition's committed end, and its visible end. One of them is the end of `bounds`.
+    pub high_watermark: Offset,
+    pub stable_end: Offset,
     pub batches: Vec<WholeBatch>,
     /// Below this offset, the index does not have the timestamps that Kafka's clients are shown.
     pub unindexed_below: Offset,
@@ -220,18 +225,20 @@ impl Poll {
     }
 
     fn estimate(&self, state: &ShardState) -> PollEstimate {
-        let (mut estimate, mut batches) = (PollEstimate::default(), 0);
+        let (mut estimate, mut batches, isolation) =
+            (PollEstimate::default(), 0, self.request.isolation);
         for (index, part) in self.request.parts.iter().enumerate() {
             let partition = self.partition(state, index).ok();
             let is_within = |found: &&Partition| {
-                let bounds = found.poll_bounds();
-                (bounds.start..=bounds.end).contains(&part.offset)
+                (found.poll_bounds(isolation).start..=found.committed).contains(&part.offset)
             };
             let Some(partition) = partition.filter(is_within) else {
                 estimate.is_urgent = true;
                 continue;
             };
-            let mut next = first_batch(partition, &state.cx.cache, part.offset);
+            let mut next = first_batch(partition, &state.cx.cache, part.offset, isolation);
+            // Only aborted messages are left, and the reader gets a placeholder for them.
+            estimate.is_urgent |= next.is_none() && part.offset < partition.readable_end(isolation);
             estimate.parts_with_data += usize::from(next.is_some());
             if let Some((offset, EntryLookup::OnDisk(track))) = next {
                 estimate.cold.push((index, track, offset));
@@ -242,7 +249,8 @@ impl Poll {
             {
                 estimate.cached_bytes += entry.body.len();
                 batches += 1;
-                next = next_batch(partition, &state.cx.cache, entry.header.offsets().end);
+                next =
+                    next_batch(partition, &state.cx.cache, entry.header.offsets().end, isolation);
             }
             estimate.is_urgent |= batches >= ENOUGH_BATCHES
                 || estimate.cached_bytes > 0 && matches!(next, Some((_, EntryLookup::OnDisk(_))));
@@ -257,9 +265,10 @@ fn next_batch<'a>(
     partition: &Partition,
     cache: &'a Cache,
     mut offset: Offset,
+    isolation: Isolation,
 ) -> Option<(Offset, EntryLookup<'a>)> {
-    while offset < partition.visible_end() {
-        match partition.retained.look_for_poll(cache, offset) {
+    while offset < partition.readable_end(isolation) {
+        match partition.retained.look_for_poll(cache, offset, isolation) {
             EntryLookup::Gone(end) => offset = end,
             found => return Some((offset, found)),
         }
@@ -275,12 +284,11 @@ fn first_batch<'a>(
     partition: &Partition,
     cache: &'a Cache,
     offset: Offset,
+    isolation: Isolation,
 ) -> Option<(Offset, EntryLookup<'a>)> {
-    next_batch(partition, cache, offset).or_else(|| {
-        let last = partition
-            .retained
-            .last_record(partition.visible_end())
-            .filter(|_| offset < partition.visible_end())?;
-        next_batch(partition, cache, last)
+    next_batch(partition, cache, offset, isolation).or_else(|| {
+        let end = partition.readable_end(isolation);
+        let last = partition.retained.last_record(end).filter(|_| offset < end)?;
+        next_batch(partition, cache, last, isolation)
     })
 }

@@ -6,6 +6,7 @@ use crate::engine::context::reads::MAX_READS_PER_QUERY;
 use crate::engine::partition::Partition;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::scope::ShardState;
+use crate::engine::transactions::Isolation;
 use crate::types::{Offset, TrackId};
 
 /// The most that is read ahead for a client's next poll.
@@ -33,7 +34,7 @@ impl Poll {
             let partition = self.partition(state, index).ok()?;
             let max_bytes = parts[index].max_bytes.min(share_bytes);
             let part = PollPart { max_bytes, ..parts[index] };
-            Some((part, first_uncached(partition, &state.cx.cache, part)?))
+            Some((part, first_uncached(partition, &state.cx.cache, part, self.request.isolation)?))
         });
         for (part, (track, offset)) in Vec::from_iter(cold.take(MAX_READS_PER_QUERY)) {
             if state.cx.reads.is_busy(&state.cx.scheduler) {
@@ -53,16 +54,17 @@ fn first_uncached(
     partition: &Partition,
     cache: &Cache,
     part: PollPart,
+    isolation: Isolation,
 ) -> Option<(TrackId, Offset)> {
-    let mut next = first_batch(partition, cache, part.offset)
-        .filter(|_| partition.poll_bounds().contains(&part.offset));
+    let mut next = first_batch(partition, cache, part.offset, isolation)
+        .filter(|_| partition.poll_bounds(isolation).contains(&part.offset));
     let mut cached_bytes = 0;
     for _ in 0..ENOUGH_AHEAD {
         match next.filter(|_| cached_bytes <= part.max_bytes as usize)? {
             (offset, EntryLookup::OnDisk(track)) => return Some((track, offset)),
             (_, EntryLookup::Entry(entry, _)) => {
                 cached_bytes += entry.body.len();
-                next = next_batch(partition, cache, entry.header.offsets().end);
+                next = next_batch(partition, cache, entry.header.offsets().end, isolation);
             }
             (_, EntryLookup::Gone(_)) => return None,
         }

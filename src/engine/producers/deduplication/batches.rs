@@ -24,6 +24,11 @@ impl RecentBatches {
         self.0.is_empty()
     }
 
+    /// The epoch and the number of the last message.
+    pub fn last(&self) -> Option<EpochSequence> {
+        self.0.last().map(|stored| stored.last)
+    }
+
     pub fn push(&mut self, last: EpochSequence, count: u32, first_offset: Offset) {
         self.0.drain(..(self.0.len() + 1).saturating_sub(IN_FLIGHT));
         self.0.push(Stored { last, count, first_offset });
@@ -33,7 +38,7 @@ impl RecentBatches {
     /// both the first and the last number of a stored batch, and an unknown producer may start at
     /// any number.
     pub fn find(&self, first: EpochSequence, count: u32) -> Result<Option<Offset>, Refusal> {
-        let Some(latest) = self.0.last().map(|stored| stored.last) else { return Ok(None) };
+        let Some(latest) = self.last() else { return Ok(None) };
         if first.epoch() < latest.epoch() {
             let message = format!(
                 "the producer has gone on to epoch {}, and this batch has {}",

@@ -76,7 +76,9 @@ impl Backlog {
             if let Some(entry) = entry {
                 return Ok((entry, run));
             }
-            self.dropped += if source.compacted_since.is_none() { run.end - run.start } else { 0 };
+            let is_lost =
+                source.compacted_since.is_none() && !source.retained.aborted.contains(&run.start);
+            self.dropped += if is_lost { run.end - run.start } else { 0 };
             self.skipped.push(run.clone());
             self.remove(run);
         }

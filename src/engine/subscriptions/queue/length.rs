@@ -26,7 +26,7 @@ impl Subscription {
         let most = policy_state.settings.policy.length_for(overflow)?;
         let end = if policy_state.settings.filter.is_some() { policy_state.sifted() } else { end };
         let missing =
-            partition.retained.count_missing(|below| self.cursor.unacked_below(below.min(end)));
+            partition.retained.count_missing(end, |below| self.cursor.unacked_below(below));
         let held = self.dispatcher.as_ref().map_or(0, |live| live.unacked());
         Some((most, self.cursor.unacked_below(end).saturating_sub(missing + held)))
     }

@@ -17,11 +17,6 @@ import org.junit.jupiter.api.function.Executable;
 /** A client that needs what Geminga lacks must say so, long before its own timeout of a minute. */
 class GemingaUnsupportedTest extends Suite {
     @Test
-    void transactions() {
-        failsSoon("transaction", producer("transactional.id=" + unique())::initTransactions);
-    }
-
-    @Test
     void theNewGroupProtocol() throws Exception {
         create(1);
         var consumer = consumer(with(Map.of(), "group.id=" + group, "group.protocol=consumer"));

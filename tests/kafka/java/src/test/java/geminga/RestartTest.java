@@ -81,6 +81,23 @@ class RestartTest extends Suite {
         assertEquals(numbers(10, 32), values.get());
     }
 
+    @Test
+    void anOpenTransactionOutlivesTheBroker() throws Exception {
+        create(1);
+        var producer = producer("transactional.id=" + unique());
+        producer.initTransactions();
+        producer.beginTransaction();
+        producer.send(new ProducerRecord<>(topic, "aborted")).get();
+        producer.abortTransaction();
+        producer.beginTransaction();
+        producer.send(new ProducerRecord<>(topic, "0")).get();
+
+        assertEquals(200, restartBroker().get().statusCode());
+        producer.send(new ProducerRecord<>(topic, "1"));
+        producer.commitTransaction();
+        assertEquals(numbers(0, 2), values(reader(0, "isolation.level=read_committed"), 2));
+    }
+
     private static Future<HttpResponse<String>> restartBroker() {
         var post = HttpRequest.newBuilder(URI.create(variable("BROKER_RESTART_URL")))
                 .POST(HttpRequest.BodyPublishers.noBody()).build();

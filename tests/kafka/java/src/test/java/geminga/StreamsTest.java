@@ -34,6 +34,7 @@ class StreamsTest extends Suite {
 
     private final String output = unique();
     private final long startMs = System.currentTimeMillis() / MINUTE_MS * MINUTE_MS - 10 * MINUTE_MS;
+    private String guarantee = "at_least_once";
     @TempDir Path directory;
 
     @Test
@@ -62,6 +63,18 @@ class StreamsTest extends Suite {
         assertEquals("compact,delete", changelogPolicy());
     }
 
+    @Test
+    void wordsAreCountedExactlyOnce() throws Exception {
+        guarantee = "exactly_once_v2";
+        wordsAreCountedOnAfterTheStateIsLost();
+    }
+
+    @Test
+    void wordsAreCountedInWindowsExactlyOnce() throws Exception {
+        guarantee = "exactly_once_v2";
+        wordsAreCountedInWindowsAfterTheStateIsLost();
+    }
+
     private void createTopics() throws Exception {
         admin.createTopics(List.of(new NewTopic(output, 1, (short) 1))).all().get();
         create(2);
@@ -84,8 +97,9 @@ class StreamsTest extends Suite {
 
         var settings = new Properties();
         settings.putAll(with(Map.of(), "application.id=" + group, "commit.interval.ms=100",
+                "processing.guarantee=" + guarantee,
                 "state.dir=" + directory.resolve(unique())));
-        var reader = consumer(with(Map.of(), "auto.offset.reset=earliest"));
+        var reader = consumer(with(Map.of(), "auto.offset.reset=earliest", "isolation.level=read_committed"));
         reader.assign(List.of(new TopicPartition(output, 0)));
         var latest = new HashMap<String, String>();
         var streams = new KafkaStreams(builder.build(), settings);

@@ -1,0 +1,285 @@
+//! A transaction coordinator. It answers only once what it has logged is durable, and tells no participant of a
+//! decision before that.
+
+mod endings;
+mod producers;
+pub mod state;
+
+use std::collections::BTreeSet;
+
+use endings::Endings;
+use state::{Key, ProducerRecord, State, Step, Transaction};
+
+use super::{TransactionOp, TransactionReply};
+use crate::engine::context::Context;
+use crate::engine::context::scheduler::Task;
+use crate::engine::partition::Partition;
+use crate::engine::persistence::journal::Change;
+use crate::engine::scope::PartitionScope;
+use crate::engine::{Call, EventKind};
+use crate::quota::fair::Share;
+use crate::types::transaction::{Outcome, TransactionId};
+use crate::types::{ErrorCode, PartitionId, Refusal, crc32c};
+
+/// A transactional id that has not been used for this long is forgotten.
+pub const ID_EXPIRY_MS: u64 = 7 * 24 * 3600 * 1000;
+const SWEEP_MS: u64 = 60_000;
+/// The most transactions that time out, and the most ids that expire, in one turn.
+const STEPS_PER_RUN: usize = 256;
+/// Serial numbers keep up with the clock at this rate, so that a restored coordinator repeats none.
+const SERIALS_PER_MS: u64 = 1 << 14;
+
+#[derive(Default)]
+pub struct Coordinator {
+    pub state: State,
+    endings: Endings,
+    /// When each undecided transaction times out, by the steady clock.
+    timeouts: BTreeSet<(u64, TransactionId)>,
+    deadlines: foldhash::HashMap<TransactionId, u64>,
+    sweep_at_ms: u64,
+    timer_ms: Option<u64>,
+}
+
+impl Coordinator {
+    /// Rebuilds what is not stored.
+    pub fn resume(&mut self, cx: &Context) {
+        let now = cx.now();
+        *self = Self { state: std::mem::take(&mut self.state), ..Self::default() };
+        for id in Vec::from_iter(self.state.transactions().map(|(id, _)| id)) {
+            match self.transaction(id) {
+                Transaction { outcome: Some(outcome), partitions, .. } => {
+                    let (outcome, partitions) = (*outcome, partitions.clone());
+                    self.endings.add(id, outcome, partitions, cx.log.appended());
+                }
+                &Transaction { started_ms, timeout_ms, .. } => {
+                    let left_ms = timeout_ms.saturating_sub(now.unix_ms.saturating_sub(started_ms));
+                    self.set_timeout(id, now.steady_ms.saturating_add(left_ms));
+                }
+            }
+        }
+    }
+
+    fn transaction(&self, id: TransactionId) -> &Transaction {
+        self.state.transaction(id).expect("a transaction lasts until it is done")
+    }
+
+    fn set_timeout(&mut self, id: TransactionId, at_ms: u64) {
+        self.timeouts.insert((at_ms, id));
+        self.deadlines.insert(id, at_ms);
+    }
+
+    /// Refuses the requests that wait, for a partition that is leaving the shard.
+    pub fn stop(&mut self, reason: &Refusal, cx: &mut Context) {
+        std::mem::take(&mut self.endings).give_up(reason, cx);
+    }
+}
+
+/// A coordinator with the services of its shard.
+struct CoordinatorScope<'a> {
+    coordinator: &'a mut Coordinator,
+    index: u32,
+    partition: PartitionId,
+    share: Share,
+    cx: &'a mut Context,
+}
+
+impl<'a> CoordinatorScope<'a> {
+    fn of(scope: &'a mut PartitionScope) -> Self {
+        let (index, partition, share) =
+            (scope.partition.index.unwrap_or(0), scope.partition.id, scope.partition.share());
+        Self {
+            coordinator: scope.partition.coordinator.get_or_insert_default(),
+            index,
+            partition,
+            share,
+            cx: scope.cx,
+        }
+    }
+
+    /// Applies the steps, and logs them as one record.
+    fn record(&mut self, steps: Vec<Step>) {
+        for step in &steps {
+            self.coordinator.state.apply(step.clone()).expect("a new step follows from the state");
+        }
+        self.cx.log.append(Change::Coordinate { partition: self.partition, steps });
+    }
+
+    fn begin(
+        &mut self,
+        producer: &Key,
+        timeout_ms: u64,
+        partitions: Vec<PartitionId>,
+    ) -> TransactionId {
+        let now = self.cx.now();
+        let serial = (self.coordinator.state.last_serial() + 1).max(now.unix_ms * SERIALS_PER_MS);
+        let id =
+            TransactionId::new(self.index, serial).expect("the clock is within two thousand years");
+        let begin =
+            Step::Begin { id, producer: producer.clone(), started_ms: now.unix_ms, timeout_ms };
+        self.record(vec![begin, Step::Join(id, partitions)]);
+        self.coordinator.set_timeout(id, now.steady_ms + timeout_ms);
+        id
+    }
+
+    /// Stores an id's record, together with the outcome of its transaction if one is undecided.
+    fn decide(&mut self, key: &Key, record: ProducerRecord, outcome: Outcome) {
+        let own = self.coordinator.state.producer(key).and_then(|producer| producer.transaction);
+        let open = own.filter(|id| self.coordinator.transaction(*id).outcome.is_none());
+        let update = Step::Producer(
+            key.clone(),
+            ProducerRecord { used_ms: self.cx.now().unix_ms, ..record },
+        );
+        self.record([update].into_iter().chain(open.map(|id| Step::Decide(id, outcome))).collect());
+        let Some(id) = open else { return };
+        let coordinator = &mut *self.coordinator;
+        coordinator.deadlines.remove(&id).map(|at_ms| coordinator.timeouts.remove(&(at_ms, id)));
+        let partitions = coordinator.transaction(id).partitions.clone();
+        coordinator.endings.add(id, outcome, partitions, self.cx.log.appended());
+        self.cx.wake_after_commit(self.share, Task::Transactions(self.partition));
+    }
+
+    /// Aborts the transactions that are overdue, and fences their producers.
+    fn time_out(&mut self) {
+        for _ in 0..STEPS_PER_RUN {
+            let first = self.coordinator.timeouts.first().copied();
+            let Some((at_ms, id)) = first.filter(|(at_ms, _)| *at_ms <= self.cx.now().steady_ms)
+            else {
+                return;
+            };
+            let key = self.coordinator.transaction(id).producer.clone();
+            let record = &self
+                .coordinator
+                .state
+                .producer(&key)
+                .expect("an id outlasts its transaction")
+                .record;
+            // No request has brought a random number, and an id only has to differ from the others.
+            let random = record.current.id ^ u64::from(crc32c(&at_ms.to_le_bytes())) << 32;
+            let record = ProducerRecord {
+                current: record.current.next(random),
+                previous: Some(record.current),
+                last_outcome: Some(Outcome::Abort),
+                ..record.clone()
+            };
+            self.decide(&key, record, Outcome::Abort);
+        }
+    }
+
+    fn forget_idle(&mut self) {
+        let (now, state) = (self.cx.now(), &self.coordinator.state);
+        if now.steady_ms < self.coordinator.sweep_at_ms {
+            return;
+        }
+        let idle = state
+            .tenants()
+            .flat_map(|tenant| state.idle(tenant, now.unix_ms.saturating_sub(ID_EXPIRY_MS)));
+        let steps = Vec::from_iter(idle.take(STEPS_PER_RUN).cloned().map(Step::Forget));
+        self.coordinator.sweep_at_ms =
+            now.steady_ms + if steps.len() < STEPS_PER_RUN { SWEEP_MS } else { 0 };
+        if !steps.is_empty() {
+            self.record(steps);
+            self.cx.growth.note_shrunk();
+        }
+    }
+
+    /// Sets the timer, unless it is set to fire soon enough.
+    fn set_timer(&mut self) {
+        let coordinator = &mut *self.coordinator;
+        let timeout_ms = coordinator.timeouts.first().map(|(at_ms, _)| *at_ms);
+        let sweep_ms = coordinator.state.tenants().next().map(|_| coordinator.sweep_at_ms);
+        let next_ms =
+            [timeout_ms, sweep_ms, coordinator.endings.deadline_ms()].into_iter().flatten().min();
+        if let Some(at_ms) =
+            next_ms.filter(|at_ms| coordinator.timer_ms.is_none_or(|set_ms| *at_ms < set_ms))
+        {
+            let task = Task::Transactions(self.partition);
+            coordinator
+                .timer_ms
+                .replace(at_ms)
+                .inspect(|set_ms| self.cx.scheduler.cancel_timer(*set_ms, task));
+            self.cx.scheduler.set_timer(at_ms, task);
+        }
+    }
+}
+
+pub(super) fn handle_request(scope: &mut PartitionScope, call: Call, op: TransactionOp) {
+    let mut own = CoordinatorScope::of(scope);
+    let outcome = match op {
+        TransactionOp::InitProducer { by, name, timeout_ms, had, random } => {
+            producers::init(&mut own, call, &by, &name, timeout_ms, had, random)
+        }
+        TransactionOp::Decide { by, name, producer, outcome, raises_epoch, random } => {
+            producers::decide(
+                &mut own,
+                call,
+                (&by, &name, producer),
+                outcome,
+                raises_epoch.then_some(random),
+            )
+        }
+        op => answer(&mut own, op)
+            .map(|reply| own.cx.answer_after_commit(call, EventKind::Transaction(reply))),
+    };
+    // A refusal too can tell of a change that is not durable yet.
+    outcome.unwrap_or_else(|refusal| own.cx.answer_after_commit(call, EventKind::Refused(refusal)));
+    own.set_timer();
+}
+
+/// Carries out a request that waits for no participant.
+fn answer(own: &mut CoordinatorScope, op: TransactionOp) -> Result<TransactionReply, Refusal> {
+    match op {
+        TransactionOp::AddPartitions { by, name, producer, partitions } => {
+            producers::add_partitions(own, (&by, &name, producer), partitions)
+                .map(TransactionReply::Joined)
+        }
+        TransactionOp::Join { membership, namespace, partition } => {
+            producers::join(own, membership, &namespace, partition).map(TransactionReply::Joined)
+        }
+        TransactionOp::Describe { by, name } => Ok(TransactionReply::Described(
+            producers::describe(&own.coordinator.state, &by, name.as_deref()),
+        )),
+        TransactionOp::Inquire(id) => match own.coordinator.state.transaction(id) {
+            Some(_) => Ok(TransactionReply::Joined(id)),
+            None => Err(Refusal::new(
+                ErrorCode::TransactionClosed,
+                format!("there is no transaction {id}"),
+            )),
+        },
+        other => unreachable!("{other:?} is not for a coordinator, or waits for participants"),
+    }
+}
+
+pub(super) fn run(scope: &mut PartitionScope) {
+    if scope.partition.coordinator.is_none() {
+        return;
+    }
+    let mut own = CoordinatorScope::of(scope);
+    let now_ms = own.cx.now().steady_ms;
+    own.coordinator.timer_ms.take_if(|at_ms| *at_ms <= now_ms);
+    own.time_out();
+    own.forget_idle();
+    while let Some(id) = own.coordinator.endings.send_due(own.partition, own.cx) {
+        own.record(vec![Step::Done(id)]);
+    }
+    own.set_timer();
+}
+
+/// Takes a participant's answer to an `End`.
+pub fn handle_ended(
+    scope: &mut PartitionScope,
+    call: (TransactionId, PartitionId, u64),
+    answer: &EventKind,
+) {
+    let mut own = CoordinatorScope::of(scope);
+    // The waiters are answered first, so that they do not wait for the record.
+    if own.coordinator.endings.handle_answer(call, answer, own.cx) {
+        own.record(vec![Step::Done(call.0)]);
+    }
+    own.set_timer();
+}
+
+/// Applies stored steps. Returns `None` if they do not follow from the state.
+pub fn replay(partition: &mut Partition, steps: Vec<Step>) -> Option<()> {
+    let state = &mut partition.coordinator.get_or_insert_default().state;
+    steps.into_iter().try_for_each(|step| state.apply(step))
+}
