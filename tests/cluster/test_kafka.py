@@ -182,12 +182,6 @@ def test_a_search_by_time_at_the_wrong_broker_is_sent_to_the_leader(cluster):
 
 
 def test_transactions_stay_whole_while_each_broker_is_killed(cluster):
-    cluster.nodes[0].run("topics", "create", "transfers", f"--partitions={SHARDS}")
-    with Transfers(cluster.nodes, "transfers") as transfers:
-        for victim in cluster.nodes:
-            transfers.await_more()
-            victim.stop(signal.SIGKILL)
-            transfers.await_more()
-            cluster.start()
-            cluster.settle()
+    with Transfers(cluster.nodes, spread_topic(cluster, "transfers")) as transfers:
+        transfers.kill_each_broker(cluster)
     transfers.audit()

@@ -1,6 +1,7 @@
 """A transactional producer that writes each number to every partition of a topic, or to none."""
 
 import itertools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -57,6 +58,15 @@ class Transfers:
     def await_more(self):
         goal = len(self.committed) + 5
         wait_for("commits", lambda: self.running.done() or len(self.committed) >= goal)
+
+    def kill_each_broker(self, cluster):
+        """Kills and restarts the brokers in turn, with commits before and after each kill."""
+        for victim in cluster.nodes:
+            self.await_more()
+            victim.stop(signal.SIGKILL)
+            self.await_more()
+            cluster.start()
+            cluster.settle()
 
     def audit(self):
         assert read_committed(self.nodes, self.topic) == [self.committed] * SHARDS

@@ -141,10 +141,5 @@ def test_a_topic_that_asks_for_another_rule_than_the_majority_is_refused(cluster
 
 def test_transactions_stay_whole_while_each_broker_is_killed(cluster):
     with Transfers(cluster.nodes, spread_topic(cluster.nodes[0], "transfers")) as transfers:
-        for victim in cluster.nodes:
-            transfers.await_more()
-            victim.stop(signal.SIGKILL)
-            transfers.await_more()
-            cluster.start()
-            cluster.settle()
+        transfers.kill_each_broker(cluster)
     transfers.audit()

@@ -144,18 +144,13 @@ impl<'a> Walk<'a> {
         (number <= u32::MAX as usize).then_some(number)
     }
 
-    /// Reads a length, which takes `size_bytes` in versions that are not compact. Returns
-    /// `Some(None)` for null.
-    pub fn nullable_length(&mut self, size_bytes: usize) -> Option<Option<usize>> {
-        if self.is_compact {
-            return Some(self.varint()?.checked_sub(1));
-        }
-        Some(self.rest.try_get_int(size_bytes).ok()?.try_into().ok())
-    }
-
-    /// Reads a length, treating null as empty.
+    /// Reads a length, which takes `size_bytes` in versions that are not compact. Null counts as
+    /// empty.
     pub fn length(&mut self, size_bytes: usize) -> Option<usize> {
-        self.nullable_length(size_bytes).map(Option::unwrap_or_default)
+        if self.is_compact {
+            return Some(self.varint()?.saturating_sub(1));
+        }
+        Some(self.rest.try_get_int(size_bytes).ok()?.try_into().unwrap_or_default())
     }
 
     pub fn count(&mut self, count: usize) -> Option<usize> {

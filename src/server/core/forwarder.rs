@@ -10,7 +10,7 @@ use crate::catalog::{Change, SchemaUse, Snapshot, Use};
 use crate::engine::internal::{
     Directory, InternalPublish, PublishOrigin, PublishOutcome, Renumbering,
 };
-use crate::engine::{EventKind, Op, unknown_partition};
+use crate::engine::{Broker, EventKind, Op, unknown_partition};
 use crate::format::dead_letter;
 use crate::protocol::kafka::batch_rules::BatchRules;
 use crate::quota::RateLimiter;
@@ -92,7 +92,7 @@ fn discreet(refusal: Refusal, is_same_tenant: bool) -> Refusal {
     Refusal::new(refusal.code, format!("a topic of another tenant, where copies go, {why}"))
 }
 
-/// The shard to answer, and its incarnation. A later incarnation knows nothing of the publish.
+/// The shard to answer, and its incarnation. A later incarnation knows nothing of the request.
 pub(super) type Return = (ShardId, u64);
 
 /// An internal publish that is paying its partition's rate limits. As for a producer's send, each
@@ -142,20 +142,24 @@ fn dead_letter_pause(shared: &Shared, sender: PublishOrigin) -> Option<PublishOu
     is_held.then(|| Refusal::new(ErrorCode::Unavailable, "a backup is being started").into())
 }
 
-fn answer(
+/// Hands an answer to the broker that asked, unless its shard has been opened anew since.
+pub(super) fn return_to(
     shared: &Shared,
     (from, incarnation): Return,
-    sender: PublishOrigin,
-    published: PublishOutcome,
+    handle: impl FnOnce(&mut Broker, Now) + Send + 'static,
 ) {
     shared.inboxes[shared.core_of(from)].push(Message::OnShard(
         from,
         Box::new(move |local, _, now| {
             if local.incarnation == incarnation {
-                local.broker.handle_published(sender, published, now)
+                handle(&mut local.broker, now)
             }
         }),
     ));
+}
+
+fn answer(shared: &Shared, from: Return, sender: PublishOrigin, published: PublishOutcome) {
+    return_to(shared, from, move |broker, now| broker.handle_published(sender, published, now));
 }
 
 impl Forwarder {

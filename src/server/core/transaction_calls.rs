@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::forwarder::Return;
+use super::forwarder::{Return, return_to};
 use super::message::{ControlRequest, Message};
 use crate::catalog::Snapshot;
 use crate::engine::transactions::{
@@ -39,14 +39,9 @@ pub fn carry(
     let own = shared.clone();
     let reply = Box::new(move |answer| {
         let answer = held(&own).unwrap_or(answer);
-        own.inboxes[own.core_of(from)].push(Message::OnShard(
-            from,
-            Box::new(move |local, _, now| {
-                if local.incarnation == incarnation {
-                    local.broker.handle_transaction_answer(origin, answer, now);
-                }
-            }),
-        ));
+        return_to(&own, (from, incarnation), move |broker, now| {
+            broker.handle_transaction_answer(origin, answer, now);
+        });
     });
     if let Some(refusal) = held(shared) {
         return reply(refusal);

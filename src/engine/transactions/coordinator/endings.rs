@@ -29,7 +29,7 @@ struct Ending {
     ticket: u64,
     in_flight: usize,
     has_failed: bool,
-    waiters: Vec<Waiter>,
+    waiter: Option<Waiter>,
 }
 
 #[derive(Default)]
@@ -46,8 +46,8 @@ pub fn still_ending() -> Refusal {
 }
 
 impl Ending {
-    fn answer_waiters(&mut self, cx: &mut Context) {
-        for Waiter { call, answer, needs_all } in self.waiters.drain(..) {
+    fn answer_waiter(&mut self, cx: &mut Context) {
+        if let Some(Waiter { call, answer, needs_all }) = self.waiter.take() {
             let is_early = needs_all && !self.unconfirmed.is_empty();
             cx.answer_after_commit(
                 call,
@@ -66,10 +66,10 @@ impl Endings {
         unconfirmed: BTreeSet<PartitionId>,
         durable_at: RecordNumber,
     ) {
-        let waiters = Vec::new();
+        let waiter = None;
         self.all.insert(
             id,
-            Ending { outcome, unconfirmed, ticket: 0, in_flight: 0, has_failed: false, waiters },
+            Ending { outcome, unconfirmed, ticket: 0, in_flight: 0, has_failed: false, waiter },
         );
         self.undurable.push_back((durable_at, id));
     }
@@ -80,10 +80,10 @@ impl Endings {
             return cx.answer_after_commit(waiter.call, waiter.answer);
         };
         // A client sends its request again only after it has given up on the last answer.
-        ending.answer_waiters(cx);
-        ending.waiters.push(waiter);
+        ending.answer_waiter(cx);
+        ending.waiter = Some(waiter);
         if ending.has_failed {
-            ending.answer_waiters(cx);
+            ending.answer_waiter(cx);
         }
     }
 
@@ -132,7 +132,7 @@ impl Endings {
             // A partition that has been deleted has nothing to end.
             EventKind::Refused(refusal) if refusal.code != ErrorCode::NotFound => {
                 ending.has_failed = true;
-                ending.answer_waiters(cx);
+                ending.answer_waiter(cx);
             }
             _ => _ = ending.unconfirmed.remove(&participant),
         }
@@ -145,14 +145,14 @@ impl Endings {
     fn remove_if_ended(&mut self, id: TransactionId, cx: &mut Context) -> bool {
         let has_ended = self.all[&id].unconfirmed.is_empty();
         if has_ended {
-            self.all.remove(&id).into_iter().for_each(|mut ending| ending.answer_waiters(cx));
+            self.all.remove(&id).into_iter().for_each(|mut ending| ending.answer_waiter(cx));
         }
         has_ended
     }
 
     /// Refuses the requests that wait, and ignores the answers to the calls in flight.
     pub fn give_up(self, reason: &Refusal, cx: &mut Context) {
-        for Waiter { call, .. } in self.all.into_values().flat_map(|ending| ending.waiters) {
+        for Waiter { call, .. } in self.all.into_values().filter_map(|ending| ending.waiter) {
             cx.answer_after_commit(call, EventKind::Refused(reason.clone()));
         }
     }
