@@ -89,9 +89,17 @@ class JavaLoad:
             replicas=len(servers),
         )
 
-    def work(self, work: Workload, warm_up_s: float, seconds: float) -> Answer:
+    def work(
+        self,
+        work: Workload,
+        warm_up_s: float,
+        seconds: float,
+        command: str = "work",
+        **terms: object,
+    ) -> Answer:
         return self.do(
-            "work",
+            command,
+            **terms,
             size=work.size,
             partitions=work.partitions,
             batch=work.batch_messages,

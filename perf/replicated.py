@@ -26,34 +26,24 @@ the limit of 12 minutes. On few CPUs, Kafka is still compiling after the default
 
 import argparse
 import contextlib
-import json
 import os
-import resource
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import install
-import machine
 import replicated_faults
 import replicated_loads
 import replicated_targets
-import verdicts
-from install import HOME, ROOT, Absent
-from loads import LoadError
+import standalone
+from install import Absent
 from replicated_targets import PEERS
-from rounds import Round, Setup, table
-from run import STOPPING_SIGNALS, cpus, explained, interrupt, positive
-from schedule import say
+from rounds import Round, Setup
+from standalone import Findings, shown
 from systems import GEMINGA, System
 
-MAX_MINUTES, CLEANING_UP_S = 12, 20
+MAX_MINUTES = 12
 # The rows that only Geminga runs, each on a cluster of its own.
 OWN_ROWS: dict[str, Callable[[Setup], list[Round]]] = {
     "failover": replicated_faults.failover,
@@ -63,34 +53,7 @@ OWN_ROWS: dict[str, Callable[[Setup], list[Round]]] = {
     "topics": replicated_faults.failover_with_topics,
 }
 ROWS = [*replicated_loads.WORKLOADS, *OWN_ROWS, "single"]
-FAILURES = (Absent, LoadError, OSError, RuntimeError, subprocess.SubprocessError)
-
-
-@dataclass
-class Findings:
-    machine: dict[str, str]
-    rounds: list[Round] = field(default_factory=list)
-    failures: list[str] = field(default_factory=list)
-
-    @contextlib.contextmanager
-    def step(self, title: str) -> Iterator[None]:
-        """A step that fails is reported, and the run goes on."""
-        say(f"{time.strftime('%H:%M:%S')} {title}")
-        try:
-            yield
-        except FAILURES as error:
-            say(f"  failed: {error}")
-            first_line = str(error).partition("\n")[0]
-            self.failures.append(f"{title}: {first_line}")
-
-    def publish(self, out: Path) -> None:
-        parts = [replicated_targets.report(self.rounds)]
-        parts += [f"Failed: {failure}" for failure in self.failures]
-        parts += [table(["Where", "What"], [list(fact) for fact in self.machine.items()])]
-        targets = [asdict(one) for one in replicated_targets.judged(self.rounds)]
-        (out / "replicated.md").write_text(text := "\n\n".join(parts) + "\n")
-        (out / "replicated.json").write_text(json.dumps(asdict(self) | {"targets": targets}))
-        print(f"{text}\nThese tables are in {out / 'replicated.md'}, with the JSON beside them.")
+BENCHMARK = standalone.Benchmark("replicated", replicated_targets.judged, replicated_targets.report)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -98,31 +61,21 @@ def make_parser() -> argparse.ArgumentParser:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, allowed = parser.add_argument, sorted(os.sched_getaffinity(0))
-    cpu_list = explained(cpus, "a list of CPUs, such as 0-3,8")
     add("--quick", action="store_true", help="one short round, without peers unless they are named")
     add("--system", action="append", metavar="TEXT", help="only the systems whose names start so")
     add("--row", action="append", choices=ROWS, help="run only these")
-    add(
-        "--seconds",
-        type=explained(positive, "a whole number"),
-        help="of each run: 5, or 2 with --quick",
-    )
+    add("--seconds", type=standalone.WHOLE_NUMBER, help="of each run: 5, or 2 with --quick")
     add(
         "--broker-cpus",
-        type=cpu_list,
+        type=standalone.CPU_LIST,
         default=allowed[:3],
         metavar="LIST",
         help="the three servers take these in turn",
     )
-    add("--load-cpus", type=cpu_list, default=allowed[3:] or allowed[-1:], metavar="LIST")
     add(
-        "--dir",
-        type=Path,
-        default=ROOT,
-        help="a directory on the disk to measure, with 40 GiB free",
+        "--load-cpus", type=standalone.CPU_LIST, default=allowed[3:] or allowed[-1:], metavar="LIST"
     )
-    add("--out", type=Path, metavar="DIR", help="for replicated.md and replicated.json")
-    add("--binary", type=Path, help="the Geminga to measure; by default it is built")
+    BENCHMARK.add_flags(parser)
     add("--baseline", type=Path, metavar="BINARY", help="an earlier build, for the row `single`")
     return parser
 
@@ -146,28 +99,11 @@ def choose_rows(options: argparse.Namespace) -> list[str]:
 def check(options: argparse.Namespace) -> None:
     """Raises ValueError for the first thing that would stop the run."""
     rows = choose_rows(options)
-    foreign = {*options.broker_cpus, *options.load_cpus} - os.sched_getaffinity(0)
-    for is_wrong, problem in [
-        (not rows, "the peers run only the rows batched and lone"),
-        ("single" in rows and not options.baseline, "the row single needs --baseline"),
-        (foreign, f"CPU {min(foreign, default=0)} is not among this process's CPUs"),
-        (not options.dir.is_dir(), f"{options.dir} is not a directory"),
-        *(
-            (not shutil.which(path.resolve()), f"{path} is not a program")
-            for path in filter(None, [options.binary, options.baseline])
-        ),
-        *(
-            (not shutil.which(tool), f"install {tool} first")
-            for tool in ("fio", "sockperf", "taskset")
-        ),
-    ]:
-        if is_wrong:
-            raise ValueError(problem)
-
-
-def shown(figures: Round) -> Round:
-    say("  " + "; ".join(f"{name} = {value:,.3f}" for name, value in figures.items()))
-    return figures
+    if not rows:
+        raise ValueError("the peers run only the rows batched and lone")
+    if "single" in rows and not options.baseline:
+        raise ValueError("the row single needs --baseline")
+    standalone.check(options, "fio", "sockperf", "taskset")
 
 
 def measure_steady(options: argparse.Namespace, setup: Setup, findings: Findings) -> None:
@@ -208,7 +144,7 @@ def prepare(options: argparse.Namespace) -> None:
                 install.load()
                 install.peer(system.product)
         elif options.binary is None:
-            subprocess.run(["cargo", "build", "--release", "--locked"], cwd=ROOT, check=True)
+            standalone.build()
 
 
 def main() -> int:
@@ -218,38 +154,14 @@ def main() -> int:
         check(options)
     except ValueError as error:
         parser.error(str(error))
-    out = options.out or HOME / time.strftime("replicated-%Y%m%d-%H%M%S")
-    out.mkdir(parents=True, exist_ok=True)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     prepare(options)
-    with tempfile.TemporaryDirectory(prefix="geminga-perf-", dir=options.dir.resolve()) as scratch:
-        setup = Setup(
-            str((options.binary or ROOT / "target/release/geminga").resolve()),
-            Path(scratch),
-            options.broker_cpus,
-            options.load_cpus,
-            seconds=options.seconds or (2 if options.quick else 5),
-            warm_up_s=0.5 if options.quick else 1,
-            is_quick=options.quick,
-        )
-        # A quick run here is shorter, but has the same sizes.
-        findings = Findings(machine.describe(replace(setup, is_quick=False)))
-        for number in STOPPING_SIGNALS:
-            signal.signal(number, interrupt)
-        signal.alarm(0 if options.seconds or options.baseline else MAX_MINUTES * 60 - CLEANING_UP_S)
-        try:
-            measure(options, setup, findings)
-        except KeyboardInterrupt as stop:
-            is_late = stop.args == (signal.SIGALRM,)
-            findings.failures.append(
-                f"the {MAX_MINUTES} minutes were over" if is_late else "interrupted"
-            )
-        finally:
-            signal.alarm(0)
-            findings.publish(out)
-    is_met = verdicts.none_missed(replicated_targets.judged(findings.rounds))
-    return 0 if is_met and not findings.failures else 1
+    return BENCHMARK.run(
+        options,
+        partial(measure, options),
+        seconds=options.seconds or (2 if options.quick else 5),
+        warm_up_s=0.5 if options.quick else 1,
+        max_minutes=None if options.seconds or options.baseline else MAX_MINUTES,
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import schedule
 from histograms import quantile_us
 from meter import Meter
 from processes import cpu_seconds, disk_bytes
-from rounds import Round, Setup
+from rounds import Round, Setup, alternating, labelled
 from schedule import Load
 from systems import GEMINGA, Server, System
 from workload import KIB, Workload
@@ -26,7 +26,7 @@ WORKLOADS = {
 # virtual machines compile theirs on CPUs that are already busy, and get the length of so many runs.
 KAFKA_WARM_UP_RUNS = 6
 IDLE_SHARDS = 48
-SINGLE_CYCLES = 6
+SINGLE_PAIRS = 12
 
 
 class ReplicaMeter(Meter):
@@ -63,10 +63,6 @@ def measure(row: str, load: Load, meter: ReplicaMeter) -> Round:
         "cpu_us": rates["broker_cpu"] / per_s * 1e6,
         "written": written / (per_s * work.size),
     }
-
-
-def labelled(label: str, figures: Round) -> Round:
-    return {f"{label}: {name}": value for name, value in figures.items()}
 
 
 def steady(system: System, setup: Setup, rows: list[str]) -> Round:
@@ -111,22 +107,14 @@ def idle(setup: Setup) -> Round:
 
 
 def single_broker(setup: Setup, baseline: str) -> Round:
-    """One broker of each build, in the order old, new, new, old, so that a steady drift cancels out.
-
-    One start differs from the next by far more than the target allows, so there are many short runs.
-    """
+    """One start differs from the next by far more than the target allows, so there are many short runs."""
     setup = replace(setup, broker_cpus=setup.broker_cpus[:1], seconds=min(setup.seconds, 2))
     runs: dict[str, list[Round]] = {"baseline": [], "single": []}
-    for label in ("baseline", "single", "single", "baseline") * (
-        1 if setup.is_quick else SINGLE_CYCLES
-    ):
-        build = replace(setup, binary=baseline) if label == "baseline" else setup
-        with schedule.prepared(GEMINGA, build) as server:
-            server.start()
-            # Both builds get the load of the same `geminga bench`.
-            server.setup = setup
+    for is_baseline in alternating(2 if setup.is_quick else SINGLE_PAIRS):
+        with schedule.running_build(setup, baseline if is_baseline else setup.binary) as server:
             load, meter = partial(loads.bench, server), ReplicaMeter(setup, [server])
-            runs[label].append(measure("lone", load, meter) | measure("batched", load, meter))
+            figures = measure("lone", load, meter) | measure("batched", load, meter)
+            runs["baseline" if is_baseline else "single"].append(figures)
     return {
         f"{label}: {name}": statistics.median(one[name] for one in found)
         for label, found in runs.items()

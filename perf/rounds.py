@@ -45,6 +45,15 @@ class Setup:
         return load_host.through(self.load_via, pinned(self.load_cpus, command))
 
 
+def labelled(label: str, figures: Round) -> Round:
+    return {f"{label}: {name}": value for name, value in figures.items()}
+
+
+def alternating(pairs: int) -> list[bool]:
+    """Whether each run is the control's. Every other pair is reversed, so a steady drift cancels out."""
+    return [run % 4 in (0, 3) for run in range(2 * pairs)]
+
+
 def spread(values: list[float], unit: str = "", digits: int | None = None) -> str:
     """Without `digits` it shows about three figures."""
     median = statistics.median(values)

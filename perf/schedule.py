@@ -51,6 +51,15 @@ def prepared(system: System, setup: Setup) -> Iterator[Server]:
 
 
 @contextmanager
+def running_build(setup: Setup, binary: str) -> Iterator[Server]:
+    """A new broker of the given build. Every build gets its load from the `geminga bench` of `setup`."""
+    with prepared(GEMINGA, replace(setup, binary=binary)) as server:
+        server.start()
+        server.setup = setup
+        yield server
+
+
+@contextmanager
 def driven(system: System, setup: Setup) -> Iterator[tuple[Server, Load]]:
     with prepared(system, setup) as server, ExitStack() as stack:
         server.start()

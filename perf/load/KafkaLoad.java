@@ -20,15 +20,15 @@ import org.apache.kafka.common.serialization.ByteArrayDeserializer;
 import org.apache.kafka.common.serialization.ByteArraySerializer;
 
 /** Kafka, through kafka-clients. Its modes are "group" and "share group". */
-final class KafkaLoad implements Client {
+class KafkaLoad implements Client, AutoCloseable {
   /** A broker serves one request at a time on each connection. */
   private static final int PRODUCERS = 4;
 
   private static final int RECORD_OVERHEAD_BYTES = 13;
   private static final Duration POLL = Duration.ofMillis(100);
 
-  private final Map<String, Object> common;
-  private final Admin admin;
+  final Map<String, Object> common;
+  final Admin admin;
   private final short replicas;
 
   KafkaLoad(String address, int replicas) {
@@ -68,7 +68,18 @@ final class KafkaLoad implements Client {
   }
 
   @Override
-  public Sender sender(Topic topic, Sending how) {
+  public void close() {
+    admin.close(Duration.ZERO);
+  }
+
+  static KafkaProducer<byte[], byte[]> producer(Map<String, Object> config, Topic topic) {
+    var producer =
+        new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer());
+    producer.partitionsFor(topic.name());
+    return producer;
+  }
+
+  Map<String, Object> producerConfig(Sending how) {
     Map<String, Object> config = new HashMap<>(common);
     config.put("acks", "all");
     config.put("buffer.memory", 256L << 20);
@@ -77,11 +88,14 @@ final class KafkaLoad implements Client {
     if (how.batch() > 1) {
       config.put("batch.size", how.batch() * (how.size() + RECORD_OVERHEAD_BYTES) + 64);
     }
+    return config;
+  }
+
+  @Override
+  public Sender sender(Topic topic, Sending how) {
     List<KafkaProducer<byte[], byte[]>> producers = new ArrayList<>();
     for (int i = 0; i < (how.inFlight() == 1 || how.isPaced() ? 1 : PRODUCERS); i++) {
-      producers.add(
-          new KafkaProducer<>(config, new ByteArraySerializer(), new ByteArraySerializer()));
-      producers.get(i).partitionsFor(topic.name());
+      producers.add(producer(producerConfig(how), topic));
     }
     return new Sender() {
       private long sent;

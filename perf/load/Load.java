@@ -43,6 +43,11 @@ public final class Load {
       case "nothing" -> Map.of();
       case "connect" -> connect(JSON.fromJson(command, Address.class));
       case "work" -> new Run(client, JSON.fromJson(command, Run.Work.class)).measure();
+      case "commits" -> new Commits(JSON.fromJson(command, Commits.Terms.class)).measure();
+      case "stream" ->
+          KafkaStream.measure(
+              JSON.fromJson(command, KafkaStream.Terms.class),
+              JSON.fromJson(command, Run.Work.class));
       default -> new Experiment(client, JSON.fromJson(command, Experiment.Terms.class)).run(name);
     };
   }

@@ -152,7 +152,7 @@ final class Run {
         "e2e_histogram_ns", counts(e2eNs.getIntervalHistogram()));
   }
 
-  private static List<long[]> counts(Histogram histogram) {
+  static List<long[]> counts(Histogram histogram) {
     List<long[]> counts = new ArrayList<>();
     histogram
         .recordedValues()

@@ -23,9 +23,14 @@ final class Worker implements Client.Handle {
     thread.start();
   }
 
+  /** Lets the thread end after its current step, without waiting for it. */
+  void stop() {
+    isClosed = true;
+  }
+
   @Override
   public void close() throws InterruptedException {
-    isClosed = true;
+    stop();
     thread.join();
   }
 }
