@@ -116,6 +116,13 @@ groups:
         annotations:
           summary: "{{ $labels.namespace }} has an unacked message that is over an hour old"
           description: "`geminga top --sort age` finds the topic, and `geminga subscriptions why` the cause."
+      - alert: GemingaTransactionBlocks
+        expr: geminga_blocking_transaction_age_seconds > 900
+        for: 1m
+        labels: { severity: ticket }
+        annotations:
+          summary: "Transaction {{ $labels.transaction }} has held the readers of {{ $labels.topic }} back for over 15 minutes"
+          description: "`geminga transactions list {{ $labels.topic }}` names its owner, and `geminga transactions abort` ends it."
       - alert: GemingaBacklogNearQuota
         expr: geminga_namespace_backlog_quota_ratio > 0.8
         for: 5m

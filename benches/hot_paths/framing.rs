@@ -14,7 +14,8 @@ pub fn run(criterion: &mut Criterion) {
         let batch = batch(0, std::iter::repeat_n(&b"key"[..], count), &vec![7; size_bytes]);
         let mut frame = BytesMut::new();
         let Batch { sequence, count, checksum, deliver_at_ms, body, .. } = batch;
-        let send = Outbound::Send { sequence, count, checksum, deliver_at_ms, body };
+        let send =
+            Outbound::Send { transaction: None, sequence, count, checksum, deliver_at_ms, body };
         let body = Encoder::default().outbound(&mut frame, Address::default(), send);
         let body = body.expect("a send has a body");
         frame.extend_from_slice(&body);

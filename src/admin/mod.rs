@@ -262,7 +262,9 @@ impl From<Refusal> for ApiError {
             ErrorCode::NotAllowed => StatusCode::METHOD_NOT_ALLOWED,
             ErrorCode::LimitExceeded => StatusCode::NOT_ACCEPTABLE,
             ErrorCode::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
-            ErrorCode::AlreadyExists | ErrorCode::IncompatibleSchema => StatusCode::CONFLICT,
+            ErrorCode::AlreadyExists
+            | ErrorCode::IncompatibleSchema
+            | ErrorCode::TransactionClosed => StatusCode::CONFLICT,
             ErrorCode::Unauthenticated => StatusCode::UNAUTHORIZED,
             ErrorCode::Forbidden => StatusCode::FORBIDDEN,
             ErrorCode::InvalidName | ErrorCode::InUse | ErrorCode::BadSetting => {

@@ -44,7 +44,7 @@ pub use store::{Items, Store, StoreError, Writes, apply_writes, is_dependent, pu
 pub use tenancy::{Cluster, Namespace, Tenant};
 pub use topic_changes::{TopicChange, TopicChanges};
 pub use topics::MAX_PARTITIONS;
-pub use transactions::{COORDINATOR_TOPIC, coordinator_of};
+pub use transactions::{coordinator_of, is_coordinator_topic};
 
 use crate::quota::Level;
 use crate::types::{Refusal, lock};

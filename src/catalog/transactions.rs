@@ -7,7 +7,7 @@ use super::{Change, Snapshot, Writes};
 use crate::types::transaction::COORDINATORS;
 use crate::types::{NamespaceName, Placement, Refusal, TopicName, crc32c};
 
-pub const COORDINATOR_TOPIC: &str = "persistent://pulsar/system/transaction_coordinator_assign";
+const COORDINATOR_TOPIC: &str = "persistent://pulsar/system/transaction_coordinator_assign";
 
 static TOPIC: LazyLock<TopicName> =
     LazyLock::new(|| COORDINATOR_TOPIC.parse().expect("the name is valid"));
@@ -15,6 +15,11 @@ static TOPIC: LazyLock<TopicName> =
 /// The index of a transactional id's coordinator. Stored state depends on it, so it can never change.
 pub fn coordinator_of(namespace: &NamespaceName, name: &str) -> u32 {
     crc32c(format!("{namespace}/{name}").as_bytes()) % COORDINATORS
+}
+
+/// Whether the name is that of the coordinators' topic, or of one of its partitions. Every role may look those up.
+pub fn is_coordinator_topic(name: &TopicName) -> bool {
+    name.namespace() == TOPIC.namespace() && name.whole() == *TOPIC
 }
 
 pub(super) fn check_deletable(name: &TopicName) -> Result<(), Refusal> {
@@ -33,6 +38,15 @@ impl Snapshot {
             .get(&*TOPIC)
             .filter(|topic| topic.partition_count() >= COORDINATORS)?
             .partition(index)
+    }
+
+    /// Chooses a coordinator for a transaction without a transactional id, if possible one on this broker.
+    pub fn choose_transaction_coordinator(&self, random: u32) -> u32 {
+        let mut all = (0..COORDINATORS).map(|step| (random % COORDINATORS + step) % COORDINATORS);
+        let is_here = |index: &u32| {
+            self.transaction_coordinator(*index).is_some_and(|one| self.serves(one.shard))
+        };
+        all.find(is_here).unwrap_or(random % COORDINATORS)
     }
 
     /// Plans whatever is missing of the topic, its namespace and its tenant.

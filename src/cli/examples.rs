@@ -71,6 +71,9 @@ subscriptions describe orders billing
 subscriptions why orders billing
 subscriptions seek orders billing --to 15m
 subscriptions delete orders billing
+transactions list
+transactions list orders
+transactions abort 3:29480000000000000 --topic orders
 tokens create-secret-key --output secret.key
 tokens create --secret-key secret.key --subject admin --expiry 1h
 "#;

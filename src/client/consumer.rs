@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::feed::{Command, Feed};
+use super::operations::Operations;
 use super::pool::Pool;
 use super::{ConsumerOptions, Error, ErrorCode, Message, Position};
 
@@ -74,6 +75,13 @@ impl Consumer {
     /// ignored.
     pub fn ack(&self, message: &Message) {
         self.feed.with_partition(message, |partition_feed| partition_feed.ack(message.offsets()));
+    }
+
+    /// Returns `None` if the consumer has not delivered the message since its last seek.
+    pub(super) fn ack_in(&self, message: &Message, transaction: &Arc<Operations>) -> Option<()> {
+        self.feed.with_partition(message, |partition_feed| {
+            partition_feed.ack_in(message.offsets(), transaction)
+        })
     }
 
     /// Acknowledges a message and waits until that is durable.

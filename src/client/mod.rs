@@ -38,6 +38,7 @@ mod fetcher;
 mod identify;
 mod lookup;
 mod message;
+mod operations;
 mod options;
 mod pool;
 mod producer;
@@ -45,8 +46,10 @@ mod reader;
 #[cfg(feature = "server")]
 mod replicator;
 mod security;
+mod transaction;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use consumer::Consumer;
 pub use error::Error;
@@ -57,6 +60,7 @@ pub use options::{
 };
 pub use producer::{PendingSend, Producer, Receipt};
 pub use reader::Reader;
+pub use transaction::Transaction;
 
 pub use crate::types::{ErrorCode, KeyHash, SubscriptionType, lock};
 #[cfg(feature = "server")]
@@ -124,6 +128,11 @@ impl Client {
                 Reader::open(self.pool.clone(), topic, options),
             )
             .await
+    }
+
+    /// Begins a transaction. The broker aborts it unless it ends within `timeout`, which may be up to 24 hours.
+    pub async fn transaction(&self, timeout: Duration) -> Result<Transaction, Error> {
+        Transaction::begin(self.pool.clone(), timeout).await
     }
 
     /// Opens a fetcher on one partition, which is 0 in a non-partitioned topic. The topic must

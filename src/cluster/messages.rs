@@ -18,8 +18,8 @@ use crate::engine::entries::{
 use crate::engine::internal::{InternalPublish, PublishOutcome};
 use crate::engine::queue::policy::Settings;
 use crate::engine::transactions::{
-    Isolation, JoinRule, Membership, ProducerState, Requester, TransactionOp, TransactionReply,
-    TransactionState, TransactionalIdState,
+    Isolation, JoinRule, Membership, PendingAckStats, ProducerState, Requester, RoleId,
+    TransactionOp, TransactionPart, TransactionReply, TransactionState, TransactionalIdState,
 };
 use crate::engine::{
     AdminOp, Cause, ClientId, Commit, CompactionStatus, ConsumerStats, EventKind, Lag, Op,
@@ -101,6 +101,7 @@ include!("../../schema/peer.schema");
 sent_as! {
     PartitionId as u64: |id| id.0, |id| Some(Self(id));
     TrackId as u64: |id| id.0, |id| Some(Self(id));
+    RoleId as u64: |id| id.0, |id| Some(Self(id));
     TransactionId as u64: |id| id.number(), Self::from_number;
     Isolation as bool: |level| *level == Self::ReadUncommitted,
         |is_uncommitted| Some(if is_uncommitted { Self::ReadUncommitted } else { Self::ReadCommitted });

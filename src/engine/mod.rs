@@ -92,6 +92,10 @@ pub struct BrokerCounters {
     pub messages_out: u64,
     /// Messages acked by a TTL, counted once for each subscription.
     pub expired_messages: u64,
+    pub committed_transactions: u64,
+    /// Includes those that timed out.
+    pub aborted_transactions: u64,
+    pub timed_out_transactions: u64,
     /// Messages acked by a backlog quota's eviction, counted once for each subscription.
     pub evicted_messages: u64,
     /// Message bytes delivered without a copy, as slices of their receive or read buffers.

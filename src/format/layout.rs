@@ -141,6 +141,11 @@ impl Layout {
         Some(self.metadata(body)?.chunk?.mark())
     }
 
+    /// Tells a resent entry from every other, for a layout whose producers are not always deduplicated.
+    pub fn fingerprint(self, body: &[u8], checksum: u32) -> Option<u64> {
+        Some(self.metadata(body)?.metadata_hash() ^ u64::from(checksum))
+    }
+
     /// The metadata that applies to the whole entry. Only Pulsar's layout has any.
     pub(super) fn metadata(self, body: &[u8]) -> Option<pulsar::Body<'_>> {
         self.pulsar().and_then(|_| pulsar::Body::parse(body))

@@ -79,7 +79,7 @@ impl Replica {
                 .map(|()| (Layout::Native, count))?,
             PULSAR => {
                 let parsed = pulsar::Body::parse(&body)
-                    .filter(|parsed| !parsed.is_control)
+                    .filter(|parsed| !parsed.is_marker)
                     .ok_or_else(bad)?;
                 if body.len() > bounds.max_message_bytes {
                     return Err(batch::too_large(body.len(), bounds.max_message_bytes));

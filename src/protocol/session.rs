@@ -13,9 +13,13 @@ use super::outbox::Outbox;
 use crate::auth::{Credentials, Principal};
 use crate::catalog::members::between_brokers;
 use crate::catalog::{Change, Snapshot, TopicChanges};
-use crate::engine::{Event, Request};
+use crate::engine::transactions::{
+    Recipient, RoleId, TransactionCall, TransactionOp, TransactionReply,
+};
+use crate::engine::{Event, EventKind, Request};
 use crate::format::Footprint;
 use crate::types::identity::BrokerIdentity;
+use crate::types::transaction::TransactionId;
 use crate::types::units::{KIB, MIB};
 use crate::types::{Now, Refusal, ShardId};
 
@@ -206,10 +210,34 @@ pub enum Call {
     Kafka(Box<kafka::ControlCall>),
     /// Answer a request about a group's membership, on the core that hosts the group.
     Group(Box<kafka::membership::MembershipCall>),
+    /// Ask a transaction coordinator, on whichever broker it is.
+    Transaction(Box<TransactionCall>),
 }
 
-/// The whole response frame for a call that answers a request, and no bytes for any other call.
+impl Call {
+    pub fn to_coordinator(index: u32, op: TransactionOp) -> Self {
+        Self::Transaction(Box::new(TransactionCall { to: Recipient::Coordinator(index), op }))
+    }
+}
+
+/// The whole response frame for a call that answers a request. For a call to a transaction coordinator, the id that
+/// it has answered with, if any. No bytes for any other call.
 pub type CallReply = Result<Bytes, Refusal>;
+
+pub fn coordinator_reply(answer: EventKind) -> CallReply {
+    match answer {
+        EventKind::Transaction(TransactionReply::Open(id)) => {
+            Ok(Bytes::copy_from_slice(&id.number().to_le_bytes()))
+        }
+        EventKind::Refused(refusal) => Err(refusal),
+        _ => Ok(Bytes::new()),
+    }
+}
+
+/// The id in a [`coordinator_reply`].
+pub fn transaction_in(reply: &[u8]) -> Option<TransactionId> {
+    TransactionId::from_number(u64::from_le_bytes(reply.try_into().ok()?))
+}
 
 /// Something that the driver tells the client of its own accord.
 #[derive(Clone, Copy)]
@@ -270,6 +298,10 @@ pub struct Context<'a> {
 impl Context<'_> {
     pub fn act(&mut self, action: Action) {
         self.actions.push_back(action);
+    }
+
+    pub fn role_id(&self) -> RoleId {
+        RoleId::of(&self.principal.role)
     }
 
     /// Passes an outcome on, and records it in the audit log if it is a denial.

@@ -14,9 +14,11 @@ mod model;
 mod replicated;
 mod script;
 mod sessions;
+mod transfers;
 mod world;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::collections::BTreeSet;
+use std::panic::{AssertUnwindSafe, RefUnwindSafe, catch_unwind};
 
 use crate::log::memory_disk::Sync;
 use script::FaultRates;
@@ -82,7 +84,7 @@ fn random_histories_through_the_sessions_of_every_protocol_keep_every_promise() 
 
 #[test]
 fn histories_through_sessions_are_reproducible_and_reach_resends_deliveries_and_acks() {
-    let mut reached = std::collections::BTreeSet::new();
+    let mut reached = BTreeSet::new();
     for seed in 0..8 {
         let [first, second] = [seed; 2].map(history_through_sessions);
         assert_eq!((first.trace, &first.reply_counts), (second.trace, &second.reply_counts));
@@ -172,4 +174,32 @@ fn dead_letters_and_routed_copies_are_stored_once_whatever_crashes() {
 #[test]
 fn a_power_cut_at_any_step_of_a_dead_letter_move_loses_and_repeats_nothing() {
     crash_everywhere(copies::reject_and_push_out, |world| world.plain.len() == 1);
+}
+
+/// Runs the histories of every tenth seed, and checks that together they reach every kind of event.
+fn check_transfers(history: impl Fn(u64) -> BTreeSet<&'static str> + RefUnwindSafe) {
+    let mut reached = BTreeSet::new();
+    let fails =
+        |seed: &u64| catch_unwind(|| history(*seed)).map(|events| reached.extend(events)).is_err();
+    let failed = Vec::from_iter(seeds().step_by(10).filter(fails).take(5));
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+    let kinds = [
+        "a delayed EndTxn",
+        "a late send",
+        "a short timeout",
+        "an abandoned transaction",
+        "an abort",
+    ];
+    let missed = Vec::from_iter(kinds.iter().filter(|kind| !reached.contains(*kind)));
+    assert!(missed.is_empty() || seeds().count() < 100, "no history has had {missed:?}");
+}
+
+#[test]
+fn no_reader_sees_a_torn_lost_or_aborted_transfer() {
+    check_transfers(|seed| transfers::on_two_shards::history(World::new(seed)));
+}
+
+#[test]
+fn no_reader_sees_a_torn_lost_or_aborted_transfer_on_an_object_store() {
+    check_transfers(|seed| transfers::on_two_shards::history(World::on_objects(seed)));
 }

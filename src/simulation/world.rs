@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 use super::clients::Client;
 use super::model::Topic;
 use super::sessions::ReplyCounts;
+use super::transfers::network::Mailbox;
 use crate::catalog::Snapshot;
 use crate::engine::internal::{PublishOrigin, PublishOutcome};
 use crate::engine::rig::Topics;
@@ -117,6 +118,7 @@ pub struct World {
     /// For each topic, a real catalog in which its sessions find it under the name `t`.
     pub catalogs: BTreeMap<PartitionId, Arc<Snapshot>>,
     pub reply_counts: ReplyCounts,
+    pub mailbox: Mailbox,
 }
 
 /// Sizes so small that a short history rolls segments, makes checkpoints and evicts from caches.
@@ -197,6 +199,7 @@ impl World {
             uses_sessions: false,
             catalogs: BTreeMap::new(),
             reply_counts: ReplyCounts::new(),
+            mailbox: Mailbox::default(),
         }
     }
 
@@ -253,12 +256,8 @@ impl World {
                 }
             }
         }
-        self.topics
-            .keys()
-            .copied()
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|id| self.introduce(id));
+        let all = Vec::from_iter(self.topics.keys().chain(self.plain.keys()).copied());
+        all.into_iter().for_each(|id| self.introduce(id));
         Ok(true)
     }
 
@@ -349,8 +348,13 @@ impl World {
                     let cuts_power = self.random.bool();
                     return self.crash(cuts_power, &[]);
                 }
+                self.mailbox.take_calls(&mut self.shards[index]);
                 while let Some((session, event)) = self.shards[index].poll_event() {
-                    self.receive(index, session.serial as u32, event);
+                    if let Some(event) =
+                        self.mailbox.take_event(&self.shards[index], session, event)
+                    {
+                        self.receive(index, session.serial as u32, event);
+                    }
                     is_busy = true;
                 }
             }
@@ -445,7 +449,7 @@ impl World {
     }
 
     pub fn begin_move(&mut self, partition: PartitionId) {
-        let (asks, from) = (Asks::default(), self.topics[&partition].shard);
+        let (asks, from) = (Asks::default(), self.shard_of(partition).expect("it exists"));
         let shards = asks.clone();
         let work = async move { move_partition(&shards).await }.boxed_local();
         self.moving.get_or_insert(Move { partition, from, asks, work });
@@ -468,11 +472,10 @@ impl World {
                 self.clients.insert(client, Client::caller(partition, shard, reply));
                 self.request(shard, client, 1, Op::Admin(partition, AdminOp::Move(step)));
             } else {
-                let topic = self
-                    .topics
-                    .get_mut(&partition)
-                    .ok_or_else(|| Refusal::not_found("it was deleted"));
-                _ = reply.send(topic.map(|topic| topic.shard = 1 - from).map(|()| EventKind::Done));
+                let of_topic = self.topics.get_mut(&partition).map(|topic| &mut topic.shard);
+                let shard = of_topic.or(self.plain.get_mut(&partition).map(|(shard, _)| shard));
+                let swapped = shard.map(|shard| *shard = 1 - from).map(|()| EventKind::Done);
+                _ = reply.send(swapped.ok_or_else(|| Refusal::not_found("it was deleted")));
             }
         }
         has_asked

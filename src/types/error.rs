@@ -65,6 +65,8 @@ pub enum ErrorCode {
     Unroutable,
     /// The transaction has ended, or has never begun.
     TransactionClosed,
+    /// A transaction has acked a message that is already acked, for good or in a transaction. Abort it.
+    TransactionConflict,
     /// A newer broker gave a cause that this client does not know.
     Other,
 }
@@ -125,12 +127,6 @@ impl Refusal {
         Self::incompatible(format!(
             "{topic} has a schema, and its policy refuses producers without one"
         ))
-    }
-
-    pub fn no_transactions() -> Self {
-        Self::not_allowed(
-            "this broker supports transactions only for Kafka's clients; send and ack without one",
-        )
     }
 
     /// Builds a redirect. The message ends with the address, which `redirect_address` relies on.

@@ -2,9 +2,16 @@
 
 use std::fmt;
 use std::num::NonZeroU64;
+use std::str::FromStr;
+
+use super::Refusal;
+use super::error::quoted;
 
 /// The number of transaction coordinators. Stored ids depend on it, so it can never change.
 pub const COORDINATORS: u32 = 16;
+
+/// Serial numbers keep up with the clock at this rate, so that a restored coordinator repeats none.
+pub const SERIALS_PER_MS: u64 = 1 << 14;
 
 /// Identifies a transaction for good. Its lowest bits are the index of its coordinator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -12,8 +19,9 @@ pub struct TransactionId(NonZeroU64);
 
 impl TransactionId {
     /// Returns `None` if no coordinator gives out such a serial number.
-    pub fn new(coordinator: u32, serial: u64) -> Option<Self> {
-        Self::from_number(serial.checked_mul(COORDINATORS.into())? + u64::from(coordinator))
+    pub fn new(coordinator: u64, serial: u64) -> Option<Self> {
+        let coordinator = Some(coordinator).filter(|index| *index < COORDINATORS.into())?;
+        Self::from_number(serial.checked_mul(COORDINATORS.into())? + coordinator)
     }
 
     pub fn from_number(number: u64) -> Option<Self> {
@@ -30,6 +38,30 @@ impl TransactionId {
 
     pub fn serial(self) -> u64 {
         self.number() / u64::from(COORDINATORS)
+    }
+
+    /// When the transaction began, or later if its coordinator's clock had been set back.
+    pub fn started_ms(self) -> u64 {
+        self.serial() / SERIALS_PER_MS
+    }
+}
+
+impl FromStr for TransactionId {
+    type Err = Refusal;
+
+    /// Reads `3:17`, and also `(3,17)`, which is how Pulsar's clients print an id.
+    fn from_str(text: &str) -> Result<Self, Refusal> {
+        let parse = || {
+            let (coordinator, serial) =
+                text.trim().trim_matches(['(', ')']).split_once([':', ','])?;
+            Self::new(coordinator.trim().parse().ok()?, serial.trim().parse().ok()?)
+        };
+        parse().ok_or_else(|| {
+            Refusal::malformed(format!(
+                "{} is not a transaction's id, which is COORDINATOR:SERIAL",
+                quoted(text)
+            ))
+        })
     }
 }
 

@@ -19,14 +19,16 @@ class Broker:
         self.binary, self.directory, self.token = os.environ["GEMINGA"], directory, ""
         self.ports, self.flags, self.children = ["--port=0", "--http-port=0"], [], []
         self.url = self.admin_url = ""
+        self.kafka_port = "off"
 
     def start(self):
         cpus = sorted(os.sched_getaffinity(0))
-        flags = ["--pulsar-port=off", "--kafka-port=off", "--segment-size=8M", *self.ports]
+        flags = ["--pulsar-port=off", f"--kafka-port={self.kafka_port}", "--segment-size=8M"]
+        flags += self.ports
         flags += [f"--cores={cpus[0]},{cpus[-1]}", f"--data-dir={self.directory / 'data'}"]
         self.process = self.spawn("serve", *flags, *self.flags, stdout=subprocess.PIPE)
         banner = b"".join(self.process.stdout.readline() for _ in range(5)).decode()
-        (self.url, port), (self.admin_url, http) = re.findall(r"(\w+://\S+:(\d+))", banner)
+        (self.url, port), (self.admin_url, http) = re.findall(r"([a-z]+://\S+:(\d+))", banner)
         self.ports = [f"--port={port}", f"--http-port={http}"]
         return self
 

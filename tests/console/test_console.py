@@ -1,8 +1,10 @@
 """The console, in Chromium."""
 
 import re
+import socket
 
 import pytest
+from confluent_kafka import Producer
 from playwright.sync_api import expect
 
 MARKUP = '<img src=x onerror="alert(1)"> +%2F?#&'
@@ -128,6 +130,27 @@ def test_nothing_is_moved_skipped_or_sent_back_until_it_is_confirmed(page, broke
     confirm(page, "Seek")
     assert broker.backlog("t", "s") == 2
     page.get_by_role("button", name="Skip…").click()
+
+
+def test_an_open_transaction_is_named_and_can_be_aborted(page, stopped):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        stopped.kafka_port = free.getsockname()[1]
+    broker = stopped.start()
+    broker.run("subscriptions", "create", "t", "s")
+    address = f"127.0.0.1:{broker.kafka_port}"
+    producer = Producer({"bootstrap.servers": address, "transactional.id": MARKUP})
+    producer.init_transactions(30)
+    producer.begin_transaction()
+    producer.produce("t", b"aborted")
+    assert producer.flush(30) == 0
+    broker.run("produce", "t", lines=[b"held back"])
+    page.goto(broker.admin_url)
+    follow(page, "Topics", "public/default/t")
+    expect(rows(page, "Open transactions")).to_contain_text(MARKUP)
+    page.get_by_role("button", name="Abort…").click()
+    confirm(page, "Abort")
+    expect(region(page, "Open transactions")).to_contain_text("None is open.")
+    assert broker.backlog("t", "s") == 1
 
 
 def test_a_role_logs_in_and_sees_only_its_own(page, stopped):

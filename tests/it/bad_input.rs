@@ -137,7 +137,10 @@ fn randomly_damaged_conversations_never_stop_the_broker() {
         }),
         wire::frame(1, 2, Command::Ack, &[], |b| {
             let ranges = ranges(b);
-            schema::Ack::create(b, &schema::AckArgs { generation: 1, below: 0, ranges })
+            schema::Ack::create(
+                b,
+                &schema::AckArgs { transaction: 0, generation: 1, below: 0, ranges },
+            )
         }),
         wire::frame(1, 2, Command::Seek, &[], |b| {
             schema::Seek::create(b, &schema::SeekArgs { offset: 1 })

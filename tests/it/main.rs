@@ -40,4 +40,5 @@ mod subscriptions;
 mod sysfs;
 mod tenancy;
 mod topics;
+mod transactions;
 mod watchers;

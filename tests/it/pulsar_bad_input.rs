@@ -80,10 +80,22 @@ fn a_bad_request_is_refused_and_its_connection_goes_on() {
             "{refused:?}"
         );
     }
-    let declined = client.call(Body::NewTransaction(wire::Declined { request: Some(2) }));
-    assert!(
-        matches!(declined, Body::NewTransactionError(error) if error.message.contains("transactions"))
-    );
+    for (timeout_ms, coordinator, words) in
+        [(0, 0, "timeout"), (u64::MAX, 0, "timeout"), (1000, 16, "none is number 16")]
+    {
+        let new = wire::NewTransaction {
+            request: Some(2),
+            timeout_ms: Some(timeout_ms),
+            coordinator: Some(coordinator),
+        };
+        let Body::TransactionBegun(refused) = client.call(Body::NewTransaction(new)) else {
+            panic!()
+        };
+        assert!(
+            refused.code() == Code::NotAllowed && refused.message().contains(words),
+            "{refused:?}"
+        );
+    }
     assert_eq!(
         broker.http("GET", "persistent/public/default/t/subscriptions", "").1,
         serde_json::json!([])

@@ -15,6 +15,7 @@ use crate::catalog::Cluster;
 use crate::catalog::members::{HTTP, PULSAR};
 use crate::server::CoreStats;
 use crate::types::Refusal;
+use crate::types::ShardId;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     let fixed =
@@ -36,15 +37,6 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.prefix = "";
     routes.at(format!("/lookup/v2/topic{TOPIC}")).get(See, look_up);
     routes.at(format!("/lookup/v2/topic{TOPIC}/bundle")).get(See, bundle);
-
-    let declined =
-        async || ApiError::new(StatusCode::SERVICE_UNAVAILABLE, Refusal::no_transactions().message);
-    routes
-        .at("/admin/v3/transactions/{*rest}")
-        .get(Login, declined)
-        .put(Login, declined)
-        .post(Login, declined)
-        .delete(Login, declined);
 }
 
 /// The HTTP address that the client used, which is also correct behind a port mapping.
@@ -159,6 +151,27 @@ async fn settings(State(admin): State<Admin>) -> Json<Value> {
     }))
 }
 
+/// The URLs of the broker that serves the shard: for Pulsar's protocol and for HTTP, each without and with TLS.
+pub(super) async fn urls_of_owner(
+    admin: &Admin,
+    target: &Target,
+    shard: ShardId,
+) -> Result<[Option<String>; 4], Refusal> {
+    Ok(match admin.await_owner(shard).await?.owner(shard)? {
+        Some(owner) => [PULSAR[0], PULSAR[1], HTTP[0], HTTP[1]]
+            .map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?))),
+        None => {
+            let own = urls(admin, target);
+            [
+                own.broker_service_url,
+                own.broker_service_url_tls,
+                own.service_url,
+                own.service_url_tls,
+            ]
+        }
+    })
+}
+
 async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (catalog, topic) = (admin.catalog.snapshot(), target.topic()?);
     catalog.namespace(topic.namespace()).and_then(|_| catalog.check_served(topic.namespace()))?;
@@ -168,19 +181,7 @@ async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>>
     let shard = catalog
         .resolve(&topic)
         .map_or_else(|_| catalog.promised_shard(&topic), |found| found.partitions[0].shard);
-    let urls = match admin.await_owner(shard).await?.owner(shard)? {
-        Some(owner) => [PULSAR[0], PULSAR[1], HTTP[0], HTTP[1]]
-            .map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?))),
-        None => {
-            let own = urls(&admin, &target);
-            [
-                own.broker_service_url,
-                own.broker_service_url_tls,
-                own.service_url,
-                own.service_url_tls,
-            ]
-        }
-    };
+    let urls = urls_of_owner(&admin, &target, shard).await?;
     // The C++ client needs the keys for TLS, even when they are empty.
     let [url, tls, http, https] = urls.map(Option::unwrap_or_default);
     Ok(Json(

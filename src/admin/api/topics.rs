@@ -15,7 +15,7 @@ use crate::admin::http::extract::{Body, Target, integer, parse};
 use crate::admin::http::routes::Need::{List, See, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, answer};
-use crate::catalog::{Change, Labels, Placement, Resolved};
+use crate::catalog::{Change, Labels, Placement, Resolved, is_coordinator_topic};
 use crate::engine::AdminOp;
 use crate::types::{ErrorCode, Refusal, TopicName};
 
@@ -130,7 +130,10 @@ async fn create_partitioned(
 
 async fn partitions(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (mut catalog, name) = (admin.catalog.snapshot(), target.topic()?);
-    if catalog.resolve(&name).is_err() && target.flag("checkAllowAutoCreation") {
+    if is_coordinator_topic(&name) {
+        admin.transaction_coordinator(0).await?;
+        catalog = admin.catalog.snapshot();
+    } else if catalog.resolve(&name).is_err() && target.flag("checkAllowAutoCreation") {
         catalog.check_served(name.namespace())?;
         // Clients ask about names that they never use, so only a partitioned topic is auto-created
         // this early.

@@ -48,6 +48,16 @@ async fn explain(
     partition: Placement,
     one: &SubscriptionStats,
 ) -> Result<(u32, Why), Refusal> {
+    let is_replication = cluster_of(&one.name).is_some();
+    if let Some(blocking) =
+        one.blocking_transaction.filter(|_| one.backlog > 0 && (one.is_group || is_replication))
+    {
+        let clause = Why::clause_for_transaction(blocking);
+        return Ok((
+            partition.index,
+            Why { cause: Cause::Transaction, clause, backlog: one.backlog },
+        ));
+    }
     if one.is_group {
         return Ok((partition.index, of_group(one)));
     }

@@ -25,7 +25,7 @@ macro_rules! files {
 const FILES: &[(&str, &str)] = files!(
     "index.html" "style.css" "icon.svg" "api.js" "app.js" "actions.js" "chart.js" "cluster.js"
     "dom.js" "format.js" "limits.js" "listing.js" "messages.js" "scope.js" "subscription.js"
-    "topic.js" "traffic.js"
+    "topic.js" "traffic.js" "transactions.js"
 );
 
 pub(super) fn routes(routes: &mut Routes) {

@@ -21,7 +21,7 @@ use super::routes::Need;
 use crate::admin::turns::WorkPermit;
 use crate::admin::{Admin, Api, ApiError, answer};
 use crate::auth::{Certificate, Credentials, Principal, unauthenticated};
-use crate::catalog::{Right, Use};
+use crate::catalog::{Right, Use, is_coordinator_topic};
 use crate::engine::replication::cluster_of;
 use crate::server::Origin;
 use crate::types::error::quoted;
@@ -159,6 +159,10 @@ async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts
     };
     let target = Target::from_request_parts(parts, admin).await?;
     let catalog = admin.catalog.snapshot();
+    // Pulsar's clients may look for the transaction coordinators over HTTP.
+    if need == Need::See && target.has("topic") && is_coordinator_topic(&target.topic()?) {
+        return Ok(());
+    }
     // A consumer may not skip messages that geo-replication has yet to send.
     let is_copying =
         target.has("subscription") && cluster_of(target.part("subscription")).is_some();

@@ -87,6 +87,8 @@ impl Routes {
             crate::admin::api::scan::routes,
             crate::admin::api::tenants::routes,
             crate::admin::api::topics::routes,
+            crate::admin::api::transactions::routes,
+            crate::admin::api::pulsar_transactions::routes,
             crate::admin::api::subscriptions::routes,
         ] {
             routes.prefix = "/admin/v2";

@@ -191,14 +191,13 @@ pub(super) async fn commit_in_transaction(
     call: &Call<'_>,
     request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
-    let membership = Membership {
-        producer: producer_epoch(request.producer_id, request.producer_epoch),
-        rule: if call.frame.head.version >= FIRST_THAT_BEGINS {
-            JoinRule::Always
-        } else {
-            JoinRule::IfOpen
-        },
+    let rule = if call.frame.head.version >= FIRST_THAT_BEGINS {
+        JoinRule::Always
+    } else {
+        JoinRule::IfOpen
     };
+    let membership =
+        Membership::Producer(producer_epoch(request.producer_id, request.producer_epoch), rule);
     let validated = OnceCell::new();
     let validate = || {
         let who = membership::identity(

@@ -23,6 +23,7 @@ use crate::engine::{AdminOp, EventKind, Lag, PartitionSummary, Traffic, Usage};
 use crate::log::AppendTime;
 use crate::quota::Level;
 use crate::runtime::{clock, host};
+use crate::types::transaction::TransactionId;
 use crate::types::{NamespaceName, Offset, PartitionId, Refusal, ShardId, TopicName};
 
 const PARTITIONS_AT_ONCE: usize = 512;
@@ -64,16 +65,21 @@ pub struct Figures {
     pub backlog: u64,
     /// The sum, over partitions, of the slowest subscription's backlog.
     pub backlog_bytes: u64,
-    /// This field and `backlog_quota_used` are the maximum over all partitions.
+    /// Each transaction counts on every partition that it has joined.
+    pub open_transactions: u64,
+    /// This field and the following are the maximum over all partitions.
     pub backlog_age_ms: u64,
     pub backlog_quota_used: f64,
+    /// The age of the oldest transaction that holds readers back.
+    pub transaction_age_ms: u64,
 }
 
 impl Figures {
     pub fn add(&mut self, other: &Self) {
         macro_rules! add { ($($field:ident)*) => { $(self.$field += other.$field;)* }; }
         add!(topics partitions messages_in_per_s bytes_in_per_s messages_out_per_s bytes_out_per_s stored_bytes);
-        add!(producers consumers subscriptions unacked backlog backlog_bytes);
+        add!(producers consumers subscriptions unacked backlog backlog_bytes open_transactions);
+        self.transaction_age_ms = self.transaction_age_ms.max(other.transaction_age_ms);
         self.traffic += &other.traffic;
         self.backlog_age_ms = self.backlog_age_ms.max(other.backlog_age_ms);
         self.backlog_quota_used = self.backlog_quota_used.max(other.backlog_quota_used);
@@ -97,6 +103,8 @@ pub struct TopicRow {
     /// The id of the topic's first partition, which tells it from a later topic of the same name.
     id: PartitionId,
     pub figures: Figures,
+    /// The oldest transaction that holds readers back.
+    pub blocking_transaction: Option<TransactionId>,
     pub subscriptions: Vec<Backlog>,
 }
 
@@ -211,7 +219,19 @@ impl TopicRow {
     fn add(&mut self, reading: PartitionSummary, now_ms: u64) {
         let PartitionSummary { traffic, stored_bytes, producers, subscriptions, quotas, .. } =
             reading;
-        let mut own = Figures { traffic, stored_bytes, producers, ..Figures::default() };
+        let PartitionSummary { open_transactions, blocking_transaction, .. } = reading;
+        let transaction_age_ms =
+            blocking_transaction.map_or(0, |id| now_ms.saturating_sub(id.started_ms()));
+        self.blocking_transaction =
+            self.blocking_transaction.into_iter().chain(blocking_transaction).min();
+        let mut own = Figures {
+            traffic,
+            stored_bytes,
+            producers,
+            open_transactions,
+            transaction_age_ms,
+            ..Figures::default()
+        };
         for Lag { name, is_durable, backlog, backlog_bytes, unacked, consumers, oldest } in
             subscriptions
         {
@@ -296,6 +316,7 @@ async fn outline(
                 has_grants: !topic.grants.is_empty(),
                 id,
                 figures: Figures { topics: 1, partitions, ..Figures::default() },
+                blocking_transaction: None,
                 subscriptions: Vec::new(),
             });
             tokio::task::coop::consume_budget().await;

@@ -1,5 +1,8 @@
 //! Finds a transaction's coordinator or participant, on whichever broker it is.
 
+use std::time::{Duration, Instant};
+
+use super::OWNER_PATIENCE;
 use crate::admin::Admin;
 use crate::catalog::Change;
 use crate::engine::transactions::{Recipient, TransactionCall, TransactionOp};
@@ -45,6 +48,25 @@ impl Admin {
             Recipient::Coordinator(index) => self.transaction_coordinator(index).await?,
             Recipient::Participant(id) => self.participant(id).await?,
         };
-        self.run_transaction_op(to, op).await
+        // Not every client tries again by itself, and these requests are safe to repeat.
+        let is_of_client = matches!(
+            op,
+            TransactionOp::Begin { .. }
+                | TransactionOp::CheckOpen { .. }
+                | TransactionOp::Finish { .. }
+        );
+        let started = Instant::now();
+        loop {
+            match self.run_transaction_op(to, op.clone()).await {
+                Err(refusal)
+                    if is_of_client
+                        && refusal.code.is_retryable()
+                        && started.elapsed() < OWNER_PATIENCE =>
+                {
+                    tokio::time::sleep(Duration::from_millis(20)).await
+                }
+                outcome => return outcome,
+            }
+        }
     }
 }

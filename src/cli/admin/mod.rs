@@ -18,6 +18,7 @@ mod setup;
 mod subscriptions;
 mod tenants;
 pub mod topics;
+mod transactions;
 
 use clap::{Args, Subcommand};
 use serde_json::Value;
@@ -45,6 +46,8 @@ pub enum Command {
     Routers(Group<routers::Action>),
     /// Create, list, describe, update, move and delete subscriptions, ask why a subscription is stuck, and redrive dead letters
     Subscriptions(Group<subscriptions::Action>),
+    /// List the open transactions, and abort one that holds readers back
+    Transactions(Group<transactions::Action>),
     Export(setup::Export),
     Apply(setup::Apply),
 }
@@ -90,6 +93,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             peek.run(&Api::new(&endpoints)?, json)
         }
         Command::Topics(group) => group.run(topics::run),
+        Command::Transactions(group) => group.run(transactions::run),
         Command::Subscriptions(group) => group.run(subscriptions::run),
     }
 }

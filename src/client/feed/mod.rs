@@ -3,6 +3,7 @@
 mod acks;
 mod chunks;
 mod partition_feed;
+mod transaction_acks;
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};

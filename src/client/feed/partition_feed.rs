@@ -11,9 +11,11 @@ use tokio::time::{Instant, sleep_until};
 
 use super::acks::Acks;
 use super::chunks::{Assembler, Leftovers, Receiver};
+use super::transaction_acks::TransactionAcks;
 use super::{Answer, Shared, State};
 use crate::client::connection::{Channel, Connection};
 use crate::client::message::Origin;
+use crate::client::operations::Operations;
 use crate::client::pool::Backoff;
 use crate::client::{Error, Message, ReaderOptions, lock};
 use crate::protocol::native::MAX_RANGES;
@@ -58,6 +60,7 @@ pub struct PartitionFeed {
     spent: (u32, u32),
     assembler: Assembler,
     acks: Acks,
+    transaction_acks: TransactionAcks,
     nacks: VecDeque<(Instant, Offset)>,
     rejects: Vec<Range<Offset>>,
     waiters: Vec<Waiter>,
@@ -75,6 +78,7 @@ impl PartitionFeed {
             spent: (0, 0),
             assembler: Assembler::default(),
             acks: Acks::default(),
+            transaction_acks: TransactionAcks::default(),
             nacks: VecDeque::new(),
             rejects: Vec::new(),
             waiters: Vec::new(),
@@ -151,6 +155,21 @@ impl PartitionFeed {
         }
     }
 
+    pub fn ack_in(&mut self, offsets: &[Offset], transaction: &Arc<Operations>) {
+        offsets.iter().for_each(|offset| self.transaction_acks.add(*offset, transaction));
+        if matches!(self.link, Link::Ended) {
+            self.transaction_acks = TransactionAcks::default();
+        }
+        self.wake();
+    }
+
+    /// An abort gives back only what the transaction has acked, so the messages of a refused ack are given back here.
+    fn settle_transaction_ack(&mut self, request: u64, outcome: Result<(), Error>) {
+        let refused = self.transaction_acks.settle(request, outcome);
+        let now = Instant::now();
+        refused.into_iter().flatten().rev().for_each(|offset| self.nacks.push_front((now, offset)));
+    }
+
     /// Acks cumulatively up to the message, except for chunks of messages that were still
     /// incomplete.
     pub fn ack_through(&mut self, message: &Message) {
@@ -215,6 +234,7 @@ impl PartitionFeed {
     fn begin_generation(&mut self, generation: u64, offset: Offset) {
         self.generation = Some(generation);
         self.acks = Acks::default();
+        self.transaction_acks = TransactionAcks::default();
         self.handed_out_below = offset;
         self.nacks.clear();
         self.rejects.clear();
@@ -244,6 +264,7 @@ impl PartitionFeed {
                 false,
             );
         }
+        self.transaction_acks.send(channel, generation);
         let confirmation = self.acks.send(channel, generation, confirm);
 
         if !self.nacks.is_empty() {
@@ -333,6 +354,7 @@ pub(super) async fn run(shared: Arc<Shared>, index: usize) {
     state.refused = state.refused.take().or(refused);
     state.partition_feeds[index].link = Link::Ended;
     state.partition_feeds[index].waiters.clear();
+    state.partition_feeds[index].transaction_acks = TransactionAcks::default();
     shared.changed.notify_waiters();
 }
 
@@ -376,6 +398,7 @@ async fn attach(shared: &Shared, index: usize) -> Result<Channel, Error> {
         && shared.is_persistent
     {
         partition_feed.acks.reconnect(partition_feed.handed_out_below);
+        partition_feed.transaction_acks.reconnect();
         partition_feed.nacks.clear();
         partition_feed.rejects.clear();
     } else {
@@ -413,6 +436,13 @@ async fn exchange(
         *backoff = Backoff::default();
         let state = &mut *lock(&shared.state);
         let partition_feed = &mut state.partition_feeds[index];
+        match &reply {
+            Reply::Done => partition_feed.settle_transaction_ack(request, Ok(())),
+            Reply::Error(error) => {
+                partition_feed.settle_transaction_ack(request, Err(Error::from_wire(error.clone())))
+            }
+            _ => {}
+        }
         match reply {
             Reply::Deliver(delivery) if delivery.count > 0 => {
                 let Placement { id, index: partition, .. } = partition_feed.partition;

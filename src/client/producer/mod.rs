@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 use tokio::time::{Duration, Instant};
 
+use super::operations::Operations;
 use super::pool::{ConnectionKey, Pool};
 use super::{Error, Outgoing, ProducerOptions, lock};
 use crate::types::units::KIB;
@@ -189,9 +190,17 @@ impl Producer {
     /// call is cancelled, the message was not queued. Messages of one partition are stored in the
     /// order of these calls.
     pub async fn enqueue(&self, message: Outgoing<'_>) -> Result<PendingSend, Error> {
+        self.enqueue_in(message, None).await
+    }
+
+    pub(super) async fn enqueue_in(
+        &self,
+        message: Outgoing<'_>,
+        transaction: Option<&Arc<Operations>>,
+    ) -> Result<PendingSend, Error> {
         let mut began = None;
         loop {
-            if let Some(outcome) = self.shared.try_enqueue(&message) {
+            if let Some(outcome) = self.shared.try_enqueue(&message, transaction) {
                 return outcome;
             }
             let settled = self.shared.settled.notified();
@@ -208,7 +217,7 @@ impl Producer {
     }
 
     /// Waits for the results of all messages queued so far. Fails if any message has failed since
-    /// the last flush.
+    /// the last flush, unless that message is part of a transaction.
     pub async fn flush(&self) -> Result<(), Error> {
         let last: Vec<_> = lock(&self.shared.state)
             .partition_senders
@@ -278,7 +287,11 @@ impl Shared {
     }
 
     /// `None` means that the caller must wait for room, or let other tasks run.
-    fn try_enqueue(&self, message: &Outgoing<'_>) -> Option<Result<PendingSend, Error>> {
+    fn try_enqueue(
+        &self,
+        message: &Outgoing<'_>,
+        transaction: Option<&Arc<Operations>>,
+    ) -> Option<Result<PendingSend, Error>> {
         let (deliver_at_ms, partition) = (message.deliver_at_ms, message.partition);
         if deliver_at_ms.is_some() && !self.is_persistent {
             return Some(Err(Refusal::cannot_delay(&self.topic).into()));
@@ -316,6 +329,7 @@ impl Shared {
         let pending = state.partition_senders[index].push(
             &message,
             deliver_at_ms,
+            transaction,
             &self.options,
             self.pool.options.timeout,
         );

@@ -11,10 +11,12 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Outcome, PendingSend, Shared, State};
 use crate::client::connection::{Channel, Connection, Sender};
+use crate::client::operations::{Operation, Operations};
 use crate::client::pool::{Backoff, ConnectionKey};
 use crate::client::{Error, ProducerOptions, lock};
 use crate::format::batch::{self, MessageView};
 use crate::protocol::native::client::Outbound;
+use crate::types::transaction::TransactionId;
 use crate::types::{ErrorCode, Placement, TopicName, crc32c};
 
 /// With this many batches in flight, the next batch is sent only when full. This gives batching
@@ -26,8 +28,16 @@ struct Header {
     count: u32,
     largest_bytes: usize,
     deliver_at_ms: Option<u64>,
+    /// Present if the batch is part of a transaction.
+    operation: Option<Operation>,
     deadline: Instant,
     outcome: Arc<Outcome>,
+}
+
+impl Header {
+    fn transaction(&self) -> Option<TransactionId> {
+        self.operation.as_ref().map(Operation::transaction)
+    }
 }
 
 /// A batch that takes no more messages, and is kept for resending until it has an outcome.
@@ -82,6 +92,7 @@ impl PartitionSender {
         &mut self,
         message: &MessageView<'_>,
         deliver_at_ms: Option<u64>,
+        transaction: Option<&Arc<Operations>>,
         options: &ProducerOptions,
         timeout: Duration,
     ) -> Result<PendingSend, Error> {
@@ -90,7 +101,9 @@ impl PartitionSender {
         }
         let size_bytes = message.encoded_len();
         if self.filling.as_ref().is_some_and(|(header, body)| {
-            header.deliver_at_ms != deliver_at_ms || body.len() + size_bytes > options.batch_bytes
+            header.deliver_at_ms != deliver_at_ms
+                || header.transaction() != transaction.map(|one| one.id)
+                || body.len() + size_bytes > options.batch_bytes
         }) {
             self.send_full();
         }
@@ -106,6 +119,7 @@ impl PartitionSender {
                 count: 0,
                 largest_bytes: 0,
                 deliver_at_ms,
+                operation: transaction.map(Operations::start),
                 deadline: Instant::now() + timeout,
                 outcome,
             };
@@ -159,6 +173,7 @@ impl PartitionSender {
                 count: header.count,
                 checksum: *checksum,
                 deliver_at_ms: header.deliver_at_ms,
+                transaction: header.transaction(),
                 body: body.clone(),
             };
             sender.send(send, false);
@@ -190,11 +205,25 @@ impl State {
         let Some(batch) = partition_sender.sealed.pop_front() else { return };
         partition_sender.sent = partition_sender.sent.saturating_sub(1);
         self.pending_bytes -= batch.body.len();
-        if let Err(error) = &outcome {
-            self.failure.get_or_insert_with(|| error.clone());
+        match (batch.header.operation, &outcome) {
+            (Some(operation), _) => operation.settle(outcome.clone().map(drop)),
+            (None, Err(error)) => _ = self.failure.get_or_insert_with(|| error.clone()),
+            (None, Ok(_)) => {}
         }
         batch.header.outcome.first_offset.get_or_init(|| outcome);
         batch.header.outcome.known.notify_waiters();
+    }
+
+    /// Fails the oldest batches if they are part of a transaction, which the broker may have refused while the producer
+    /// can go on. Returns whether that may be so.
+    fn fail_oldest_transaction(&mut self, index: usize, error: &Error) -> bool {
+        let oldest =
+            |state: &Self| state.partition_senders[index].sealed.front()?.header.transaction();
+        let refused = oldest(self);
+        while refused.is_some() && oldest(self) == refused {
+            self.settle(index, Err(error.clone()));
+        }
+        refused.is_some() || error.code() == ErrorCode::TransactionClosed
     }
 
     /// Fails every batch of a partition. Newer batches fail together with the oldest, so that a
@@ -274,6 +303,7 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
                 .await
                 .and(opened);
         }
+        let was_open = opened.is_ok();
         let Err(error) = match opened {
             Ok((mut channel, ..)) => {
                 let lost = exchange(shared, index, &mut channel).await;
@@ -298,7 +328,10 @@ async fn stay_connected(shared: &Arc<Shared>, index: usize) -> Error {
             lock(&shared.state).fail_sender(index, &error);
             shared.settled.notify_waiters();
         } else if !error.is_retryable() {
-            return error;
+            if !was_open || !lock(&shared.state).fail_oldest_transaction(index, &error) {
+                return error;
+            }
+            shared.settled.notify_waiters();
         }
         lock(&shared.state).partition_senders[index].trouble = Some(error);
         backoff.wait().await;

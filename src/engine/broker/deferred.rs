@@ -3,12 +3,14 @@
 //! handle wait behind them, to keep the order.
 
 use bytes::Bytes;
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use foldhash::HashMap;
 
 use crate::engine::context::Context;
+use crate::engine::context::handles::Handle;
 use crate::engine::context::scheduler::Task;
 use crate::engine::producers::access;
 use crate::engine::request::entries::{SeekTarget, size_of_properties};
@@ -16,7 +18,7 @@ use crate::engine::retention::backlog_quota;
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::entry_ids::{EntryIds, NeedsRead};
 use crate::engine::transactions::{Membership, TransactionOp, participant};
-use crate::engine::{Batch, Call, EventKind, Op, SessionId, Subscribe};
+use crate::engine::{Call, EventKind, Op, SessionId, Subscribe};
 use crate::filter::MAX_FILTER_BYTES;
 use crate::format::Footprint;
 use crate::quota::fair::Share;
@@ -65,6 +67,8 @@ fn weight(op: &Op) -> usize {
             acks.entries.iter().map(|one| size_of_val(one) + 8 * one.part.size_words()).sum()
         }
         Op::Ack { ranges, .. } | Op::Nack { ranges, .. } => size_of_val(&ranges[..]),
+        Op::AckInTransaction(ack) => size_of_val(&ack.ranges[..]),
+        Op::InternalPublish(publish) => publish.stored_bytes(),
         Op::Redeliver(ids) => size_of_val(&ids[..]),
         Op::Seek(SeekTarget::At(at)) => 8 * at.part.size_words(),
         Op::Send(batch) => batch.footprint.size_bytes,
@@ -87,6 +91,9 @@ fn weight(op: &Op) -> usize {
 /// request that will be refused is left unchanged.
 #[inline]
 pub fn prepare(state: &ShardState, call: Call, op: &mut Op, may_probe: bool) -> Result<(), Wait> {
+    if let Some(membership) = op.membership() {
+        check_joined(state, call, op, membership)?;
+    }
     let own = || {
         let (id, consumer) = state.cx.handles.consumer(call).ok()?;
         Some((state.subscriptions.get(&id)?, consumer))
@@ -97,16 +104,6 @@ pub fn prepare(state: &ShardState, call: Call, op: &mut Op, may_probe: bool) -> 
         }
         Op::Subscribe(_) | Op::OpenProducer { .. } | Op::OpenNamedProducer(_) | Op::Admin(..) => {
             (op.partition(), None)
-        }
-        Op::Send(Batch { transaction: Some(membership), .. }) => {
-            return state
-                .cx
-                .handles
-                .producer(call)
-                .map_or(Ok(()), |(id, _)| check_joined(state, id, *membership));
-        }
-        Op::Transaction(id, op) if let TransactionOp::CommitOffset { membership, .. } = **op => {
-            return check_joined(state, *id, membership);
         }
         _ => return Ok(()),
     };
@@ -155,11 +152,22 @@ pub fn prepare(state: &ShardState, call: Call, op: &mut Op, may_probe: bool) -> 
     resolved.map_err(|NeedsRead(track, offsets)| Wait::Read(partition.id, track, offsets))
 }
 
-fn check_joined(state: &ShardState, id: PartitionId, membership: Membership) -> Result<(), Wait> {
-    let partition = state.partitions.get(&id).filter(|found| found.joined(membership).is_none());
-    let can_join = partition
-        .is_some_and(|found| !found.is_unavailable() && found.check_transactional().is_ok());
-    if can_join { Err(Wait::Join(id, membership)) } else { Ok(()) }
+fn check_joined(
+    state: &ShardState,
+    call: Call,
+    op: &Op,
+    membership: Membership,
+) -> Result<(), Wait> {
+    let id = op.partition().or_else(|| match state.cx.handles.get(call)? {
+        Handle::Producer(id, _) | Handle::Consumer(id, ..) => Some(id),
+        Handle::Waiting(_) => None,
+    });
+    let joiner = id.and_then(|id| state.partitions.get(&id)).filter(|found| {
+        found.joined(membership).is_none()
+            && !found.is_unavailable()
+            && found.check_transactional().is_ok()
+    });
+    joiner.map_or(Ok(()), |found| Err(Wait::Join(found.id, membership)))
 }
 
 impl Deferred {
@@ -283,24 +291,33 @@ impl Deferred {
         let queue = self.queues.get_mut(&id)?;
         let (call, op, weight) = queue.calls.pop_front()?;
         queue.has_probed = false;
-        self.weights.entry(call.session).and_modify(|held| *held -= weight);
-        self.weight -= weight;
         if queue.calls.is_empty() {
             self.queues.remove(&id);
             self.by_handle.remove(&(call.session, call.handle));
         }
+        self.release(call.session, weight);
         Some((call, op))
     }
 
-    /// Drops the deferred requests of a disconnected session, and resumes the requests that the
-    /// session was blocking.
+    fn release(&mut self, session: SessionId, weight: usize) {
+        self.weight -= weight;
+        if let Entry::Occupied(mut held) = self.weights.entry(session) {
+            *held.get_mut() -= weight;
+            if *held.get() == 0 {
+                held.remove();
+            }
+        }
+    }
+
+    /// Drops the deferred requests on the handles of a disconnected session, and resumes the
+    /// requests that the session was blocking. A request that needs no handle is still carried out.
     pub fn remove_session(&mut self, state: &mut ShardState, session: SessionId) {
         let own = self.by_handle.extract_if((session, 0)..=(session, u32::MAX), |_, _| true);
         for (_, id) in own.collect::<Vec<_>>() {
             self.end_wait(state, id);
-            self.queues.remove(&id);
+            let calls = self.queues.remove(&id).unwrap_or_default().calls;
+            self.release(session, calls.iter().map(|(.., weight)| weight).sum());
         }
-        self.weight -= self.weights.remove(&session).unwrap_or(0);
         self.end_probe(&mut state.cx, session);
     }
 }

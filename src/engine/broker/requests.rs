@@ -20,12 +20,17 @@ use crate::types::{Now, Refusal};
 pub(super) enum Refused {
     Open,
     Send,
+    /// A batch with this sequence number, whose producer can go on without it.
+    Batch(u64),
     Other,
 }
 
 impl Refused {
     pub(super) fn of(op: &Op) -> Self {
         match op {
+            Op::Send(batch) if batch.layout().allows_rejecting_one_batch() => {
+                Self::Batch(batch.sequence)
+            }
             Op::Send(_) => Self::Send,
             _ if op.opens_handle() => Self::Open,
             _ => Self::Other,
@@ -51,9 +56,15 @@ impl Broker {
         }
     }
 
-    /// A send closes its producer, or the batches behind it would be stored ahead of its retry.
+    /// A send that will be retried closes its producer, or the batches behind it would be stored ahead of its retry.
     pub(super) fn refuse_deferred(&mut self, call: Call, refused: Refused, refusal: Refusal) {
-        let closes = matches!(refused, Refused::Send) && self.state.cx.handles.get(call).is_some();
+        if let Refused::Batch(sequence) = refused
+            && !refusal.code.is_retryable()
+        {
+            return self.act(call, Op::Reject { sequence, refusal }, self.state.cx.now());
+        }
+        let closes = matches!(refused, Refused::Send | Refused::Batch(_))
+            && self.state.cx.handles.get(call).is_some();
         let request = if closes { 0 } else { call.request };
         self.refuse(Call { request, ..call }, matches!(refused, Refused::Open), refusal);
     }
@@ -266,6 +277,7 @@ fn route_to_consumer(state: &mut ShardState, call: Call, op: Op) -> Result<(), R
         Op::Nack { generation, ranges, is_final } => {
             acks::nack(scope, by, generation, &ranges, is_final)
         }
+        Op::AckInTransaction(ack) => transactions::acks::ack(scope, call, by, ack)?,
         Op::AckEntries(entries) => acks::ack_entries(scope, call, by, entries)?,
         Op::Redeliver(ids) => acks::redeliver(scope, call, by, &ids),
         Op::Positions(found) => {

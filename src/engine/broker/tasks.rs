@@ -271,7 +271,10 @@ impl Broker {
                 else {
                     return;
                 };
-                let is_waiting = |task: &Task| matches!(task, Task::Deferred(id) if self.deferred.awaits_join(*id, membership));
+                let is_waiting = |task: &Task| match task {
+                    Task::Deferred(id) => self.deferred.awaits_join(*id, membership),
+                    _ => false,
+                };
                 for task in Vec::from_iter(scope.partition.tasks.iter().copied().filter(is_waiting))
                 {
                     match &outcome {

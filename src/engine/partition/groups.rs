@@ -85,6 +85,7 @@ impl Partition {
             floor,
             next_offset: floor,
             backlog: self.messages_from(position),
+            blocking_transaction: self.transaction_reached_at(position),
             ..SubscriptionStats::default()
         }
     }

@@ -206,7 +206,7 @@ impl Partition {
             return;
         }
         if let Some(id) = header.transaction {
-            self.add_to_transaction(id, header);
+            self.add_to_transaction(id, header, body);
         }
         if let Some(mark) = header.layout.chunk(body) {
             self.chunked.get_or_insert_default().add(header, mark);

@@ -140,6 +140,11 @@ impl RetainedRanges {
         self.gaps.iter().chain(self.aborted.iter()).map(count_in).sum()
     }
 
+    /// The number of offsets in `run` that no transaction has aborted.
+    pub fn count_unaborted(&self, run: &Range<Offset>) -> u64 {
+        self.aborted.gaps(run).map(|kept| kept.end - kept.start).sum()
+    }
+
     /// Like `count_in_gaps`, but also counts the offsets that retention has deleted.
     pub fn count_missing(&self, end: Offset, count_below: impl Fn(Offset) -> u64) -> u64 {
         count_below(self.start.min(end)) + self.count_in_gaps(end, count_below)

@@ -44,6 +44,7 @@ const REDRIVEN: u64 = 23;
 const COORDINATE: u64 = 24;
 const PENDING_COMMIT: u64 = 25;
 const END_TRANSACTION: u64 = 26;
+const PENDING_ACK: u64 = 27;
 
 const HISTORY: u64 = 35;
 const CLOCK_STEP: u64 = 36;
@@ -175,6 +176,13 @@ pub enum Change {
         group: String,
         commit: Commit,
     },
+    /// Acks that take effect if the transaction commits.
+    PendingAck {
+        subscription: SubscriptionId,
+        id: TransactionId,
+        is_cumulative: bool,
+        ranges: Vec<Range<Offset>>,
+    },
     /// The partition has learned of a transaction's outcome.
     EndTransaction {
         partition: PartitionId,
@@ -215,6 +223,9 @@ impl From<Change> for Record {
             Change::EndTransaction { partition, id, outcome } => {
                 out.numbers([END_TRANSACTION, partition.0, id.number()]).outcome(Some(outcome))
             }
+            Change::PendingAck { subscription, id, is_cumulative, ranges } => out
+                .numbers([PENDING_ACK, subscription.0, id.number(), is_cumulative.into()])
+                .ranges(ranges.len(), ranges),
             Change::Unsubscribe { id } => _ = out.numbers([UNSUBSCRIBE, id.0]),
             Change::Ack { id, ranges } => out.numbers([ACK, id.0]).ranges(ranges.len(), ranges),
             Change::Nack { id, ranges } => out.numbers([NACK, id.0]).ranges(ranges.len(), ranges),
@@ -303,6 +314,12 @@ impl Change {
                 partition: PartitionId(id),
                 id: input.transaction()?,
                 outcome: input.outcome()??,
+            },
+            (PENDING_ACK, id) => Self::PendingAck {
+                subscription: SubscriptionId(id),
+                id: input.transaction()?,
+                is_cumulative: input.number()? != 0,
+                ranges: input.ranges()?,
             },
             (UNSUBSCRIBE, id) => Self::Unsubscribe { id: SubscriptionId(id) },
             (ACK, id) => Self::Ack { id: SubscriptionId(id), ranges: input.ranges()? },

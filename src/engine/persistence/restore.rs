@@ -11,7 +11,7 @@ use crate::engine::retention::{deletion, expiry};
 use crate::engine::scope::{PartitionScope, ShardState};
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::lifecycle;
-use crate::engine::transactions::{coordinator, participant};
+use crate::engine::transactions::{acks, coordinator, participant};
 use crate::engine::{Broker, BrokerOptions, LogCommand, Stamp};
 use crate::format::EntryHeader;
 use crate::log::{RecordView, Replay};
@@ -205,7 +205,10 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
                 )
             }
             Change::EndTransaction { partition, id, outcome } => {
-                _ = participant::apply_end(&mut state.partition_or_new(partition), id, outcome)
+                participant::replay_end(&mut state.partition_or_new(partition), id, outcome)
+            }
+            Change::PendingAck { subscription, id, is_cumulative, ranges } => {
+                acks::put(&mut state.subscription(subscription)?, id, &ranges, is_cumulative)?
             }
             Change::Group { partition, name, commit } => {
                 groups::put(&mut state.partition_or_new(partition), name, commit)
@@ -229,7 +232,7 @@ impl<F: Fn(PartitionId) -> bool> Replay for Restore<F> {
         match record {
             RecordView::Entry { header, body } => self.replay_entry(&header, body),
             RecordView::Unknown { .. } => Ok(()),
-RecordView::State(bytes) => self
+            RecordView::State(bytes) => self
                 .replay_change(bytes)
                 .ok_or_else(|| "a state change cannot be read, names no subscription or is from a newer Geminga".into()),
         }

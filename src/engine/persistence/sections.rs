@@ -108,7 +108,9 @@ pub fn encode(
         out.section(CHUNKED_MESSAGES, |out| chunked.encode(out));
     }
     if let Some(participant) = &partition.participant {
-        out.section(OPEN_TRANSACTIONS, |out| participant.encode(out));
+        out.section(OPEN_TRANSACTIONS, |out| {
+            participant::encode(out, partition, participant, subscriptions)
+        });
     }
     if !retained.aborted.is_empty() {
         out.section(ABORTED, |out| {
@@ -194,7 +196,7 @@ fn load_section(
         CLEANING => partition.retained.compacted.as_mut()?.decode_cleaning(input)?,
         EXEMPTIONS => partition.exemptions = Some(Exemptions::decode(input)?.into()),
         CHUNKED_MESSAGES => partition.chunked = Some(ChunkedMessages::decode(input)?.into()),
-        OPEN_TRANSACTIONS => participant::load(partition, input)?,
+        OPEN_TRANSACTIONS => participant::load(scope, input)?,
         ABORTED => partition
             .retained
             .abort(Some(input.ranges()?).filter(|runs| !runs.iter().any(Range::is_empty))?),

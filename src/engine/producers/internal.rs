@@ -18,6 +18,7 @@ use crate::engine::request::entries::{BatchMetadata, NamedProducer};
 use crate::engine::retention::expiry;
 use crate::engine::scope::PartitionScope;
 use crate::engine::subscriptions::{SubscriptionId, acks, lifecycle};
+use crate::engine::transactions::Membership;
 use crate::engine::{Batch, Call, EventKind};
 use crate::format::forwarded::ForwardedEntry;
 use crate::format::sequences::SequenceSet;
@@ -69,6 +70,7 @@ pub struct InternalPublish {
     pub only_for: Option<String>,
     /// The subscription to create first, if the partition has no durable subscription.
     pub kept_by: Option<String>,
+    pub transaction: Option<Membership>,
     /// Once the memory charge has been dropped, the sender no longer exists, and the publish need
     /// not be carried or answered.
     pub awaited: Option<Weak<MemoryCharge>>,
@@ -111,6 +113,7 @@ impl InternalPublish {
             schemas: Vec::new(),
             only_for: None,
             kept_by: None,
+            transaction: None,
             awaited: None,
         }
     }
@@ -225,7 +228,7 @@ pub fn receive(
     call: Call,
     publish: InternalPublish,
 ) -> Result<(), Refusal> {
-    let InternalPublish { producer, copies, schemas, only_for, kept_by, .. } = publish;
+    let InternalPublish { producer, copies, schemas, only_for, kept_by, transaction, .. } = publish;
     let (mut published, start) = (PublishOutcome::default(), scope.partition.appended);
     kept_by.map_or(Ok(()), |name| lifecycle::keep_dead_letters(scope, &name))?;
     follow_source(scope, histories, producer, &copies)?;
@@ -236,7 +239,7 @@ pub fn receive(
         let stored = known.map_or(&nothing, |known| known.history.sequences());
         if let Some(forwarded) = forwarded.without(stored, scope.cx.options.max_message_bytes) {
             let (count, forwarded) = (u64::from(forwarded.count), renumbered(forwarded, &schemas));
-            if let Err(refusal) = store_entry(scope, histories, producer, forwarded) {
+            if let Err(refusal) = store_entry(scope, histories, producer, forwarded, transaction) {
                 published.refusal = Some(refusal);
                 break;
             }
@@ -304,11 +307,12 @@ pub fn follow_source(
 }
 
 /// Stores a copy, subject to the same checks as a producer's batch.
-pub fn store_entry(
+fn store_entry(
     scope: &mut PartitionScope,
     histories: &mut Histories,
     producer: ProducerId,
     forwarded: ForwardedEntry,
+    transaction: Option<Membership>,
 ) -> Result<(), Refusal> {
     let ForwardedEntry {
         layout,
@@ -345,7 +349,7 @@ pub fn store_entry(
         checksum,
         deliver_at_ms,
         envelope,
-        transaction: None,
+        transaction,
         footprint,
         body,
     };

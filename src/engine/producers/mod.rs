@@ -219,11 +219,10 @@ impl Producers {
             self.drop_unused_history(scope, sender);
         }
         let outcome = match relay {
-            Some(_) if batch.transaction.is_some() => scope.partition.check_transactional(),
-            Some(relay) => {
+            Some(relay) => relay::for_copies(scope.partition, batch).and_then(|batch| {
                 let claim = claim.filter(|claim| claim.producer == sender);
                 self.relays.accept(scope, &mut self.histories, relay, batch, claim)
-            }
+            }),
             None => self.store_once(scope, call, sender, batch, claim),
         };
         match outcome {
@@ -256,7 +255,10 @@ impl Producers {
                 let history = known.map_or(&nothing, |known| &known.history);
                 claim.judge(batch, history, scope.cx.options.max_message_bytes)?
             }
-            None => Verdict::New { batch, numbers: None, is_whole: true },
+            None => match scope.partition.resent_in_transaction(&batch) {
+                Some(first_offset) => Verdict::Duplicate(Some(first_offset)),
+                None => Verdict::New { batch, numbers: None, is_whole: true },
+            },
         };
         let first_offset = match verdict {
             // The first copy may not be committed yet, so this receipt also waits for the commit.

@@ -26,7 +26,7 @@ pub fn append(
     let Batch { count, checksum, deliver_at_ms, envelope, transaction, body, footprint, .. } =
         batch;
     let transaction = transaction
-        .map(|membership| participant::admit_entry(scope.partition, membership))
+        .map(|membership| participant::admit(scope.partition, membership))
         .transpose()?;
     if !scope.partition.non_persistent {
         scope.cx.log.check_writable()?;

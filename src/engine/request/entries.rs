@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::engine::transactions::Membership;
 use crate::format::{EntryHeader, Layout};
 use crate::types::{Offset, PartitionId};
 
@@ -178,6 +179,7 @@ pub struct EntryAcks {
     pub is_discard: bool,
     /// Whether one of the named entries could not be acked.
     pub has_missed: bool,
+    pub transaction: Option<Membership>,
     pub below: Offset,
     pub ranges: Vec<Range<Offset>>,
 }

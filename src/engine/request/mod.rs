@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use crate::engine::fetches::poll::{PollRequest, Polled};
 use crate::engine::producers::internal::{InternalPublish, PublishOutcome};
-use crate::engine::transactions::{Membership, TransactionOp, TransactionReply};
+use crate::engine::transactions::{Membership, TransactionOp, TransactionReply, TransactionalAck};
 use crate::engine::{Commit, PartitionStats, SubscriptionStats, Why};
 use crate::format::{Entry, Footprint, Layout};
 use crate::log::Record;
@@ -130,6 +130,7 @@ pub enum Op {
         /// Whether the messages must not be redelivered.
         is_final: bool,
     },
+    AckInTransaction(TransactionalAck),
     AckEntries(EntryAcks),
     /// Asks for redelivery of these deliveries or, if the list is empty, of all that the consumer
     /// holds unacked.
@@ -158,12 +159,14 @@ pub enum Op {
 }
 
 impl Op {
-    /// Whether the operation can create or enlarge a subscription, a Kafka commit or a transactional id.
+    /// Whether the operation can create or enlarge a subscription, a Kafka commit or a transaction.
     pub fn may_add_state(&self) -> bool {
         if let Self::Transaction(_, op) = self {
             return matches!(
                 **op,
-                TransactionOp::InitProducer { .. } | TransactionOp::CommitOffset { .. }
+                TransactionOp::InitProducer { .. }
+                    | TransactionOp::Begin { .. }
+                    | TransactionOp::CommitOffset { .. }
             );
         }
         use AdminOp::{Commit, Configure, CreateSubscription};
@@ -204,6 +207,23 @@ impl Op {
             Self::Send(batch) => Some(batch.body.len() + Record::MAX_OVERHEAD_BYTES),
             Self::Admin(_, AdminOp::Move(step)) => step.stored_bytes(),
             Self::InternalPublish(publish) => Some(publish.stored_bytes()),
+            _ => None,
+        }
+    }
+
+    /// The transaction that the operation is part of.
+    #[inline]
+    pub fn membership(&self) -> Option<Membership> {
+        match self {
+            Self::Send(Batch { transaction, .. })
+            | Self::AckEntries(EntryAcks { transaction, .. })
+            | Self::InternalPublish(InternalPublish { transaction, .. }) => *transaction,
+            Self::AckInTransaction(ack) => Some(ack.membership),
+            Self::Transaction(_, op)
+                if let TransactionOp::CommitOffset { membership, .. } = **op =>
+            {
+                Some(membership)
+            }
             _ => None,
         }
     }

@@ -207,6 +207,11 @@ pub fn finish_search(scope: &mut PartitionScope, cut: Cut, before_ms: u64) {
     expire(scope, ttl_ms);
 }
 
+/// Has the next review expire the messages that earlier reviews have spared for an open transaction.
+pub fn look_again(partition: &mut Partition) {
+    partition.review.expiry.acked_below = 0;
+}
+
 /// Acks the messages that are known to have outlived the TTL.
 fn expire(scope: &mut PartitionScope, ttl_ms: u64) {
     let mut runs = take_overdue(scope, ttl_ms);
@@ -228,8 +233,12 @@ fn expire(scope: &mut PartitionScope, ttl_ms: u64) {
             .partition
             .without_exempt(run.start.max(floor.unwrap_or(below))..run.end, &mut expired);
     }
-    let count =
-        ids.into_iter().map(|id| ack_whole(&mut scope.subscription(id), &expired, below)).sum();
+    let expire_for = |id| {
+        let mut own = scope.subscription(id);
+        let runs = own.subscription.cursor.without_pending(expired.to_vec());
+        ack_whole(&mut own, &runs, below)
+    };
+    let count = ids.into_iter().map(expire_for).sum();
     scope.cx.counters.expired_messages += count;
     scope.partition.counts.add_unread(Unread::Ttl, count);
 }
@@ -265,7 +274,7 @@ pub fn ack_for_all(scope: &mut PartitionScope, below: Offset) -> u64 {
 }
 
 /// Acks `runs`, which end at or before `cut`, and the later chunks of the messages that start
-/// in those runs. Returns the number of offsets that were newly acked.
+/// in those runs. Returns the number of messages that were newly acked.
 fn ack_whole(scope: &mut SubscriptionScope, runs: &[Range<Offset>], cut: Offset) -> u64 {
     let (partition, cursor) = (&*scope.partition, &scope.subscription.cursor);
     let mut unacked = Runs::new();
@@ -288,8 +297,8 @@ fn ack_whole(scope: &mut SubscriptionScope, runs: &[Range<Offset>], cut: Offset)
         }
     }
     unacked.sort_unstable_by_key(|run| run.start);
-    let count = unacked.iter().map(|run| run.end - run.start).sum();
-    if count > 0 {
+    let count = unacked.iter().map(|run| partition.retained.count_unaborted(run)).sum();
+    if !unacked.is_empty() {
         acks::apply(scope, 0, unacked);
     }
     count

@@ -18,6 +18,7 @@ use crate::engine::subscriptions::{Subscription, SubscriptionId};
 use crate::engine::{CompactionStatus, QueueCounts, RouterCounts};
 use crate::log::{AppendTime, Sizes};
 use crate::quota::Gauge;
+use crate::types::transaction::TransactionId;
 use crate::types::{Offset, SubscriptionType, TrackId};
 
 #[derive(Clone, Debug)]
@@ -125,6 +126,8 @@ pub struct SubscriptionStats {
     pub awaits_filter: bool,
     /// For a geo-replication subscription, why the last attempt to copy failed.
     pub copy_problem: Option<String>,
+    /// The first offset of an open transaction that the subscription has reached, and its id.
+    pub blocking_transaction: Option<(Offset, TransactionId)>,
 }
 
 #[derive(Clone, Debug)]
@@ -272,6 +275,8 @@ impl Subscription {
             dropped: dispatcher.map_or(0, |live| live.dropped()),
             consumers: dispatcher.into_iter().flat_map(consumers).map(Consumer::stats).collect(),
             copy_problem: None,
+            blocking_transaction: partition
+                .transaction_reached_at(dispatcher.map_or(floor, Dispatcher::lowest_needed)),
             awaits_filter: self.awaits_filter,
             queue: self.policy_state.as_ref().map(|policy_state| {
                 Box::new(QueueStats {

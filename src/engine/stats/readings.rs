@@ -7,6 +7,7 @@ use crate::engine::scope::Subscriptions;
 use crate::log::{AppendTime, Sizes};
 use crate::quota::Limit;
 use crate::types::Offset;
+use crate::types::transaction::TransactionId;
 
 #[derive(Debug, Default)]
 pub struct PartitionSummary {
@@ -19,6 +20,9 @@ pub struct PartitionSummary {
     pub uncommitted_group: Option<Lag>,
     /// The backlog's quotas, in bytes and in milliseconds.
     pub quotas: [Option<u64>; 2],
+    pub open_transactions: u64,
+    /// The open transaction that holds the readers back.
+    pub blocking_transaction: Option<TransactionId>,
 }
 
 #[derive(Clone, Debug)]
@@ -81,6 +85,11 @@ impl PartitionSummary {
             producers: partition.producer_access.attached as u64,
             subscriptions: subscriptions.chain(groups).collect(),
             uncommitted_group: partition.index.map(|_| group_lag(&String::new(), 0)),
+            open_transactions: partition
+                .participant
+                .as_ref()
+                .map_or(0, |one| one.open_count() as u64),
+            blocking_transaction: partition.blocking_transaction().map(|(_, id)| id),
             quotas: [Limit::BacklogQuota, Limit::BacklogAge]
                 .map(|limit| partition.gauges.budgets().policy(limit)?.0.amount),
         }

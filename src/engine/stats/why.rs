@@ -9,8 +9,9 @@ use crate::engine::subscriptions::dispatch::{Consumer, Dispatcher, Obstacle, Stu
 use crate::engine::subscriptions::{Subscription, allowance, holes};
 use crate::quota::{Budget, Gauge, Limit};
 use crate::types::error::quoted;
+use crate::types::transaction::TransactionId;
 use crate::types::units::{counted, format_time};
-use crate::types::{Now, SubscriptionType};
+use crate::types::{Now, Offset, SubscriptionType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -63,7 +64,7 @@ pub fn explain(scope: &SubscriptionScope) -> Why {
     let (cause, clause) = match subscription.dispatcher.as_deref() {
         _ if backlog == 0 => caught_up(subscription),
         None => (Cause::NoConsumer, "it has no consumer; start one".into()),
-        Some(live) => held_by_transaction(partition, live)
+        Some(live) => held_by_transaction(partition, subscription, live, backlog)
             .or_else(|| waiting(partition, subscription, live, backlog))
             .or_else(|| holes::reached_limit(subscription, partition, cx).map(too_many_holes))
             .or_else(|| limited(partition, live, cx.now()))
@@ -152,13 +153,39 @@ fn consumers(scope: &SubscriptionScope, live: &Dispatcher) -> Option<Found> {
     })
 }
 
-fn held_by_transaction(partition: &Partition, live: &Dispatcher) -> Option<Found> {
-    let (offset, id) = partition.participant.as_ref()?.oldest()?;
-    let clause = format!(
-        "it waits at offset {offset} for transaction {id}, which is open; its producer or its timeout will end it"
-    );
-    (offset < partition.committed && live.lowest_needed() >= offset)
-        .then_some((Cause::Transaction, clause))
+const TRANSACTION_ENDS: &str =
+    "its client, its timeout or `geminga transactions abort` will end it";
+
+impl Why {
+    /// For a reader that has reached the first offset of an open transaction.
+    pub fn clause_for_transaction((offset, id): (Offset, TransactionId)) -> String {
+        let since = format_time(id.started_ms());
+        format!(
+            "it waits at offset {offset} for transaction {id}, which is open since {since}; {TRANSACTION_ENDS}"
+        )
+    }
+}
+
+fn held_by_transaction(
+    partition: &Partition,
+    subscription: &Subscription,
+    live: &Dispatcher,
+    backlog: u64,
+) -> Option<Found> {
+    let next = subscription.cursor.deliverable_from(live.lowest_needed()).start;
+    let by_acks = || {
+        let pending = subscription.cursor.pending()?;
+        let ordered = pending.cumulative().filter(|(_, end)| live.lowest_needed() < *end);
+        let id = ordered
+            .map(|(id, _)| id)
+            .or(pending.oldest().filter(|_| backlog <= pending.count()))?;
+        Some(format!(
+            "it waits for transaction {id}, which has acked some of it and is open; {TRANSACTION_ENDS}"
+        ))
+    };
+    let clause =
+        partition.transaction_reached_at(next).map(Why::clause_for_transaction).or_else(by_acks)?;
+    Some((Cause::Transaction, clause))
 }
 
 fn too_many_holes(limit: usize) -> Found {
@@ -212,7 +239,8 @@ fn waiting(
     };
     let backoffs = policy_state.map_or(0, |one| one.backoffs.messages());
     let is_paused = backoffs > 0 && live.kind().allows_cumulative_acks();
-    if !is_paused && backlog > delayed + backoffs + live.unacked() {
+    let pending = subscription.cursor.pending().map_or(0, |pending| pending.count());
+    if !is_paused && backlog > delayed + backoffs + pending + live.unacked() {
         return None;
     }
     let holder = live.consumers().max_by_key(|one| one.unacked())?;

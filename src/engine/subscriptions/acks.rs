@@ -7,7 +7,7 @@ use super::queue::failures;
 use crate::engine::persistence::journal::Change;
 use crate::engine::request::entries::EntryAcks;
 use crate::engine::scope::SubscriptionScope;
-use crate::engine::{Call, EventKind};
+use crate::engine::{Call, EventKind, transactions};
 use crate::types::{ErrorCode, Offset, Refusal};
 
 pub fn flow(scope: &mut SubscriptionScope, by: u64, messages: u32, size_bytes: u32) {
@@ -21,31 +21,17 @@ pub fn ack(
     by: u64,
     generation: u64,
     below: Offset,
-    mut ranges: Vec<Range<Offset>>,
+    ranges: Vec<Range<Offset>>,
 ) -> Result<(), Refusal> {
-    let (kind, takes_acks) = (scope.dispatcher().kind(), scope.subscription.takes_acks);
-    if takes_acks && scope.subscription.generation != generation {
+    if let Err(refusal) = check_generation(scope, generation) {
         // An ack that raced with a seek is expected and no longer applies. Ignore it unless the
         // client asked for confirmation.
-        let message = format!("{} was moved after this message was delivered", scope.describe());
-        let refusal = Refusal::new(ErrorCode::Superseded, message);
         return if call.request == 0 { Ok(()) } else { Err(refusal) };
     }
-    if below > 0 {
-        if !kind.allows_cumulative_acks() {
-            let message = format!("{} is {kind}; ack its messages one by one", scope.describe());
-            return Err(Refusal::not_allowed(message));
-        }
-        ranges.insert(0, 0..below);
-    }
-    if takes_acks {
-        let end = scope.partition.visible_end();
-        if let Some(bad) = ranges.iter().find(|range| range.is_empty() || range.end > end) {
-            return Err(Refusal::malformed(format!(
-                "cannot ack offsets {bad:?} of {}: a range must not be empty, or pass {end}",
-                scope.describe()
-            )));
-        }
+    let ranges = check_ranges(scope, below, ranges)?;
+    if scope.subscription.takes_acks {
+        // This consumer may never have had the messages that a transaction has acked, and that may yet abort.
+        let ranges = scope.subscription.cursor.without_pending(ranges);
         failures::note_acks(scope, by, &ranges);
         apply(scope, by, ranges);
     }
@@ -53,6 +39,40 @@ pub fn ack(
         scope.cx.answer_after_commit(call, EventKind::Done);
     }
     Ok(())
+}
+
+#[inline]
+pub fn check_generation(scope: &SubscriptionScope, generation: u64) -> Result<(), Refusal> {
+    if scope.subscription.takes_acks && scope.subscription.generation != generation {
+        let message = format!("{} was moved after this message was delivered", scope.describe());
+        return Err(Refusal::new(ErrorCode::Superseded, message));
+    }
+    Ok(())
+}
+
+/// Checks a consumer's ack, and returns all the offsets that it covers.
+#[inline]
+pub fn check_ranges(
+    scope: &mut SubscriptionScope,
+    below: Offset,
+    mut ranges: Vec<Range<Offset>>,
+) -> Result<Vec<Range<Offset>>, Refusal> {
+    if below > 0 {
+        let kind = scope.dispatcher().kind();
+        if !kind.allows_cumulative_acks() {
+            let message = format!("{} is {kind}; ack its messages one by one", scope.describe());
+            return Err(Refusal::not_allowed(message));
+        }
+        ranges.insert(0, 0..below);
+    }
+    let end = scope.partition.visible_end();
+    match ranges.iter().find(|range| range.is_empty() || range.end > end) {
+        Some(bad) if scope.subscription.takes_acks => Err(Refusal::malformed(format!(
+            "cannot ack offsets {bad:?} of {}: a range must not be empty, or pass {end}",
+            scope.describe()
+        ))),
+        _ => Ok(ranges),
+    }
 }
 
 /// Applies acks, and logs them for a durable subscription. `by` is the consumer that most likely
@@ -116,10 +136,14 @@ pub fn ack_entries(
     by: u64,
     acks: EntryAcks,
 ) -> Result<(), Refusal> {
-    if let Some(entry) = acks.entries.first().filter(|_| call.request != 0) {
+    let is_awaited = call.request != 0 || acks.transaction.is_some();
+    if let Some(entry) = acks.entries.first().filter(|_| is_awaited) {
         let message =
             format!("cannot ack entry {} of {}: it is past the end", entry.id, scope.describe());
         return Err(Refusal::not_allowed(message));
+    }
+    if let Some(membership) = acks.transaction {
+        return transactions::acks::ack_entries(scope, call, by, membership, acks);
     }
     if acks.is_discard
         && let Some(consumer) = scope.subscription.consumer(by)

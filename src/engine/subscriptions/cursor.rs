@@ -1,10 +1,13 @@
-//! What a subscription has acknowledged: a floor, the acked ranges above it, and redelivery counts.
+//! What a subscription has acknowledged: a floor, the acked ranges above it, redelivery counts, and the acks
+//! of open transactions.
 
 use std::ops::Range;
 
 use rangemap::{RangeMap, RangeSet};
 
+use super::pending_acks::PendingAcks;
 use crate::types::Offset;
+use crate::types::transaction::TransactionId;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
@@ -16,6 +19,7 @@ pub struct Cursor {
     acked_count: u64,
     /// The redelivery counts of unacked messages.
     redeliveries: RangeMap<Offset, u32>,
+    pending: Option<Box<PendingAcks>>,
 }
 
 impl Cursor {
@@ -68,6 +72,54 @@ impl Cursor {
     pub fn unacked_from(&self, from: Offset) -> Range<Offset> {
         let all = from.max(self.floor)..Offset::MAX;
         self.acked.gaps(&all).next().unwrap_or(Offset::MAX..Offset::MAX)
+    }
+
+    /// The unacked parts of `range`.
+    pub fn unacked_in(&self, range: Range<Offset>) -> Vec<Range<Offset>> {
+        let range = range.start.max(self.floor)..range.end;
+        if range.is_empty() { Vec::new() } else { self.acked.gaps(&range).collect() }
+    }
+
+    /// Like `unacked_from`, but also passes the offsets that an open transaction has acked.
+    #[inline]
+    pub fn deliverable_from(&self, from: Offset) -> Range<Offset> {
+        let mut run = self.unacked_from(from);
+        while let Some(pending) =
+            self.pending().and_then(|one| one.all().overlapping(run.clone()).next())
+        {
+            if pending.start > run.start {
+                return run.start..pending.start;
+            }
+            run = self.unacked_from(pending.end);
+        }
+        run
+    }
+
+    /// Present while an open transaction has acked something.
+    #[inline]
+    pub fn pending(&self) -> Option<&PendingAcks> {
+        self.pending.as_deref()
+    }
+
+    /// The parts of `ranges` that no open transaction has acked.
+    #[inline]
+    pub fn without_pending(&self, ranges: Vec<Range<Offset>>) -> Vec<Range<Offset>> {
+        match self.pending() {
+            None => ranges,
+            Some(pending) => ranges.iter().flat_map(|range| pending.all().gaps(range)).collect(),
+        }
+    }
+
+    /// See [`PendingAcks::insert`].
+    pub fn add_pending(&mut self, id: TransactionId, run: Range<Offset>, is_cumulative: bool) {
+        self.pending.get_or_insert_default().insert(id, run, is_cumulative);
+    }
+
+    /// Forgets a transaction's acks, and returns those of their offsets that are not acked otherwise.
+    pub fn take_pending(&mut self, id: TransactionId) -> Vec<Range<Offset>> {
+        let own = self.pending.as_mut().map(|pending| pending.remove(id)).unwrap_or_default();
+        self.pending.take_if(|pending| pending.count() == 0);
+        own.into_iter().flat_map(|run| self.unacked_in(run)).collect()
     }
 
     /// The offset after the first `count` unacked messages at or after `from`.

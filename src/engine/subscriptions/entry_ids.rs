@@ -197,9 +197,13 @@ impl EntryIds<'_> {
                 let shape = self.shape(*id, until)?;
                 shape.map_or(*id..*id, |shape| shape.unit(*id, subscription.splits))
             };
-            let EntryAcks { below, ranges, has_missed, .. } = acks;
+            let EntryAcks { below, ranges, has_missed, transaction, .. } = acks;
+            // A transaction must learn of every message that it cannot ack.
+            let is_strict = transaction.is_some() && !acks.is_cumulative;
+            *has_missed |= is_strict && (unit.is_empty() || unit.start < *id);
             let mut add = |run: Range<Offset>| match ranges.last_mut() {
-                _ if subscription.cursor.unacked_from(run.start).start >= run.end => {}
+                _ if !is_strict && subscription.cursor.unacked_from(run.start).start >= run.end => {
+                }
                 Some(last) if last.end == run.start => last.end = run.end,
                 _ => ranges.push(run),
             };

@@ -9,6 +9,7 @@ pub mod entry_ids;
 pub mod holes;
 pub mod join;
 pub mod lifecycle;
+pub mod pending_acks;
 pub mod queue;
 pub mod replication;
 pub mod seek;
@@ -113,7 +114,9 @@ impl Subscription {
 
     /// An exclusive upper bound on every offset that the subscription's state refers to.
     pub fn known_end(&self) -> Offset {
-        self.cursor.acked_end().max(self.letters_span().map_or(0, |span| span.end))
+        let pending = self.cursor.pending().and_then(|pending| pending.all().last().cloned());
+        let ends = pending.into_iter().chain(self.letters_span()).map(|span| span.end);
+        ends.fold(self.cursor.acked_end(), Offset::max)
     }
 }
 

@@ -50,6 +50,7 @@ impl Rig {
             only_for: only_for.map(Into::into),
             awaited: None,
             kept_by: None,
+            transaction: None,
         };
         self.call(8, Op::InternalPublish(publish));
     }

@@ -1,9 +1,10 @@
 //! The requests about transactions, and their answers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
-use crate::types::{NamespaceName, Offset, PartitionId};
+use crate::types::{NamespaceName, Offset, PartitionId, ProducerId};
 
 /// Whether a reader gets the messages of open and aborted transactions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,11 +14,34 @@ pub enum Isolation {
     ReadUncommitted,
 }
 
-/// Names the transaction that a batch or a commit is part of: the one that this producer has open.
+/// Names the transaction that a batch, an ack or a commit is part of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Membership {
-    pub producer: ProducerEpoch,
-    pub rule: JoinRule,
+pub enum Membership {
+    /// The transaction that the producer of a transactional id has open.
+    Producer(ProducerEpoch, JoinRule),
+    /// A transaction that this role has begun.
+    Role(TransactionId, RoleId),
+    /// For a router's copies. The router has joined the transaction, and so has checked the sender.
+    Routed(TransactionId),
+}
+
+impl Membership {
+    pub fn coordinator(self) -> u32 {
+        match self {
+            Self::Producer(producer, _) => producer.coordinator(),
+            Self::Role(id, _) | Self::Routed(id) => id.coordinator(),
+        }
+    }
+}
+
+/// A hash of a role's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RoleId(pub u64);
+
+impl RoleId {
+    pub fn of(role: &str) -> Self {
+        Self(ProducerId::of_name(role).0 as u64)
+    }
 }
 
 /// When a partition may join a producer's transaction.
@@ -71,6 +95,16 @@ pub enum TransactionOp {
     },
     /// Describes one of the namespace's transactional ids, or all of them without their partitions.
     Describe { by: Requester, name: Option<String> },
+    /// Begins a transaction that has no transactional id. Only this role can use it.
+    Begin { role: String, timeout_ms: u64 },
+    /// Refused unless the role's transaction is open.
+    CheckOpen { id: TransactionId, role: RoleId },
+    /// Decides the role's transaction.
+    Finish { id: TransactionId, role: RoleId, outcome: Outcome },
+    /// An operator's abort of any transaction.
+    Abort(TransactionId),
+    /// Describes one unfinished transaction, or the oldest ones that began before a time.
+    List { only: Option<TransactionId>, before_ms: u64, most: usize },
     /// From a participant, which has met a transaction that it does not know.
     Join { membership: Membership, namespace: NamespaceName, partition: PartitionId },
     /// From a participant, whose transaction has been open for long. Refused if the coordinator has lost it.
@@ -82,15 +116,36 @@ pub enum TransactionOp {
     CommitOffset { membership: Membership, group: String, offset: Offset, note: String },
     /// Describes the producers that have numbered their batches to a participant.
     DescribeProducers,
+    /// Describes a participant's part in one open transaction, or in the oldest ones.
+    DescribeParts { only: Option<TransactionId>, most: usize },
+}
+
+/// An ack that takes effect if its transaction commits.
+#[derive(Debug)]
+pub struct TransactionalAck {
+    pub membership: Membership,
+    pub generation: u64,
+    pub below: Offset,
+    pub ranges: Vec<Range<Offset>>,
 }
 
 #[derive(Debug)]
 pub enum TransactionReply {
     /// The id and the epoch that the producer is to use from now on.
     Producer(ProducerEpoch),
-    Joined(TransactionId),
+    Open(TransactionId),
     Described(Vec<TransactionalIdState>),
     Producers(Vec<ProducerState>),
+    /// `count` is the number of all the coordinator's unfinished transactions.
+    Listed {
+        transactions: Vec<TransactionState>,
+        count: usize,
+        last_serial: u64,
+    },
+    Parts {
+        parts: Vec<TransactionPart>,
+        visible_end: Offset,
+    },
 }
 
 #[derive(Debug)]
@@ -106,9 +161,32 @@ pub struct TransactionalIdState {
 /// A transaction that is open, or whose participants have yet to learn its outcome.
 #[derive(Debug)]
 pub struct TransactionState {
+    pub id: TransactionId,
+    pub role: String,
+    /// With its tenant and its namespace.
+    pub transactional_id: Option<String>,
     pub started_ms: u64,
+    pub timeout_ms: u64,
     pub outcome: Option<Outcome>,
     pub partitions: Vec<PartitionId>,
+}
+
+/// What an open transaction has done on one partition.
+#[derive(Debug)]
+pub struct TransactionPart {
+    pub id: TransactionId,
+    pub first_offset: Option<Offset>,
+    pub messages: u64,
+    pub acks: Vec<PendingAckStats>,
+    /// The Kafka groups whose offsets it commits.
+    pub groups: Vec<String>,
+}
+
+#[derive(Debug)]
+pub struct PendingAckStats {
+    pub subscription: String,
+    pub ranges: Vec<Range<Offset>>,
+    pub is_cumulative: bool,
 }
 
 #[derive(Debug)]

@@ -5,18 +5,22 @@
 //! |---|---|
 //! | `coordinator` | Fences producers, records which partitions take part, decides, and tells those partitions |
 //! | `participant` | A partition's open transactions, which hold its readers back |
+//! | `acks` | Acks that take effect when their transaction commits |
 //! | `messages` | What clients, coordinators and participants say to each other |
 //!
 //! A coordinator is a part of the state of a reserved partition, so it is stored, replicated and moved as any
 //! partition is. Coordinators and participants may be on any shards, and the driver carries their calls.
 
+pub(super) mod acks;
 pub(super) mod coordinator;
 mod messages;
 pub(super) mod participant;
+mod recent;
 
 pub use messages::{
-    CallOrigin, CallPurpose, Isolation, JoinRule, Membership, ProducerState, Recipient, Requester,
-    TransactionCall, TransactionOp, TransactionReply, TransactionState, TransactionalIdState,
+    CallOrigin, CallPurpose, Isolation, JoinRule, Membership, PendingAckStats, ProducerState,
+    Recipient, Requester, RoleId, TransactionCall, TransactionOp, TransactionPart,
+    TransactionReply, TransactionState, TransactionalAck, TransactionalIdState,
 };
 
 use crate::engine::context::scheduler::Task;
@@ -42,6 +46,9 @@ pub(super) fn handle_request(
         TransactionOp::DescribeProducers => EventKind::Transaction(TransactionReply::Producers(
             participant::producers(scope.partition),
         )),
+        TransactionOp::DescribeParts { only, most } => {
+            EventKind::Transaction(participant::describe(scope, only, most))
+        }
         op => {
             coordinator::handle_request(scope, call, op);
             return Ok(());

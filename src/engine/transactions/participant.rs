@@ -1,14 +1,14 @@
-//! A partition's part in transactions. It takes a transaction's first batch or commit only once the coordinator has
+//! A partition's part in transactions. It takes a transaction's first batch, ack or commit only once the coordinator has
 //! recorded that the partition takes part, so the coordinator's `End` is sure to come.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use super::recent::Recent;
 use super::{
-    CallOrigin, CallPurpose, Membership, ProducerState, Recipient, TransactionCall, TransactionOp,
-    TransactionReply,
+    CallOrigin, CallPurpose, Membership, PendingAckStats, ProducerState, Recipient, RoleId,
+    TransactionCall, TransactionOp, TransactionPart, TransactionReply, acks,
 };
-use crate::engine::EventKind;
 use crate::engine::context::Context;
 use crate::engine::context::scheduler::Task;
 use crate::engine::partition::Partition;
@@ -16,7 +16,9 @@ use crate::engine::partition::groups::{self, Commit};
 use crate::engine::persistence::encoding::{Decoder, Encoder};
 use crate::engine::persistence::journal::Change;
 use crate::engine::producers::store;
-use crate::engine::scope::PartitionScope;
+use crate::engine::scope::{PartitionScope, Subscriptions};
+use crate::engine::subscriptions::SubscriptionId;
+use crate::engine::{Batch, EventKind};
 use crate::format::{EntryHeader, EpochSequence};
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 use crate::types::{ErrorCode, Offset, Refusal, TopicName, extend_runs};
@@ -24,13 +26,22 @@ use crate::types::{ErrorCode, Offset, Refusal, TopicName, extend_runs};
 /// The coordinator is asked about a transaction that has been open for one to two of these periods. It can have
 /// lost the transaction in a restore, a repair or a recovery.
 pub const INQUIRY_MS: u64 = 5000;
-/// The most runs of offsets that a partition's open and aborted transactions may have together.
+/// The most runs of offsets, of messages and of acks, that a partition's open and aborted transactions may have.
 const MAX_RUNS: usize = 1_000_000;
+/// A resend is recognised among this many of a transaction's last entries.
+const KEPT_FINGERPRINTS: usize = 1 << 15;
 
 #[derive(Default)]
 struct OpenTransaction {
     producer: Option<ProducerEpoch>,
+    /// The role that the coordinator has confirmed since the partition was loaded.
+    role: Option<RoleId>,
     entries: Vec<Range<Offset>>,
+    /// The first offsets of the entries whose producers need not number them.
+    fingerprints: Recent<u64, Offset, KEPT_FINGERPRINTS>,
+    /// The subscriptions whose cursors have pending acks of the transaction, and how many runs it has acked.
+    subscriptions: BTreeSet<String>,
+    ack_runs: usize,
     commits: BTreeMap<String, Commit>,
     /// Whether the transaction was open at the last round of inquiries.
     is_old: bool,
@@ -79,7 +90,7 @@ impl Participant {
     fn remove(&mut self, id: TransactionId) -> Option<OpenTransaction> {
         self.joining.values_mut().for_each(|one| _ = one.ended.insert(id));
         let open = self.open.remove(&id)?;
-        self.runs -= open.entries.len();
+        self.runs -= open.entries.len() + open.ack_runs;
         open.entries.first().map(|first| self.by_first_offset.remove(&first.start));
         open.producer
             .filter(|one| self.by_producer.get(one) == Some(&id))
@@ -87,40 +98,126 @@ impl Participant {
         Some(open)
     }
 
-    /// The transaction that holds the readers back, and its first offset.
-    pub fn oldest(&self) -> Option<(Offset, TransactionId)> {
+    fn oldest(&self) -> Option<(Offset, TransactionId)> {
         self.by_first_offset.first_key_value().map(|(offset, id)| (*offset, *id))
     }
 
-    pub fn encode(&self, out: &mut Encoder) {
-        out.numbers([self.open.len() as u64]);
-        for (id, OpenTransaction { producer, entries, commits, .. }) in &self.open {
-            out.numbers([id.number()]).producer_epoch(*producer);
-            out.ranges(entries.len(), entries.iter().cloned());
-            out.numbers([commits.len() as u64]);
-            commits.iter().for_each(|(group, commit)| commit.encode(out.text(group)));
+    pub fn open_count(&self) -> usize {
+        self.open.len()
+    }
+}
+
+/// What an open transaction has acked on the partition's subscriptions.
+fn pending_acks(
+    partition: &Partition,
+    subscriptions: &Subscriptions,
+    id: TransactionId,
+    open: &OpenTransaction,
+) -> Vec<PendingAckStats> {
+    let of_subscription = |name: &String| {
+        let pending = subscriptions[partition.subscriptions.get(name)?].cursor.pending()?;
+        Some(PendingAckStats {
+            subscription: name.clone(),
+            ranges: pending.of(id)?.iter().cloned().collect(),
+            is_cumulative: pending.cumulative().is_some_and(|(owner, _)| owner == id),
+        })
+    };
+    open.subscriptions.iter().filter_map(of_subscription).collect()
+}
+
+pub fn encode(
+    out: &mut Encoder,
+    partition: &Partition,
+    participant: &Participant,
+    subscriptions: &Subscriptions,
+) {
+    out.numbers([participant.open.len() as u64]);
+    for (id, open) in &participant.open {
+        let OpenTransaction { producer, entries, commits, fingerprints, .. } = open;
+        out.numbers([id.number()]).producer_epoch(*producer);
+        out.ranges(entries.len(), entries.iter().cloned());
+        out.numbers([commits.len() as u64]);
+        commits.iter().for_each(|(group, commit)| commit.encode(out.text(group)));
+        out.numbers([fingerprints.count() as u64]);
+        fingerprints
+            .iter()
+            .for_each(|(fingerprint, offset)| _ = out.numbers([fingerprint, offset]));
+        let acks = pending_acks(partition, subscriptions, *id, open);
+        out.numbers([acks.len() as u64]);
+        for PendingAckStats { subscription, ranges, is_cumulative } in acks {
+            out.text(&subscription).numbers([is_cumulative.into()]).ranges(ranges.len(), ranges);
         }
     }
 }
 
-pub fn load(partition: &mut Partition, input: &mut Decoder<'_>) -> Option<()> {
-    let participant = partition.participant.insert(Box::default());
+/// Call once the partition's subscriptions have been loaded.
+pub fn load(scope: &mut PartitionScope, input: &mut Decoder<'_>) -> Option<()> {
     for _ in 0..input.number()? {
+        let participant = scope.partition.participant.get_or_insert_default();
         let (id, producer) = (input.transaction()?, input.producer_epoch()?);
         for run in input.ranges()? {
             participant.add_entries(id, producer, Some(run).filter(|run| !run.is_empty())?);
         }
-        let commits = input.list(|input| Some((input.text()?, Commit::decode(input)?)))?;
-        participant.open(id, producer).commits.extend(commits);
+        scope.partition.held_from = participant.oldest().map(|(offset, _)| offset);
+        let open = participant.open(id, producer);
+        open.commits.extend(input.list(|input| Some((input.text()?, Commit::decode(input)?)))?);
+        for _ in 0..input.number()? {
+            open.fingerprints.insert(input.number()?, input.number()?);
+        }
+        for _ in 0..input.number()? {
+            let subscription = scope.named(&input.text()?).ok()?;
+            let is_cumulative = input.number()? != 0;
+            acks::put(&mut scope.subscription(subscription), id, &input.ranges()?, is_cumulative)?;
+        }
     }
-    partition.held_from = participant.oldest().map(|(offset, _)| offset);
     Some(())
 }
 
 impl Partition {
-    /// The transaction that a batch or a commit belongs to, if the partition has joined it.
+    /// The transaction that a batch, an ack or a commit belongs to, if the partition has joined it.
     pub fn joined(&self, membership: Membership) -> Option<TransactionId> {
-        self.participant.as_ref()?.by_producer.get(&membership.producer).copied()
+        let participant = self.participant.as_ref()?;
+        match membership {
+            Membership::Producer(producer, _) => participant.by_producer.get(&producer).copied(),
+            Membership::Role(id, role) => {
+                (participant.open.get(&id)?.role == Some(role)).then_some(id)
+            }
+            Membership::Routed(id) => participant.open.contains_key(&id).then_some(id),
+        }
+    }
+
+    /// The first offset of the open transaction that holds the readers back, and its id.
+    pub fn blocking_transaction(&self) -> Option<(Offset, TransactionId)> {
+        self.participant.as_ref()?.oldest().filter(|(offset, _)| *offset < self.committed)
+    }
+
+    /// Like `blocking_transaction`, if a reader at `position` has no message left before it.
+    pub fn transaction_reached_at(&self, position: Offset) -> Option<(Offset, TransactionId)> {
+        self.blocking_transaction()
+            .filter(|(offset, _)| self.retained.next_kept(position) >= *offset)
+    }
+
+    /// The first offset of the batch, if its transaction has stored it already.
+    pub fn resent_in_transaction(&self, batch: &Batch) -> Option<Offset> {
+        let id = self.joined(batch.transaction?)?;
+        let fingerprint = batch.layout().fingerprint(&batch.body, batch.checksum)?;
+        self.participant.as_ref()?.open.get(&id)?.fingerprints.get(fingerprint)
+    }
+
+    /// Notes that a transaction has acked `runs` more runs of offsets on a subscription.
+    pub(super) fn add_acks_to_transaction(
+        &mut self,
+        id: TransactionId,
+        subscription: &str,
+        runs: usize,
+    ) {
+        let participant = self.participant.get_or_insert_default();
+        participant.runs += runs;
+        let open = participant.open(id, None);
+        open.ack_runs += runs;
+        if !open.subscriptions.contains(subscription) {
+            open.subscriptions.insert(subscription.into());
+        }
     }
 
     /// Whether an open transaction has a commit of the group.
@@ -130,38 +227,37 @@ impl Partition {
     }
 
     /// Notes that an entry, which has just been appended, is part of a transaction.
-    pub fn add_to_transaction(&mut self, id: TransactionId, header: &EntryHeader) {
+    pub fn add_to_transaction(&mut self, id: TransactionId, header: &EntryHeader, body: &[u8]) {
         let producer = header.producer.and_then(|mark| {
             let epoch = EpochSequence(mark.last_sequence).epoch() as u16;
             Some(ProducerEpoch { id: mark.id.gap_free_number()?, epoch })
         });
-        self.participant.get_or_insert_default().add_entries(id, producer, header.offsets());
+        let participant = self.participant.get_or_insert_default();
+        participant.add_entries(id, producer, header.offsets());
+        if let Some(fingerprint) = header.layout.fingerprint(body, header.checksum) {
+            participant.open(id, None).fingerprints.insert(fingerprint, header.first_offset);
+        }
         self.held_from.get_or_insert(header.first_offset);
     }
 
     /// Refuses a transaction on a partition that cannot hold its messages back.
     pub fn check_transactional(&self) -> Result<(), Refusal> {
-        let what = match self {
-            _ if self.rules.routes => "is a router",
-            _ if self.non_persistent => "stores no messages",
-            _ => return Ok(()),
-        };
-        Err(Refusal::not_allowed(format!(
-            "{} {what}, so it cannot be part of a transaction",
-            self.name
-        )))
+        if self.non_persistent {
+            return Err(Refusal::not_allowed(format!(
+                "{} stores no messages, so it cannot be part of a transaction",
+                self.name
+            )));
+        }
+        Ok(())
     }
 }
 
-/// The transaction to which a new entry is added.
-pub fn admit_entry(
-    partition: &Partition,
-    membership: Membership,
-) -> Result<TransactionId, Refusal> {
+/// The transaction to which a new entry or ack is added.
+pub fn admit(partition: &Partition, membership: Membership) -> Result<TransactionId, Refusal> {
     let open_runs = partition.participant.as_ref().map_or(0, |one| one.runs);
     if open_runs + partition.retained.aborted.len() >= MAX_RUNS {
         let message = format!(
-            "{} has its limit of {MAX_RUNS} runs of uncommitted and aborted messages; shorten its retention",
+            "{} has its limit of {MAX_RUNS} runs of messages that are aborted or in open transactions; commit more often, or shorten its retention",
             partition.name
         );
         return Err(Refusal::new(ErrorCode::LimitExceeded, message));
@@ -201,7 +297,7 @@ pub fn ask_to_join(scope: &mut PartitionScope, membership: Membership) {
         namespace: topic.namespace().clone(),
         partition: scope.partition.id,
     };
-    call(scope, CallPurpose::Join { membership, ticket }, membership.producer.coordinator(), op);
+    call(scope, CallPurpose::Join { membership, ticket }, membership.coordinator(), op);
 }
 
 /// Takes the coordinator's answer to a `Join`. Returns `None` if nothing waits for this answer.
@@ -215,12 +311,18 @@ pub fn finish_joining(
     participant.joining.get(&membership).filter(|one| one.ticket == ticket)?;
     let Joining { ended, .. } = participant.joining.remove(&membership)?;
     let outcome = match answer {
-        EventKind::Transaction(TransactionReply::Joined(id)) if ended.contains(&id) => {
+        EventKind::Transaction(TransactionReply::Open(id)) if ended.contains(&id) => {
             Err(has_ended())
         }
-        EventKind::Transaction(TransactionReply::Joined(id)) => {
-            participant.open(id, Some(membership.producer));
-            participant.by_producer.insert(membership.producer, id);
+        EventKind::Transaction(TransactionReply::Open(id)) => {
+            match membership {
+                Membership::Producer(producer, _) => {
+                    participant.open(id, Some(producer));
+                    participant.by_producer.insert(producer, id);
+                }
+                Membership::Role(_, role) => participant.open(id, None).role = Some(role),
+                Membership::Routed(_) => _ = participant.open(id, None),
+            }
             Ok(())
         }
         EventKind::Refused(refusal) => Err(refusal),
@@ -262,19 +364,28 @@ pub fn put_pending_commit(
 
 /// Applies a transaction's outcome. Readers may see it at once, since the coordinator's decision is durable.
 pub fn end(scope: &mut PartitionScope, id: TransactionId, outcome: Outcome) {
-    if apply_end(scope, id, outcome) {
-        scope.cx.log.append(Change::EndTransaction { partition: scope.partition.id, id, outcome });
-        store::wake_readers(scope.partition, scope.cx);
-        scope.touch();
+    let Some(subscriptions) = close(scope, id, outcome) else { return };
+    scope.cx.log.append(Change::EndTransaction { partition: scope.partition.id, id, outcome });
+    subscriptions.into_iter().for_each(|one| acks::end(&mut scope.subscription(one), id, outcome));
+    store::wake_readers(scope.partition, scope.cx);
+    scope.touch();
+}
+
+pub fn replay_end(scope: &mut PartitionScope, id: TransactionId, outcome: Outcome) {
+    for one in close(scope, id, outcome).unwrap_or_default() {
+        acks::replay_end(&mut scope.subscription(one).subscription.cursor, id, outcome);
     }
 }
 
-/// Returns whether the transaction was open here.
-pub fn apply_end(scope: &mut PartitionScope, id: TransactionId, outcome: Outcome) -> bool {
-    let Some(participant) = &mut scope.partition.participant else { return false };
-    let Some(OpenTransaction { entries, commits, .. }) = participant.remove(id) else {
-        return false;
-    };
+/// Settles the messages and the commits of a transaction that is open here, and returns the subscriptions on which
+/// it has acked.
+fn close(
+    scope: &mut PartitionScope,
+    id: TransactionId,
+    outcome: Outcome,
+) -> Option<Vec<SubscriptionId>> {
+    let participant = scope.partition.participant.as_mut()?;
+    let OpenTransaction { entries, commits, subscriptions, .. } = participant.remove(id)?;
     scope.partition.held_from = participant.oldest().map(|(offset, _)| offset);
     drop_if_idle(scope.partition, scope.cx);
     match outcome {
@@ -283,7 +394,12 @@ pub fn apply_end(scope: &mut PartitionScope, id: TransactionId, outcome: Outcome
         }
         Outcome::Abort => scope.partition.retained.abort(entries),
     }
-    true
+    Some(
+        subscriptions
+            .iter()
+            .filter_map(|name| scope.partition.subscriptions.get(name).copied())
+            .collect(),
+    )
 }
 
 /// Aborts a transaction that its coordinator no longer knows.
@@ -347,4 +463,22 @@ pub fn producers(partition: &Partition) -> Vec<ProducerState> {
         })
     });
     described.collect()
+}
+
+pub fn describe(
+    scope: &PartitionScope,
+    only: Option<TransactionId>,
+    most: usize,
+) -> TransactionReply {
+    let PartitionScope { partition, subscriptions, .. } = scope;
+    let all = partition.participant.iter().flat_map(|one| &one.open);
+    let chosen = all.filter(|(id, _)| only.is_none_or(|only| only == **id)).take(most);
+    let parts = chosen.map(|(&id, open)| TransactionPart {
+        id,
+        first_offset: open.entries.first().map(|run| run.start),
+        messages: open.entries.iter().map(|run| run.end - run.start).sum(),
+        acks: pending_acks(partition, subscriptions, id, open),
+        groups: open.commits.keys().cloned().collect(),
+    });
+    TransactionReply::Parts { parts: parts.collect(), visible_end: partition.visible_end() }
 }

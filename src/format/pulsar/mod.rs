@@ -123,8 +123,10 @@ pub struct Body<'a> {
     pub is_encrypted: bool,
     pub schema_version: Option<&'a [u8]>,
     pub deliver_at_ms: Option<u64>,
-    /// Whether it is part of a transaction, or is one of Pulsar's internal markers.
-    pub is_control: bool,
+    /// Whether it is one of Pulsar's internal markers.
+    pub is_marker: bool,
+    /// Whether its metadata names a transaction. Some clients name one only in their command.
+    pub names_transaction: bool,
     /// Whether it is one of the markers by which Pulsar's brokers replicate a subscription's
     /// position.
     pub is_subscription_marker: bool,
@@ -169,10 +171,10 @@ impl<'a> Body<'a> {
                 18 => this.labels.ordering_key = Some(value.bytes()?),
                 19 => this.deliver_at_ms = Some(value.number()?).filter(|at| *at as i64 > 0),
                 20 => {
-                    this.is_control = true;
+                    this.is_marker = true;
                     this.is_subscription_marker = matches!(value.number(), Some(10..=13));
                 }
-                22 | 23 => this.is_control = true,
+                22 | 23 => this.names_transaction = true,
                 25 => this.labels.payload_is_null = value.number()? != 0,
                 26 => chunk.message = value.bytes()?,
                 27 => chunk.count = count(value)?,
@@ -195,6 +197,11 @@ impl<'a> Body<'a> {
 
     pub fn count(&self) -> u32 {
         self.batch_size.unwrap_or(1)
+    }
+
+    /// The metadata has the producer's name, its sequence number and the time.
+    pub fn metadata_hash(&self) -> u64 {
+        mur3::murmurhash3_x64_128(self.labels.properties.0, 0).0
     }
 
     /// The hash that assigns the whole entry to a key-shared consumer. Entries without a key spread

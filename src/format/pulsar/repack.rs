@@ -11,6 +11,8 @@ const COMPRESSION: u32 = 8;
 const UNCOMPRESSED_SIZE: u32 = 9;
 const BATCH_SIZE: u32 = 11;
 const SCHEMA_VERSION: u32 = 16;
+const TRANSACTION_LOW: u32 = 22;
+const TRANSACTION_HIGH: u32 = 23;
 
 /// A change of properties: a name prefix to remove, and the properties to add.
 pub type Relabel<'a> = (&'a str, &'a [(&'a str, String)]);
@@ -103,7 +105,9 @@ pub fn replicated(entry: &[u8], here: &str, there: &str) -> Option<Vec<u8>> {
     })?;
     (names_it || !names_any).then(|| {
         let mut out = Vec::with_capacity(entry.len() + here.len() + 4);
-        let drops = |field, _: fields::Value<'_>| [REPLICATED_FROM, REPLICATE_TO].contains(&field);
+        let drops = |field, _: fields::Value<'_>| {
+            [REPLICATED_FROM, REPLICATE_TO, TRANSACTION_LOW, TRANSACTION_HIGH].contains(&field)
+        };
         let payload = rewrite(&mut out, entry, drops, |out| {
             fields::put_bytes(out, REPLICATED_FROM, here.as_bytes())
         });

@@ -14,6 +14,7 @@ use crate::protocol::pulsar::wire::command::Body;
 use crate::protocol::pulsar::{put_command, wire};
 use crate::protocol::test_clients::{self, Message};
 use crate::server::memory_core::FIRST_PARTITION;
+use crate::types::transaction::{Outcome, TransactionId};
 use crate::types::{PartitionId, ProducerId, Refusal, ShardId, SubscriptionType};
 
 type Piece = Vec<u8>;
@@ -30,13 +31,18 @@ fn native_sends() -> Vec<Piece> {
     let send = |sequence, deliver_at_ms| {
         let body = native_batch().into();
         let checksum = u32::from_le_bytes(CHECKSUM_HERE);
-        outbound(0, 1, Outbound::Send { sequence, count: 3, checksum, deliver_at_ms, body })
+        outbound(
+            0,
+            1,
+            Outbound::Send { transaction: None, sequence, count: 3, checksum, deliver_at_ms, body },
+        )
     };
     let open = Outbound::OpenProducer { partition: PARTITION, producer: ProducerId(5) };
     vec![outbound(1, 1, open), send(0, None), send(3, Some(1500))]
 }
 
 fn native_reads(kind: SubscriptionType) -> Vec<Piece> {
+    let transaction = TransactionId::new(1, 1).expect("there is such a coordinator");
     let (partition, subscription, consumer) = (PARTITION, Some("s".into()), "c".into());
     let subscribe = Outbound::Subscribe {
         partition,
@@ -54,6 +60,13 @@ fn native_reads(kind: SubscriptionType) -> Vec<Piece> {
         outbound(0, 2, Outbound::Flow { messages: 9, size_bytes: 999 }),
         outbound(0, 2, Outbound::Nack { generation: 1, ranges: vec![0..1, 4..5], is_final: false }),
         outbound(3, 2, Outbound::Ack { generation: 1, below: 0, ranges: vec![1..2, 3..4] }),
+        outbound(9, 0, Outbound::BeginTransaction { timeout_ms: 1000 }),
+        outbound(
+            10,
+            2,
+            Outbound::AckInTransaction { transaction, generation: 1, ranges: vec![0..1, 2..3] },
+        ),
+        outbound(11, 0, Outbound::EndTransaction(transaction, Outcome::Commit)),
         outbound(4, 2, Outbound::Seek(1)),
         outbound(5, 0, Outbound::Locate { partition, time_ms: 7 }),
         outbound(6, 0, fetch),
@@ -198,11 +211,11 @@ fn pulsar_questions() -> Vec<Piece> {
             schema: schema("long")
         }),
         command!(Ack(Ack) { consumer: 1, kind: 0, request: 8, transaction_low: 1 }),
-        command!(NewTransaction(Declined) { request: 8 }),
-        command!(AddPartition(Declined) { request: 8 }),
-        command!(AddSubscription(Declined) { request: 8 }),
-        command!(EndTransaction(Declined) { request: 8 }),
-        command!(ConnectCoordinator(Declined) { request: 8 }),
+        command!(NewTransaction(NewTransaction) { request: 8, timeout_ms: 1000 }),
+        command!(AddPartition(OnTransaction) { request: 8, transaction_low: 1 }),
+        command!(AddSubscription(OnTransaction) { request: 8, transaction_low: 1 }),
+        command!(EndTransaction(EndTransaction) { request: 8, transaction_low: 1, action: 0 }),
+        command!(ConnectCoordinator(ConnectCoordinator) { request: 8 }),
         command!(WatchTopics(WatchTopics) { request: 9, watcher: 1, namespace: "public/default".into(), pattern: "public/default/t.*".into() }),
         command!(UnwatchTopics(UnwatchTopics) { request: 9, watcher: 1 }),
     ]

@@ -303,15 +303,10 @@ impl Sends {
             highest_sequence: self.last_ticket,
         };
         let version = self.requests[(place.0 - self.first) as usize].head.version;
-        let transaction =
-            head.producer.filter(|_| head.is_transactional).map(|(id, sequence)| Membership {
-                producer: ProducerEpoch { id, epoch: sequence.epoch() as u16 },
-                rule: if version >= FIRST_THAT_JOINS {
-                    JoinRule::Always
-                } else {
-                    JoinRule::IfAdded
-                },
-            });
+        let rule = if version >= FIRST_THAT_JOINS { JoinRule::Always } else { JoinRule::IfAdded };
+        let transaction = head.producer.filter(|_| head.is_transactional).map(|(id, sequence)| {
+            Membership::Producer(ProducerEpoch { id, epoch: sequence.epoch() as u16 }, rule)
+        });
         let sequence = sequence.map_or(0, |sequence| sequence.0);
         let batch = Batch {
             sequence,

@@ -9,6 +9,7 @@ use super::{Address, CODES, Encoder, TYPES, VERSION, frame, from_wire, open, to_
 use crate::auth::Credentials;
 use crate::format::batch::MAX_BATCH_MESSAGES;
 use crate::types::identity::BrokerIdentity;
+use crate::types::transaction::{Outcome, TransactionId};
 use crate::types::{
     ErrorCode, Offset, PartitionId, Placement, ProducerId, Refusal, ShardId, SubscriptionType,
 };
@@ -34,6 +35,7 @@ pub enum Outbound {
         count: u32,
         checksum: u32,
         deliver_at_ms: Option<u64>,
+        transaction: Option<TransactionId>,
         body: Bytes,
     },
     Subscribe {
@@ -55,6 +57,15 @@ pub enum Outbound {
         below: Offset,
         ranges: Vec<Range<Offset>>,
     },
+    AckInTransaction {
+        transaction: TransactionId,
+        generation: u64,
+        ranges: Vec<Range<Offset>>,
+    },
+    BeginTransaction {
+        timeout_ms: u64,
+    },
+    EndTransaction(TransactionId, Outcome),
     Nack {
         generation: u64,
         ranges: Vec<Range<Offset>>,
@@ -133,6 +144,7 @@ pub enum Reply {
         next_offset: Offset,
         end_offset: Offset,
     },
+    TransactionBegun(TransactionId),
     Done,
     Throttled,
     Error(WireError),
@@ -185,19 +197,49 @@ impl Encoder {
             Outbound::Ping => frame!(self, out, to, 0, Ping, wire::PingArgs {}),
             #[cfg(feature = "server")]
             Outbound::Replicate(shipment) => return Some(self.replicate(out, to, shipment)),
-            Outbound::Send { sequence, count, checksum, deliver_at_ms, body } => {
+            Outbound::Send { sequence, count, checksum, deliver_at_ms, transaction, body } => {
                 let arguments = wire::SendArgs {
                     sequence,
                     count,
                     checksum,
                     deliver_at_ms: deliver_at_ms.unwrap_or(0),
+                    transaction: transaction.map_or(0, TransactionId::number),
                 };
                 frame!(self, out, to, body.len(), Send, arguments);
                 return Some(body);
             }
             Outbound::Ack { generation, below, ranges: acked } => {
-                let arguments = wire::AckArgs { generation, below, ranges: ranges(acked) };
+                let arguments =
+                    wire::AckArgs { generation, below, ranges: ranges(acked), transaction: 0 };
                 frame!(self, out, to, 0, Ack, arguments);
+            }
+            Outbound::AckInTransaction { transaction, generation, ranges: acked } => {
+                let (ranges, transaction) = (ranges(acked), transaction.number());
+                frame!(
+                    self,
+                    out,
+                    to,
+                    0,
+                    Ack,
+                    wire::AckArgs { generation, below: 0, ranges, transaction }
+                );
+            }
+            Outbound::BeginTransaction { timeout_ms } => {
+                frame!(
+                    self,
+                    out,
+                    to,
+                    0,
+                    BeginTransaction,
+                    wire::BeginTransactionArgs { timeout_ms }
+                )
+            }
+            Outbound::EndTransaction(id, outcome) => {
+                let arguments = wire::EndTransactionArgs {
+                    transaction: id.number(),
+                    commit: outcome == Outcome::Commit,
+                };
+                frame!(self, out, to, 0, EndTransaction, arguments);
             }
             Outbound::Nack { generation, ranges: nacked, is_final: reject } => {
                 let arguments = wire::NackArgs { generation, ranges: ranges(nacked), reject };
@@ -365,6 +407,9 @@ fn decode_reply(header: &wire::Frame<'_>, body: Bytes) -> Option<Reply> {
             Reply::Rewound { generation: rewound.generation(), offset: rewound.offset() }
         }
         wire::Command::Located => Reply::Located { offset: header.command_as_located()?.offset() },
+        wire::Command::TransactionBegun => Reply::TransactionBegun(TransactionId::from_number(
+            header.command_as_transaction_begun()?.transaction(),
+        )?),
         wire::Command::Done => Reply::Done,
         wire::Command::Throttled => Reply::Throttled,
         wire::Command::Error => Reply::Error(error(header.command_as_error()?)),

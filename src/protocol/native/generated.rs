@@ -13,10 +13,10 @@ pub mod wire {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CODE: u16 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_CODE: u16 = 19;
+pub const ENUM_MAX_CODE: u16 = 21;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_CODE: [Code; 20] = [
+pub const ENUM_VALUES_CODE: [Code; 22] = [
   Code::Other,
   Code::Malformed,
   Code::UnsupportedVersion,
@@ -37,6 +37,8 @@ pub const ENUM_VALUES_CODE: [Code; 20] = [
   Code::Forbidden,
   Code::QuotaExceeded,
   Code::Unroutable,
+  Code::TransactionClosed,
+  Code::TransactionConflict,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -64,9 +66,11 @@ impl Code {
   pub const Forbidden: Self = Self(17);
   pub const QuotaExceeded: Self = Self(18);
   pub const Unroutable: Self = Self(19);
+  pub const TransactionClosed: Self = Self(20);
+  pub const TransactionConflict: Self = Self(21);
 
   pub const ENUM_MIN: u16 = 0;
-  pub const ENUM_MAX: u16 = 19;
+  pub const ENUM_MAX: u16 = 21;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Other,
     Self::Malformed,
@@ -88,6 +92,8 @@ impl Code {
     Self::Forbidden,
     Self::QuotaExceeded,
     Self::Unroutable,
+    Self::TransactionClosed,
+    Self::TransactionConflict,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -112,6 +118,8 @@ impl Code {
       Self::Forbidden => Some("Forbidden"),
       Self::QuotaExceeded => Some("QuotaExceeded"),
       Self::Unroutable => Some("Unroutable"),
+      Self::TransactionClosed => Some("TransactionClosed"),
+      Self::TransactionConflict => Some("TransactionConflict"),
       _ => None,
     }
   }
@@ -261,10 +269,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for SubscriptionType {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_COMMAND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_COMMAND: u8 = 27;
+pub const ENUM_MAX_COMMAND: u8 = 30;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_COMMAND: [Command; 28] = [
+pub const ENUM_VALUES_COMMAND: [Command; 31] = [
   Command::NONE,
   Command::Hello,
   Command::Lookup,
@@ -293,6 +301,9 @@ pub const ENUM_VALUES_COMMAND: [Command; 28] = [
   Command::Closed,
   Command::Throttled,
   Command::Replicate,
+  Command::BeginTransaction,
+  Command::EndTransaction,
+  Command::TransactionBegun,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -328,9 +339,12 @@ impl Command {
   pub const Closed: Self = Self(25);
   pub const Throttled: Self = Self(26);
   pub const Replicate: Self = Self(27);
+  pub const BeginTransaction: Self = Self(28);
+  pub const EndTransaction: Self = Self(29);
+  pub const TransactionBegun: Self = Self(30);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 27;
+  pub const ENUM_MAX: u8 = 30;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -360,6 +374,9 @@ impl Command {
     Self::Closed,
     Self::Throttled,
     Self::Replicate,
+    Self::BeginTransaction,
+    Self::EndTransaction,
+    Self::TransactionBegun,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -392,6 +409,9 @@ impl Command {
       Self::Closed => Some("Closed"),
       Self::Throttled => Some("Throttled"),
       Self::Replicate => Some("Replicate"),
+      Self::BeginTransaction => Some("BeginTransaction"),
+      Self::EndTransaction => Some("EndTransaction"),
+      Self::TransactionBegun => Some("TransactionBegun"),
       _ => None,
     }
   }
@@ -1805,6 +1825,7 @@ impl<'a> Send<'a> {
   pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
   pub const VT_CHECKSUM: ::flatbuffers::VOffsetT = 8;
   pub const VT_DELIVER_AT_MS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TRANSACTION: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -1816,6 +1837,7 @@ impl<'a> Send<'a> {
     args: &'args SendArgs
   ) -> ::flatbuffers::WIPOffset<Send<'bldr>> {
     let mut builder = SendBuilder::new(_fbb);
+    builder.add_transaction(args.transaction);
     builder.add_deliver_at_ms(args.deliver_at_ms);
     builder.add_sequence(args.sequence);
     builder.add_checksum(args.checksum);
@@ -1855,6 +1877,14 @@ impl<'a> Send<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Send::VT_DELIVER_AT_MS, Some(0)).unwrap()}
   }
+  /// The id from `TransactionBegun`, or 0 outside a transaction.
+  #[inline]
+  pub fn transaction(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Send::VT_TRANSACTION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Send<'_> {
@@ -1867,6 +1897,7 @@ impl ::flatbuffers::Verifiable for Send<'_> {
      .visit_field::<u32>("count", Self::VT_COUNT, false)?
      .visit_field::<u32>("checksum", Self::VT_CHECKSUM, false)?
      .visit_field::<u64>("deliver_at_ms", Self::VT_DELIVER_AT_MS, false)?
+     .visit_field::<u64>("transaction", Self::VT_TRANSACTION, false)?
      .finish();
     Ok(())
   }
@@ -1876,6 +1907,7 @@ pub struct SendArgs {
     pub count: u32,
     pub checksum: u32,
     pub deliver_at_ms: u64,
+    pub transaction: u64,
 }
 impl<'a> Default for SendArgs {
   #[inline]
@@ -1885,6 +1917,7 @@ impl<'a> Default for SendArgs {
       count: 0,
       checksum: 0,
       deliver_at_ms: 0,
+      transaction: 0,
     }
   }
 }
@@ -1911,6 +1944,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SendBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Send::VT_DELIVER_AT_MS, deliver_at_ms, 0);
   }
   #[inline]
+  pub fn add_transaction(&mut self, transaction: u64) {
+    self.fbb_.push_slot::<u64>(Send::VT_TRANSACTION, transaction, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SendBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SendBuilder {
@@ -1932,6 +1969,7 @@ impl ::core::fmt::Debug for Send<'_> {
       ds.field("count", &self.count());
       ds.field("checksum", &self.checksum());
       ds.field("deliver_at_ms", &self.deliver_at_ms());
+      ds.field("transaction", &self.transaction());
       ds.finish()
   }
 }
@@ -2275,6 +2313,7 @@ impl<'a> Ack<'a> {
   pub const VT_GENERATION: ::flatbuffers::VOffsetT = 4;
   pub const VT_BELOW: ::flatbuffers::VOffsetT = 6;
   pub const VT_RANGES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TRANSACTION: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2286,6 +2325,7 @@ impl<'a> Ack<'a> {
     args: &'args AckArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Ack<'bldr>> {
     let mut builder = AckBuilder::new(_fbb);
+    builder.add_transaction(args.transaction);
     builder.add_below(args.below);
     builder.add_generation(args.generation);
     if let Some(x) = args.ranges { builder.add_ranges(x); }
@@ -2316,6 +2356,14 @@ impl<'a> Ack<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, OffsetRange>>>(Ack::VT_RANGES, None)}
   }
+  /// The id from `TransactionBegun`, or 0 outside a transaction. With an id, the frame needs a request number.
+  #[inline]
+  pub fn transaction(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Ack::VT_TRANSACTION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Ack<'_> {
@@ -2327,6 +2375,7 @@ impl ::flatbuffers::Verifiable for Ack<'_> {
      .visit_field::<u64>("generation", Self::VT_GENERATION, false)?
      .visit_field::<u64>("below", Self::VT_BELOW, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, OffsetRange>>>("ranges", Self::VT_RANGES, false)?
+     .visit_field::<u64>("transaction", Self::VT_TRANSACTION, false)?
      .finish();
     Ok(())
   }
@@ -2335,6 +2384,7 @@ pub struct AckArgs<'a> {
     pub generation: u64,
     pub below: u64,
     pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, OffsetRange>>>,
+    pub transaction: u64,
 }
 impl<'a> Default for AckArgs<'a> {
   #[inline]
@@ -2343,6 +2393,7 @@ impl<'a> Default for AckArgs<'a> {
       generation: 0,
       below: 0,
       ranges: None,
+      transaction: 0,
     }
   }
 }
@@ -2365,6 +2416,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AckBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Ack::VT_RANGES, ranges);
   }
   #[inline]
+  pub fn add_transaction(&mut self, transaction: u64) {
+    self.fbb_.push_slot::<u64>(Ack::VT_TRANSACTION, transaction, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AckBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AckBuilder {
@@ -2385,6 +2440,7 @@ impl ::core::fmt::Debug for Ack<'_> {
       ds.field("generation", &self.generation());
       ds.field("below", &self.below());
       ds.field("ranges", &self.ranges());
+      ds.field("transaction", &self.transaction());
       ds.finish()
   }
 }
@@ -3132,6 +3188,218 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PingBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Ping<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Ping");
+      ds.finish()
+  }
+}
+pub enum BeginTransactionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered by `TransactionBegun`. Any broker takes this and `EndTransaction`, on any connection of the same role.
+pub struct BeginTransaction<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BeginTransaction<'a> {
+  type Inner = BeginTransaction<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BeginTransaction<'a> {
+  pub const VT_TIMEOUT_MS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BeginTransaction { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BeginTransactionArgs
+  ) -> ::flatbuffers::WIPOffset<BeginTransaction<'bldr>> {
+    let mut builder = BeginTransactionBuilder::new(_fbb);
+    builder.add_timeout_ms(args.timeout_ms);
+    builder.finish()
+  }
+
+
+  /// The transaction is aborted unless it has been ended by then.
+  #[inline]
+  pub fn timeout_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BeginTransaction::VT_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BeginTransaction<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("timeout_ms", Self::VT_TIMEOUT_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BeginTransactionArgs {
+    pub timeout_ms: u64,
+}
+impl<'a> Default for BeginTransactionArgs {
+  #[inline]
+  fn default() -> Self {
+    BeginTransactionArgs {
+      timeout_ms: 0,
+    }
+  }
+}
+
+pub struct BeginTransactionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BeginTransactionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_timeout_ms(&mut self, timeout_ms: u64) {
+    self.fbb_.push_slot::<u64>(BeginTransaction::VT_TIMEOUT_MS, timeout_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BeginTransactionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BeginTransactionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BeginTransaction<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BeginTransaction<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BeginTransaction");
+      ds.field("timeout_ms", &self.timeout_ms());
+      ds.finish()
+  }
+}
+pub enum EndTransactionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Commit only once every send and ack of the transaction has been answered. Answered by `Done`, also if it is repeated.
+pub struct EndTransaction<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EndTransaction<'a> {
+  type Inner = EndTransaction<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EndTransaction<'a> {
+  pub const VT_TRANSACTION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COMMIT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EndTransaction { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EndTransactionArgs
+  ) -> ::flatbuffers::WIPOffset<EndTransaction<'bldr>> {
+    let mut builder = EndTransactionBuilder::new(_fbb);
+    builder.add_transaction(args.transaction);
+    builder.add_commit(args.commit);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn transaction(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EndTransaction::VT_TRANSACTION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn commit(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(EndTransaction::VT_COMMIT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EndTransaction<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("transaction", Self::VT_TRANSACTION, false)?
+     .visit_field::<bool>("commit", Self::VT_COMMIT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EndTransactionArgs {
+    pub transaction: u64,
+    pub commit: bool,
+}
+impl<'a> Default for EndTransactionArgs {
+  #[inline]
+  fn default() -> Self {
+    EndTransactionArgs {
+      transaction: 0,
+      commit: false,
+    }
+  }
+}
+
+pub struct EndTransactionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndTransactionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_transaction(&mut self, transaction: u64) {
+    self.fbb_.push_slot::<u64>(EndTransaction::VT_TRANSACTION, transaction, 0);
+  }
+  #[inline]
+  pub fn add_commit(&mut self, commit: bool) {
+    self.fbb_.push_slot::<bool>(EndTransaction::VT_COMMIT, commit, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndTransactionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EndTransactionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EndTransaction<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EndTransaction<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EndTransaction");
+      ds.field("transaction", &self.transaction());
+      ds.field("commit", &self.commit());
       ds.finish()
   }
 }
@@ -4472,6 +4740,102 @@ impl ::core::fmt::Debug for Fetched<'_> {
       ds.finish()
   }
 }
+pub enum TransactionBegunOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TransactionBegun<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TransactionBegun<'a> {
+  type Inner = TransactionBegun<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TransactionBegun<'a> {
+  pub const VT_TRANSACTION: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TransactionBegun { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TransactionBegunArgs
+  ) -> ::flatbuffers::WIPOffset<TransactionBegun<'bldr>> {
+    let mut builder = TransactionBegunBuilder::new(_fbb);
+    builder.add_transaction(args.transaction);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn transaction(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TransactionBegun::VT_TRANSACTION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TransactionBegun<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("transaction", Self::VT_TRANSACTION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TransactionBegunArgs {
+    pub transaction: u64,
+}
+impl<'a> Default for TransactionBegunArgs {
+  #[inline]
+  fn default() -> Self {
+    TransactionBegunArgs {
+      transaction: 0,
+    }
+  }
+}
+
+pub struct TransactionBegunBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TransactionBegunBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_transaction(&mut self, transaction: u64) {
+    self.fbb_.push_slot::<u64>(TransactionBegun::VT_TRANSACTION, transaction, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TransactionBegunBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TransactionBegunBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TransactionBegun<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TransactionBegun<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TransactionBegun");
+      ds.field("transaction", &self.transaction());
+      ds.finish()
+  }
+}
 pub enum DoneOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5352,6 +5716,51 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn command_as_begin_transaction(&self) -> Option<BeginTransaction<'a>> {
+    if self.command_type() == Command::BeginTransaction {
+      self.command().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { BeginTransaction::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn command_as_end_transaction(&self) -> Option<EndTransaction<'a>> {
+    if self.command_type() == Command::EndTransaction {
+      self.command().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { EndTransaction::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn command_as_transaction_begun(&self) -> Option<TransactionBegun<'a>> {
+    if self.command_type() == Command::TransactionBegun {
+      self.command().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TransactionBegun::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -5391,6 +5800,9 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Command::Closed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Closed>>("Command::Closed", pos),
           Command::Throttled => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Throttled>>("Command::Throttled", pos),
           Command::Replicate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Replicate>>("Command::Replicate", pos),
+          Command::BeginTransaction => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<BeginTransaction>>("Command::BeginTransaction", pos),
+          Command::EndTransaction => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndTransaction>>("Command::EndTransaction", pos),
+          Command::TransactionBegun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TransactionBegun>>("Command::TransactionBegun", pos),
           _ => Ok(()),
         }
      })?
@@ -5643,6 +6055,27 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Command::Replicate => {
           if let Some(x) = self.command_as_replicate() {
+            ds.field("command", &x)
+          } else {
+            ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Command::BeginTransaction => {
+          if let Some(x) = self.command_as_begin_transaction() {
+            ds.field("command", &x)
+          } else {
+            ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Command::EndTransaction => {
+          if let Some(x) = self.command_as_end_transaction() {
+            ds.field("command", &x)
+          } else {
+            ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Command::TransactionBegun => {
+          if let Some(x) = self.command_as_transaction_begun() {
             ds.field("command", &x)
           } else {
             ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -163,7 +163,7 @@ macro_rules! frame {
 }
 use frame;
 
-const CODES: [(ErrorCode, wire::Code); 28] = [
+const CODES: [(ErrorCode, wire::Code); 29] = [
     (ErrorCode::Malformed, wire::Code::Malformed),
     (ErrorCode::UnsupportedVersion, wire::Code::UnsupportedVersion),
     (ErrorCode::TooLarge, wire::Code::TooLarge),
@@ -183,6 +183,8 @@ const CODES: [(ErrorCode, wire::Code); 28] = [
     (ErrorCode::Forbidden, wire::Code::Forbidden),
     (ErrorCode::QuotaExceeded, wire::Code::QuotaExceeded),
     (ErrorCode::Unroutable, wire::Code::Unroutable),
+    (ErrorCode::TransactionClosed, wire::Code::TransactionClosed),
+    (ErrorCode::TransactionConflict, wire::Code::TransactionConflict),
     // On the wire, these errors differ from the ones above only in their messages.
     (ErrorCode::Fenced, wire::Code::InUse),
     (ErrorCode::KeysTaken, wire::Code::InUse),
@@ -190,7 +192,6 @@ const CODES: [(ErrorCode, wire::Code); 28] = [
     (ErrorCode::IncompatibleSchema, wire::Code::NotAllowed),
     (ErrorCode::NeedsEncryption, wire::Code::NotAllowed),
     (ErrorCode::BadSetting, wire::Code::NotAllowed),
-    (ErrorCode::TransactionClosed, wire::Code::NotAllowed),
     (ErrorCode::Held, wire::Code::Unavailable),
     (ErrorCode::TooManyClients, wire::Code::LimitExceeded),
 ];

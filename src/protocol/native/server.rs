@@ -9,6 +9,7 @@ use super::{Address, CODES, Encoder, TYPES, VERSION, frame, from_wire, open, to_
 use crate::auth::Credentials;
 use crate::catalog::Resolved;
 use crate::engine::entries::SeekTarget;
+use crate::engine::transactions::{Membership, TransactionalAck};
 use crate::engine::{Batch, Delivery, Event, EventKind, FetchRequest, Op, Request, Subscribe};
 use crate::filter::MAX_FILTER_BYTES;
 use crate::format::replica::Replica;
@@ -16,6 +17,7 @@ use crate::format::{Footprint, batch};
 use crate::protocol::native::shipment::Shipment;
 use crate::protocol::native::shipment::ShippedSchema;
 use crate::types::identity::BrokerIdentity;
+use crate::types::transaction::{Outcome, TransactionId};
 use crate::types::{
     Clock, ErrorCode, Offset, PartitionId, ProducerId, Refusal, ShardId, crc32c,
     verify_client_checksum,
@@ -36,6 +38,17 @@ pub enum Inbound {
         request: u64,
     },
     Request(Request),
+    /// A send or an ack, for [`in_transaction`].
+    InTransaction(TransactionId, Request),
+    BeginTransaction {
+        request: u64,
+        timeout_ms: u64,
+    },
+    EndTransaction {
+        request: u64,
+        id: TransactionId,
+        outcome: Outcome,
+    },
     Replicate {
         request: u64,
         shipment: Box<Shipment>,
@@ -91,6 +104,15 @@ pub fn decode(
             topic: lookup.topic().into(),
             create: lookup.auto_create(),
         });
+    } else if let Some(begin) = header.command_as_begin_transaction() {
+        check_request_number(&header, true)?;
+        return Ok(Inbound::BeginTransaction { request, timeout_ms: begin.timeout_ms() });
+    } else if let Some(end) = header.command_as_end_transaction() {
+        check_request_number(&header, true)?;
+        let id = TransactionId::from_number(end.transaction())
+            .ok_or_else(|| Refusal::malformed("EndTransaction names no transaction"))?;
+        let outcome = if end.commit() { Outcome::Commit } else { Outcome::Abort };
+        return Ok(Inbound::EndTransaction { request, id, outcome });
     } else if header.command_type() == wire::Command::Ping {
         check_request_number(&header, true)?;
         return Ok(Inbound::Ping { request });
@@ -111,12 +133,33 @@ pub fn decode(
             }
         }
     };
+    let named = header
+        .command_as_send()
+        .map(|send| send.transaction())
+        .or_else(|| Some(header.command_as_ack()?.transaction()));
+    let transaction = named.and_then(TransactionId::from_number);
     match op {
-        Op::Ack { .. } => {}
+        Op::Ack { .. } if transaction.is_none() => {}
         Op::Send(_) | Op::Flow { .. } | Op::Nack { .. } => check_request_number(&header, false)?,
         _ => check_request_number(&header, true)?,
     }
-    Ok(Inbound::Request(Request { id: request, handle, op }))
+    let request = Request { id: request, handle, op };
+    Ok(match transaction {
+        Some(id) => Inbound::InTransaction(id, request),
+        None => Inbound::Request(request),
+    })
+}
+
+/// Makes a send or an ack part of a transaction.
+pub fn in_transaction(request: Request, membership: Membership) -> Request {
+    let op = match request.op {
+        Op::Send(batch) => Op::Send(Batch { transaction: Some(membership), ..batch }),
+        Op::Ack { generation, below, ranges } => {
+            Op::AckInTransaction(TransactionalAck { membership, generation, below, ranges })
+        }
+        other => unreachable!("{other:?} names no transaction"),
+    };
+    Request { op, ..request }
 }
 
 fn decode_hello(hello: wire::Hello<'_>) -> Result<Inbound, Refusal> {
@@ -304,6 +347,11 @@ impl Encoder {
 
     pub fn throttled(&mut self, out: &mut BytesMut) {
         frame!(self, out, Address::default(), 0, Throttled, wire::ThrottledArgs {});
+    }
+
+    pub fn transaction_begun(&mut self, out: &mut BytesMut, request: u64, id: TransactionId) {
+        let arguments = wire::TransactionBegunArgs { transaction: id.number() };
+        frame!(self, out, Address { request, handle: 0 }, 0, TransactionBegun, arguments);
     }
 
     pub fn done(&mut self, out: &mut BytesMut, to: Address) {

@@ -11,12 +11,13 @@ use super::shipment::Shipment;
 use super::{Address, Encoder, FrameLimits};
 use crate::catalog::members::{NATIVE, between_brokers};
 use crate::catalog::{Change, Resolved, Right, Snapshot, Use};
+use crate::engine::transactions::{Membership, TransactionOp};
 use crate::engine::{Event, Request};
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
     ALLOWANCE_BYTES, Action, Call, CallReply, Context, Notice, Protocol, REQUEST_BYTES, Session,
-    Settings, Status, Step, Throttling,
+    Settings, Status, Step, Throttling, transaction_in,
 };
 use crate::types::{Now, Refusal, ShardId, TopicName};
 
@@ -40,6 +41,7 @@ thread_local! {
 enum Pending {
     Lookup(u64, TopicName),
     Replicate(u64),
+    Transaction(u64),
 }
 
 #[derive(Default)]
@@ -95,6 +97,17 @@ impl Session for NativeSession {
             }
             (_, Inbound::Replicate { request, shipment }) => self.replicate(request, shipment, cx),
             (_, Inbound::Request(request)) => self.forward(request, cx)?,
+            (_, Inbound::InTransaction(id, request)) => self
+                .forward(server::in_transaction(request, Membership::Role(id, cx.role_id())), cx)?,
+            (_, Inbound::BeginTransaction { request, timeout_ms }) => {
+                let index = cx.catalog.choose_transaction_coordinator(fastrand::u32(..));
+                let op = TransactionOp::Begin { role: cx.principal.role.to_string(), timeout_ms };
+                self.ask_coordinator(request, index, op, cx)
+            }
+            (_, Inbound::EndTransaction { request, id, outcome }) => {
+                let op = TransactionOp::Finish { id, role: cx.role_id(), outcome };
+                self.ask_coordinator(request, id.coordinator(), op, cx)
+            }
         }
         Ok(Step::Done)
     }
@@ -147,6 +160,15 @@ impl Session for NativeSession {
             Pending::Lookup(request, name) => {
                 self.unanswered = self.unanswered.saturating_sub(1);
                 put_topic(request, reply.and_then(|_| cx.catalog.resolve(&name)), cx.out);
+            }
+            Pending::Transaction(request) => {
+                self.unanswered = self.unanswered.saturating_sub(1);
+                match reply.as_deref().map(transaction_in) {
+                    Ok(Some(id)) => ENCODER.with_borrow_mut(|encoder| {
+                        encoder.transaction_begun(cx.out.headers(), request, id)
+                    }),
+                    outcome => put_outcome(request, outcome.map(drop), cx.out),
+                }
             }
             Pending::Replicate(request) => put_outcome(request, reply.as_ref().map(drop), cx.out),
         }
@@ -226,6 +248,17 @@ impl NativeSession {
             Ok(()) => self.call(Call::Replicate(shipment), Pending::Replicate(request), cx),
             Err(refusal) => put_outcome(request, Err(&refusal), cx.out),
         }
+    }
+
+    fn ask_coordinator(
+        &mut self,
+        request: u64,
+        index: u32,
+        op: TransactionOp,
+        cx: &mut Context<'_>,
+    ) {
+        self.unanswered += 1;
+        self.call(Call::to_coordinator(index, op), Pending::Transaction(request), cx);
     }
 
     fn call(&mut self, call: Call, pending: Pending, cx: &mut Context<'_>) {

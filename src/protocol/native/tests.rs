@@ -14,7 +14,7 @@ fn outbound(op: Op) -> Outbound {
     match op {
         Op::OpenProducer { partition, producer } => Outbound::OpenProducer { partition, producer },
         Op::Send(Batch { sequence, count, checksum, deliver_at_ms, body, .. }) => {
-            Outbound::Send { sequence, count, checksum, deliver_at_ms, body }
+            Outbound::Send { transaction: None, sequence, count, checksum, deliver_at_ms, body }
         }
         Op::Subscribe(one) => Outbound::Subscribe {
             partition: one.partition,

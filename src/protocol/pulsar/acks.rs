@@ -4,6 +4,7 @@
 use super::Respond;
 use super::ids::part_of;
 use super::session::{Client, Pending, PulsarSession};
+use super::transactions::membership;
 use super::wire::command::Body;
 use super::wire::{self, Code};
 use super::{Context, code_of, need};
@@ -33,13 +34,15 @@ impl PulsarSession {
         let attached = self
             .attached(consumer)
             .ok_or((Code::ConsumerNotFound, "that consumer has been closed".to_owned()));
-        let in_transaction = ack.transaction_low.or(ack.transaction_high).is_some();
+        let transaction =
+            match (membership(ack.transaction_high, ack.transaction_low, cx), ack.request) {
+                (Err(refusal), Some(request)) => {
+                    put_result(consumer, request, Some(refusal), cx);
+                    return Ok(());
+                }
+                (found, _) => found?,
+            };
         let (handle, ledger) = match (attached, ack.request) {
-            (_, None) if in_transaction => return Err(Refusal::no_transactions()),
-            (_, Some(request)) if in_transaction => {
-                put_result(consumer, request, Some(Refusal::no_transactions()), cx);
-                return Ok(());
-            }
             (Ok(attached), _) => attached,
             (Err((code, message)), request) => {
                 let result = |request| wire::AckResult {
@@ -52,6 +55,7 @@ impl PulsarSession {
                 return Ok(());
             }
         };
+        let has_foreign_id = ack.ids.iter().any(|id| ledger.offset_of(id).is_none());
         let entries = ack.ids.into_iter().filter_map(|id| {
             let offset = ledger.offset_of(&id)?;
             // The Rust client acks one message of a batch by its index alone, with no ack set.
@@ -65,6 +69,8 @@ impl PulsarSession {
         });
         let mut acks = EntryAcks::new(entries.collect(), is_cumulative);
         acks.is_discard = ack.discarded.is_some();
+        acks.has_missed = has_foreign_id && transaction.is_some();
+        acks.transaction = transaction;
         self.ask(
             handle,
             Op::AckEntries(acks),

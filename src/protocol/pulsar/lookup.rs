@@ -14,7 +14,7 @@ use super::wire::location::Outcome;
 use super::wire::{self, Code};
 use super::{Action, Context, FRAME_SLACK_BYTES, code_of, need};
 use crate::catalog::members::{Member, PULSAR};
-use crate::catalog::{COORDINATOR_TOPIC, Change, Right, Snapshot, Use};
+use crate::catalog::{Change, Right, Snapshot, Use, is_coordinator_topic};
 use crate::protocol::session::Call;
 use crate::types::error::quoted;
 use crate::types::units::MIB;
@@ -85,6 +85,11 @@ pub(super) fn look_up(
     Ok(())
 }
 
+/// A client finds the transaction coordinators as the partitions of a topic, for which it needs no permission.
+fn coordinator_topic(text: &str) -> Option<TopicName> {
+    text.parse().ok().filter(is_coordinator_topic)
+}
+
 fn wanted_shard(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<ShardId, Refusal> {
     let topic = need(lookup.topic, "LOOKUP", "topic")?;
     if let Some(listener) = lookup.listener.filter(|listener| !listener.trim().is_empty()) {
@@ -96,8 +101,8 @@ fn wanted_shard(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<ShardId, R
         );
         return Err(Refusal::new(ErrorCode::Unavailable, message));
     }
-    if topic.starts_with(COORDINATOR_TOPIC) {
-        return Err(Refusal::no_transactions());
+    if let Some(name) = coordinator_topic(&topic) {
+        return shard_of(cx.catalog, &name);
     }
     super::authorized_topic(Some(&topic), "LOOKUP", Use::See, cx)
         .and_then(|name| shard_of(cx.catalog, &name))
@@ -152,9 +157,19 @@ pub(super) fn count_partitions(
 ) -> Result<(), Refusal> {
     let request = need(count.request, "PARTITIONED_METADATA", "request_id")?;
     let may_create = count.may_create();
-    // Clients ask for this topic's partitions to learn whether they can use transactions.
-    if count.topic() == COORDINATOR_TOPIC {
-        put_count(request, Ok(0), cx);
+    if let Some(name) = coordinator_topic(count.topic()) {
+        match cx.catalog.transaction_coordinator(0) {
+            Some(_) => put_count(
+                request,
+                cx.catalog.resolve(&name).map(|found| found.partition_count()),
+                cx,
+            ),
+            None => session.submit(
+                Change::EnsureCoordinators,
+                Pending::CountPartitions(request, name),
+                cx,
+            ),
+        }
         return Ok(());
     }
     let name =

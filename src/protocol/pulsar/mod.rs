@@ -11,6 +11,7 @@ mod producers;
 mod schemas;
 mod session;
 mod subscribe;
+mod transactions;
 mod watchers;
 #[allow(
     dead_code,
@@ -205,9 +206,9 @@ fn kind_of(body: &Body) -> i32 {
         GetStats 25 Stats 26 EndOfTopic 27 Seek 28 GetLastId 29 LastId 30 ActiveChange 31 ListTopics 32
         TopicList 33 GetSchema 34 SchemaFound 35 Challenge 36 Response 37
         AckResult 38 AddSchema 39 SchemaAdded 40
-        NewTransaction 50 NewTransactionError 51 AddPartition 52 AddPartitionError 53
-        AddSubscription 54 AddSubscriptionError 55 EndTransaction 56 EndTransactionError 57
-        ConnectCoordinator 62 ConnectCoordinatorError 63
+        NewTransaction 50 TransactionBegun 51 AddPartition 52 PartitionAdded 53
+        AddSubscription 54 SubscriptionAdded 55 EndTransaction 56 TransactionEnded 57
+        ConnectCoordinator 62 CoordinatorConnected 63
         WatchTopics 64 TopicsWatched 65 TopicsChanged 66 UnwatchTopics 67
     }
 }
@@ -242,6 +243,8 @@ fn code_of(refusal: &Refusal) -> Code {
         ErrorCode::Fenced => Code::ProducerFenced,
         ErrorCode::KeysTaken => Code::ConsumerAssign,
         ErrorCode::IncompatibleSchema => Code::IncompatibleSchema,
+        ErrorCode::TransactionClosed => Code::TransactionNotFound,
+        ErrorCode::TransactionConflict => Code::TransactionConflict,
         code if code.is_retryable() => Code::NotReady,
         _ => Code::NotAllowed,
     }

@@ -8,6 +8,7 @@ use super::Respond;
 use super::deliver::DELIVERY_BYTES;
 use super::ids::Ledger;
 use super::session::{Client, OPENING, Pending, PulsarSession};
+use super::transactions::membership;
 use super::wire::command::Body;
 use super::wire::{self, Code};
 use super::{
@@ -210,13 +211,13 @@ impl PulsarSession {
         let handle = *self.producer_ids.get(&id).ok_or_else(unknown)?;
         // Any other send raced with the broker's CLOSE_PRODUCER, and the client will resend it.
         if self.producers.get(&handle).is_some_and(|producer| producer.request.is_none()) {
-            let op = match check(
-                send,
-                sequence,
-                entry.clone(),
-                footprint,
-                cx.settings.max_message_bytes,
-            ) {
+            let max_message_bytes = cx.settings.max_message_bytes;
+            let checked = check(send, sequence, entry.clone(), footprint, max_message_bytes)
+                .and_then(|batch| {
+                    let transaction = membership(send.transaction_high, send.transaction_low, cx)?;
+                    Ok(Batch { transaction, ..batch })
+                });
+            let op = match checked {
                 Ok(batch) => Op::Send(batch),
                 Err(_) if is_subscription_marker(&entry) => {
                     Op::Pass { sequence, highest_sequence: send.highest_sequence() }
@@ -306,8 +307,15 @@ pub fn check(
     let body = pulsar::Body::parse(&entry).ok_or_else(|| {
         Refusal::malformed("a message's metadata is not valid, or lacks a required field")
     })?;
-    if body.is_control || send.transaction_low.or(send.transaction_high).is_some() {
-        return Err(Refusal::no_transactions());
+    if body.is_marker {
+        return Err(Refusal::not_allowed(
+            "only Pulsar's own brokers write markers; send a plain message",
+        ));
+    }
+    if body.names_transaction && send.transaction_low.or(send.transaction_high).is_none() {
+        return Err(Refusal::not_allowed(
+            "a message's metadata names a transaction, and its SEND names none",
+        ));
     }
     let layout = body.check(max_message_bytes)?;
     // Consumers disconnect on a frame over this limit, and would reconnect and receive it again for

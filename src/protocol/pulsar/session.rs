@@ -10,9 +10,9 @@ use super::Respond;
 use super::consumers::Consumer;
 use super::producers::Producer;
 use super::watchers::Watchers;
+use super::wire;
 use super::wire::command::Body;
-use super::wire::{self, Code};
-use super::{Action, Context, Frame, lookup, need, properties, schemas};
+use super::{Action, Context, Frame, lookup, need, properties, schemas, transactions};
 use super::{
     FRAME_SLACK_BYTES, GREETING_BYTES, MAX_COMMAND_BYTES, NO_REQUEST, code_of, put_command,
 };
@@ -73,6 +73,7 @@ pub(super) enum Pending {
     Lookup(u64, ShardId),
     CountPartitions(u64, TopicName),
     AddSchema(u64, TopicName, Schema),
+    Transaction(transactions::Asked),
 }
 
 /// Client libraries that need special handling.
@@ -180,8 +181,9 @@ impl Session for PulsarSession {
     }
 
     fn handle_reply(&mut self, ticket: u64, reply: CallReply, cx: &mut Context<'_>) {
-        let outcome = reply.map(drop);
+        let outcome = reply.clone().map(drop);
         match self.pending.remove(&ticket) {
+            Some(Pending::Transaction(asked)) => transactions::put_result(asked, reply, cx),
             Some(Pending::Producer(handle)) => self.advance_producer(handle, outcome, cx),
             Some(Pending::Consumer(handle)) => self.advance_subscribe(handle, outcome, cx),
             Some(Pending::Lookup(request, shard)) => {
@@ -302,7 +304,14 @@ impl PulsarSession {
             Body::Seek(seek) => self.seek(seek, cx)?,
             Body::GetLastId(get) => self.get_last_id(get, cx)?,
             Body::GetStats(get) => self.get_stats(get, cx)?,
-            other => decline(other, cx).ok_or_else(unknown)?,
+            Body::ConnectCoordinator(connect) => transactions::connect(&connect, cx)?,
+            Body::NewTransaction(new) => self.begin_transaction(&new, cx)?,
+            Body::AddPartition(add) => self.add_to_transaction(&add, Body::PartitionAdded, cx)?,
+            Body::AddSubscription(add) => {
+                self.add_to_transaction(&add, Body::SubscriptionAdded, cx)?
+            }
+            Body::EndTransaction(end) => self.end_transaction(&end, cx)?,
+            _ => return Err(unknown()),
         }
         Ok(())
     }
@@ -405,25 +414,4 @@ impl PulsarSession {
             metadata: properties(metadata, "the properties of a producer or a consumer")?,
         })
     }
-}
-
-/// Refuses a transaction command, since the broker has no transactions. Returns `None` for any
-/// other command.
-fn decline(body: Body, cx: &mut Context<'_>) -> Option<()> {
-    let (code, message) = (Code::NotAllowed.into(), Refusal::no_transactions().message);
-    let error = |asked: wire::Declined| {
-        Some(wire::TransactionError { request: asked.request?, code, message: message.clone() })
-    };
-    let answer = match body {
-        Body::NewTransaction(asked) => Body::NewTransactionError(error(asked)?),
-        Body::AddPartition(asked) => Body::AddPartitionError(error(asked)?),
-        Body::AddSubscription(asked) => Body::AddSubscriptionError(error(asked)?),
-        Body::EndTransaction(asked) => Body::EndTransactionError(error(asked)?),
-        Body::ConnectCoordinator(asked) => {
-            Body::ConnectCoordinatorError(wire::Error { request: asked.request?, code, message })
-        }
-        _ => return None,
-    };
-    cx.send(answer);
-    Some(())
 }

@@ -52,6 +52,7 @@ impl Client for NativeClient {
                 .encode(&mut body);
         }
         let batch = Outbound::Send {
+            transaction: None,
             sequence,
             count: messages.len() as u32,
             checksum: crc32c(&body),

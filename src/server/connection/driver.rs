@@ -14,7 +14,9 @@ use crate::catalog::TopicChanges;
 use crate::engine::{Event, EventKind, SessionId};
 use crate::protocol::kafka::ControlCall;
 use crate::protocol::kafka::membership::MembershipCall;
-use crate::protocol::session::{Action, Call, CallReply, Context, Driver, Notice, Session, Step};
+use crate::protocol::session::{
+    Action, Call, CallReply, Context, Driver, Notice, Session, Step, coordinator_reply,
+};
 use crate::runtime::Stream;
 use crate::server::core::coordinators::GroupCall;
 use crate::server::core::message::{Changed, ControlRequest, Input, Message};
@@ -209,6 +211,10 @@ impl<S: Stream> Connection<S> {
             }
             Call::Replicate(shipment) => {
                 refer(ControlRequest::Replicate(shipment, to.when_done(credit)))
+            }
+            Call::Transaction(call) => {
+                let reply = move |answer| to.send(coordinator_reply(answer), credit);
+                refer(ControlRequest::Transaction(*call, Box::new(reply)))
             }
             Call::Group(call) => self.call_coordinator(*call, to, services),
             Call::Kafka(call) => {

@@ -27,13 +27,20 @@ pub struct Route {
 /// The right that a request needs on the partition it names. A request on a handle needs the right
 /// that opened the handle.
 fn use_of(op: &Op) -> Use {
+    // A protocol sends an admin operation only to describe what a consumer is about to join.
     match op {
-        Op::OpenProducer { .. } | Op::OpenNamedProducer(_) | Op::Send(_) | Op::Reject { .. } | Op::Pass { .. } | Op::InternalPublish(_)
+        Op::OpenProducer { .. }
+        | Op::OpenNamedProducer(_)
+        | Op::Send(_)
+        | Op::Reject { .. }
+        | Op::Pass { .. }
+        | Op::InternalPublish(_)
         | Op::Transaction(..) => Use::Produce,
         Op::Subscribe(_)
         | Op::Flow { .. }
         | Op::Ack { .. }
         | Op::Nack { .. }
+        | Op::AckInTransaction(_)
         | Op::AckEntries(_)
         | Op::Redeliver(_)
         | Op::Seek(_)
@@ -42,9 +49,9 @@ fn use_of(op: &Op) -> Use {
         | Op::Unsubscribe { .. }
         | Op::Close
         | Op::Locate { .. }
-        | Op::Fetch(_) | Op::Poll(_)
+        | Op::Fetch(_)
+        | Op::Poll(_)
         | Op::Hurry(_)
-        // A protocol sends an admin operation only to describe what a consumer is about to join.
         | Op::Admin(..) => Use::Consume,
     }
 }

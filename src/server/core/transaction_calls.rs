@@ -22,8 +22,11 @@ fn backup_refusal(shared: &Shared) -> Option<EventKind> {
 /// have the decision, and lack some of the transaction's messages.
 pub fn hold_commit(shared: &Shared, op: &Op) -> Option<EventKind> {
     let Op::Transaction(_, op) = op else { return None };
-    matches!(**op, TransactionOp::Decide { outcome: Outcome::Commit, .. })
-        .then(|| backup_refusal(shared))?
+    let (TransactionOp::Decide { outcome, .. } | TransactionOp::Finish { outcome, .. }) = **op
+    else {
+        return None;
+    };
+    (outcome == Outcome::Commit).then(|| backup_refusal(shared))?
 }
 
 pub fn carry(

@@ -13,6 +13,8 @@ use crate::server::core::message::Input;
 use crate::server::shard::LocalShard;
 use crate::simulation::clients::send_op;
 use crate::simulation::model::{Message, Topic};
+use crate::simulation::transfers;
+use crate::simulation::transfers::network::Mailbox;
 use crate::types::{ErrorCode, Now, Offset, PartitionId, ProducerId, SubscriptionType};
 
 const PARTITION: PartitionId = PartitionId(1);
@@ -45,6 +47,8 @@ pub struct Clients {
     pub trace: u64,
     /// See `World::delivered`.
     delivered: Vec<Bytes>,
+    /// Present if the shard also has the partitions of `transfers`.
+    pub mailbox: Option<Mailbox>,
 }
 
 fn request(shard: &mut LocalShard, serial: u64, id: u64, op: Op, now: Now) {
@@ -94,6 +98,13 @@ impl Clients {
             inherited: &[],
         };
         shard.broker.handle_partition(&spec);
+        for id in transfers::PARTITIONS.into_iter().filter(|_| self.mailbox.is_some()) {
+            shard.broker.handle_partition(&PartitionSpec {
+                id,
+                rules: Default::default(),
+                ..spec.clone()
+            });
+        }
         self.ask_for_end(broker, shard, now);
     }
 
@@ -198,6 +209,11 @@ impl Clients {
     }
 
     pub fn receive(&mut self, shard: &mut LocalShard, session: SessionId, event: Event, now: Now) {
+        let own = match &mut self.mailbox {
+            Some(mailbox) => mailbox.take_event(shard, session, event),
+            None => Some(event),
+        };
+        let Some(event) = own else { return };
         self.trace = Rng::with_seed(
             self.trace ^ now.steady_ms << 32 ^ session.serial << 16 ^ event.cost_bytes as u64,
         )

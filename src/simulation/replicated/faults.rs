@@ -52,7 +52,7 @@ impl Cluster {
         }
     }
 
-    fn inject_fault(&mut self) {
+    pub fn inject_fault(&mut self) {
         let kind = self.random.u8(..22);
         if (15..=16).contains(&kind) {
             self.heal();

@@ -283,6 +283,7 @@ impl Machine {
             is_due = false;
             if let Some(serving) = serving {
                 serving.poll(cx, &Topics::default(), now)?;
+                clients.mailbox.iter_mut().for_each(|mailbox| mailbox.take_calls(serving));
                 while serving.may_answer(|| now.steady_ms)
                     && let Some((session, event)) = serving.poll_event()
                 {

@@ -9,6 +9,7 @@ mod cluster;
 mod faults;
 mod machine;
 mod network;
+mod transfers;
 
 use std::panic::catch_unwind;
 

@@ -20,7 +20,7 @@ fn subscribe(wire: &mut Wire, handle: u32, partition: u64) -> u64 {
 }
 
 fn ack_all(request: u64, handle: u32, generation: u64) -> Vec<u8> {
-    let arguments = schema::AckArgs { generation, below: 3, ranges: None };
+    let arguments = schema::AckArgs { transaction: 0, generation, below: 3, ranges: None };
     frame(request, handle, Command::Ack, &[], |builder| schema::Ack::create(builder, &arguments))
 }
 

@@ -66,8 +66,13 @@ pub fn batch(payload: &[u8]) -> Vec<u8> {
 }
 
 pub fn send(handle: u32, sequence: u64, count: u32, body: &[u8]) -> Vec<u8> {
-    let arguments =
-        schema::SendArgs { sequence, count, checksum: crc32c::crc32c(body), deliver_at_ms: 0 };
+    let arguments = schema::SendArgs {
+        transaction: 0,
+        sequence,
+        count,
+        checksum: crc32c::crc32c(body),
+        deliver_at_ms: 0,
+    };
     frame(0, handle, Command::Send, body, |builder| schema::Send::create(builder, &arguments))
 }
 

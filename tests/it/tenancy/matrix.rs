@@ -197,7 +197,10 @@ fn native_trial(command: Command, topic: &str, partition: u64) -> Option<(Vec<u8
         | Command::Unsubscribe
         | Command::Close => return None,
         Command::NONE | Command::Hello | Command::Ping => return None,
+        // They reach only the role's own transactions, and have a test of their own.
+        Command::BeginTransaction | Command::EndTransaction => return None,
         // Only the broker sends these.
+        Command::TransactionBegun => return None,
         _ if (Command::Welcome..=Command::Throttled).contains(&command) => return None,
         other => panic!("{other:?} has no rule"),
     })
@@ -294,13 +297,13 @@ fn pulsar_trials(command: &str, tenant: &str) -> Vec<(Body, &'static str)> {
     }
 }
 
-/// Those that name nothing of a tenant's: they go by a handle, are declined, or only the broker sends them.
+/// Those that name nothing of a tenant's: they go by a handle or a role's own transaction, or only the broker sends them.
 const PULSAR_WITHOUT_NAMES: &str = "connect response ping pong \
     send ack flow redeliver unsubscribe seek close_producer close_consumer get_stats get_last_id \
     new_transaction add_partition add_subscription end_transaction connect_coordinator unwatch_topics \
     connected challenge receipt send_error deliver success error producer_opened partition_count location stats \
-    end_of_topic last_id active_change topic_list schema_found ack_result schema_added new_transaction_error \
-    add_partition_error add_subscription_error end_transaction_error connect_coordinator_error topics_watched topics_changed";
+    end_of_topic last_id active_change topic_list schema_found ack_result schema_added transaction_begun \
+    partition_added subscription_added transaction_ended coordinator_connected topics_watched topics_changed";
 
 #[test]
 fn every_pulsar_command_lets_in_exactly_the_roles_of_its_rule() {

@@ -10,6 +10,7 @@ mod matrix;
 mod pools;
 mod quota;
 mod tls;
+mod transactions;
 
 use std::path::PathBuf;
 

@@ -3,7 +3,6 @@
 package suite
 
 import (
-	"errors"
 	"io"
 	"net"
 	"strings"
@@ -11,7 +10,6 @@ import (
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
-	"github.com/apache/pulsar-client-go/pulsar/log"
 )
 
 func TestLookupReachesEveryPartition(t *testing.T) {
@@ -97,12 +95,4 @@ func TestAClientWorksBehindAPortMappingAndAfterAnUnload(t *testing.T) {
 	}
 	// The broker's own port is reachable too, so check that the messages did not go round.
 	f.check(sent.Load() > int64(8*len(body)), "the mapping carried only %d bytes", sent.Load())
-}
-
-func TestAClientThatWantsTransactionsIsDeclined(t *testing.T) {
-	f := setup(t)
-	_, err := pulsar.NewClient(pulsar.ClientOptions{
-		URL: pulsarURL, EnableTransaction: true, Logger: log.DefaultNopLogger(),
-	})
-	f.check(errors.Is(err, pulsar.ErrTransactionCoordinatorNotEnabled), "got %v", err)
 }

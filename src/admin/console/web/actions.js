@@ -31,6 +31,46 @@ export function positionField(choices) {
   return { kind, fields: [time, offset], read };
 }
 
+/**
+ * Shows a dialog after `outcome`, and once it is confirmed calls `act`, whose text goes into `outcome`.
+ * @param {{ verb: string, question: string, warning: string, fields: Child[], outcome: HTMLElement, refresh: () => Promise<void> }} parts
+ * @param {() => Promise<string>} act
+ */
+export function ask({ verb, question, warning, fields, outcome, refresh }, act) {
+  const [go, fault] = [el("button", { class: "main", type: "submit" }, verb), el("div")];
+  const submit = async () => {
+    go.disabled = true;
+    try {
+      update(outcome, quiet(await act()));
+      dialog.close();
+      await refresh();
+    } catch (error) {
+      update(fault, problem(error));
+      go.disabled = false;
+    }
+  };
+  const dialog = el(
+    "dialog",
+    { "aria-label": verb },
+    form(
+      submit,
+      el("h2", {}, question),
+      el("p", {}, warning),
+      el("div", { class: "controls" }, ...fields),
+      fault,
+      el(
+        "div",
+        { class: "controls" },
+        go,
+        button("Cancel", () => dialog.close(), { autofocus: true }),
+      ),
+    ),
+  );
+  dialog.addEventListener("close", () => dialog.remove());
+  outcome.after(dialog);
+  dialog.showModal();
+}
+
 /** @param {string} topic @param {string} name @param {() => Promise<void>} refresh */
 export function actions(topic, name, refresh) {
   const path = subscriptionPath(topic, name);
@@ -38,40 +78,8 @@ export function actions(topic, name, refresh) {
   let [backlog, partitions] = [0, 0];
 
   /** @param {string} verb @param {string} warning @param {Child[]} fields @param {() => Promise<string>} act */
-  function confirm(verb, warning, fields, act) {
-    const [go, fault] = [el("button", { class: "main", type: "submit" }, verb), el("div")];
-    const submit = async () => {
-      go.disabled = true;
-      try {
-        update(outcome, quiet(await act()));
-        dialog.close();
-        await refresh();
-      } catch (error) {
-        update(fault, problem(error));
-        go.disabled = false;
-      }
-    };
-    const dialog = el(
-      "dialog",
-      { "aria-label": verb },
-      form(
-        submit,
-        el("h2", {}, `${verb} on subscription “${name}”?`),
-        el("p", {}, warning),
-        el("div", { class: "controls" }, ...fields),
-        fault,
-        el(
-          "div",
-          { class: "controls" },
-          go,
-          button("Cancel", () => dialog.close(), { autofocus: true }),
-        ),
-      ),
-    );
-    dialog.addEventListener("close", () => dialog.remove());
-    outcome.after(dialog);
-    dialog.showModal();
-  }
+  const confirm = (verb, warning, fields, act) =>
+    ask({ verb, question: `${verb} on subscription “${name}”?`, warning, fields, outcome, refresh }, act);
 
   function seek() {
     const to = positionField({ earliest: "The earliest message", time: "A time", offset: "An offset" });

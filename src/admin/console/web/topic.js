@@ -7,6 +7,7 @@ import { limits } from "./limits.js";
 import { messages } from "./messages.js";
 import { heading } from "./scope.js";
 import { traffic } from "./traffic.js";
+import { transactions } from "./transactions.js";
 
 /** @typedef {import("./dom.js").Part} Part */
 
@@ -56,7 +57,7 @@ export function topicPage(topic) {
     heading(tenant, namespace, local),
     ...traffic({ topic }),
     { node: card("Subscriptions", subscriptions), refresh },
-    ...(domain === "persistent" ? [messages(topic)] : []),
+    ...(domain === "persistent" ? [transactions(topic), messages(topic)] : []),
     { node: card("Producers", producers) },
     limits(topicPath(topic)),
   ];

@@ -80,6 +80,24 @@ const SHARDS: &[Family<ShardStats>] = &[
     (Counter, "duplicate_batches", "Batches that were sent again and stored once.", |shard| {
         Count(shard.duplicate_batches)
     }),
+    (
+        Counter,
+        "transactions_committed",
+        "Transactions that the shard's coordinators have committed.",
+        |shard| Count(shard.transactions_committed),
+    ),
+    (
+        Counter,
+        "transactions_aborted",
+        "Transactions that they have aborted, for any reason.",
+        |shard| Count(shard.transactions_aborted),
+    ),
+    (
+        Counter,
+        "transactions_timed_out",
+        "Transactions that they have aborted at a timeout.",
+        |shard| Count(shard.transactions_timed_out),
+    ),
     (Histogram, "publish_latency_seconds", "From taking a batch until it is durable.", |shard| {
         Spans(&shard.publish_latency)
     }),

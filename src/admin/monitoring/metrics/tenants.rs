@@ -15,6 +15,10 @@ use crate::engine::{Traffic, Unread, Usage};
 use crate::quota::{Level, Limit};
 use crate::types::NamespaceName;
 
+/// Only the oldest transactions that have held readers back for this long get a series of their own.
+const BLOCKING_MS: u64 = 5000;
+const MAX_BLOCKING: usize = 100;
+
 const TRAFFIC: &[Family<Traffic>] = &[
     (Counter, "messages_in", "Messages taken.", |one| Count(one.messages_in)),
     (Counter, "bytes_in", "Bytes taken.", |one| Count(one.bytes_in)),
@@ -73,6 +77,18 @@ const FIGURES: &[Family<Figures>] = &[
         "backlog_quota_ratio",
         "How much of its backlog quota the fullest partition has used.",
         |one| Real(one.backlog_quota_used),
+    ),
+    (
+        Gauge,
+        "open_transactions",
+        "Open transactions, each counted for every partition that it uses.",
+        |one| Count(one.open_transactions),
+    ),
+    (
+        Gauge,
+        "transaction_age_seconds",
+        "The age of the oldest transaction that holds readers back.",
+        |one| Value::seconds(one.transaction_age_ms * 1000),
     ),
 ];
 
@@ -147,9 +163,25 @@ pub fn add(page: &mut Page<'_>, scrape: &Scrape) -> fmt::Result {
         FIGURES,
         &Vec::from_iter(whole().map(|one| (labels(&one.name), &one.figures))),
     )?;
+    add_blocking_transactions(page, &visible)?;
     add_replication(page, whole())?;
     add_quotas(page, scrape, whole().map(|one| Level::Namespace(one.name.clone())))?;
     if scrape.has_topics { add_topics(page, &visible) } else { Ok(()) }
+}
+
+fn add_blocking_transactions(page: &mut Page<'_>, visible: &[Visible<'_>]) -> fmt::Result {
+    let topics = visible.iter().flat_map(Visible::topics);
+    let blocked = topics.filter(|topic| topic.figures.transaction_age_ms >= BLOCKING_MS);
+    let mut blocked =
+        Vec::from_iter(blocked.filter_map(|topic| Some((topic.blocking_transaction?, topic))));
+    blocked.sort_by_key(|(id, _)| *id);
+    let series = blocked.into_iter().take(MAX_BLOCKING).map(|(id, topic)| {
+        let labels = with(labels(topic.name.namespace()), "topic", &topic.name);
+        (with(labels, "transaction", id), Value::seconds(topic.figures.transaction_age_ms * 1000))
+    });
+    let help =
+        "The age of a transaction that has held a topic's readers back for 5 seconds or more.";
+    page.add((Gauge, "blocking_transaction_age_seconds", help), series)
 }
 
 fn add_replication<'a>(

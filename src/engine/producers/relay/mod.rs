@@ -19,7 +19,9 @@ use super::deduplication::{BatchSequences, HistoryChange, Verdict};
 use super::internal::{Directory, InternalPublish, MemoryCharge, PublishOutcome, Publisher};
 use crate::engine::context::Context;
 use crate::engine::context::scheduler::Task;
+use crate::engine::partition::Partition;
 use crate::engine::scope::PartitionScope;
+use crate::engine::transactions::{Membership, participant};
 use crate::engine::{Batch, Call, EventKind, Unread, unknown_handle};
 use crate::format::forwarded::{ForwardedEntry, SplitEntry};
 use crate::types::{ErrorCode, PartitionId, ProducerId, RecordNumber, Refusal};
@@ -92,6 +94,8 @@ pub enum Item {
 pub struct Round {
     copies: BTreeMap<PartitionId, Vec<ForwardedEntry>>,
     size_bytes: usize,
+    /// The transaction that all the copies are part of.
+    transaction: Option<Membership>,
     /// The items to act on once all the copies are durable.
     then: Vec<Item>,
 }
@@ -128,6 +132,12 @@ fn behind() -> Refusal {
     Refusal::new(ErrorCode::Unavailable, "a topic that it copies to is not keeping up; send again")
 }
 
+/// Names the batch's transaction, if it has one, as the partitions that get its copies are to join it.
+pub fn for_copies(router: &Partition, batch: Batch) -> Result<Batch, Refusal> {
+    let id = batch.transaction.map(|membership| participant::admit(router, membership));
+    Ok(Batch { transaction: id.transpose()?.map(Membership::Routed), ..batch })
+}
+
 fn receipt_for(batch: &Batch) -> EventKind {
     let highest_sequence = batch.highest_sequence();
     EventKind::Receipt { sequence: batch.sequence, highest_sequence, first_offset: None }
@@ -161,6 +171,7 @@ impl Relay {
                 continue;
             };
             let batch = &incoming.batch;
+            self.next.transaction = batch.transaction;
             let (opened, from) = self.opened.take().unwrap_or_else(|| {
                 self.coverage.begin(incoming.numbers, batch.count);
                 let layout = batch.layout();
@@ -224,7 +235,13 @@ impl Relay {
     }
 
     fn has_more(&self, committed: RecordNumber) -> bool {
-        let is_ready = |item: &Item| !matches!(item, Item::Batch(one) if one.waits_for > committed);
+        let is_ready = |item: &Item| match item {
+            Item::Batch(Incoming { batch, waits_for, .. }) => {
+                *waits_for <= committed
+                    && (self.next.copies.is_empty() || self.next.transaction == batch.transaction)
+            }
+            _ => true,
+        };
         self.queue.front().is_some_and(is_ready)
             && !self.is_failing
             && self.next.size_bytes < ROUND_BYTES
@@ -395,8 +412,11 @@ impl Relays {
                 .as_ref()
                 .map(|(memory_charge, _)| Arc::downgrade(memory_charge));
             let copies = relay.sent.copies[&to].clone();
-            let publish =
-                InternalPublish { awaited, ..InternalPublish::new(to, relay.producers.1, copies) };
+            let publish = InternalPublish {
+                awaited,
+                transaction: relay.sent.transaction,
+                ..InternalPublish::new(to, relay.producers.1, copies)
+            };
             cx.publishes.push(partition, Publisher::Relay(id, to), publish);
         }
         match &relay.memory_charge {

@@ -6,6 +6,7 @@ use rangemap::RangeSet;
 
 use super::{Bookmark, Consumer, Progress, STEPS_PER_RUN, Source};
 use crate::engine::context::cache::Cached;
+use crate::engine::subscriptions::pending_acks::PendingAcks;
 use crate::format::batch::MAX_BATCH_MESSAGES;
 use crate::types::Offset;
 
@@ -30,11 +31,17 @@ pub struct Backlog {
 
 impl Backlog {
     fn first_run(&mut self, source: &Source<'_>) -> Result<Range<Offset>, Progress> {
+        // Whether these messages come again is not known yet, and later ones must not overtake them.
+        if let Some((_, end)) = source.cursor.pending().and_then(PendingAcks::cumulative)
+            && self.replay.first().map_or(self.next, |run| run.start) < end
+        {
+            return Err(Progress::Idle);
+        }
         if let Some(run) = self.replay.first() {
             return Ok(run.clone());
         }
         for _ in 0..STEPS_PER_RUN {
-            let run = source.cursor.unacked_from(self.next);
+            let run = source.cursor.deliverable_from(self.next);
             let run = run.start..run.end.min(source.end);
             self.next = run.start;
             if run.is_empty() {
@@ -103,7 +110,7 @@ impl Backlog {
             self.replay.remove(offsets.clone());
         }
         while self.next < offsets.end {
-            let run = source.cursor.unacked_from(self.next);
+            let run = source.cursor.deliverable_from(self.next);
             self.next = run.end.min(offsets.end);
             runs.extend((run.start < self.next).then_some(run.start..self.next));
         }

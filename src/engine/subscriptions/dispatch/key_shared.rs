@@ -308,7 +308,7 @@ impl KeyShared {
             *steps += 1;
             // The message may have been acked while queued, by a consumer that received it before a
             // reconnect.
-            let unacked = source.cursor.unacked_from(first);
+            let unacked = source.cursor.deliverable_from(first);
             let entry = if unacked.start == first {
                 source.entry(first, || {
                     owner.queue.keys().next_back().map_or(first, |last| last + 1)
@@ -390,7 +390,7 @@ impl KeyShared {
         let (mut runs, mut unacked) = (Vec::<Range<Offset>>::new(), 0..0);
         for offset in queued {
             if offset >= unacked.end {
-                unacked = source.cursor.unacked_from(offset);
+                unacked = source.cursor.deliverable_from(offset);
             }
             self.take(id, offset, to.takes_acks && unacked.contains(&offset));
             match runs.last_mut() {

@@ -331,10 +331,10 @@ impl Dispatcher {
         if passed.is_empty() {
             return false;
         }
-        let mut run = cursor.unacked_from(passed.start);
+        let mut run = cursor.deliverable_from(passed.start);
         while run.start < passed.end {
             self.backlog.replay.insert(run.start..run.end.min(passed.end));
-            run = cursor.unacked_from(run.end);
+            run = cursor.deliverable_from(run.end);
         }
         true
     }

@@ -143,7 +143,7 @@ impl Shared {
 fn deliver_reserved(to: &mut Consumer, source: &mut Source<'_>) -> Result<(), Progress> {
     let Some(&Range { start, end }) = to.reserved.first() else { return Ok(()) };
     let chunk = start..start + 1;
-    if source.cursor.unacked_from(start).start == start
+    if source.cursor.deliverable_from(start).start == start
         && let Some(entry) = source.entry(start, || end)?
     {
         if to.takes_entries() {

@@ -69,8 +69,15 @@ impl SiftedChunks {
 
 impl Subscription {
     /// The offsets that must not be removed, because a consumer holds them or another chunk of the
-    /// same message. The result covers at least `range`.
+    /// same message, or because an open transaction has acked them. The result covers at least `range`.
     pub fn in_hand(&self, range: &Range<Offset>) -> RangeSet<Offset> {
+        let mut held = self.held_with_chunks(range);
+        let pending = self.cursor.pending().into_iter();
+        held.extend(pending.flat_map(|pending| pending.all().overlapping(range).cloned()));
+        held
+    }
+
+    fn held_with_chunks(&self, range: &Range<Offset>) -> RangeSet<Offset> {
         let Some(live) = &self.dispatcher else { return RangeSet::new() };
         let index =
             self.policy_state.as_ref().map(|policy_state| policy_state.sifting.chunks.index());

@@ -39,7 +39,7 @@ fn held_by(subscription: &Subscription, by: u64, range: &Range<Offset>) -> Vec<R
 }
 
 /// The messages in `ranges` that the consumer holds. Every other chunk of the same messages is
-/// included, because a client names only one chunk.
+/// included, because a client names only one chunk. What an open transaction has acked is left out.
 fn held_whole(
     subscription: &Subscription,
     by: u64,
@@ -47,7 +47,8 @@ fn held_whole(
 ) -> Vec<Range<Offset>> {
     let mut whole = merged(ranges);
     subscription.consumer(by).inspect(|one| one.chunks().complete(&mut whole));
-    whole.iter().flat_map(|range| held_by(subscription, by, range)).collect()
+    let held = whole.iter().flat_map(|range| held_by(subscription, by, range));
+    subscription.cursor.without_pending(held.collect())
 }
 
 fn oldest_held(consumer: &Consumer) -> Option<Range<Offset>> {
@@ -64,6 +65,25 @@ pub fn nack(scope: &mut SubscriptionScope, by: u64, ranges: &[Range<Offset>]) {
 pub fn reject(scope: &mut SubscriptionScope, by: u64, ranges: &[Range<Offset>]) {
     let held = held_whole(scope.subscription, by, ranges);
     letters::dead_letter(scope, &held, Reason::Rejected);
+}
+
+/// Handles the abort of a transaction that had acked these messages. Those that have left their consumer have failed,
+/// as after a negative ack.
+pub fn take_back(scope: &mut SubscriptionScope, ranges: &[Range<Offset>]) {
+    let (live, mut failed) = (scope.subscription.dispatcher.as_deref(), Vec::new());
+    // A delayed message is released when it falls due.
+    let delays = live.filter(|live| live.kind().honours_delays()).map(|_| &scope.partition.delays);
+    for range in ranges {
+        let held = live.map(|live| live.held_in(range)).unwrap_or_default();
+        for Range { mut start, end } in held.gaps(range) {
+            while start < end {
+                let (is_delayed, until) = delays.map_or((false, end), |delays| delays.look(start));
+                failed.extend((!is_delayed).then_some(start..until.min(end)));
+                start = until;
+            }
+        }
+    }
+    count_failures(scope, 0, failed, Blame::Named);
 }
 
 /// Backs off the consumer's oldest message when the consumer asks for redelivery of all that it
@@ -96,11 +116,20 @@ fn fail(
     ranges: &[Range<Offset>],
     blame: Blame,
 ) -> Option<()> {
-    let (now_ms, held) = (scope.cx.now().steady_ms, held_whole(scope.subscription, by, ranges));
+    count_failures(scope, by, held_whole(scope.subscription, by, ranges), blame)
+}
+
+/// Redelivers, backs off or dead-letters messages that the consumer `by` holds, or with zero that none holds.
+fn count_failures(
+    scope: &mut SubscriptionScope,
+    by: u64,
+    failed: Vec<Range<Offset>>,
+    blame: Blame,
+) -> Option<()> {
+    let now_ms = scope.cx.now().steady_ms;
     let Subscription { policy_state, dispatcher, cursor, durable, .. } = scope.subscription;
     let (mut counted, mut spent, mut has_suspects) = (Vec::new(), Vec::new(), false);
-    for Range { mut start, end } in held {
-        let dispatcher = dispatcher.as_mut()?;
+    for Range { mut start, end } in failed {
         while start < end {
             let (before, same_until) = cursor.redeliveries_at(start);
             let (run, failures) = (start..end.min(same_until), before.saturating_add(1));
@@ -110,7 +139,7 @@ fn fail(
             let backoff_ms = policy.and_then(|policy| policy.backoff_after(failures));
             start = run.end;
             if left == Some(0) && matches!(blame, Blame::Named | Blame::Alone) {
-                dispatcher.ack(by, run.clone());
+                dispatcher.as_mut().map(|live| live.ack(by, run.clone()));
                 extend_runs(&mut spent, run);
                 continue;
             }
@@ -127,10 +156,11 @@ fn fail(
             }
             match policy_state.as_mut().zip(backoff_ms).filter(|_| blame != Blame::Likely) {
                 Some((state, span_ms)) => {
-                    dispatcher.ack(by, run.clone());
+                    dispatcher.as_mut().map(|live| live.ack(by, run.clone()));
                     state.backoffs.insert(run, now_ms.saturating_add(span_ms));
                 }
-                None => drop(dispatcher.nack(by, &run)),
+                None if by == 0 => drop(dispatcher.as_mut().map(|live| live.release(run, cursor))),
+                None => drop(dispatcher.as_mut().map(|live| live.nack(by, &run))),
             }
         }
     }
@@ -179,7 +209,7 @@ pub fn note_acks(scope: &mut SubscriptionScope, by: u64, ranges: &[Range<Offset>
 pub fn deliver_in_turn(scope: &mut SubscriptionScope) -> Option<Progress> {
     let Subscription { policy_state, dispatcher, cursor, .. } = scope.subscription;
     let (state, dispatcher) = (policy_state.as_ref()?, dispatcher.as_mut()?);
-    let next = cursor.unacked_from(dispatcher.lowest_needed()).start;
+    let next = cursor.deliverable_from(dispatcher.lowest_needed()).start;
     let attempt = (next < state.sifted()).then(|| match state.settings.policy.delivery_limit {
         Some(limit) if cursor.redeliveries_at(next).0 >= limit - 1 => Attempt::Last,
         _ => Attempt::Early,

@@ -28,7 +28,8 @@ impl Subscription {
         let missing =
             partition.retained.count_missing(end, |below| self.cursor.unacked_below(below));
         let held = self.dispatcher.as_ref().map_or(0, |live| live.unacked());
-        Some((most, self.cursor.unacked_below(end).saturating_sub(missing + held)))
+        let pending = self.cursor.pending().map_or(0, |pending| pending.count());
+        Some((most, self.cursor.unacked_below(end).saturating_sub(missing + held + pending)))
     }
 }
 
@@ -50,6 +51,13 @@ pub fn drop_oldest(scope: &mut SubscriptionScope) -> Option<bool> {
     let (mut oldest, mut from) = (Vec::new(), partition.retained.start);
     while excess > 0 && from < end && oldest.len() < RUNS_AT_ONCE {
         let run = subscription.cursor.unacked_from(from);
+        // Offsets without a message are not part of the length, so dropping them would not shorten it.
+        let kept = partition.retained.next_kept(run.start);
+        if kept > run.start {
+            from = kept;
+            continue;
+        }
+        let run = run.start..run.end.min(partition.retained.kept_until(run.start));
         for free in held.gaps(&(run.start.min(end)..run.end.min(end))) {
             let count = excess.min(free.end - free.start);
             oldest.extend((count > 0).then_some(free.start..free.start + count));

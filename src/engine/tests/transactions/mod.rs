@@ -1,20 +1,22 @@
 //! The rules of transactions.
 
+mod acks;
 mod histories;
+mod roles;
 mod world;
 
-use world::{COORDINATOR, TIMEOUT_MS, World, requester};
+use world::{COORDINATOR, TIMEOUT_MS, World, member, requester};
 
 use super::*;
 use crate::engine::poll::{PollPart, PollRequest};
 use crate::engine::transactions::coordinator::ID_EXPIRY_MS;
 use crate::engine::transactions::participant::INQUIRY_MS;
 use crate::engine::transactions::{
-    Isolation, JoinRule, Membership, Requester, TransactionOp, TransactionReply,
+    Isolation, JoinRule, Membership, Requester, RoleId, TransactionOp, TransactionReply,
 };
 use crate::format::WholeBatch;
 use crate::types::SubscriptionType::Shared;
-use crate::types::transaction::{Outcome, ProducerEpoch};
+use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 
 /// A world whose producer has an open transaction, with one record on each participant.
 fn open() -> (World, ProducerEpoch) {
@@ -161,7 +163,7 @@ fn a_late_send_opens_no_transaction() {
 fn a_join_is_void_if_the_end_overtakes_its_answer() {
     let mut world = World::new();
     let producer = world.init().unwrap();
-    let sent = world.start_sending(0, Membership { producer, rule: JoinRule::Always }, 0);
+    let sent = world.start_sending(0, Membership::Producer(producer, JoinRule::Always), 0);
     // The coordinator gets the call, and its answer is then held up.
     world.step();
     world.is_cut_off[0] = true;
@@ -189,6 +191,25 @@ fn a_delayed_request_does_not_end_the_next_transaction() {
 }
 
 #[test]
+fn a_coordinator_that_has_forgotten_the_connections_ends_a_transaction_only_when_asked_twice() {
+    let mut world = World::new();
+    let producer = world.init().unwrap();
+    world.add(producer, &[0], 3).unwrap();
+    world.send(0, producer, JoinRule::IfAdded, 0).unwrap();
+    world.restart(COORDINATOR);
+    let mut decide = |connection, outcome| {
+        let (by, name) = (Requester { connection, ..requester("app") }, "id".into());
+        let op =
+            TransactionOp::Decide { by, name, producer, outcome, raises_epoch: false, random: 0 };
+        world.ask(COORDINATOR, op).map(drop)
+    };
+    // The first two requests were meant for earlier transactions, and nobody waits for their answers.
+    assert_eq!([1, 2].map(|late| decide(late, Outcome::Commit)), [Err(ErrorCode::Held); 2]);
+    assert_eq!([3, 3].map(|own| decide(own, Outcome::Abort)), [Err(ErrorCode::Held), Ok(())]);
+    assert!(world.visible(0).is_empty());
+}
+
+#[test]
 fn a_groups_commit_counts_once_its_transaction_commits() {
     let (mut world, mut producer) = open();
     let committed = |world: &mut World, requires_stable| match world.rigs[0]
@@ -199,7 +220,7 @@ fn a_groups_commit_counts_once_its_transaction_commits() {
         other => panic!("{other:?}"),
     };
     for (outcome, expected) in [(Outcome::Abort, None), (Outcome::Commit, Some(5))] {
-        let membership = Membership { producer, rule: JoinRule::Always };
+        let membership = Membership::Producer(producer, JoinRule::Always);
         let op = TransactionOp::CommitOffset {
             membership,
             group: "g".into(),

@@ -34,6 +34,10 @@ pub struct World {
     pub is_cut_off: [bool; 3],
 }
 
+pub fn member(id: TransactionId) -> Membership {
+    Membership::Role(id, RoleId::of("app"))
+}
+
 pub fn requester(role: &str) -> Requester {
     Requester {
         namespace: "a/n".parse().unwrap(),
@@ -250,13 +254,14 @@ impl World {
         membership: Membership,
         sequence: u32,
     ) -> (Life, u32) {
-        let producer = ProducerId::gap_free(membership.producer.id);
+        let Membership::Producer(epoch, _) = membership else { panic!("it has no producer") };
+        let producer = ProducerId::gap_free(epoch.id);
         let (life, handle) = self.start(shard, Op::OpenProducer { partition: PARTITION, producer });
         let kafka::Checked { checksum, body, .. } =
             kafka::check(batch(vec![record(Some(b"k"), Some(b"v"))], Codec::None), BOUNDS, &mut 0)
                 .unwrap();
         let batch = Batch {
-            sequence: EpochSequence::new(membership.producer.epoch, sequence).0,
+            sequence: EpochSequence::new(epoch.epoch, sequence).0,
             count: 1,
             checksum,
             deliver_at_ms: None,
@@ -288,8 +293,40 @@ impl World {
         rule: JoinRule,
         sequence: u32,
     ) -> Result<Offset, ErrorCode> {
-        let sent = self.start_sending(shard, Membership { producer, rule }, sequence);
+        let sent = self.start_sending(shard, Membership::Producer(producer, rule), sequence);
         self.await_receipt(sent)
+    }
+
+    /// Begins a transaction without a transactional id.
+    pub fn begin_as(&mut self, role: &str) -> Result<TransactionId, ErrorCode> {
+        let asked = self.start_asking(
+            COORDINATOR,
+            TransactionOp::Begin { role: role.into(), timeout_ms: TIMEOUT_MS },
+        );
+        match self.await_answer(asked) {
+            EventKind::Transaction(TransactionReply::Open(id)) => Ok(id),
+            other => Err(code_of(other)),
+        }
+    }
+
+    pub fn begin(&mut self) -> TransactionId {
+        self.begin_as("app").unwrap()
+    }
+
+    pub fn finish(&mut self, id: TransactionId, outcome: Outcome) -> Result<(), ErrorCode> {
+        self.ask(COORDINATOR, TransactionOp::Finish { id, role: RoleId::of("app"), outcome })
+            .map(drop)
+    }
+
+    /// Makes a request on a handle that is open on the first shard, and returns the answer.
+    pub fn call(&mut self, handle: u32, op: Op) -> Result<EventKind, ErrorCode> {
+        self.rigs[0].take(handle);
+        self.rigs[0].call(handle, op);
+        match self.await_answer(((0, self.restarts[0]), handle)) {
+            EventKind::Rejected { refusal, .. } => Err(refusal.code),
+            refused @ (EventKind::Refused(_) | EventKind::Closed(_)) => Err(code_of(refused)),
+            answer => Ok(answer),
+        }
     }
 
     /// The offsets that a new reader of the shard gets.

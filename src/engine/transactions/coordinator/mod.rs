@@ -3,14 +3,15 @@
 
 mod endings;
 mod producers;
+mod roles;
 pub mod state;
 
 use std::collections::BTreeSet;
 
-use endings::Endings;
-use state::{Key, ProducerRecord, State, Step, Transaction};
+use endings::{Endings, Waiter};
+use state::{Key, Owner, ProducerRecord, State, Step, Transaction};
 
-use super::{TransactionOp, TransactionReply};
+use super::{Membership, TransactionOp, TransactionReply, TransactionState};
 use crate::engine::context::Context;
 use crate::engine::context::scheduler::Task;
 use crate::engine::partition::Partition;
@@ -18,7 +19,7 @@ use crate::engine::persistence::journal::Change;
 use crate::engine::scope::PartitionScope;
 use crate::engine::{Call, EventKind};
 use crate::quota::fair::Share;
-use crate::types::transaction::{Outcome, TransactionId};
+use crate::types::transaction::{Outcome, SERIALS_PER_MS, TransactionId};
 use crate::types::{ErrorCode, PartitionId, Refusal, crc32c};
 
 /// A transactional id that has not been used for this long is forgotten.
@@ -26,8 +27,31 @@ pub const ID_EXPIRY_MS: u64 = 7 * 24 * 3600 * 1000;
 const SWEEP_MS: u64 = 60_000;
 /// The most transactions that time out, and the most ids that expire, in one turn.
 const STEPS_PER_RUN: usize = 256;
-/// Serial numbers keep up with the clock at this rate, so that a restored coordinator repeats none.
-const SERIALS_PER_MS: u64 = 1 << 14;
+const MAX_TIMEOUT_MS: u64 = 24 * 3600 * 1000;
+
+fn check_timeout(timeout_ms: u64) -> Result<(), Refusal> {
+    if !(1..=MAX_TIMEOUT_MS).contains(&timeout_ms) {
+        return Err(Refusal::bad_setting("a transaction's timeout must be from 1 ms to 24 hours"));
+    }
+    Ok(())
+}
+
+fn closed(why: impl Into<String>) -> Refusal {
+    Refusal::new(ErrorCode::TransactionClosed, why)
+}
+
+fn already_decided(id: TransactionId, outcome: Outcome) -> Refusal {
+    closed(match outcome {
+        Outcome::Commit => format!("transaction {id} has been committed"),
+        Outcome::Abort => format!(
+            "transaction {id} has been aborted, by its client, its timeout or an operator; begin another"
+        ),
+    })
+}
+
+fn unknown(id: TransactionId) -> Refusal {
+    Refusal::not_found(format!("there is no transaction {id}; it may have ended long ago"))
+}
 
 #[derive(Default)]
 pub struct Coordinator {
@@ -106,62 +130,103 @@ impl<'a> CoordinatorScope<'a> {
 
     fn begin(
         &mut self,
-        producer: &Key,
+        owner: Owner,
         timeout_ms: u64,
         partitions: Vec<PartitionId>,
     ) -> TransactionId {
         let now = self.cx.now();
         let serial = (self.coordinator.state.last_serial() + 1).max(now.unix_ms * SERIALS_PER_MS);
-        let id =
-            TransactionId::new(self.index, serial).expect("the clock is within two thousand years");
-        let begin =
-            Step::Begin { id, producer: producer.clone(), started_ms: now.unix_ms, timeout_ms };
+        let id = TransactionId::new(self.index.into(), serial)
+            .expect("the clock is within two thousand years");
+        let begin = Step::Begin { id, owner, started_ms: now.unix_ms, timeout_ms };
         self.record(vec![begin, Step::Join(id, partitions)]);
         self.coordinator.set_timeout(id, now.steady_ms + timeout_ms);
         id
     }
 
-    /// Stores an id's record, together with the outcome of its transaction if one is undecided.
-    fn decide(&mut self, key: &Key, record: ProducerRecord, outcome: Outcome) {
-        let own = self.coordinator.state.producer(key).and_then(|producer| producer.transaction);
-        let open = own.filter(|id| self.coordinator.transaction(*id).outcome.is_none());
-        let update = Step::Producer(
-            key.clone(),
-            ProducerRecord { used_ms: self.cx.now().unix_ms, ..record },
-        );
-        self.record([update].into_iter().chain(open.map(|id| Step::Decide(id, outcome))).collect());
-        let Some(id) = open else { return };
+    /// Makes the partition a participant of a transaction, if that is still open.
+    fn enlist(
+        &mut self,
+        id: TransactionId,
+        partition: PartitionId,
+    ) -> Result<TransactionId, Refusal> {
+        match self.coordinator.state.transaction(id) {
+            None => return Err(unknown(id)),
+            Some(Transaction { outcome: Some(outcome), .. }) => {
+                return Err(already_decided(id, *outcome));
+            }
+            Some(open) if open.partitions.contains(&partition) => {}
+            Some(_) => self.record(vec![Step::Join(id, vec![partition])]),
+        }
+        Ok(id)
+    }
+
+    /// Decides an open transaction, in one record with the step `with`.
+    fn decide(&mut self, id: TransactionId, outcome: Outcome, with: Option<Step>) {
+        self.record(with.into_iter().chain([Step::Decide(id, outcome)]).collect());
         let coordinator = &mut *self.coordinator;
         coordinator.deadlines.remove(&id).map(|at_ms| coordinator.timeouts.remove(&(at_ms, id)));
         let partitions = coordinator.transaction(id).partitions.clone();
         coordinator.endings.add(id, outcome, partitions, self.cx.log.appended());
         self.cx.wake_after_commit(self.share, Task::Transactions(self.partition));
+        match outcome {
+            Outcome::Commit => self.cx.counters.committed_transactions += 1,
+            Outcome::Abort => self.cx.counters.aborted_transactions += 1,
+        }
     }
 
-    /// Aborts the transactions that are overdue, and fences their producers.
+    /// Stores an id's record, together with the outcome of its transaction if one is undecided.
+    fn update_producer(&mut self, key: &Key, record: ProducerRecord, outcome: Outcome) {
+        let own = self.coordinator.state.producer(key).and_then(|producer| producer.transaction);
+        let used_ms = self.cx.now().unix_ms;
+        let update = Step::Producer(key.clone(), ProducerRecord { used_ms, ..record });
+        match own.filter(|id| self.coordinator.transaction(*id).outcome.is_none()) {
+            Some(id) => self.decide(id, outcome, Some(update)),
+            None => self.record(vec![update]),
+        }
+    }
+
+    /// Aborts an open transaction against its client's will, and fences its producer if it has one.
+    fn abort(&mut self, id: TransactionId) {
+        let Owner::Producer(key) = self.coordinator.transaction(id).owner.clone() else {
+            return self.decide(id, Outcome::Abort, None);
+        };
+        let producer = self.coordinator.state.producer(&key);
+        let record = &producer.expect("an id outlasts its transaction").record;
+        // No request has brought a random number, and an id only has to differ from the others.
+        let random = record.current.id ^ u64::from(crc32c(&id.number().to_le_bytes())) << 32;
+        let record = ProducerRecord {
+            current: record.current.next(random),
+            previous: Some(record.current),
+            last_outcome: Some(Outcome::Abort),
+            ..record.clone()
+        };
+        self.update_producer(&key, record, Outcome::Abort);
+    }
+
+    fn abort_for_operator(&mut self, call: Call, id: TransactionId) -> Result<(), Refusal> {
+        match self.coordinator.state.transaction(id).ok_or_else(|| unknown(id))?.outcome {
+            None => self.abort(id),
+            Some(Outcome::Abort) => {}
+            Some(outcome) => return Err(already_decided(id, outcome)),
+        }
+        self.answer_when_ended(call, id);
+        Ok(())
+    }
+
+    fn answer_when_ended(&mut self, call: Call, id: TransactionId) {
+        let waiter = Waiter { call, answer: EventKind::Done, needs_all: false };
+        self.coordinator.endings.answer(Some(id), waiter, self.cx);
+    }
+
     fn time_out(&mut self) {
         for _ in 0..STEPS_PER_RUN {
             let first = self.coordinator.timeouts.first().copied();
-            let Some((at_ms, id)) = first.filter(|(at_ms, _)| *at_ms <= self.cx.now().steady_ms)
-            else {
+            let Some((_, id)) = first.filter(|(at_ms, _)| *at_ms <= self.cx.now().steady_ms) else {
                 return;
             };
-            let key = self.coordinator.transaction(id).producer.clone();
-            let record = &self
-                .coordinator
-                .state
-                .producer(&key)
-                .expect("an id outlasts its transaction")
-                .record;
-            // No request has brought a random number, and an id only has to differ from the others.
-            let random = record.current.id ^ u64::from(crc32c(&at_ms.to_le_bytes())) << 32;
-            let record = ProducerRecord {
-                current: record.current.next(random),
-                previous: Some(record.current),
-                last_outcome: Some(Outcome::Abort),
-                ..record.clone()
-            };
-            self.decide(&key, record, Outcome::Abort);
+            self.cx.counters.timed_out_transactions += 1;
+            self.abort(id);
         }
     }
 
@@ -217,6 +282,10 @@ pub(super) fn handle_request(scope: &mut PartitionScope, call: Call, op: Transac
                 raises_epoch.then_some(random),
             )
         }
+        TransactionOp::Finish { id, role, outcome } => {
+            roles::finish(&mut own, call, id, role, outcome)
+        }
+        TransactionOp::Abort(id) => own.abort_for_operator(call, id),
         op => answer(&mut own, op)
             .map(|reply| own.cx.answer_after_commit(call, EventKind::Transaction(reply))),
     };
@@ -230,22 +299,74 @@ fn answer(own: &mut CoordinatorScope, op: TransactionOp) -> Result<TransactionRe
     match op {
         TransactionOp::AddPartitions { by, name, producer, partitions } => {
             producers::add_partitions(own, (&by, &name, producer), partitions)
-                .map(TransactionReply::Joined)
+                .map(TransactionReply::Open)
+        }
+        TransactionOp::Begin { role, timeout_ms } => {
+            roles::begin(own, role, timeout_ms).map(TransactionReply::Open)
+        }
+        TransactionOp::CheckOpen { id, role } => {
+            roles::check_open(&own.coordinator.state, id, role).map(TransactionReply::Open)
         }
         TransactionOp::Join { membership, namespace, partition } => {
-            producers::join(own, membership, &namespace, partition).map(TransactionReply::Joined)
+            let joined = match membership {
+                Membership::Producer(producer, rule) => {
+                    producers::join(own, producer, rule, &namespace, partition)
+                }
+                Membership::Role(id, role) => roles::check_open(&own.coordinator.state, id, role)
+                    .and_then(|id| own.enlist(id, partition)),
+                Membership::Routed(id) => own.enlist(id, partition),
+            };
+            joined.map(TransactionReply::Open).map_err(|refusal| match refusal.code {
+                // To a sender, this code would mean that its topic has been deleted.
+                ErrorCode::NotFound => closed(refusal.message),
+                _ => refusal,
+            })
+        }
+        TransactionOp::List { only, before_ms, most } => {
+            let state = &own.coordinator.state;
+            let named = only.and_then(|id| Some((id, state.transaction(id)?)));
+            let old = state
+                .transactions()
+                .take_while(|(_, one)| only.is_none() && one.started_ms < before_ms);
+            let chosen = named.into_iter().chain(old.take(most));
+            Ok(TransactionReply::Listed {
+                transactions: chosen.map(|(id, one)| describe(state, id, one, true)).collect(),
+                count: state.transactions().len(),
+                last_serial: state.last_serial(),
+            })
         }
         TransactionOp::Describe { by, name } => Ok(TransactionReply::Described(
             producers::describe(&own.coordinator.state, &by, name.as_deref()),
         )),
         TransactionOp::Inquire(id) => match own.coordinator.state.transaction(id) {
-            Some(_) => Ok(TransactionReply::Joined(id)),
-            None => Err(Refusal::new(
-                ErrorCode::TransactionClosed,
-                format!("there is no transaction {id}"),
-            )),
+            Some(_) => Ok(TransactionReply::Open(id)),
+            None => Err(closed(unknown(id).message)),
         },
         other => unreachable!("{other:?} is not for a coordinator, or waits for participants"),
+    }
+}
+
+fn describe(
+    state: &State,
+    id: TransactionId,
+    one: &Transaction,
+    has_partitions: bool,
+) -> TransactionState {
+    let (role, transactional_id) = match &one.owner {
+        Owner::Producer(key) => {
+            let role = state.producer(key).map(|found| found.record.role.clone());
+            (role.unwrap_or_default(), Some(key.as_str().into()))
+        }
+        Owner::Role(role) => (role.clone(), None),
+    };
+    TransactionState {
+        id,
+        role,
+        transactional_id,
+        started_ms: one.started_ms,
+        timeout_ms: one.timeout_ms,
+        outcome: one.outcome,
+        partitions: one.partitions.iter().copied().take_while(|_| has_partitions).collect(),
     }
 }
 

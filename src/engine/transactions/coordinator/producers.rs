@@ -1,19 +1,16 @@
 //! The requests of producers that have a transactional id. The id's epoch decides which producer may act, and the
 //! producer has at most one transaction at a time.
 
-use super::CoordinatorScope;
 use super::endings::{Waiter, still_ending};
-use super::state::{Key, Producer, ProducerRecord, State, Step};
+use super::state::{Key, Owner, Producer, ProducerRecord, State, Step};
+use super::{CoordinatorScope, check_timeout, closed};
 use crate::engine::context::growth::ITEM_BYTES;
-use crate::engine::transactions::{
-    JoinRule, Membership, Requester, TransactionReply, TransactionState, TransactionalIdState,
-};
+use crate::engine::transactions::{JoinRule, Requester, TransactionReply, TransactionalIdState};
 use crate::engine::{Call, EventKind};
 use crate::types::error::quoted;
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 use crate::types::{ErrorCode, NamespaceName, PartitionId, Refusal};
 
-const MAX_TIMEOUT_MS: u64 = 24 * 3600 * 1000;
 const MAX_NAME_BYTES: usize = 512;
 /// The most ids that one tenant has on one coordinator.
 const MAX_IDS: usize = if cfg!(test) { 8 } else { 1 << 16 };
@@ -27,10 +24,6 @@ fn fenced() -> Refusal {
     let message =
         "the producer's transaction has timed out, or a newer producer has its transactional id";
     Refusal::new(ErrorCode::Fenced, message)
-}
-
-fn closed(why: &str) -> Refusal {
-    Refusal::new(ErrorCode::TransactionClosed, why)
 }
 
 fn may_use(by: &Requester, producer: &Producer) -> bool {
@@ -80,9 +73,7 @@ pub fn init(
             "a transactional id must have 1 to {MAX_NAME_BYTES} bytes"
         )));
     }
-    if !(1..=MAX_TIMEOUT_MS).contains(&timeout_ms) {
-        return Err(Refusal::bad_setting("a transaction's timeout must be from 1 ms to 24 hours"));
-    }
+    check_timeout(timeout_ms)?;
     let key = Key::new(&by.namespace, name);
     let current = match own.coordinator.state.producer(&key) {
         None => make_room(own, &key).map(|()| Some(ProducerEpoch::first(own.index, random)))?,
@@ -110,9 +101,9 @@ pub fn init(
             used_ms: 0,
             last_outcome: None,
         };
-        own.decide(&key, record, Outcome::Abort);
+        own.update_producer(&key, record, Outcome::Abort);
     }
-    own.coordinator.state.set_connection(&key, by.connection);
+    own.coordinator.state.reset_connection(&key, by.connection);
     answer_with_epoch(own, call, &key, true);
     Ok(())
 }
@@ -121,14 +112,17 @@ fn make_room(own: &mut CoordinatorScope, key: &Key) -> Result<(), Refusal> {
     own.cx.growth.check(&own.cx.log)?;
     let (state, tenant) = (&own.coordinator.state, key.tenant());
     if state.count_of(tenant) >= MAX_IDS {
-        let oldest = state.idle(tenant, own.cx.now().unix_ms.saturating_sub(EVICTION_MS)).next().ok_or_else(|| {
-            let message = format!("tenant {tenant} has used its limit of transactional ids within the last hour; reuse some");
-            Refusal::new(ErrorCode::LimitExceeded, message)
-        })?;
+        let since_ms = own.cx.now().unix_ms.saturating_sub(EVICTION_MS);
+        let Some(oldest) = state.idle(tenant, since_ms).next() else {
+            let message = format!(
+                "tenant {tenant} has used its limit of transactional ids within the last hour; reuse some"
+            );
+            return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+        };
         own.record(vec![Step::Forget(oldest.clone())]);
     }
     // A transaction repeats its id.
-    own.cx.growth.add(2 * (key.size_bytes() + 2 * ITEM_BYTES));
+    own.cx.growth.add(2 * (key.as_str().len() + 2 * ITEM_BYTES));
     Ok(())
 }
 
@@ -138,34 +132,32 @@ pub fn add_partitions(
     partitions: Vec<PartitionId>,
 ) -> Result<TransactionId, Refusal> {
     let (key, found) = find(&own.coordinator.state, claim)?;
-    let connection = found.connection.max(by.connection);
-    let id = enlist(own, &key, Membership { producer, rule: JoinRule::Always }, partitions)?;
-    own.coordinator.state.set_connection(&key, connection);
+    let earlier = found.transaction;
+    let id = enlist(own, &key, producer, JoinRule::Always, partitions)?;
+    own.coordinator.state.note_connection(&key, by.connection, earlier != Some(id));
     Ok(id)
 }
 
 pub fn join(
     own: &mut CoordinatorScope,
-    membership: Membership,
+    producer: ProducerEpoch,
+    rule: JoinRule,
     namespace: &NamespaceName,
     partition: PartitionId,
 ) -> Result<TransactionId, Refusal> {
-    let key = own
-        .coordinator
-        .state
-        .key_of(membership.producer)
-        .filter(|key| key.name_in(namespace).is_some());
+    let key = own.coordinator.state.key_of(producer).filter(|key| key.name_in(namespace).is_some());
     let key = key.ok_or_else(|| {
         closed("the producer's id is not that of a transactional id in the namespace")
     })?;
-    enlist(own, &key.clone(), membership, vec![partition])
+    enlist(own, &key.clone(), producer, rule, vec![partition])
 }
 
 /// Makes the partitions participants of the producer's transaction.
 fn enlist(
     own: &mut CoordinatorScope,
     key: &Key,
-    Membership { producer, rule }: Membership,
+    producer: ProducerEpoch,
+    rule: JoinRule,
     mut partitions: Vec<PartitionId>,
 ) -> Result<TransactionId, Refusal> {
     let found =
@@ -187,7 +179,9 @@ fn enlist(
             Ok(id)
         }
         Some(_) if may_begin => Err(still_ending()),
-        None if may_begin => Ok(own.begin(key, record.timeout_ms, partitions)),
+        None if may_begin => {
+            Ok(own.begin(Owner::Producer(key.clone()), record.timeout_ms, partitions))
+        }
         _ => Err(closed("the producer has no open transaction")),
     }
 }
@@ -201,7 +195,7 @@ pub fn decide(
     random: Option<u64>,
 ) -> Result<(), Refusal> {
     let (key, found) = find(&own.coordinator.state, claim)?;
-    let (record, connection) = (&found.record, found.connection.max(by.connection));
+    let (record, connection) = (&found.record, found.connection);
     let ending = found.transaction.map(|id| own.coordinator.transaction(id).outcome);
     let is_repeat = record.last_outcome == Some(outcome);
     let is_new = match (ending, random) {
@@ -210,10 +204,18 @@ pub fn decide(
         }
         // Without a new epoch for each transaction, a request that the client has given up on and sent again on
         // another connection could end the client's next transaction.
-        (Some(None), None) if by.connection < found.connection => {
+        (Some(None), None) if by.connection < connection.number => {
             return Err(Refusal::new(
                 ErrorCode::Superseded,
                 "the producer has gone on with a newer connection",
+            ));
+        }
+        // Only a client that still waits on this connection sends the request on it again.
+        (Some(None), None) if by.connection > connection.number && !connection.is_certain => {
+            own.coordinator.state.note_connection(&key, by.connection, false);
+            return Err(Refusal::new(
+                ErrorCode::Held,
+                "the coordinator has just been opened; try again",
             ));
         }
         (Some(None), _) => true,
@@ -228,13 +230,13 @@ pub fn decide(
             Some(random) => (producer.next(random), Some(producer)),
             None => (producer, None),
         };
-        own.decide(
+        own.update_producer(
             &key,
             ProducerRecord { current, previous, last_outcome: Some(outcome), ..record.clone() },
             outcome,
         );
     }
-    own.coordinator.state.set_connection(&key, connection);
+    own.coordinator.state.note_connection(&key, by.connection, false);
     answer_with_epoch(own, call, &key, false);
     Ok(())
 }
@@ -262,17 +264,8 @@ pub fn describe(state: &State, by: &Requester, only: Option<&str>) -> Vec<Transa
     let all = state.producers_in(&by.namespace).take_while(|_| only.is_none());
     let described = named.into_iter().chain(all).filter(|(_, found)| may_use(by, found)).map(
         |(name, found)| {
-            let transaction = found.transaction.and_then(|id| state.transaction(id)).map(|one| {
-                TransactionState {
-                    started_ms: one.started_ms,
-                    outcome: one.outcome,
-                    partitions: one
-                        .partitions
-                        .iter()
-                        .copied()
-                        .take_while(|_| only.is_some())
-                        .collect(),
-                }
+            let transaction = found.transaction.and_then(|id| {
+                Some(super::describe(state, id, state.transaction(id)?, only.is_some()))
             });
             let ProducerRecord { current, timeout_ms, last_outcome, .. } = found.record;
             TransactionalIdState {

@@ -7,6 +7,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use crate::engine::persistence::encoding::{Decoder, Encoder};
+use crate::engine::transactions::RoleId;
+use crate::engine::transactions::recent::Recent;
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
 use crate::types::{NamespaceName, PartitionId};
 
@@ -17,6 +19,12 @@ const JOIN: u64 = 4;
 const DECIDE: u64 = 5;
 const DONE: u64 = 6;
 const ISSUED: u64 = 7;
+const BEGIN_FOR_ROLE: u64 = 8;
+const ENDED: u64 = 9;
+
+/// The number of finished transactions without a transactional id whose outcome is kept, for a client that has
+/// missed the answer.
+const KEPT_OUTCOMES: usize = 8192;
 
 /// A transactional id, which is `tenant/namespace/name`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -36,9 +44,16 @@ impl Key {
         self.0.strip_prefix(&namespace.to_string())?.strip_prefix('/')
     }
 
-    pub fn size_bytes(&self) -> usize {
-        self.0.len()
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
+}
+
+/// Who may use a transaction and decide it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Producer(Key),
+    Role(String),
 }
 
 /// What is stored about a transactional id.
@@ -57,12 +72,20 @@ pub struct ProducerRecord {
 pub struct Producer {
     pub record: ProducerRecord,
     pub transaction: Option<TransactionId>,
-    /// The newest connection on which the producer has spoken. This is not stored.
-    pub connection: u64,
+    pub connection: Connection,
+}
+
+/// The newest connection on which a producer has spoken. It is not stored, since each broker numbers its own.
+#[derive(Clone, Copy, Default)]
+pub struct Connection {
+    pub number: u64,
+    /// False if the producer's transaction began before the coordinator was opened here. The producer may then have
+    /// a newer connection that the coordinator has not heard from.
+    pub is_certain: bool,
 }
 
 pub struct Transaction {
-    pub producer: Key,
+    pub owner: Owner,
     pub started_ms: u64,
     pub timeout_ms: u64,
     pub partitions: BTreeSet<PartitionId>,
@@ -75,7 +98,7 @@ pub enum Step {
     Forget(Key),
     Begin {
         id: TransactionId,
-        producer: Key,
+        owner: Owner,
         started_ms: u64,
         timeout_ms: u64,
     },
@@ -86,6 +109,8 @@ pub enum Step {
     Done(TransactionId),
     /// No later transaction gets this serial number or a lower one.
     Issued(u64),
+    /// A role's transaction is done. Only a checkpoint has this step, in place of those that led to it.
+    Ended(TransactionId, RoleId, Outcome),
 }
 
 #[derive(Default)]
@@ -95,6 +120,9 @@ pub struct State {
     /// Each tenant's ids, by the time of their last use.
     by_age: BTreeMap<String, BTreeSet<(u64, Key)>>,
     transactions: BTreeMap<TransactionId, Transaction>,
+    /// The number of each role's unfinished transactions that have no transactional id.
+    role_counts: HashMap<String, usize>,
+    outcomes: Recent<TransactionId, (RoleId, Outcome), KEPT_OUTCOMES>,
     last_serial: u64,
 }
 
@@ -107,8 +135,17 @@ impl State {
         self.keys.get(&producer.id)
     }
 
-    pub fn set_connection(&mut self, key: &Key, connection: u64) {
+    /// A new producer has taken the id over, perhaps on an older connection.
+    pub fn reset_connection(&mut self, key: &Key, number: u64) {
+        let connection = Connection { number, is_certain: true };
         self.producers.get_mut(key).into_iter().for_each(|one| one.connection = connection);
+    }
+
+    pub fn note_connection(&mut self, key: &Key, number: u64, is_certain: bool) {
+        if let Some(Producer { connection, .. }) = self.producers.get_mut(key) {
+            connection.number = connection.number.max(number);
+            connection.is_certain |= is_certain;
+        }
     }
 
     /// The namespace's ids by their names.
@@ -139,7 +176,22 @@ impl State {
         self.transactions.get(&id)
     }
 
-    pub fn transactions(&self) -> impl Iterator<Item = (TransactionId, &Transaction)> {
+    pub fn count_of_role(&self, role: &str) -> usize {
+        self.role_counts.get(role).copied().unwrap_or(0)
+    }
+
+    /// The role that began a transaction without a transactional id, and the outcome if there is one.
+    pub fn role_and_outcome(&self, id: TransactionId) -> Option<(RoleId, Option<Outcome>)> {
+        match self.transactions.get(&id) {
+            Some(Transaction { owner: Owner::Role(role), outcome, .. }) => {
+                Some((RoleId::of(role), *outcome))
+            }
+            _ => self.outcomes.get(id).map(|(role, outcome)| (role, Some(outcome))),
+        }
+    }
+
+    /// Oldest first.
+    pub fn transactions(&self) -> impl ExactSizeIterator<Item = (TransactionId, &Transaction)> {
         self.transactions.iter().map(|(id, one)| (*id, one))
     }
 
@@ -151,8 +203,10 @@ impl State {
     pub fn apply(&mut self, step: Step) -> Option<()> {
         match step {
             Step::Producer(key, record) => {
-                let (transaction, connection) =
-                    self.remove(&key).map_or((None, 0), |old| (old.transaction, old.connection));
+                let (transaction, connection) = self
+                    .remove(&key)
+                    .map(|old| (old.transaction, old.connection))
+                    .unwrap_or_default();
                 self.keys.insert(record.current.id, key.clone());
                 self.by_age
                     .entry(key.tenant().into())
@@ -164,13 +218,19 @@ impl State {
                 self.producers.get(&key).filter(|one| one.transaction.is_none())?;
                 self.remove(&key);
             }
-            Step::Begin { id, producer, started_ms, timeout_ms } => {
-                self.producers.get_mut(&producer)?.transaction = Some(id);
+            Step::Begin { id, owner, started_ms, timeout_ms } => {
+                if self.transactions.contains_key(&id) {
+                    return None;
+                }
+                match &owner {
+                    Owner::Producer(key) => self.producers.get_mut(key)?.transaction = Some(id),
+                    Owner::Role(role) => *self.role_counts.entry(role.clone()).or_default() += 1,
+                }
                 self.last_serial = self.last_serial.max(id.serial());
                 let partitions = BTreeSet::new();
                 self.transactions.insert(
                     id,
-                    Transaction { producer, started_ms, timeout_ms, partitions, outcome: None },
+                    Transaction { owner, started_ms, timeout_ms, partitions, outcome: None },
                 );
             }
             Step::Join(id, partitions) => {
@@ -178,9 +238,22 @@ impl State {
             }
             Step::Decide(id, outcome) => self.transactions.get_mut(&id)?.outcome = Some(outcome),
             Step::Done(id) => {
-                let key = self.transactions.remove(&id)?.producer;
-                self.producers.get_mut(&key)?.transaction.take_if(|own| *own == id);
+                let Transaction { owner, outcome, .. } = self.transactions.remove(&id)?;
+                match owner {
+                    Owner::Producer(key) => {
+                        _ = self.producers.get_mut(&key)?.transaction.take_if(|own| *own == id)
+                    }
+                    Owner::Role(role) => {
+                        let count = self.role_counts.get_mut(&role)?;
+                        *count -= 1;
+                        if *count == 0 {
+                            self.role_counts.remove(&role);
+                        }
+                        self.outcomes.insert(id, (RoleId::of(&role), outcome?));
+                    }
+                }
             }
+            Step::Ended(id, role, outcome) => self.outcomes.insert(id, (role, outcome)),
             Step::Issued(serial) => self.last_serial = self.last_serial.max(serial),
         }
         Some(())
@@ -203,11 +276,14 @@ impl State {
         for (key, producer) in &self.producers {
             producer.record.encode(key, out);
         }
-        for (&id, Transaction { producer, started_ms, timeout_ms, partitions, outcome }) in
+        self.outcomes
+            .iter()
+            .for_each(|(id, (role, outcome))| Step::Ended(id, role, outcome).encode(out));
+        for (&id, Transaction { owner, started_ms, timeout_ms, partitions, outcome }) in
             &self.transactions
         {
             let (started_ms, timeout_ms) = (*started_ms, *timeout_ms);
-            Step::Begin { id, producer: producer.clone(), started_ms, timeout_ms }.encode(out);
+            Step::Begin { id, owner: owner.clone(), started_ms, timeout_ms }.encode(out);
             Step::Join(id, partitions.iter().copied().collect()).encode(out);
             outcome.inspect(|outcome| Step::Decide(id, *outcome).encode(out));
         }
@@ -229,8 +305,15 @@ impl Step {
         match self {
             Self::Producer(key, record) => record.encode(key, out),
             Self::Forget(key) => _ = out.numbers([FORGET]).text(&key.0),
-            Self::Begin { id, producer, started_ms, timeout_ms } => {
-                out.numbers([BEGIN, id.number(), *started_ms, *timeout_ms]).text(&producer.0);
+            Self::Begin { id, owner, started_ms, timeout_ms } => {
+                let (kind, name) = match owner {
+                    Owner::Producer(key) => (BEGIN, key.as_str()),
+                    Owner::Role(role) => (BEGIN_FOR_ROLE, role.as_str()),
+                };
+                out.numbers([kind, id.number(), *started_ms, *timeout_ms]).text(name);
+            }
+            Self::Ended(id, role, outcome) => {
+                out.numbers([ENDED, id.number(), role.0]).outcome(Some(*outcome))
             }
             Self::Join(id, partitions) => {
                 out.numbers([JOIN, id.number(), partitions.len() as u64]);
@@ -256,12 +339,16 @@ impl Step {
                 },
             ),
             FORGET => Self::Forget(Key(input.text()?.into())),
-            BEGIN => Self::Begin {
+            kind @ (BEGIN | BEGIN_FOR_ROLE) => Self::Begin {
                 id: input.transaction()?,
                 started_ms: input.number()?,
                 timeout_ms: input.number()?,
-                producer: Key(input.text()?.into()),
+                owner: match input.text()? {
+                    name if kind == BEGIN => Owner::Producer(Key(name.into())),
+                    role => Owner::Role(role),
+                },
             },
+            ENDED => Self::Ended(input.transaction()?, RoleId(input.number()?), input.outcome()??),
             JOIN => Self::Join(
                 input.transaction()?,
                 input.list(|input| input.number().map(PartitionId))?,

@@ -54,10 +54,16 @@ public abstract class Suite {
   /** Classes run side by side, and a socket that one loses must not disturb another. */
   private static final Map<Class<?>, PulsarClient> CLIENTS = new ConcurrentHashMap<>();
 
-  protected final PulsarClient client = CLIENTS.computeIfAbsent(getClass(), key -> newClient());
+  protected final PulsarClient client;
   private final Deque<AutoCloseable> opened = new ArrayDeque<>();
 
-  protected Suite() {}
+  protected Suite() {
+    this(false);
+  }
+
+  protected Suite(boolean usesTransactions) {
+    client = CLIENTS.computeIfAbsent(getClass(), key -> newClient(usesTransactions));
+  }
 
   @AfterEach
   protected void closeWhatWasOpened() throws Exception {
@@ -66,9 +72,9 @@ public abstract class Suite {
     }
   }
 
-  private static PulsarClient newClient() {
+  private static PulsarClient newClient(boolean usesTransactions) {
     try {
-      return clientBuilder().build();
+      return clientBuilder().enableTransaction(usesTransactions).build();
     } catch (PulsarClientException e) {
       throw new IllegalStateException(e);
     }

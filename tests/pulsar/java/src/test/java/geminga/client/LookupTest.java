@@ -4,7 +4,6 @@ import static java.util.concurrent.TimeUnit.SECONDS;
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
-import static org.junit.jupiter.api.Assertions.assertTrue;
 
 import geminga.Broker;
 import geminga.Suite;
@@ -12,7 +11,6 @@ import java.util.List;
 import java.util.concurrent.ExecutionException;
 import org.apache.pulsar.client.api.Message;
 import org.apache.pulsar.client.api.MessageId;
-import org.apache.pulsar.client.api.PulsarClientException;
 import org.apache.pulsar.client.api.PulsarClientException.SubscriptionNotFoundException;
 import org.apache.pulsar.client.api.PulsarClientException.TopicDoesNotExistException;
 import org.apache.pulsar.client.api.Schema;
@@ -142,14 +140,5 @@ class LookupTest extends Suite {
   @Test
   void namespacesAreNotCreatedOnFirstUse() {
     assertThrows(TopicDoesNotExistException.class, producer(topicIn("public/" + unique()))::create);
-  }
-
-  @Test
-  void transactionsAreDeclinedAtOnce() {
-    var error =
-        assertThrows(
-            PulsarClientException.class,
-            () -> closeLater(clientBuilder().enableTransaction(true).build()));
-    assertTrue(error.getMessage().toLowerCase().contains("transaction"), error::toString);
   }
 }

@@ -35,7 +35,13 @@ class RestartTest extends Suite {
   void durableStateSurvives() throws Exception {
     var checks =
         List.of(
-            acks(), sequenceIds(), redeliveryCounts(), schemas(), termination(), attachedClients());
+            acks(),
+            sequenceIds(),
+            redeliveryCounts(),
+            schemas(),
+            termination(),
+            attachedClients(),
+            openTransaction());
     // Prepared last and checked first, so that the delay is still running if the restart is quick.
     var delays = delays();
     Broker.restart();
@@ -55,6 +61,24 @@ class RestartTest extends Suite {
     // Acks inside a batch survive a restart, where Pulsar forgets them.
     var unacked = differs(List.of("m1", "m3", "m5"), List.of("m1", "m3", "m4", "m5"));
     return () -> assertReceivesOnly(unacked, open(builder));
+  }
+
+  private Executable openTransaction() throws Exception {
+    String topic = topic();
+    var own = closeLater(clientBuilder().enableTransaction(true).build());
+    var transaction = await(own.newTransaction().withTransactionTimeout(1, TimeUnit.HOURS).build());
+    try (var consumer = own.newConsumer().topic(topic).subscriptionName(SUB).subscribe();
+        var producer = own.newProducer().topic(topic).enableBatching(false).create()) {
+      producer.send(bytes("acked"));
+      await(consumer.acknowledgeAsync(receive(consumer).getMessageId(), transaction));
+      producer.newMessage(transaction).value(bytes("sent")).send();
+    }
+    return () -> {
+      var consumer = open(consumer(topic));
+      assertQuiet(consumer);
+      await(transaction.commit());
+      assertReceivesOnly(List.of("sent"), consumer);
+    };
   }
 
   private Executable sequenceIds() throws Exception {
