@@ -10,7 +10,7 @@ from harness import SHARDS, numbered
 from clusters import DEADLINE_S, wait_for
 
 # `cargo test` builds it.
-EXAMPLE = Path(__file__).parents[2] / "target" / "debug" / "examples" / "exactly_once"
+EXAMPLE = Path(__file__).resolve().parents[2] / "target" / "debug" / "examples" / "exactly_once"
 
 
 def start_example(node):
