@@ -222,7 +222,9 @@ async fn pending_acks(
 
 async fn pending_ack_stats(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let found = pending_acks(&admin, &target, None).await?;
-    Ok(Json(json!({ "state": "Ready", "ongoingTxnSize": found.by_transaction.len() })))
+    // Pulsar does not count a cumulative ack here.
+    let count = found.by_transaction.iter().filter(|one| !one.is_cumulative).count();
+    Ok(Json(json!({ "state": "Ready", "ongoingTxnSize": count })))
 }
 
 async fn in_pending_acks(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {

@@ -147,12 +147,10 @@ pub fn commit(
     place: Option<(Offset, String)>,
 ) -> Result<(), Refusal> {
     scope.partition.check_stored()?;
-    let (time_ms, old) = (scope.cx.now().unix_ms, scope.partition.groups.get(&name));
-    let old_bytes = old.map_or(0, |commit| size_bytes(&name, &commit.note));
-    let new_bytes = place.as_ref().map_or(0, |(_, note)| size_bytes(&name, note));
-    if new_bytes > old_bytes {
-        scope.cx.growth.check_commit(&scope.cx.log, new_bytes - old_bytes)?;
+    if let Some((_, note)) = &place {
+        check_growth(scope, &name, note)?;
     }
+    let (time_ms, old) = (scope.cx.now().unix_ms, scope.partition.groups.get(&name));
     match (old, &place) {
         (None, None) => return Ok(()),
         (Some(old), Some((offset, note)))
@@ -179,18 +177,21 @@ pub fn admit_pending(scope: &mut PartitionScope, name: &str, note: &str) -> Resu
     if scope.partition.subscriptions.contains_key(name) {
         return Err(scope.partition.name_is_taken(name, "a subscription"));
     }
-    let old = scope.partition.groups.get(name);
-    let grown_bytes =
-        size_bytes(name, note).saturating_sub(old.map_or(0, |old| size_bytes(name, &old.note)));
-    if grown_bytes > 0 {
-        scope.cx.growth.check_commit(&scope.cx.log, grown_bytes)?;
-    }
-    if old.is_none() {
+    check_growth(scope, name, note)?;
+    if scope.partition.groups.get(name).is_none() {
         admit(scope, name)?;
         // The group counts only from the commit on.
         scope.partition.count_subscriptions();
     }
     Ok(())
+}
+
+fn check_growth(scope: &mut PartitionScope, name: &str, note: &str) -> Result<(), Refusal> {
+    let old_bytes = scope.partition.groups.get(name).map_or(0, |old| size_bytes(name, &old.note));
+    match size_bytes(name, note).saturating_sub(old_bytes) {
+        0 => Ok(()),
+        grown_bytes => scope.cx.growth.check_commit(&scope.cx.log, grown_bytes),
+    }
 }
 
 fn admit(scope: &mut PartitionScope, name: &str) -> Result<(), Refusal> {

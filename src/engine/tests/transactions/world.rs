@@ -61,7 +61,11 @@ fn code_of(answer: EventKind) -> ErrorCode {
 impl World {
     pub fn new() -> Self {
         let mut rigs = [rig(), rig(), rig()];
-        rigs.iter_mut().for_each(|rig| rig.name = "persistent://a/n/t".into());
+        for rig in &mut rigs {
+            rig.name = "persistent://a/n/t".into();
+            // The brokers have been up for longer than any timeout.
+            rig.now.steady_ms += 10 * TIMEOUT_MS;
+        }
         Self {
             rigs,
             restarts: [0; 3],

@@ -20,7 +20,7 @@ use crate::engine::scope::PartitionScope;
 use crate::engine::{Call, EventKind};
 use crate::quota::fair::Share;
 use crate::types::transaction::{Outcome, SERIALS_PER_MS, TransactionId};
-use crate::types::{ErrorCode, PartitionId, Refusal, crc32c};
+use crate::types::{ErrorCode, Now, PartitionId, Refusal, crc32c};
 
 /// A transactional id that has not been used for this long is forgotten.
 pub const ID_EXPIRY_MS: u64 = 7 * 24 * 3600 * 1000;
@@ -60,6 +60,8 @@ pub struct Coordinator {
     /// When each undecided transaction times out, by the steady clock.
     timeouts: BTreeSet<(u64, TransactionId)>,
     deadlines: foldhash::HashMap<TransactionId, u64>,
+    /// The resumed transactions whose timeouts the next run sets. A shard that is being opened has no time yet.
+    untimed: Vec<TransactionId>,
     sweep_at_ms: u64,
     timer_ms: Option<u64>,
 }
@@ -67,18 +69,24 @@ pub struct Coordinator {
 impl Coordinator {
     /// Rebuilds what is not stored.
     pub fn resume(&mut self, cx: &Context) {
-        let now = cx.now();
         *self = Self { state: std::mem::take(&mut self.state), ..Self::default() };
-        for id in Vec::from_iter(self.state.transactions().map(|(id, _)| id)) {
-            match self.transaction(id) {
-                Transaction { outcome: Some(outcome), partitions, .. } => {
-                    let (outcome, partitions) = (*outcome, partitions.clone());
-                    self.endings.add(id, outcome, partitions, cx.log.appended());
+        for (id, Transaction { outcome, partitions, .. }) in self.state.transactions() {
+            match outcome {
+                Some(outcome) => {
+                    self.endings.add(id, *outcome, partitions.clone(), cx.log.appended())
                 }
-                &Transaction { started_ms, timeout_ms, .. } => {
-                    let left_ms = timeout_ms.saturating_sub(now.unix_ms.saturating_sub(started_ms));
-                    self.set_timeout(id, now.steady_ms.saturating_add(left_ms));
-                }
+                None => self.untimed.push(id),
+            }
+        }
+    }
+
+    fn set_resumed_timeouts(&mut self, now: Now) {
+        for id in std::mem::take(&mut self.untimed) {
+            if let Some(&Transaction { outcome: None, started_ms, timeout_ms, .. }) =
+                self.state.transaction(id)
+            {
+                let left_ms = timeout_ms.saturating_sub(now.unix_ms.saturating_sub(started_ms));
+                self.set_timeout(id, now.steady_ms.saturating_add(left_ms));
             }
         }
     }
@@ -377,6 +385,7 @@ pub(super) fn run(scope: &mut PartitionScope) {
     let mut own = CoordinatorScope::of(scope);
     let now_ms = own.cx.now().steady_ms;
     own.coordinator.timer_ms.take_if(|at_ms| *at_ms <= now_ms);
+    own.coordinator.set_resumed_timeouts(own.cx.now());
     own.time_out();
     own.forget_idle();
     while let Some(id) = own.coordinator.endings.send_due(own.partition, own.cx) {

@@ -40,7 +40,7 @@ class TransactionsTest extends AdminSuite {
     var buffer = transactions.getTransactionBufferStats(topic);
     assertEquals(List.of("Ready", entry(acked)), List.of(buffer.state, buffer.maxReadPosition));
     assertEquals(1, buffer.ongoingTxnSize);
-    assertEquals(1, transactions.getPendingAckStats(topic, SUB).ongoingTxnSize);
+    assertEquals(0, transactions.getPendingAckStats(topic, SUB).ongoingTxnSize);
     long ledger = parts(sent).getLedgerId();
     assertEquals(
         State.NotInPendingAck,
