@@ -4,6 +4,7 @@
 pub mod kafka;
 pub mod native;
 pub mod outbox;
+pub mod pattern;
 pub mod pulsar;
 pub mod session;
 #[cfg(any(test, feature = "fuzzing"))]

@@ -17,6 +17,7 @@ use crate::catalog::{Right, Use, coordinator_of};
 use crate::engine::EventKind;
 use crate::engine::transactions::{TransactionOp, TransactionReply, TransactionalIdState};
 use crate::protocol::kafka::{Code, code_of, shape, text};
+use crate::protocol::pattern;
 use crate::runtime::clock;
 use crate::types::Placement;
 use crate::types::transaction::{COORDINATORS, Outcome};
@@ -68,6 +69,11 @@ pub(super) async fn list(
         BTreeSet::from_iter(request.producer_id_filters.iter().map(|id| id.0.cast_unsigned()));
     let started_before_ms = u64::try_from(request.duration_filter)
         .map(|span_ms| clock::now().unix_ms.saturating_sub(span_ms));
+    let pattern = request.transactional_id_pattern.as_deref().filter(|text| !text.is_empty());
+    let Ok(pattern) = pattern.map(|text| pattern::compile(text).ok_or(())).transpose() else {
+        return ListTransactionsResponse::default()
+            .with_error_code(Code::InvalidRegularExpression.code());
+    };
     let is_wanted = |id: &TransactionalIdState| {
         let is_old =
             |before_ms| id.transaction.as_ref().is_some_and(|open| open.started_ms < before_ms);
@@ -75,6 +81,7 @@ pub(super) async fn list(
             || known.iter().any(|state| state.as_str() == state_of(id)))
             && (producers.is_empty() || producers.contains(&id.producer.id))
             && started_before_ms.ok().is_none_or(is_old)
+            && pattern.as_ref().is_none_or(|pattern| pattern.is_match(&id.name))
     };
     let mut response = ListTransactionsResponse::default()
         .with_unknown_state_filters(unknown.into_iter().cloned().collect());

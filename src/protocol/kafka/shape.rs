@@ -47,7 +47,7 @@ const fn api(api: ApiKey, versions: RangeInclusive<i16>, fields: &'static [Field
 const NAMES: Field = Values(&Text);
 const NUMBERS: Field = Values(&Fixed(4));
 
-/// The versions are those of Kafka 4.2, without those that only brokers send and the last of ListTransactions.
+/// The versions are those of Kafka 4.2, without those that only brokers send.
 #[rustfmt::skip]
 pub const APIS: &[Api] = &[
     api(ApiKey::Produce, 3..=13, &[
@@ -113,7 +113,7 @@ pub const APIS: &[Api] = &[
     api(ApiKey::DescribeCluster, 0..=2, &[Fixed(1), Since(1, &Fixed(1)), Since(2, &Fixed(1))]),
     api(ApiKey::DescribeProducers, 0..=0, &[List(&[Text, NUMBERS])]),
     api(ApiKey::DescribeTransactions, 0..=0, &[NAMES]),
-    api(ApiKey::ListTransactions, 0..=1, &[NAMES, Values(&Fixed(8)), Since(1, &Fixed(8))]),
+    api(ApiKey::ListTransactions, 0..=2, &[NAMES, Values(&Fixed(8)), Since(1, &Fixed(8)), Since(2, &Text)]),
 ];
 
 /// A cursor over a request. Each method returns `None` if the bytes end too soon or the lists are

@@ -7,20 +7,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use regex::{Regex, RegexBuilder};
+use regex::Regex;
 
 use super::Respond;
 use super::wire::command::Body;
 use super::{Action, Context, lookup, need, wire};
 use crate::catalog::{TopicChange, TopicChanges};
+use crate::protocol::pattern;
 use crate::types::error::quoted;
 use crate::types::units::KIB;
 use crate::types::{NamespaceName, Refusal, TopicName};
 
 const MAX_ON_CONNECTION: usize = 256;
 const MAX_ON_BROKER: usize = 10_000;
-const MAX_PATTERN_BYTES: usize = KIB;
-const MAX_COMPILED_BYTES: usize = 64 * KIB;
 /// More than any partition's full name takes in a frame.
 const NAME_BYTES: usize = KIB;
 
@@ -86,7 +85,7 @@ impl Watchers {
             need(asked.namespace.as_deref(), "WATCH_TOPIC_LIST", "namespace")?.parse()?;
         lookup::check_listable(&namespace, cx)?;
         let counted = cx.settings.watchers.clone();
-        let most = (cx.settings.watcher_bytes / MAX_COMPILED_BYTES)
+        let most = (cx.settings.watcher_bytes / pattern::MAX_COMPILED_BYTES)
             .clamp(MAX_ON_CONNECTION, MAX_ON_BROKER);
         // The settings hold one reference, and this watcher another.
         let is_broker_full = Arc::strong_count(&counted) > most + 1;
@@ -147,47 +146,14 @@ impl Watchers {
     }
 }
 
-/// Compiles a watcher's pattern. Matching must take time linear in the name, so look-around and
-/// back-references are refused.
 fn compile(pattern: &str) -> Result<Regex, Refusal> {
-    let refusal = || {
+    let schemeless = pattern.replacen("non-persistent://", "", 1).replacen("persistent://", "", 1);
+    pattern::compile(&schemeless).ok_or_else(|| {
         let shown = quoted(pattern);
         Refusal::not_allowed(format!(
             "the broker cannot watch the pattern {shown}; poll for topics"
         ))
-    };
-    if pattern.len() > MAX_PATTERN_BYTES {
-        return Err(refusal());
-    }
-    let schemeless = pattern.replacen("non-persistent://", "", 1).replacen("persistent://", "", 1);
-    let whole = format!("^(?:{})$", from_java(&schemeless));
-    RegexBuilder::new(&whole).size_limit(MAX_COMPILED_BYTES).build().map_err(|_| refusal())
-}
-
-/// Translates what is specific to Java's regex dialect: ASCII-only classes, and quoted text.
-fn from_java(mut pattern: &str) -> String {
-    let mut out = String::new();
-    while let Some((plain, escaped)) = pattern.split_once('\\') {
-        out += plain;
-        let (code, rest) = escaped.split_at(escaped.ceil_char_boundary(1));
-        pattern = rest;
-        match code {
-            "d" => out += "[[:digit:]]",
-            "D" => out += "[[:^digit:]]",
-            "w" => out += "[[:word:]]",
-            "W" => out += "[[:^word:]]",
-            "s" => out += "[[:space:]]",
-            "S" => out += "[[:^space:]]",
-            "<" | ">" => out += code,
-            "Q" => {
-                let literal;
-                (literal, pattern) = rest.split_once("\\E").unwrap_or((rest, ""));
-                out += &regex::escape(literal);
-            }
-            _ => out.extend(["\\", code]),
-        }
-    }
-    out + pattern
+    })
 }
 
 #[cfg(test)]

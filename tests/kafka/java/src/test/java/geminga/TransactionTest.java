@@ -2,6 +2,7 @@ package geminga;
 
 import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
@@ -10,6 +11,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.OptionalLong;
 import java.util.Set;
+import java.util.concurrent.ExecutionException;
 import org.apache.kafka.clients.admin.ListTransactionsOptions;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.admin.TransactionDescription;
@@ -20,6 +22,7 @@ import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.errors.InvalidRegularExpression;
 import org.apache.kafka.common.errors.ProducerFencedException;
 import org.apache.kafka.common.errors.TimeoutException;
 import org.apache.kafka.common.errors.TransactionalIdNotFoundException;
@@ -121,6 +124,14 @@ class TransactionTest extends Suite {
                 .filterStates(List.of(TransactionState.ONGOING)).filterProducerIds(List.of(state.producerId()));
         assertEquals(List.of(id),
                 admin.listTransactions(open).all().get().stream().map(TransactionListing::transactionalId).toList());
+        for (var pattern : List.of(id.substring(0, id.length() - 1) + ".", id.substring(1))) {
+            var matching = admin.listTransactions(new ListTransactionsOptions().filterOnTransactionalIdPattern(pattern));
+            assertEquals(pattern.endsWith("."),
+                    matching.all().get().stream().anyMatch(one -> one.transactionalId().equals(id)));
+        }
+        var invalid = admin.listTransactions(new ListTransactionsOptions().filterOnTransactionalIdPattern("(x"));
+        assertInstanceOf(InvalidRegularExpression.class,
+                assertThrows(ExecutionException.class, () -> invalid.all().get()).getCause());
 
         admin.fenceProducers(List.of(id)).all().get();
         assertTrue(admin.listTransactions(open).all().get().isEmpty());
