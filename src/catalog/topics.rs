@@ -108,6 +108,7 @@ fn add_partitions(
     subscriptions: Vec<(String, Settings)>,
     shard: Option<ShardId>,
 ) -> Result<Writes, Refusal> {
+    super::transactions::check_partitions(name, total)?;
     let limit = |message| Err(Refusal::new(ErrorCode::LimitExceeded, message));
     if total > MAX_PARTITIONS || (total == 0 && topic.extents.is_empty()) {
         return limit(format!(

@@ -31,6 +31,16 @@ pub(super) fn check_deletable(name: &TopicName) -> Result<(), Refusal> {
     Ok(())
 }
 
+/// Pulsar's clients take each partition for a coordinator.
+pub(super) fn check_partitions(name: &TopicName, count: u32) -> Result<(), Refusal> {
+    if *name == *TOPIC && count > COORDINATORS {
+        return Err(Refusal::not_allowed(format!(
+            "{name} has a partition for each of the {COORDINATORS} transaction coordinators, and cannot have more"
+        )));
+    }
+    Ok(())
+}
+
 impl Snapshot {
     /// `None` until [`Change::EnsureCoordinators`] has been made.
     pub fn transaction_coordinator(&self, index: u32) -> Option<Placement> {

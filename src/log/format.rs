@@ -48,13 +48,21 @@ impl Record {
     pub const MAX_OVERHEAD_BYTES: usize =
         RECORD_HEADER_BYTES + ENTRY_FIXED_BYTES + (3 + PRODUCER_BYTES + 8) + 6 * (3 + 8);
 
+    #[inline]
+    fn meta_bytes(header: &EntryHeader) -> usize {
+        let extensions = header.producer.map_or(0, |mark| 3 + producer_bytes(mark))
+            + number_extensions(header).count() * (3 + 8);
+        ENTRY_FIXED_BYTES + extensions
+    }
+
+    /// The encoded length of an entry's record.
+    pub fn entry_len(header: &EntryHeader, body: &[u8]) -> usize {
+        RECORD_HEADER_BYTES + Self::meta_bytes(header) + body.len()
+    }
+
     fn parts(&self) -> (usize, &[u8]) {
         match self {
-            Self::Entry(entry) => {
-                let extensions = entry.header.producer.map_or(0, |mark| 3 + producer_bytes(mark))
-                    + number_extensions(&entry.header).count() * (3 + 8);
-                (ENTRY_FIXED_BYTES + extensions, &entry.body)
-            }
+            Self::Entry(entry) => (Self::meta_bytes(&entry.header), &entry.body),
             Self::State(body) => (0, body),
         }
     }

@@ -1,9 +1,10 @@
 //! Transactions of the Rust client, and what an operator sees of them.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use geminga::client::{
-    Client, ConsumerOptions, ErrorCode, Outgoing, Position, SubscriptionType, Transaction,
+    Client, ConsumerOptions, ErrorCode, Outgoing, Position, Producer, SubscriptionType, Transaction,
 };
 
 use crate::harness::*;
@@ -155,4 +156,91 @@ async fn an_operator_finds_and_aborts_the_transaction_that_holds_readers_back() 
     assert_eq!(numbers(&receive(&consumer, 1).await), [2]);
     assert_eq!(stuck.commit().await.unwrap_err().code(), ErrorCode::TransactionClosed);
     assert!(broker.refused(&format!("transactions abort {id}")).contains("no transaction"));
+}
+
+/// Sends a message of 4 KB for each number in a transaction that is left open.
+async fn send_large(client: &Client, producer: &Producer, numbers: Range<u64>) -> Transaction {
+    let transaction = begin(client).await;
+    for number in numbers {
+        let payload = format!("{number:4000}");
+        transaction
+            .enqueue(producer, Outgoing::new(&payload))
+            .await
+            .unwrap()
+            .receipt()
+            .await
+            .unwrap();
+    }
+    transaction
+}
+
+#[tokio::test]
+async fn a_cursor_can_be_put_behind_an_open_transaction() {
+    let mut broker = Broker::start(1);
+    for name in ["sought", "cleared"] {
+        broker.ok(&format!("subscriptions create t {name}"));
+    }
+    let (client, producer) = (broker.client().await, broker.producer("t").await);
+    send_numbers(&producer, 0..1).await;
+    let open = send_large(&client, &producer, 1..2).await;
+    send_numbers(&producer, 2..5).await;
+    broker.ok("subscriptions create t created --from 3");
+    broker.ok("subscriptions create t latest --from latest");
+    broker.ok("subscriptions seek t sought --to 3 --yes");
+    broker.ok("subscriptions seek t cleared --to latest --yes");
+    let waiting = client.consumer("t", "sought", ConsumerOptions::default()).await.unwrap();
+    broker.crash_and_restart();
+    open.commit().await.unwrap();
+    send_numbers(&producer, 5..6).await;
+    assert_eq!(numbers(&receive(&waiting, 3).await), [3, 4, 5]);
+    for (name, first) in [("created", 3), ("latest", 1), ("cleared", 5)] {
+        let got = broker.ok(&format!("consume t --subscription {name} --count 1"));
+        assert_eq!(got.trim(), first.to_string(), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn aborted_messages_count_for_no_quota_skip_or_expiry() {
+    let mut broker = Broker::start(1);
+    broker.ok("topics create evict --backlog-quota 10K --backlog-action evict");
+    broker.ok("topics create reject --backlog-quota 14K --backlog-action reject");
+    let client = broker.client().await;
+    for topic in ["evict", "reject"] {
+        broker.ok(&format!("subscriptions create {topic} s"));
+        let producer = broker.producer(topic).await;
+        send_numbers(&producer, 0..1).await;
+        for round in 0..3 {
+            send_large(&client, &producer, 10..13).await.abort().await.unwrap();
+            send_numbers(&producer, 1 + round..2 + round).await;
+            broker.stop(rustix::process::Signal::TERM);
+            broker.launch();
+        }
+        assert!(broker.backlog(topic) == 4 && broker.stat(topic, "backlogSize") < 4000, "{topic}");
+    }
+    let skip = "/admin/v2/persistent/public/default/reject/subscription/s/skip/2";
+    assert_eq!(broker.http("POST", skip, "").0, 204);
+    assert_eq!(broker.ok("consume reject --subscription s --count 1"), "2\n");
+    // What commits does count.
+    let producer = broker.producer("evict").await;
+    send_large(&client, &producer, 20..23).await.commit().await.unwrap();
+    eventually("the eviction", || broker.backlog("evict") == 2).await;
+
+    broker.ok("subscriptions create expiring s --expire-after 200ms");
+    let producer = broker.producer("expiring").await;
+    send_large(&client, &producer, 0..1).await.abort().await.unwrap();
+    send_numbers(&producer, 1..2).await;
+    eventually("the expiry", || broker.backlog("expiring") == 0).await;
+}
+
+#[tokio::test]
+async fn the_coordinators_topic_can_be_neither_grown_nor_deleted() {
+    let broker = Broker::start(1);
+    begin(&broker.client().await).await.abort().await.unwrap();
+    let topic = "pulsar/system/transaction_coordinator_assign";
+    assert!(
+        broker
+            .refused(&format!("topics update {topic} --partitions 32"))
+            .contains("cannot have more")
+    );
+    assert!(broker.refused(&format!("topics delete {topic} --yes")).contains("cannot be deleted"));
 }

@@ -59,7 +59,15 @@ async fn explain(
         ));
     }
     if one.is_group {
-        return Ok((partition.index, of_group(one)));
+        let why = match one.pending_commit.filter(|_| one.backlog > 0) {
+            Some(id) => Why {
+                cause: Cause::Transaction,
+                clause: Why::clause_for_pending_commit(id),
+                backlog: one.backlog,
+            },
+            None => of_group(one),
+        };
+        return Ok((partition.index, why));
     }
     if let Some(cluster) = cluster_of(&one.name) {
         let (cause, clause) = match &one.copy_problem {

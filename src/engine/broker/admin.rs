@@ -8,6 +8,7 @@ use crate::engine::producers::Producers;
 use crate::engine::retention::deletion;
 use crate::engine::scope::{PartitionScope, Subscriptions};
 use crate::engine::stats::{self, why};
+use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::entry_ids::{EntryIds, NeedsRead};
 use crate::engine::subscriptions::queue::settings;
 use crate::engine::subscriptions::{SubscriptionId, acks, lifecycle, replication, seek};
@@ -33,7 +34,7 @@ pub fn prepare(
         }
         AdminOp::CreateSubscription { start, .. } => ids.resolve_and_load(false, start),
         AdminOp::Skip { name, count } if let Some(found) = named(name) => {
-            ids.shape(found.cursor.after_unacked(ids.partition.retained.start, *count), 0).map(drop)
+            ids.shape(after_unacked(ids.partition, &found.cursor, *count), 0).map(drop)
         }
         AdminOp::Positions { name, found } => {
             ids.find_positions(name.as_deref().and_then(named), None, found)
@@ -111,7 +112,7 @@ fn change(
 ) -> Result<EventKind, Refusal> {
     match op {
         AdminOp::Committed { name, requires_stable } => {
-            if requires_stable && scope.partition.has_pending_commit(&name) {
+            if requires_stable && scope.partition.pending_commit_of(&name).is_some() {
                 return Err(Refusal::new(
                     ErrorCode::Held,
                     "an open transaction has a commit of the group; try again",
@@ -154,9 +155,7 @@ fn change(
         }
         AdminOp::Skip { name, count } => {
             let id = scope.named(&name)?;
-            let end = scope.subscriptions[&id]
-                .cursor
-                .after_unacked(scope.partition.retained.start, count);
+            let end = after_unacked(scope.partition, &scope.subscriptions[&id].cursor, count);
             ack_below(scope, id, end)?;
         }
         AdminOp::Commit { name, place } => groups::commit(scope, name, place)?,
@@ -187,11 +186,18 @@ fn split_at(scope: &mut PartitionScope, id: SubscriptionId, offset: Offset) {
     }
 }
 
+/// The offset after the cursor's next `count` unacked messages.
+fn after_unacked(partition: &Partition, cursor: &Cursor, count: u64) -> Offset {
+    partition.retained.after(count, |from| cursor.unacked_from(from))
+}
+
 fn ack_below(scope: &mut PartitionScope, id: SubscriptionId, end: Offset) -> Result<(), Refusal> {
     scope.partition.check_stored()?;
-    let end = end.min(scope.partition.visible_end());
+    let end = end.min(scope.partition.committed);
     split_at(scope, id, end);
-    acks::apply(&mut scope.subscription(id), 0, Vec::from_iter((end > 0).then_some(0..end)));
+    let all = Vec::from_iter((end > 0).then_some(0..end));
+    let ranges = scope.subscriptions[&id].cursor.without_pending(all);
+    acks::apply(&mut scope.subscription(id), 0, ranges);
     Ok(())
 }
 

@@ -29,7 +29,7 @@ pub fn start(
     super::check_waiting(&mut state.cx, call)?;
     let PartitionScope { partition: found, cx, .. } = state.stored_partition(partition)?;
     let time_ms = found.timeline.indexed_ms(clock, time_ms, cx.clock.wall_ms());
-    let (end, retained) = (found.visible_end(), &found.retained);
+    let (end, retained) = (found.committed, &found.retained);
     // Search the compacted track first, for messages that have been deleted from the full log.
     let older = retained.compacted_track().filter(|_| retained.start > 0);
     let (track, below) =

@@ -63,7 +63,7 @@ impl Fetches {
         let PartitionScope { partition, cx, .. } = state.stored_partition(request.partition)?;
         partition.check_readable()?;
         let (id, deadline_ms) = (cx.ids.allocate(), deadline_ms(cx, request.wait_ms));
-        request.offset = request.offset.min(partition.visible_end());
+        request.offset = partition.first_position(request.offset).min(request.offset);
         partition.tasks.insert(Task::Fetch(id));
         let (offset, now_ms) = (request.offset, cx.now().steady_ms);
         partition.fetchers.note(call.session, offset, offset, deadline_ms, now_ms);
@@ -91,9 +91,9 @@ impl Fetches {
         let (retained, share, now) = (&partition.retained, partition.share(), cx.now());
         let (track, end_offset) = (retained.track, partition.visible_end());
         let given = Allowance::of(partition, None, cx.scheduler.is_contended, now);
-        left.offset = retained.next_kept(left.offset).min(end_offset);
+        left.offset = retained.next_kept(left.offset).min(end_offset.max(left.offset));
         let until = retained.kept_until(left.offset).min(end_offset);
-        if left.offset == end_offset {
+        if left.offset >= end_offset {
             if now.steady_ms < *deadline_ms {
                 return None;
             }

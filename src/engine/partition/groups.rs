@@ -85,7 +85,9 @@ impl Partition {
             floor,
             next_offset: floor,
             backlog: self.messages_from(position),
+            aborted_bytes: self.retained.aborted_bytes_from(floor),
             blocking_transaction: self.transaction_reached_at(position),
+            pending_commit: self.pending_commit_of(name),
             ..SubscriptionStats::default()
         }
     }
@@ -151,10 +153,13 @@ pub fn commit(
         check_growth(scope, &name, note)?;
     }
     let (time_ms, old) = (scope.cx.now().unix_ms, scope.partition.groups.get(&name));
+    let is_pending = scope.partition.pending_commit_of(&name).is_some();
     match (old, &place) {
-        (None, None) => return Ok(()),
+        (None, None) if !is_pending => return Ok(()),
+        (None, None) => {}
         (Some(old), Some((offset, note)))
-            if (old.offset, &old.note) == (*offset, note)
+            if !is_pending
+                && (old.offset, &old.note) == (*offset, note)
                 && time_ms.saturating_sub(old.time_ms) < REFRESH_MS =>
         {
             return Ok(());
@@ -168,8 +173,14 @@ pub fn commit(
     let commit = place.map(|(offset, note)| Commit { offset, note, time_ms });
     let partition = scope.partition.id;
     scope.cx.log.append(Change::Group { partition, name: name.clone(), commit: commit.clone() });
-    put(scope, name, commit);
+    replace(scope, name, commit);
     Ok(())
+}
+
+/// Like `put`, for a commit outside a transaction. It replaces the commits of open transactions too.
+pub fn replace(scope: &mut PartitionScope, name: String, commit: Option<Commit>) {
+    scope.partition.drop_pending_commits(&name, u64::MAX);
+    put(scope, name, commit);
 }
 
 /// Checks that a commit in a transaction can be stored, since nothing may refuse it once the transaction commits.
@@ -220,7 +231,7 @@ pub fn translate(partition: &Partition, op: AdminOp) -> AdminOp {
             (name, Some(end.offset().max(floor)))
         }
         AdminOp::Skip { name, count } if let Some(floor) = stands(&name) => {
-            (name, Some(floor.saturating_add(count)))
+            (name, Some(partition.retained.after(count, |from| from.max(floor)..Offset::MAX)))
         }
         op => return op,
     };

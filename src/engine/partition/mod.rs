@@ -227,7 +227,7 @@ impl Partition {
             - self.retained.count_in_gaps(self.committed, |end| end.saturating_sub(from))
     }
 
-    /// The valid cursor position that is nearest to `offset`.
+    /// The valid cursor position that is nearest to `offset`. It may lie beyond the visible end.
     pub fn clamp(&self, offset: Offset) -> Offset {
         // Only a compacted track can have the messages of a gap.
         let kept = if self.retained.compacted.is_none() {
@@ -235,6 +235,15 @@ impl Partition {
         } else {
             offset
         };
-        kept.max(self.retained.earliest()).min(self.visible_end())
+        kept.max(self.retained.earliest()).min(self.committed)
+    }
+
+    /// Like `clamp`, for a new cursor. One that starts at the end gets every message that has yet to become visible.
+    pub fn first_position(&self, start: Offset) -> Offset {
+        if start == Offset::MAX || self.non_persistent {
+            self.visible_end()
+        } else {
+            self.clamp(start)
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Which offsets a partition still retains, and on which track they are stored.
 
 use rangemap::RangeSet;
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::engine::context::cache::{Cache, Cached};
@@ -27,6 +28,8 @@ pub struct RetainedRanges {
     /// The messages of aborted transactions, from `start` on and outside the gaps. The track has them, but only
     /// a poll that reads uncommitted gets them.
     pub aborted: RangeSet<Offset>,
+    /// The bytes that each aborted run takes in the log, by the run's end.
+    pub aborted_sizes: BTreeMap<Offset, u64>,
     pub compacted: Option<Box<Compacted>>,
 }
 
@@ -116,9 +119,15 @@ impl RetainedRanges {
         offset
     }
 
-    /// Hides the entries of an aborted transaction.
-    pub fn abort(&mut self, runs: Vec<Range<Offset>>) {
-        self.aborted.extend(runs);
+    /// Hides the entries of an aborted transaction. Each run comes with its size in bytes.
+    pub fn abort(&mut self, runs: impl IntoIterator<Item = (Range<Offset>, u64)>) {
+        for (run, size_bytes) in runs {
+            self.aborted.insert(run.clone());
+            let merged = self.aborted.get(&run.start).expect("it has just been inserted");
+            let parts = self.aborted_sizes.extract_if(merged.start + 1..=merged.end, |_, _| true);
+            let others_bytes: u64 = parts.map(|(_, part_bytes)| part_bytes).sum();
+            self.aborted_sizes.insert(merged.end, others_bytes.saturating_add(size_bytes));
+        }
         self.forget_missing_aborts();
     }
 
@@ -127,7 +136,20 @@ impl RetainedRanges {
         if !self.aborted.is_empty() {
             let missing = self.gaps.iter().cloned().chain(std::iter::once(0..self.start));
             missing.filter(|run| !run.is_empty()).for_each(|run| self.aborted.remove(run));
+            self.aborted_sizes = self.aborted_sizes.split_off(&(self.start + 1));
         }
+    }
+
+    /// The bytes of the aborted runs that end above `offset`.
+    pub fn aborted_bytes_from(&self, offset: Offset) -> u64 {
+        self.aborted_sizes.range(offset.saturating_add(1)..).map(|(_, size_bytes)| size_bytes).sum()
+    }
+
+    /// The aborted runs, each with its size in bytes.
+    pub fn sized_aborts(&self) -> impl Iterator<Item = (Range<Offset>, u64)> {
+        self.aborted
+            .iter()
+            .map(|run| (run.clone(), self.aborted_sizes.get(&run.end).copied().unwrap_or(0)))
     }
 
     /// How many of some offsets below `end` are in gaps or aborted. `count_below` says how many of them are below an
@@ -155,6 +177,24 @@ impl RetainedRanges {
         let gap = self.gaps.get(self.gaps.partition_point(|gap| gap.end <= offset));
         let aborted = self.aborted.overlapping(offset..Offset::MAX).next();
         gap.into_iter().chain(aborted).map(|run| run.start.max(offset)).min().unwrap_or(Offset::MAX)
+    }
+
+    /// The offset after the first `count` messages that are neither missing nor aborted. Only the runs that
+    /// `run_from` gives are counted, each the first at or after an offset.
+    pub fn after(&self, mut count: u64, run_from: impl Fn(Offset) -> Range<Offset>) -> Offset {
+        let mut from = self.start;
+        while from < Offset::MAX {
+            let run = run_from(from);
+            from = self.next_kept(run.start);
+            if from == run.start {
+                from = run.end.min(self.kept_until(run.start));
+                if count <= from - run.start {
+                    return run.start + count;
+                }
+                count -= from - run.start;
+            }
+        }
+        from
     }
 
     /// The last offset below `end` that the track has.
@@ -276,6 +316,7 @@ impl RetainedRanges {
             oldest_ms: input.number()?,
             gaps: input.ranges()?,
             aborted: RangeSet::new(),
+            aborted_sizes: BTreeMap::new(),
             compacted: if input.number()? != 0 {
                 Some(Box::new(Compacted::decode(input)?))
             } else {

@@ -90,6 +90,12 @@ impl Encoder {
             previous = range.end;
         }
     }
+
+    /// Writes the ranges, and then the size of each.
+    pub fn sized_ranges(&mut self, ranges: &[(Range<Offset>, u64)]) {
+        self.ranges(ranges.len(), ranges.iter().map(|(range, _)| range.clone()));
+        ranges.iter().for_each(|(_, size_bytes)| _ = self.numbers([*size_bytes]));
+    }
 }
 
 pub struct Decoder<'a>(pub &'a [u8]);
@@ -184,5 +190,17 @@ impl Decoder<'_> {
             previous = start.checked_add(input.number()?)?;
             Some(start..previous)
         })
+    }
+
+    /// Refuses an empty range, and a size that could make a sum overflow.
+    pub fn sized_ranges(&mut self) -> Option<Vec<(Range<Offset>, u64)>> {
+        const MAX_BYTES: u64 = 1 << 62;
+        let mut total_bytes = 0u64;
+        let sized = self.ranges()?.into_iter().map(|range| {
+            let size_bytes = self.number()?;
+            total_bytes = total_bytes.checked_add(size_bytes).filter(|sum| *sum < MAX_BYTES)?;
+            (!range.is_empty()).then_some((range, size_bytes))
+        });
+        sized.collect()
     }
 }

@@ -211,7 +211,7 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
                 acks::put(&mut state.subscription(subscription)?, id, &ranges, is_cumulative)?
             }
             Change::Group { partition, name, commit } => {
-                groups::put(&mut state.partition_or_new(partition), name, commit)
+                groups::replace(&mut state.partition_or_new(partition), name, commit)
             }
         }
         Some(())

@@ -20,7 +20,6 @@ use crate::engine::subscriptions::{Subscription, SubscriptionId};
 use crate::engine::transactions::coordinator::state::Step;
 use crate::engine::transactions::{coordinator, participant};
 use crate::types::PartitionId;
-use std::ops::Range;
 
 /// The steps of the wall clock that the partition has seen.
 const TIMELINE: u64 = 1;
@@ -113,9 +112,7 @@ pub fn encode(
         });
     }
     if !retained.aborted.is_empty() {
-        out.section(ABORTED, |out| {
-            out.ranges(retained.aborted.len(), retained.aborted.iter().cloned())
-        });
+        out.section(ABORTED, |out| out.sized_ranges(&Vec::from_iter(retained.sized_aborts())));
     }
     if let Some(coordinator) = &partition.coordinator {
         out.section(COORDINATOR, |out| coordinator.state.encode(out));
@@ -197,9 +194,7 @@ fn load_section(
         EXEMPTIONS => partition.exemptions = Some(Exemptions::decode(input)?.into()),
         CHUNKED_MESSAGES => partition.chunked = Some(ChunkedMessages::decode(input)?.into()),
         OPEN_TRANSACTIONS => participant::load(scope, input)?,
-        ABORTED => partition
-            .retained
-            .abort(Some(input.ranges()?).filter(|runs| !runs.iter().any(Range::is_empty))?),
+        ABORTED => partition.retained.abort(input.sized_ranges()?),
         COORDINATOR => coordinator::replay(partition, Step::decode_all(input)?)?,
         _ => return None,
     }

@@ -18,6 +18,7 @@ use crate::log::{Cut, CutLimits, LogError, Query};
 use crate::quota::fair::Share;
 use crate::quota::{Budgets, Gauge, Limit, QuotaAction};
 use crate::types::error::quoted;
+use crate::types::transaction::Outcome;
 use crate::types::{ErrorCode, Offset, PartitionId, Refusal, TrackId};
 
 const LOOKS_PER_CALL: usize = 256;
@@ -27,7 +28,7 @@ const LOOKS_PER_CALL: usize = 256;
 pub struct BacklogWatch {
     size_quota: Option<(u64, QuotaAction)>,
     age_quota: Option<(u64, QuotaAction)>,
-    /// The size of the committed part of the backlog.
+    /// The size of the committed part of the backlog, without aborted messages.
     size_bytes: u64,
     oldest_ms: Option<u64>,
     /// Whether a cursor has moved since the size and age were looked up.
@@ -38,6 +39,22 @@ pub struct BacklogWatch {
     has_subscriptions: bool,
     is_listed: bool,
     doubt: Uncertainty,
+}
+
+/// The bytes by which what counts towards a quota differs from [`BacklogWatch::size_bytes`].
+#[derive(Clone, Copy)]
+struct Unsettled {
+    /// These count towards a quota that stops producers.
+    uncommitted_bytes: u64,
+    /// Nothing is evicted for the messages of open transactions, which may yet abort.
+    open_bytes: u64,
+}
+
+impl Unsettled {
+    #[inline]
+    fn of(partition: &Partition) -> Self {
+        Self { uncommitted_bytes: partition.uncommitted_bytes, open_bytes: partition.open_bytes() }
+    }
 }
 
 /// Whether the backlog may be larger than last measured, as after startup or a seek. New producers
@@ -63,16 +80,30 @@ impl BacklogWatch {
         Some(same.unwrap_or_else(|| Box::new(Self { size_quota, age_quota, ..Self::default() })))
     }
 
+    fn used_bytes(&self, evicts: bool, unsettled: Unsettled) -> u64 {
+        if evicts {
+            self.size_bytes.saturating_sub(unsettled.open_bytes)
+        } else {
+            self.size_bytes + unsettled.uncommitted_bytes
+        }
+    }
+
     /// The first quota of which the backlog has used at least `halves` halves (1 is half full, 2 is
     /// full). `evicts` selects either the quotas that evict or those that do not.
-    fn passes(&self, halves: u64, evicts: bool, more_bytes: u64, time_ms: u64) -> Option<Limit> {
+    fn passes(
+        &self,
+        halves: u64,
+        evicts: bool,
+        unsettled: Unsettled,
+        time_ms: u64,
+    ) -> Option<Limit> {
         let passes = |used: Option<u64>, quota: Option<(u64, QuotaAction)>| {
             used.zip(quota).is_some_and(|(used, (most, action))| {
                 (action == QuotaAction::Evict) == evicts && used > 0 && 2 * used >= halves * most
             })
         };
         let age_ms = self.oldest_ms.map(|oldest_ms| time_ms.saturating_sub(oldest_ms));
-        let by_size = passes(Some(self.size_bytes + more_bytes), self.size_quota);
+        let by_size = passes(Some(self.used_bytes(evicts, unsettled)), self.size_quota);
         let found =
             [(by_size, Limit::BacklogQuota), (passes(age_ms, self.age_quota), Limit::BacklogAge)];
         found
@@ -81,23 +112,27 @@ impl BacklogWatch {
             .map(|(_, limit)| limit)
     }
 
-    fn needs_look(&self, more_bytes: u64, time_ms: u64) -> bool {
-        let is_near = |evicts| self.passes(1, evicts, more_bytes, time_ms).is_some();
+    fn needs_look(&self, unsettled: Unsettled, time_ms: u64) -> bool {
+        let is_near = |evicts| self.passes(1, evicts, unsettled, time_ms).is_some();
         self.is_stale && (self.reached.is_some() || is_near(false) || is_near(true))
-            || self.passes(2, true, 0, time_ms).is_some()
+            || self.passes(2, true, unsettled, time_ms).is_some()
     }
 
     /// What to cut off the front of the backlog. As in Pulsar, eviction frees a tenth of the quota.
-    fn cut(&self, time_ms: u64) -> CutLimits {
+    /// The index also counts `aborted_bytes`. If the cut passes some of those, another lookup cuts the rest.
+    fn cut(&self, unsettled: Unsettled, aborted_bytes: u64, time_ms: u64) -> CutLimits {
         let evicting = |quota: Option<(u64, QuotaAction)>| {
             quota.filter(|(_, action)| *action == QuotaAction::Evict).map(|(most, _)| most)
         };
-        let too_large = evicting(self.size_quota).filter(|most| self.size_bytes >= *most);
+        let too_large =
+            evicting(self.size_quota).filter(|most| self.used_bytes(true, unsettled) >= *most);
         CutLimits {
             before_ms: evicting(self.age_quota)
                 .map_or(0, |most| (time_ms + 1).saturating_sub(most)),
             old_below: Offset::MAX,
-            keep_bytes: too_large.map_or(u64::MAX, |most| most - most.div_ceil(10)),
+            keep_bytes: too_large.map_or(u64::MAX, |most| {
+                (most - most.div_ceil(10)).saturating_add(aborted_bytes + unsettled.open_bytes)
+            }),
             excess_below: Offset::MAX,
         }
     }
@@ -138,9 +173,9 @@ impl BacklogChecks {
     /// Queues the partition for a backlog lookup if one is needed. `surely` forces the lookup, for
     /// when the backlog may have grown other than by an append.
     fn consider(&mut self, partition: &mut Partition, surely: bool, wall_ms: u64) {
+        let unsettled = Unsettled::of(partition);
         if let Some(watch) = &mut partition.watch
-            && (surely
-                || watch.needs_look(partition.uncommitted_bytes, partition.timeline.at(wall_ms)))
+            && (surely || watch.needs_look(unsettled, partition.timeline.at(wall_ms)))
             && !std::mem::replace(&mut watch.is_listed, true)
         {
             self.due.push_back(partition.id);
@@ -192,11 +227,11 @@ fn check_stored(scope: &mut PartitionScope) -> Result<(), Refusal> {
         cx.reviews.touch(partition);
         return Err(refusal);
     }
+    let unsettled = Unsettled::of(partition);
     if let Some(watch) = &mut partition.watch {
         let wall_ms = cx.clock.wall_ms();
         if !watch.is_stale {
-            watch.reached =
-                watch.passes(2, false, partition.uncommitted_bytes, partition.timeline.at(wall_ms));
+            watch.reached = watch.passes(2, false, unsettled, partition.timeline.at(wall_ms));
         }
         let reached = watch.reached;
         cx.backlog_checks.consider(partition, false, wall_ms);
@@ -222,6 +257,17 @@ fn over_quota(scope: &PartitionScope, limit: Limit) -> Refusal {
     );
     let is_held = bound.action() == QuotaAction::Hold;
     Refusal::new(if is_held { ErrorCode::Held } else { ErrorCode::QuotaExceeded }, message)
+}
+
+/// Has the backlog measured again after a transaction with `size_bytes` of entries has ended.
+pub fn transaction_ended(scope: &mut PartitionScope, size_bytes: u64, outcome: Outcome) {
+    if let Some(watch) = scope.partition.watch.as_mut().filter(|_| size_bytes > 0) {
+        if outcome == Outcome::Abort {
+            watch.size_bytes = watch.size_bytes.saturating_sub(size_bytes);
+            watch.reached.take_if(|limit| *limit == Limit::BacklogQuota);
+        }
+        scope.cx.backlog_checks.consider(scope.partition, true, scope.cx.clock.wall_ms());
+    }
 }
 
 /// Checks the quotas during a review, because a backlog ages even while the partition is idle.
@@ -253,6 +299,7 @@ fn start_lookup(scope: &mut PartitionScope) {
     let time_ms = scope.time_ms();
     let has_subscriptions = scope.durable().next().is_some();
     let PartitionScope { partition, cx, .. } = scope;
+    let unsettled = Unsettled::of(partition);
     let Some(watch) = &mut partition.watch else { return };
     watch.is_listed = false;
     watch.has_subscriptions = has_subscriptions;
@@ -270,7 +317,8 @@ fn start_lookup(scope: &mut PartitionScope) {
     cx.backlog_checks.is_looking = true;
     let (track, ticket) = (partition.retained.track, cx.ids.allocate());
     let lookup = BacklogLookup { partition: partition.id, track, floor, time_ms };
-    let query = Query::Cut { track, from: floor, limits: watch.cut(time_ms), ticket };
+    let limits = watch.cut(unsettled, partition.retained.aborted_bytes_from(floor), time_ms);
+    let query = Query::Cut { track, from: floor, limits, ticket };
     cx.reads.ask_first(ticket, ReadPurpose::Backlog(lookup), query);
 }
 
@@ -305,10 +353,12 @@ pub fn finish_lookup(state: &mut ShardState, lookup: BacklogLookup, cut: Result<
         scope.cx.counters.evicted_messages += count;
         scope.partition.counts.add_unread(Unread::BacklogQuota, count);
     }
+    let unsettled = Unsettled::of(scope.partition);
+    let aborted_bytes = scope.partition.retained.aborted_bytes_from(cut.end);
     let Some(watch) = &mut scope.partition.watch else { return };
-    watch.size_bytes = cut.kept_bytes;
+    watch.size_bytes = cut.kept_bytes.saturating_sub(aborted_bytes);
     watch.oldest_ms = cut.next_ms;
     watch.is_stale = has_moved;
-    watch.reached = watch.passes(2, false, scope.partition.uncommitted_bytes, time_ms);
+    watch.reached = watch.passes(2, false, unsettled, time_ms);
     review(scope);
 }

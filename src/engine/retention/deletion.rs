@@ -35,6 +35,11 @@ pub fn delete_below(
             "{topic} is compacted; delete a key by sending it with a null value"
         )));
     }
+    if let Some((_, id)) = partition.blocking_transaction().filter(|_| start > end) {
+        return Err(Refusal::bad_setting(format!(
+            "{topic} has transaction {id} open from offset {end} on, which cannot be deleted"
+        )));
+    }
     if start > end {
         return Err(Refusal::bad_setting(format!("{topic} ends at offset {end}, before {start}")));
     }

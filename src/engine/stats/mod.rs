@@ -75,7 +75,8 @@ impl PartitionStats {
         self.stored_bytes = sizes.stored_bytes(track, 0) + self.compacted_bytes;
         let all = self.subscriptions.iter_mut().chain([&mut self.uncommitted_group]);
         for one in all.filter(|one| one.backlog > 0) {
-            one.backlog_bytes = sizes.stored_bytes(track, one.floor);
+            one.backlog_bytes =
+                sizes.stored_bytes(track, one.floor).saturating_sub(one.aborted_bytes);
             let oldest = sizes.append_time(track, one.floor);
             one.oldest =
                 oldest.map(|time| AppendTime { clock_offset_ms: self.clock_offset_ms, ..time });
@@ -110,8 +111,9 @@ pub struct SubscriptionStats {
     /// Nothing from here on has been delivered.
     pub next_offset: Offset,
     pub backlog: u64,
-    /// The bytes stored from `floor` on.
+    /// The bytes stored from `floor` on, without `aborted_bytes`.
     pub backlog_bytes: u64,
+    pub aborted_bytes: u64,
     /// When the first message of the backlog was stored.
     pub oldest: Option<AppendTime>,
     /// The part of the backlog that is not due yet.
@@ -128,6 +130,8 @@ pub struct SubscriptionStats {
     pub copy_problem: Option<String>,
     /// The first offset of an open transaction that the subscription has reached, and its id.
     pub blocking_transaction: Option<(Offset, TransactionId)>,
+    /// For a group, an open transaction that has committed an offset for it.
+    pub pending_commit: Option<TransactionId>,
 }
 
 #[derive(Clone, Debug)]
@@ -269,12 +273,14 @@ impl Subscription {
             floor,
             backlog,
             backlog_bytes: 0,
+            aborted_bytes: partition.retained.aborted_bytes_from(floor),
             oldest: None,
             delayed: 0,
             acked_ranges: self.cursor.acked_range_count(),
             dropped: dispatcher.map_or(0, |live| live.dropped()),
             consumers: dispatcher.into_iter().flat_map(consumers).map(Consumer::stats).collect(),
             copy_problem: None,
+            pending_commit: None,
             blocking_transaction: partition
                 .transaction_reached_at(dispatcher.map_or(floor, Dispatcher::lowest_needed)),
             awaits_filter: self.awaits_filter,

@@ -47,7 +47,11 @@ impl PartitionSummary {
                 name: name.clone(),
                 is_durable: false,
                 backlog,
-                backlog_bytes: first.map_or(0, |first| sizes.stored_bytes(track, first)),
+                backlog_bytes: first.map_or(0, |first| {
+                    sizes
+                        .stored_bytes(track, first)
+                        .saturating_sub(partition.retained.aborted_bytes_from(first))
+                }),
                 unacked: 0,
                 consumers: 0,
                 oldest: first.and_then(|first| {
@@ -89,7 +93,7 @@ impl PartitionSummary {
                 .participant
                 .as_ref()
                 .map_or(0, |one| one.open_count() as u64),
-            blocking_transaction: partition.blocking_transaction().map(|(_, id)| id),
+            blocking_transaction: partition.oldest_holding_transaction(),
             quotas: [Limit::BacklogQuota, Limit::BacklogAge]
                 .map(|limit| partition.gauges.budgets().policy(limit)?.0.amount),
         }

@@ -164,6 +164,12 @@ impl Why {
             "it waits at offset {offset} for transaction {id}, which is open since {since}; {TRANSACTION_ENDS}"
         )
     }
+
+    pub fn clause_for_pending_commit(id: TransactionId) -> String {
+        format!(
+            "a consumer that starts waits for transaction {id}, which has committed an offset for it and is open; {TRANSACTION_ENDS}"
+        )
+    }
 }
 
 fn held_by_transaction(

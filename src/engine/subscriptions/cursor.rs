@@ -122,18 +122,6 @@ impl Cursor {
         own.into_iter().flat_map(|run| self.unacked_in(run)).collect()
     }
 
-    /// The offset after the first `count` unacked messages at or after `from`.
-    pub fn after_unacked(&self, from: Offset, mut count: u64) -> Offset {
-        let all = from.max(self.floor)..Offset::MAX;
-        for run in self.acked.gaps(&all) {
-            if count <= run.end - run.start {
-                return run.start + count;
-            }
-            count -= run.end - run.start;
-        }
-        Offset::MAX
-    }
-
     /// How many messages below `end` are not acked.
     pub fn unacked_below(&self, end: Offset) -> u64 {
         if end >= self.acked_end() {
@@ -198,7 +186,7 @@ mod tests {
                     prop_assert_eq!(cursor.unacked_from(from), start..end);
                     let below = unacked.iter().filter(|offset| **offset < from).count();
                     prop_assert_eq!(cursor.unacked_below(from), below as u64);
-                    prop_assert_eq!(cursor.after_unacked(from, 3), unacked[below + 2] + 1);
+                    prop_assert_eq!(cursor.unacked_from(from).start, unacked[below]);
                 }
             }
         }

@@ -31,13 +31,18 @@ pub struct EntryIds<'a> {
 impl EntryIds<'_> {
     /// The end of what can be read back.
     fn stored_end(&self) -> Offset {
-        if self.partition.non_persistent { 0 } else { self.partition.visible_end() }
+        if self.partition.non_persistent { 0 } else { self.partition.committed }
+    }
+
+    /// The end of what can have been delivered.
+    fn visible_end(&self) -> Offset {
+        self.stored_end().min(self.partition.visible_end())
     }
 
     /// Makes sure that the entry at `offset` is in the cache, if there is one.
     pub fn load(&self, offset: Offset) -> Result<(), NeedsRead> {
         match self.partition.retained.look(self.cache, offset, None) {
-            EntryLookup::OnDisk(track) if offset < self.stored_end() => {
+            EntryLookup::OnDisk(track) if offset < self.visible_end() => {
                 Err(NeedsRead(track, offset..offset + 1))
             }
             _ => Ok(()),
@@ -141,7 +146,7 @@ impl EntryIds<'_> {
         let splits = subscription.is_some_and(|subscription| subscription.splits);
         let retained = &self.partition.retained;
         if found.last.is_none() {
-            let last = match (retained.last_kept(self.stored_end()), retained.compacted_for(since))
+            let last = match (retained.last_kept(self.visible_end()), retained.compacted_for(since))
             {
                 (last, Some((compacted, below))) if last < Some(below) => compacted.last,
                 (Some(last), _) => self.shape(last, 0)?.map(|shape| (last, shape)),
@@ -182,7 +187,7 @@ impl EntryIds<'_> {
         {
             acks.entries.clear();
         }
-        let end = self.stored_end();
+        let end = self.visible_end();
         let until = acks.entries.first().map_or(0, |highest| highest.id.saturating_add(1));
         while let Some(EntryRef { id, part }) = acks.entries.last().filter(|next| next.id < end) {
             let unacked = subscription.cursor.unacked_from(*id).start;

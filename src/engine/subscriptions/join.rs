@@ -136,12 +136,11 @@ impl ConsumerAdmission {
                 found.describe()
             )));
         }
-        let mut start = match entry_settings
-            .and_then(|entry_settings| entry_settings.start.as_ref())
-        {
-            Some(SeekTarget::Offset(offset)) if *offset <= scope.partition.visible_end() => *offset,
-            _ => start,
-        };
+        let mut start =
+            match entry_settings.and_then(|entry_settings| entry_settings.start.as_ref()) {
+                Some(SeekTarget::Offset(offset)) if *offset <= scope.partition.committed => *offset,
+                _ => start,
+            };
         if durable {
             lifecycle::check_creation_on_first_use(scope.partition, name)?;
         } else if let Some(floor) = self.reconnecting.take(scope.partition.id, name)

@@ -64,7 +64,9 @@ pub fn create(
     durable: bool,
     settings: Settings,
 ) -> Result<SubscriptionId, Refusal> {
-    if scope.partition.groups.contains_key(name) || scope.partition.has_pending_commit(name) {
+    if scope.partition.groups.contains_key(name)
+        || scope.partition.pending_commit_of(name).is_some()
+    {
         return Err(scope.partition.name_is_taken(name, "a Kafka group"));
     }
     if durable {
@@ -87,7 +89,7 @@ pub fn create_durable(
         (add(scope, Some(&name), start, true, settings.clone()), name, settings)
     }));
     let ids = Vec::from_iter(subscriptions.iter().map(|(id, ..)| *id));
-    let (partition, floor) = (scope.partition.id, scope.partition.clamp(start));
+    let (partition, floor) = (scope.partition.id, scope.partition.first_position(start));
     scope.touch();
     let record = Record::from(Change::Subscribe { partition, floor, subscriptions });
     scope.cx.growth.add(record.encoded_len() + ids.len() * ITEM_BYTES);
@@ -111,8 +113,7 @@ pub fn add(
     settings: Settings,
 ) -> SubscriptionId {
     let (id, partition) = (SubscriptionId(scope.cx.ids.allocate()), &mut *scope.partition);
-    let floor =
-        if partition.non_persistent { partition.visible_end() } else { partition.clamp(start) };
+    let floor = partition.first_position(start);
     partition.subscriptions.extend(name.map(|name| (name.to_owned(), id)));
     partition.count_subscriptions();
     let mut subscription = Subscription {

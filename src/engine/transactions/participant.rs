@@ -16,12 +16,14 @@ use crate::engine::partition::groups::{self, Commit};
 use crate::engine::persistence::encoding::{Decoder, Encoder};
 use crate::engine::persistence::journal::Change;
 use crate::engine::producers::store;
+use crate::engine::retention::backlog_quota;
 use crate::engine::scope::{PartitionScope, Subscriptions};
 use crate::engine::subscriptions::SubscriptionId;
 use crate::engine::{Batch, EventKind};
 use crate::format::{EntryHeader, EpochSequence};
+use crate::log::Record;
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
-use crate::types::{ErrorCode, Offset, Refusal, TopicName, extend_runs};
+use crate::types::{ErrorCode, Offset, Refusal, TopicName};
 
 /// The coordinator is asked about a transaction that has been open for one to two of these periods. It can have
 /// lost the transaction in a restore, a repair or a recovery.
@@ -36,7 +38,8 @@ struct OpenTransaction {
     producer: Option<ProducerEpoch>,
     /// The role that the coordinator has confirmed since the partition was loaded.
     role: Option<RoleId>,
-    entries: Vec<Range<Offset>>,
+    /// Runs of entries, each with the bytes that it takes in the log.
+    entries: Vec<(Range<Offset>, u64)>,
     /// The first offsets of the entries whose producers need not number them.
     fingerprints: Recent<u64, Offset, KEPT_FINGERPRINTS>,
     /// The subscriptions whose cursors have pending acks of the transaction, and how many runs it has acked.
@@ -45,6 +48,16 @@ struct OpenTransaction {
     commits: BTreeMap<String, Commit>,
     /// Whether the transaction was open at the last round of inquiries.
     is_old: bool,
+}
+
+impl OpenTransaction {
+    fn first_offset(&self) -> Option<Offset> {
+        self.entries.first().map(|(run, _)| run.start)
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.entries.iter().map(|(_, size_bytes)| size_bytes).sum()
+    }
 }
 
 /// A `Join` that the coordinator has yet to answer.
@@ -62,6 +75,8 @@ pub struct Participant {
     by_producer: BTreeMap<ProducerEpoch, TransactionId>,
     by_first_offset: BTreeMap<Offset, TransactionId>,
     runs: usize,
+    /// The bytes that the entries of the open transactions take in the log.
+    size_bytes: u64,
     joining: BTreeMap<Membership, Joining>,
     inquiry_at_ms: Option<u64>,
 }
@@ -78,12 +93,19 @@ impl Participant {
         id: TransactionId,
         producer: Option<ProducerEpoch>,
         offsets: Range<Offset>,
+        size_bytes: u64,
     ) {
         let entries = &mut self.open(id, producer).entries;
         let (before, start) = (entries.len(), offsets.start);
-        extend_runs(entries, offsets);
+        match entries.last_mut() {
+            Some((last, last_bytes)) if last.end == start => {
+                (last.end, *last_bytes) = (offsets.end, *last_bytes + size_bytes)
+            }
+            _ => entries.push((offsets, size_bytes)),
+        }
         let added = entries.len() - before;
         self.runs += added;
+        self.size_bytes += size_bytes;
         self.by_first_offset.extend((before == 0).then_some((start, id)));
     }
 
@@ -91,7 +113,8 @@ impl Participant {
         self.joining.values_mut().for_each(|one| _ = one.ended.insert(id));
         let open = self.open.remove(&id)?;
         self.runs -= open.entries.len() + open.ack_runs;
-        open.entries.first().map(|first| self.by_first_offset.remove(&first.start));
+        self.size_bytes -= open.size_bytes();
+        open.first_offset().map(|first| self.by_first_offset.remove(&first));
         open.producer
             .filter(|one| self.by_producer.get(one) == Some(&id))
             .map(|one| self.by_producer.remove(&one));
@@ -135,7 +158,7 @@ pub fn encode(
     for (id, open) in &participant.open {
         let OpenTransaction { producer, entries, commits, fingerprints, .. } = open;
         out.numbers([id.number()]).producer_epoch(*producer);
-        out.ranges(entries.len(), entries.iter().cloned());
+        out.sized_ranges(entries);
         out.numbers([commits.len() as u64]);
         commits.iter().for_each(|(group, commit)| commit.encode(out.text(group)));
         out.numbers([fingerprints.count() as u64]);
@@ -155,8 +178,8 @@ pub fn load(scope: &mut PartitionScope, input: &mut Decoder<'_>) -> Option<()> {
     for _ in 0..input.number()? {
         let participant = scope.partition.participant.get_or_insert_default();
         let (id, producer) = (input.transaction()?, input.producer_epoch()?);
-        for run in input.ranges()? {
-            participant.add_entries(id, producer, Some(run).filter(|run| !run.is_empty())?);
+        for (run, size_bytes) in input.sized_ranges()? {
+            participant.add_entries(id, producer, run, size_bytes);
         }
         scope.partition.held_from = participant.oldest().map(|(offset, _)| offset);
         let open = participant.open(id, producer);
@@ -220,10 +243,34 @@ impl Partition {
         }
     }
 
-    /// Whether an open transaction has a commit of the group.
-    pub fn has_pending_commit(&self, group: &str) -> bool {
-        let mut open = self.participant.iter().flat_map(|one| one.open.values());
-        open.any(|one| one.commits.contains_key(group))
+    /// The oldest open transaction that has a commit of the group.
+    pub fn pending_commit_of(&self, group: &str) -> Option<TransactionId> {
+        let mut open = self.participant.iter().flat_map(|one| &one.open);
+        open.find(|(_, one)| one.commits.contains_key(group)).map(|(id, _)| *id)
+    }
+
+    /// Drops the group's commits that open transactions made before a time. As in Kafka, the commit that was sent
+    /// last counts, and not the one whose transaction ends last.
+    pub fn drop_pending_commits(&mut self, group: &str, before_ms: u64) {
+        for open in self.participant.iter_mut().flat_map(|one| one.open.values_mut()) {
+            if open.commits.get(group).is_some_and(|commit| commit.time_ms < before_ms) {
+                open.commits.remove(group);
+            }
+        }
+    }
+
+    /// The oldest open transaction that holds messages back, by sending, acking or committing for a group.
+    pub fn oldest_holding_transaction(&self) -> Option<TransactionId> {
+        let mut open = self.participant.iter().flat_map(|one| &one.open);
+        open.find(|(_, one)| {
+            !(one.entries.is_empty() && one.subscriptions.is_empty() && one.commits.is_empty())
+        })
+        .map(|(id, _)| *id)
+    }
+
+    /// The bytes that the entries of open transactions take in the log.
+    pub fn open_bytes(&self) -> u64 {
+        self.participant.as_ref().map_or(0, |one| one.size_bytes)
     }
 
     /// Notes that an entry, which has just been appended, is part of a transaction.
@@ -233,7 +280,12 @@ impl Partition {
             Some(ProducerEpoch { id: mark.id.gap_free_number()?, epoch })
         });
         let participant = self.participant.get_or_insert_default();
-        participant.add_entries(id, producer, header.offsets());
+        participant.add_entries(
+            id,
+            producer,
+            header.offsets(),
+            Record::entry_len(header, body) as u64,
+        );
         if let Some(fingerprint) = header.layout.fingerprint(body, header.checksum) {
             participant.open(id, None).fingerprints.insert(fingerprint, header.first_offset);
         }
@@ -364,7 +416,9 @@ pub fn put_pending_commit(
 
 /// Applies a transaction's outcome. Readers may see it at once, since the coordinator's decision is durable.
 pub fn end(scope: &mut PartitionScope, id: TransactionId, outcome: Outcome) {
+    let open_bytes = scope.partition.open_bytes();
     let Some(subscriptions) = close(scope, id, outcome) else { return };
+    backlog_quota::transaction_ended(scope, open_bytes - scope.partition.open_bytes(), outcome);
     scope.cx.log.append(Change::EndTransaction { partition: scope.partition.id, id, outcome });
     subscriptions.into_iter().for_each(|one| acks::end(&mut scope.subscription(one), id, outcome));
     store::wake_readers(scope.partition, scope.cx);
@@ -390,7 +444,10 @@ fn close(
     drop_if_idle(scope.partition, scope.cx);
     match outcome {
         Outcome::Commit => {
-            commits.into_iter().for_each(|(group, commit)| groups::put(scope, group, Some(commit)))
+            for (group, commit) in commits {
+                scope.partition.drop_pending_commits(&group, commit.time_ms);
+                groups::put(scope, group, Some(commit));
+            }
         }
         Outcome::Abort => scope.partition.retained.abort(entries),
     }
@@ -449,9 +506,8 @@ pub fn stop_joining(partition: &mut Partition) {
 
 pub fn producers(partition: &Partition) -> Vec<ProducerState> {
     let open = partition.participant.iter().flat_map(|one| one.open.values());
-    let open_from = BTreeMap::from_iter(
-        open.filter_map(|one| Some((one.producer?.id, one.entries.first()?.start))),
-    );
+    let open_from =
+        BTreeMap::from_iter(open.filter_map(|one| Some((one.producer?.id, one.first_offset()?))));
     let described = partition.producers.iter().filter_map(|(id, known)| {
         let last = known.history.batches().last()?;
         let producer = ProducerEpoch { id: id.gap_free_number()?, epoch: last.epoch() as u16 };
@@ -475,8 +531,8 @@ pub fn describe(
     let chosen = all.filter(|(id, _)| only.is_none_or(|only| only == **id)).take(most);
     let parts = chosen.map(|(&id, open)| TransactionPart {
         id,
-        first_offset: open.entries.first().map(|run| run.start),
-        messages: open.entries.iter().map(|run| run.end - run.start).sum(),
+        first_offset: open.first_offset(),
+        messages: open.entries.iter().map(|(run, _)| run.end - run.start).sum(),
         acks: pending_acks(partition, subscriptions, id, open),
         groups: open.commits.keys().cloned().collect(),
     });

@@ -120,6 +120,8 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     let (mut verdicts, mut progress) = (Verdicts::default(), Progress::Idle);
     // Chunks of messages that the policy has already removed.
     let mut late_chunks = Vec::new();
+    // Without a consumer, nothing else would move the cursor past these.
+    let mut aborted = Vec::new();
     while verdicts.work_bytes < TURN_BYTES && !cx.cache.has_converted_enough() {
         let run = subscription.cursor.unacked_from(policy_state.sifting.end);
         let run = run.start.min(partition.visible_end())..run.end.min(partition.visible_end());
@@ -143,7 +145,17 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
                 };
                 judge.run(policy_state, run.start..run.end.min(end), &mut verdicts)
             }
-            EntryLookup::Gone(end) => end.min(partition.visible_end()),
+            EntryLookup::Gone(end) => {
+                let gone = run.start..end.min(partition.visible_end());
+                aborted.extend(
+                    partition
+                        .retained
+                        .aborted
+                        .overlapping(&gone)
+                        .map(|one| one.start.max(gone.start)..one.end.min(gone.end)),
+                );
+                gone.end
+            }
             EntryLookup::OnDisk(track) if partition.non_persistent => cx
                 .cache
                 .at_or_after(track, run.start)
@@ -168,6 +180,7 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     partition.counts.note(|usage| usage.filtered += filtered);
     policy_state.counts.unjudged += verdicts.unjudged;
     cx.scheduler.work_bytes += verdicts.work_bytes + ENTRY_COST * verdicts.misses.len();
+    verdicts.misses.extend(aborted);
     acks::apply(scope, 0, verdicts.misses);
     for (chunk, reason) in late_chunks {
         letters::dead_letter(scope, &[chunk], reason);

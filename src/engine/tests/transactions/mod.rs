@@ -83,6 +83,25 @@ fn aborted_messages_are_hidden_from_subscriptions_backlogs_exports_and_compactio
 }
 
 #[test]
+fn a_cursor_behind_an_open_transaction_waits_there_with_every_type_of_consumer() {
+    use crate::types::SubscriptionType::{Exclusive, Failover, KeyShared};
+    for kind in [Exclusive, Failover, Shared, KeyShared] {
+        for outcome in [Outcome::Commit, Outcome::Abort] {
+            let (mut world, producer) = open();
+            let rig = &mut world.rigs[0];
+            rig.send(b"abc");
+            rig.join(1, kind, 100);
+            rig.call(1, Op::Seek(crate::engine::entries::SeekTarget::Offset(3)));
+            rig.flow(1, 100);
+            rig.send(b"d");
+            assert_eq!((rig.offsets(1).len(), rig.stats().subscriptions[0].backlog), (0, 2));
+            world.decide(producer, outcome, true).unwrap();
+            assert_eq!(world.rigs[0].offsets(1), [3, 4]);
+        }
+    }
+}
+
+#[test]
 fn a_move_takes_open_and_aborted_entries_along() {
     let (mut world, producer) = open();
     let producer = world.decide(producer, Outcome::Abort, true).unwrap();
@@ -238,6 +257,25 @@ fn a_groups_commit_counts_once_its_transaction_commits() {
         producer = world.decide(producer, outcome, true).unwrap();
         world.restart(0);
         assert_eq!(committed(&mut world, true), Ok(expected));
+    }
+}
+
+#[test]
+fn a_groups_later_commit_or_deletion_outlasts_a_transactions_commit() {
+    for later in [Some(4), None] {
+        let (mut world, producer) = open();
+        let (membership, group) = (Membership::Producer(producer, JoinRule::Always), "g".into());
+        let op = TransactionOp::CommitOffset { membership, group, offset: 1, note: String::new() };
+        world.ask(0, op).unwrap();
+        let place = later.map(|offset| (offset, String::new()));
+        world.rigs[0].admin(AdminOp::Commit { name: "g".into(), place });
+        world.restart(0);
+        world.decide(producer, Outcome::Commit, true).unwrap();
+        let found =
+            world.rigs[0].admin(AdminOp::Committed { name: "g".into(), requires_stable: true });
+        assert!(
+            matches!(found, EventKind::Committed(commit) if commit.as_ref().map(|one| one.offset) == later)
+        );
     }
 }
 
