@@ -115,6 +115,7 @@ def warm_up_s(setup: Setup, runs: int = WARM_UP_RUNS) -> float:
 def commits_rounds(java: JavaLoad, servers: list[Server], count: int) -> Iterator[Round]:
     setup = java.setup
     for server in servers:
+        schedule.say(f"  warming up {server.system.label}")
         runs = KAFKA_COMMITS_WARM_UP_RUNS if server.system.is_peer else WARM_UP_RUNS
         transaction_loads.commits(java, server, max(PRODUCER_COUNTS), warm_up_s(setup, runs))
     for number in range(count):

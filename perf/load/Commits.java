@@ -169,9 +169,12 @@ final class Commits {
         byte[] value = ByteBuffer.allocate(terms.size()).putInt(index).putLong(serial).array();
         producer.send(new ProducerRecord<>(topic.name(), partition, null, value));
       }
+      // Without this, the producer's network thread can send the commit before the records, if it
+      // is preempted between looking for unsent records and taking the next request.
+      producer.flush();
     }
 
-    /** The time covers the whole transaction, since the records leave only when it commits. */
+    /** The time covers the whole transaction. */
     void commit() {
       long start = System.nanoTime();
       send(committed);
@@ -183,7 +186,6 @@ final class Commits {
     /** Stores an aborted transaction between committed ones, which the consumer has to skip. */
     void finish() {
       send(ABORTED);
-      producer.flush();
       producer.abortTransaction();
       commit();
     }

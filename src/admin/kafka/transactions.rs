@@ -74,6 +74,8 @@ impl Call<'_> {
     }
 
     fn code_for_transaction(&self, refusal: &Refusal) -> Code {
+        // These responses have no field for the reason.
+        tracing::debug!("{:?} is refused: {}", self.frame.head.api, refusal.message);
         let knows_fencing = self.frame.head.version
             >= if self.frame.head.api == ApiKey::InitProducerId { 4 } else { 2 };
         match refusal.code {

@@ -163,7 +163,7 @@ fn a_transaction_is_aborted_at_its_timeout_also_after_a_restart() {
     world.settle(1);
     assert_eq!(world.visible(0), [1]);
     assert_eq!(world.decide(producer, Outcome::Commit, false), Err(ErrorCode::Fenced));
-    assert_eq!(world.decide(producer, Outcome::Commit, true), Err(ErrorCode::TransactionClosed));
+    assert_eq!(world.decide(producer, Outcome::Commit, true), Err(ErrorCode::Fenced));
     assert_eq!(world.decide(producer, Outcome::Abort, true).unwrap().epoch, producer.epoch + 1);
 }
 

@@ -253,8 +253,9 @@ fn check_repeat(
         Some(decided) if decided == outcome && (takes_epoch || outcome == Outcome::Commit) => {
             Ok(())
         }
-        Some(Outcome::Abort) if takes_epoch => Err(closed("the transaction has been aborted")),
         Some(Outcome::Commit) if takes_epoch => Err(closed("the transaction has been committed")),
+        // This includes a commit that its timeout has overtaken. Kafka Streams recovers from being fenced, while any
+        // other refusal ends its thread.
         _ => Err(fenced()),
     }
 }
