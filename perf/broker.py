@@ -10,7 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from processes import cpu_list, cpu_seconds, pinned, remove, resident_mib, started
+from processes import (
+    amqp_off,
+    cpu_list,
+    cpu_seconds,
+    pinned,
+    read_addresses,
+    remove,
+    resident_mib,
+    started,
+)
 from rounds import Round, Setup
 
 
@@ -40,9 +49,9 @@ def running(setup: Setup, *flags: str) -> Iterator[Broker]:
     command = [setup.binary, "serve", "--data-dir", str(setup.data), "--log-level", "warn", *flags]
     command += ["--cores", cpu_list(setup.broker_cpus), *setup.listening_flags]
     command += ["--port", "0", "--pulsar-port", "0", "--kafka-port", "0", "--http-port", "0"]
+    command += amqp_off(setup.binary)
     with started(pinned(setup.broker_cpus, command)) as process:
-        assert process.stdout is not None
-        banner = "".join(process.stdout.readline() for _ in range(5))
+        banner = read_addresses(process)
         urls = re.findall(r"\w+://\S+", banner)
         if len(urls) != 4:
             raise RuntimeError("the broker did not start")
@@ -66,6 +75,8 @@ def first_ack_s(setup: Setup, broker: Broker, begun: float) -> float:
 
 def idle(setup: Setup) -> Round:
     """The time from starting to the first ack, and then what being idle costs."""
+    # The first call runs the binary, which must not count towards the start.
+    amqp_off(setup.binary)
     begun = time.monotonic()
     with serving(setup) as broker:
         first_ack_ms = first_ack_s(setup, broker, begun) * 1000

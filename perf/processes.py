@@ -1,6 +1,7 @@
 """Starting processes on chosen CPUs, and leaving neither them nor their data behind."""
 
 import contextlib
+import functools
 import os
 import random
 import shutil
@@ -21,6 +22,24 @@ def cpu_list(cpus: list[int]) -> str:
 
 def pinned(cpus: list[int], command: list[str]) -> list[str]:
     return ["taskset", "--cpu-list", cpu_list(cpus), *command]
+
+
+@functools.cache
+def amqp_off(binary: str) -> tuple[str, ...]:
+    """The flags that keep Geminga off AMQP's default port. An older baseline has no such flag."""
+    usage = subprocess.run([binary, "serve", "--help"], check=False, capture_output=True)
+    return ("--amqp-port", "off") if b"--amqp-port" in usage.stdout else ()
+
+
+def read_addresses(process: "subprocess.Popen[str]") -> str:
+    """Reads Geminga's banner up to the admin API's address, which is the last listener's."""
+    assert process.stdout is not None
+    banner = ""
+    while line := process.stdout.readline():
+        banner += line
+        if line.lstrip().startswith("admin"):
+            break
+    return banner
 
 
 @contextlib.contextmanager

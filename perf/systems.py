@@ -14,7 +14,7 @@ from pathlib import Path
 
 import install
 from install import PERF, ROOT
-from processes import HOST, cpu_list, family, free_ports, pinned, resident_mib, started
+from processes import HOST, amqp_off, cpu_list, family, free_ports, pinned, resident_mib, started
 from rounds import Setup
 from workload import STANDARD, Workload
 
@@ -113,6 +113,7 @@ def geminga(system: System, setup: Setup, ports: list[int]) -> Recipe:
     flags = ("--port", "--http-port", "--pulsar-port", "--kafka-port")
     for flag, port in zip(flags, ports, strict=True):
         command += [flag, str(port)]
+    command += amqp_off(setup.binary)
     native, admin, pulsar, kafka = (f"{setup.host}:{port}" for port in ports)
     urls = {"native": f"geminga://{native}", "pulsar": f"pulsar://{pulsar}", "kafka": kafka}
     url = urls[system.client]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import wires
-from processes import HOST, cpu_list, resident_mib, started
+from processes import HOST, amqp_off, cpu_list, read_addresses, resident_mib, started
 
 # What docs/configuration.md allows beyond twice --memory.
 PARTITION_KIB = 5
@@ -63,11 +63,11 @@ class Trial:
         command = [self.binary, "serve", "--data-dir", str(self.directory / "data"), *flags]
         command += ["--memory", f"{memory_mib}M", "--cores", cpu_list(cpus), "--log-level", "warn"]
         command += ["--port", "0", "--pulsar-port", "0", "--kafka-port", "0", "--http-port", "0"]
+        command += amqp_off(self.binary)
         limited = ["prlimit", f"--nofile={max_files}"] if max_files else []
         log = self.stack.enter_context((self.directory / "log").open("a"))
         process = self.stack.enter_context(started(limited + command, stderr=log))
-        assert process.stdout is not None
-        banner = "".join(process.stdout.readline() for _ in range(5))
+        banner = read_addresses(process)
         for name, scheme in SCHEMES.items():
             if not (found := re.search(rf"{scheme}://\S+:(\d+)", banner)):
                 raise RuntimeError(f"the broker did not start: {self.log()}")

@@ -3,6 +3,7 @@
 Everything listens on loopback or in a private network, and all data lives in a directory that the caller owns.
 """
 
+import functools
 import http.client
 import os
 import random
@@ -69,6 +70,13 @@ def free_ports(count: int) -> list[int]:
         if len(ports) == count:
             return ports
     raise BrokerError("found no free ports on loopback")
+
+
+@functools.cache
+def has_amqp(binary: Path) -> bool:
+    """tests/fixtures/make.py runs older releases, which would refuse the AMQP flags."""
+    usage = subprocess.run([binary, "serve", "--help"], check=True, capture_output=True)
+    return b"--amqp-port" in usage.stdout
 
 
 class Server(ABC):
@@ -166,13 +174,16 @@ class Broker(Server):
 
     def __init__(self, directory: Path) -> None:
         super().__init__(directory)
-        # The last is Geminga's native one, or that of Pulsar's bookie or Kafka's controller.
+        # The last is Geminga's native one, or that of Pulsar's bookie, Kafka's controller or Erlang's distribution.
         self.pulsar_port, self.kafka_port, self.http_port, self.own_port = free_ports(4)
+        (self.amqp_port,) = free_ports(1)
 
     def variables(self) -> dict[str, str]:
         """What a suite needs in its environment."""
         return {
             "BROKER_KIND": self.kind,
+            "AMQP_URL": f"amqp://guest:guest@{self.host}:{self.amqp_port}/%2F",
+            "AMQP_MANAGEMENT_URL": f"http://{self.host}:{self.http_port}",
             "KAFKA_BOOTSTRAP": f"{self.host}:{self.kafka_port}",
             "PULSAR_URL": f"pulsar://{self.host}:{self.pulsar_port}",
             "PULSAR_ADMIN_URL": f"http://{self.host}:{self.http_port}",
@@ -199,6 +210,9 @@ class Geminga(Broker):
         super().__init__(directory)
         self.binary = binary
 
+    def amqp_flags(self) -> list[str]:
+        return [f"--amqp-port={self.amqp_port}"] if has_amqp(self.binary) else []
+
     def command(self) -> list[str]:
         cpus = islice(cycle(sorted(os.sched_getaffinity(0))), SHARDS)
         return [
@@ -209,6 +223,7 @@ class Geminga(Broker):
             *("--port", str(self.own_port)),
             *("--pulsar-port", str(self.pulsar_port)),
             *("--kafka-port", str(self.kafka_port)),
+            *self.amqp_flags(),
             *("--http-port", str(self.http_port)),
             *("--segment-size", "8M"),
         ]
@@ -289,6 +304,81 @@ class Kafka(Broker):
 
     def serves(self) -> bool:
         return self.log.read_text(errors="replace").count("Kafka Server started") >= self.starts
+
+
+class RabbitMq(Broker):
+    kind = "rabbitmq"
+    restart_signal = signal.SIGKILL
+
+    def __init__(self, directory: Path, programs: Path) -> None:
+        super().__init__(directory)
+        self.programs = programs
+        (epmd_port,) = free_ports(1)
+        config, plugins = directory / "rabbitmq.conf", directory / "enabled_plugins"
+        settings = string.Template((TESTS / "amqp" / "rabbitmq.conf").read_text())
+        config.write_text(
+            settings.substitute(
+                host=HOST,
+                port=self.amqp_port,
+                management_port=self.http_port,
+                distribution_port=self.own_port,
+            )
+        )
+        plugins.write_text("[rabbitmq_management,rabbitmq_consistent_hash_exchange].\n")
+        self.environment = {
+            "PATH": f"{programs}:{os.environ['PATH']}",
+            "HOME": str(directory),
+            "ERL_EPMD_ADDRESS": HOST,
+            "ERL_EPMD_PORT": str(epmd_port),
+            "RABBITMQ_CONFIG_FILE": str(config),
+            "RABBITMQ_DIST_PORT": str(self.own_port),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(plugins),
+            "RABBITMQ_LOG_BASE": str(directory),
+            "RABBITMQ_MNESIA_BASE": str(directory / "data"),
+            "RABBITMQ_NODENAME": "suites@localhost",
+            # With this set, the start script becomes the VM, so that a kill reaches the VM.
+            "RUNNING_UNDER_SYSTEMD": "true",
+            # Spinning schedulers would take the CPUs from the clients.
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+        self.epmd = Epmd(directory, programs, epmd_port)
+        self.starts = 0
+
+    def command(self) -> list[str]:
+        self.starts += 1
+        assignments = [f"{name}={value}" for name, value in self.environment.items()]
+        return ["env", *assignments, str(self.programs / "rabbitmq-server")]
+
+    def launch(self) -> None:
+        with self._lock:
+            self.epmd.start()
+            super().launch()
+
+    def stop(self, how: signal.Signals) -> int | None:
+        with self._lock:
+            status = super().stop(how)
+            self.epmd.stop(signal.SIGKILL)
+            return status
+
+    def serves(self) -> bool:
+        return self.log.read_text(errors="replace").count("Server startup complete") >= self.starts
+
+
+class Epmd(Server):
+    """Erlang's port mapper. RabbitMQ would otherwise start it as a daemon that outlives the run."""
+
+    kind = "epmd"
+
+    def __init__(self, directory: Path, programs: Path, port: int) -> None:
+        super().__init__(directory)
+        self.program, self.port = programs / "epmd", port
+
+    def command(self) -> list[str]:
+        return [str(self.program), "-address", HOST, "-port", str(self.port)]
+
+    def serves(self) -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex((HOST, self.port)) == 0
 
 
 @contextmanager

@@ -74,6 +74,7 @@ class Node(Geminga):
             f"--cores={','.join(map(str, self.cpus))}",
             *(f"--port={self.own_port}", f"--http-port={self.http_port}"),
             *(f"--pulsar-port={self.pulsar_port}", f"--kafka-port={self.kafka_port}"),
+            *self.amqp_flags(),
             *self.flags,
         ]
 

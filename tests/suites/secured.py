@@ -17,7 +17,7 @@ class Secured(Geminga):
     def __init__(self, directory: Path, binary: Path) -> None:
         directory.mkdir()
         super().__init__(directory, binary)
-        self.tls_port, self.kafka_tls_port, self.https_port = free_ports(3)
+        self.tls_port, self.kafka_tls_port, self.amqp_tls_port, self.https_port = free_ports(4)
         self.run(self.binary, "tokens", "create-secret-key", "--output=secret")
         (directory / "passwords").write_text(
             f"ops:{self.run('openssl', 'passwd', '-apr1', PASSWORD)}"
@@ -51,6 +51,10 @@ class Secured(Geminga):
             *files,
             *options,
         )
+
+    def amqp_flags(self) -> list[str]:
+        plain = super().amqp_flags()
+        return [*plain, f"--amqp-tls-port={self.amqp_tls_port}"] if plain else []
 
     def command(self) -> list[str]:
         return [
@@ -88,6 +92,8 @@ class Secured(Geminga):
             "SECURE_URL": f"pulsar+ssl://localhost:{self.tls_port}",
             "SECURE_KAFKA": f"localhost:{self.kafka_tls_port}",
             "SECURE_KAFKA_PLAIN": f"localhost:{self.kafka_port}",
+            "SECURE_AMQP": f"localhost:{self.amqp_port}",
+            "SECURE_AMQPS": f"localhost:{self.amqp_tls_port}",
             "SECURE_ADMIN_URL": f"https://localhost:{self.https_port}",
             "SECURE_DIR": str(self.directory),
             "SECURE_PASSWORD": PASSWORD,
