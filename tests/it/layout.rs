@@ -75,9 +75,10 @@ fn only_format_knows_the_layouts() {
         ["Native", "Pulsar", "Kafka"].iter().any(|name| code.contains(&format!("Layout::{name}")))
     };
     let mut files = code_in("");
-    // A protocol labels the batches that it receives, and a fuzzer its inputs.
+    // A protocol labels the batches that it receives, and the fuzzer and the simulation their inputs.
     files.retain(|(path, code)| {
-        names_one(code) && !path.starts_with("format") && !path.starts_with("fuzzing")
+        names_one(code)
+            && !["format", "fuzzing", "simulation"].iter().any(|own| path.starts_with(own))
     });
     assert_eq!(
         Vec::from_iter(files.iter().map(|(path, _)| path.to_str().unwrap())),
