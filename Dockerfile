@@ -18,6 +18,6 @@ USER 10001:10001
 # It does not start on this address without authentication, unless it is told to.
 ENV GEMINGA_BIND=0.0.0.0 GEMINGA_DEFAULT_DATA_DIR=/var/lib/geminga
 VOLUME /var/lib/geminga
-EXPOSE 6640 6650 9092 8080
+EXPOSE 6640 6650 9092 5672 8080
 ENTRYPOINT ["geminga"]
 CMD ["serve"]

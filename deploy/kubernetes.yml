@@ -40,6 +40,7 @@ spec:
     - {name: native, port: 6640}
     - {name: pulsar, port: 6650}
     - {name: kafka, port: 9092}
+    - {name: amqp, port: 5672}
     - {name: http, port: 8080}
 ---
 # A broker is ready once its replicas have caught up, so draining nodes never takes a shard's majority.
@@ -119,6 +120,7 @@ spec:
             - {name: native, containerPort: 6640}
             - {name: pulsar, containerPort: 6650}
             - {name: kafka, containerPort: 9092}
+            - {name: amqp, containerPort: 5672}
             - {name: http, containerPort: 8080}
             - {name: peer, containerPort: 6660}
           # The broker takes its number of cores and its memory budget from these limits.

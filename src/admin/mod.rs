@@ -2,6 +2,7 @@
 //! inboxes. The control thread serves the admin HTTP API on Pulsar's `/admin/v2` paths, and requests
 //! from other brokers. The `workers` do the rest.
 
+mod amqp;
 mod api;
 mod cluster;
 mod console;
@@ -29,6 +30,7 @@ use tokio::sync::{Semaphore, watch};
 
 pub use api::lifetime::{retention, retention_json, retention_limits_json};
 
+pub use amqp::definitions::MAX_BYTES as MAX_DEFINITIONS_BYTES;
 pub use http::starting::answer_while_starting;
 pub use security::key_source::{KeySource, shown_path};
 pub use security::keys::{Security, read_file, read_identity, read_pem};
@@ -58,6 +60,8 @@ pub struct Ports<T = u16> {
     pub pulsar_tls: Option<T>,
     pub kafka: Option<T>,
     pub kafka_tls: Option<T>,
+    pub amqp: Option<T>,
+    pub amqp_tls: Option<T>,
     pub http: Option<T>,
     pub https: Option<T>,
 }
@@ -69,6 +73,8 @@ pub struct BrokerSettings {
     pub security: Security,
     pub bind: IpAddr,
     pub ports: Ports,
+    /// Whether the plain and the TLS port for AMQP are the defaults. Another program may then have them.
+    pub has_default_amqp_ports: [bool; 2],
     pub pulsar_advertise: Option<String>,
     pub pulsar_tls_advertise: Option<String>,
     pub kafka_advertise: Option<String>,
@@ -113,6 +119,7 @@ struct Admin {
     rebalance: Arc<storage::rebalance::Job>,
     backups: Arc<storage::backups::Backups>,
     time_summaries: Arc<kafka::TimeSummaries>,
+    queue_rates: Arc<amqp::management::Rates>,
     commit_order: Arc<kafka::CommitOrder>,
     /// See [`Security::short_names`].
     short_names: Arc<watch::Sender<HashMap<IpAddr, String>>>,
@@ -154,6 +161,7 @@ pub async fn serve(
         backups: Arc::default(),
         short_names: Arc::default(),
         time_summaries: Arc::default(),
+        queue_rates: Arc::default(),
         commit_order: kafka::CommitOrder::new(64 * workers.len()).into(),
     };
     let guarding = admin.clone();
@@ -169,6 +177,7 @@ pub async fn serve(
     tokio::select! {
         never = http::listener::serve(listeners, router, handshakes, places) => never,
         never = self::cluster::peers::serve(&admin) => never,
+        never = amqp::lifetimes::enforce(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }
 }

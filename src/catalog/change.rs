@@ -7,6 +7,7 @@ use super::blueprint::Blueprint;
 use super::budgets::LimitChanges;
 use super::permissions::{Grant, check_no_wildcard, set_grant};
 use super::pools::Pool;
+use super::queues::QueueChange;
 use super::routers::RouterRecord;
 use super::schemas;
 use super::schemas::SchemaUse;
@@ -99,6 +100,7 @@ pub enum Change {
     UpdateRouter(TopicName, Option<Unroutable>, Option<KeyHash>),
     Bind(TopicName, Vec<Binding>),
     Unbind(TopicName, Vec<(TopicName, Rule)>),
+    Queues(Box<QueueChange>),
     /// Commits a partition's move. The target shard must already hold all of the partition.
     MovePartition(PartitionId, ShardId),
     /// A step of a move in a cluster.
@@ -230,6 +232,12 @@ impl Change {
             Self::PartitionTopic(name, partitions, subscriptions) => {
                 topics::plan_partition_topic(now, &name, partitions, subscriptions)?
             }
+            // A queue or an exchange takes the bindings to it along.
+            Self::DeleteTopic(name) if now.is_declared(&name) => {
+                QueueChange::Delete(now.topic(&name)?.partitions().map(|one| one.id).collect())
+                    .plan(now)?
+            }
+            Self::Queues(change) => change.plan(now)?,
             Self::DeleteTopic(name) => topics::plan_delete_topic(now, &name)?,
             Self::CreateRouter(name, record) => [
                 topics::plan_create_topic(now, &name, None, Topic::default(), None)?,
@@ -238,12 +246,9 @@ impl Change {
             .concat(),
             Self::UpdateRouter(name, unroutable, key_hash) => {
                 let had = now.router(&name)?.record.clone();
-                let unroutable = unroutable.unwrap_or(had.unroutable);
+                let unroutable = unroutable.unwrap_or(had.unroutable.clone());
                 let key_hash = key_hash.unwrap_or(had.key_hash);
-                vec![put(
-                    format!("routers/{name}"),
-                    RouterRecord { kind: had.kind, unroutable, key_hash },
-                )]
+                vec![put(format!("routers/{name}"), RouterRecord { unroutable, key_hash, ..had })]
             }
             Self::Bind(name, bindings) => now.plan_bind(&name, bindings)?,
             Self::Unbind(name, bindings) => now.plan_unbind(&name, &bindings)?,

@@ -13,6 +13,7 @@ mod owners;
 mod permissions;
 mod placement;
 mod pools;
+pub mod queues;
 mod routers;
 pub mod schemas;
 pub mod sealed;
@@ -193,6 +194,13 @@ impl View {
         self.revision
     }
 
+    #[inline]
+    pub fn latest_with_revision(&mut self) -> (&Snapshot, u64) {
+        self.latest();
+        (&self.snapshot, self.revision)
+    }
+
+    #[inline]
     pub fn latest(&mut self) -> &Snapshot {
         let revision = self.published.revision.load(Ordering::Acquire);
         if revision != self.revision {

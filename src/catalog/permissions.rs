@@ -175,6 +175,16 @@ impl Snapshot {
         ))
     }
 
+    /// Whether the role may use the namespace, or at least one of its topics.
+    pub fn has_any_right_in(&self, who: &Principal, namespace: &NamespaceName) -> bool {
+        let mut granted =
+            self.topics(namespace).filter(|(_, topic)| topic.grants.contains_key(&who.role));
+        self.authorize(who, Right::Namespace(namespace, Use::See)).is_ok()
+            || granted
+                .next()
+                .is_some_and(|(name, _)| self.authorize(who, Right::Topic(name, Use::See)).is_ok())
+    }
+
     fn is_granted(&self, who: &Principal, right: Right<'_>) -> bool {
         let allows = |grants: &Grants, wanted| {
             grants.get(&who.role).is_some_and(|grant| grant.allows(wanted))

@@ -4,14 +4,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rpds::RedBlackTreeMapSync;
+use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::permissions::Use;
+use super::queues::ExchangeRecord;
 use super::snapshot::Snapshot;
 use super::store::{Writes, put};
 use crate::auth::Principal;
+use crate::engine::internal::Endpoint;
 use crate::routing::{Binding, Kind, Rule, Table, Unroutable};
 use crate::types::{
     ErrorCode, KeyHash, NamespaceName, PartitionId, ProducerId, Refusal, TopicName,
@@ -28,6 +30,9 @@ pub struct RouterRecord {
     pub unroutable: Unroutable,
     #[serde(default, skip_serializing_if = "KeyHash::is_default")]
     pub key_hash: KeyHash,
+    /// Present if the router was declared as an AMQP exchange.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exchange: Option<Arc<ExchangeRecord>>,
 }
 
 #[derive(Clone)]
@@ -35,6 +40,8 @@ pub struct Router {
     pub record: RouterRecord,
     /// The bindings by id, which is the last part of each binding's key in the store.
     pub bindings: RedBlackTreeMapSync<String, Arc<Binding>>,
+    /// The hash of each binding's topic, with the binding's id.
+    by_topic: RedBlackTreeSetSync<(u64, String)>,
     /// The routing table. It is `None` only between a change of the record and the publication of
     /// the snapshot.
     table: Option<Arc<Table>>,
@@ -53,6 +60,10 @@ impl Router {
 /// A binding's id. Two bindings that differ only in their author have the same id.
 fn binding_id(topic: &TopicName, rule: &Rule) -> String {
     format!("{:032x}", ProducerId::of_name(&serde_json::json!([topic, rule]).to_string()).0)
+}
+
+fn hash_of(topic: &TopicName) -> u64 {
+    ProducerId::of_name(&topic.to_string()).0 as u64
 }
 
 impl Snapshot {
@@ -103,37 +114,74 @@ impl Snapshot {
         Err(Refusal::new(ErrorCode::InUse, message))
     }
 
-    /// Checks that `topic` may receive the copies that `source` makes on behalf of `who`. `topic`
-    /// need not exist.
+    /// Checks that `to`, which is a topic or a router and need not exist, may receive the copies that `source` makes
+    /// on behalf of `who`.
+    pub fn check_endpoint(
+        &self,
+        who: &Principal,
+        source: &TopicName,
+        to: &TopicName,
+    ) -> Result<(), Refusal> {
+        self.admit(who, source, Use::Consume)?;
+        self.admit(who, to, Use::Produce)
+    }
+
+    /// Like `check_endpoint`, where only a topic will do.
     pub fn check_destination(
         &self,
         who: &Principal,
         source: &TopicName,
         topic: &TopicName,
     ) -> Result<(), Refusal> {
-        self.admit(who, source, Use::Consume)?;
-        self.admit(who, topic, Use::Produce)?;
+        self.check_endpoint(who, source, topic)?;
         if self.is_router(topic) {
-            return Err(Refusal::not_found(format!(
-                "{topic} is a router; copies go only to topics, which also keeps routers from forming a loop"
-            )));
+            return Err(Refusal::not_found(format!("{topic} is a router, and this needs a topic")));
         }
         Ok(())
     }
 
-    /// Checks the destination like `check_destination`, and returns the partitions that receive the
-    /// copies.
-    pub fn destination(
+    /// Checks `to` like `check_endpoint`, and returns what receives the copies.
+    pub fn endpoint(
         &self,
         who: &Principal,
         source: PartitionId,
-        topic: &TopicName,
-    ) -> Result<Vec<PartitionId>, Refusal> {
+        to: &TopicName,
+    ) -> Result<Endpoint, Refusal> {
         let source = self
             .partition(source)
             .ok_or_else(|| Refusal::new(ErrorCode::Unavailable, "the topic has been deleted"))?;
-        self.check_destination(who, &source.topic, topic)?;
-        Ok(self.resolve(topic)?.partitions.iter().map(|one| one.id).collect())
+        self.check_endpoint(who, &source.topic, to)?;
+        let partitions = Vec::from_iter(self.resolve(to)?.partitions.iter().map(|one| one.id));
+        Ok(if self.is_router(to) {
+            Endpoint::Router(partitions[0])
+        } else {
+            Endpoint::Topic(partitions)
+        })
+    }
+
+    pub(super) fn has_binding(&self, router: &TopicName, to: &TopicName, rule: &Rule) -> bool {
+        self.routers
+            .get(router)
+            .is_some_and(|router| router.bindings.contains_key(&binding_id(to, rule)))
+    }
+
+    /// For each router of the topic's namespace that has bindings to the topic, the writes that remove those.
+    pub(super) fn plan_unbind_all(&self, topic: &TopicName) -> Vec<(TopicName, Writes)> {
+        let (namespace, hash) = (topic.namespace(), hash_of(topic));
+        let routers = self.routers.range(TopicName::bound(namespace, false, "")..);
+        let each = routers.take_while(|(name, _)| name.namespace() == namespace).filter_map(
+            |(name, router)| {
+                let ids = router
+                    .by_topic
+                    .range((hash, String::new())..)
+                    .take_while(|(own, _)| *own == hash);
+                let ids = ids.filter(|(_, id)| router.bindings[id].to.topic == *topic);
+                let writes =
+                    Writes::from_iter(ids.map(|(_, id)| (format!("bindings/{name}/{id}"), None)));
+                (!writes.is_empty()).then(|| (name.clone(), writes))
+            },
+        );
+        each.collect()
     }
 
     pub(super) fn plan_bind(
@@ -190,9 +238,10 @@ impl Snapshot {
     ) -> Result<(), Box<dyn std::error::Error>> {
         let name: TopicName = name.parse()?;
         let Some(value) = value else { return Ok(_ = self.routers.remove_mut(&name)) };
-        let bindings = self.routers.get(&name).map(|old| old.bindings.clone()).unwrap_or_default();
+        let old = self.routers.get(&name).map(|old| (old.bindings.clone(), old.by_topic.clone()));
+        let (bindings, by_topic) = old.unwrap_or_default();
         let (record, (removed, added)) = (serde_json::from_str(value.get())?, Default::default());
-        let router = Router { record, bindings, table: None, removed, added };
+        let router = Router { record, bindings, by_topic, table: None, removed, added };
         self.routers.insert_mut(name.clone(), router);
         self.changed_routers.push(name);
         Ok(())
@@ -209,6 +258,7 @@ impl Snapshot {
         self.changed_routers.extend(router.table().map(|_| name));
         if let Some(old) = router.bindings.get(id).cloned() {
             router.bindings.remove_mut(id);
+            router.by_topic.remove_mut(&(hash_of(&old.to.topic), id.to_owned()));
             if !router.added.remove(&old) {
                 router.removed.push(old);
             }
@@ -216,6 +266,7 @@ impl Snapshot {
         if let Some(value) = value {
             let binding = Arc::new(serde_json::from_str::<Binding>(value.get())?);
             router.bindings.insert_mut(id.into(), binding.clone());
+            router.by_topic.insert_mut((hash_of(&binding.to.topic), id.into()));
             router.added.insert(binding);
         }
         Ok(())
@@ -226,12 +277,18 @@ impl Snapshot {
     pub(super) fn arrange_routers(&mut self) {
         for name in std::mem::take(&mut self.changed_routers) {
             let Some(router) = self.routers.get_mut(&name) else { continue };
-            let RouterRecord { kind, unroutable, key_hash } = &router.record;
+            let RouterRecord { kind, unroutable, key_hash, exchange } = &router.record;
             let removed = std::mem::take(&mut router.removed);
             let added = Vec::from_iter(std::mem::take(&mut router.added));
             router.table = Some(Arc::new(match &router.table {
                 Some(table) => table.changed(&removed, added),
-                None => Table::new(*kind, unroutable, *key_hash, router.bindings.values().cloned()),
+                None => {
+                    let mut table =
+                        Table::new(*kind, unroutable, *key_hash, router.bindings.values().cloned());
+                    table.hashed_property =
+                        exchange.as_ref().and_then(|record| record.hashed_property().ok()?);
+                    table
+                }
             }));
         }
     }

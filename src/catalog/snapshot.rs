@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
-use rpds::{HashTrieMapSync, RedBlackTreeMapSync};
+use rpds::{HashTrieMapSync, RedBlackTreeMapSync, RedBlackTreeSetSync};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -11,6 +11,7 @@ use super::budgets::LIMITS_KEY;
 use super::owners::Owners;
 use super::permissions::Grants;
 use super::pools::Pool;
+use super::queues::{self, QueueRecord};
 use super::routers::Router;
 use super::schemas::Schemas;
 use super::store::Writes;
@@ -75,6 +76,9 @@ pub struct Topic {
     pub grants: Grants,
     #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    /// Present if the topic was declared as an AMQP queue.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Arc<QueueRecord>>,
     /// The topic's budget, present once the topic has had limits.
     #[serde(skip)]
     pub budget: Option<Arc<Budget>>,
@@ -164,6 +168,8 @@ pub struct Snapshot {
     /// The routers whose tables must be rebuilt.
     pub(super) changed_routers: Vec<TopicName>,
     pub(super) topics: RedBlackTreeMapSync<TopicName, Topic>,
+    pub(super) queue_policies: RedBlackTreeMapSync<NamespaceName, queues::Policies>,
+    pub(super) temporary_queues: RedBlackTreeSetSync<TopicName>,
     /// Partition counts, keyed by the account id of a namespace, a tenant or the broker.
     pub(super) partition_counts: HashTrieMapSync<u32, u64>,
     partitions: HashTrieMapSync<PartitionId, PartitionRecord>,
@@ -454,6 +460,13 @@ impl Snapshot {
                 self.clusters.insert_mut(name.into(), serde_json::from_str(value.get())?);
             }
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
+            (("queue-policies", name), Some(value)) => self.queue_policies.insert_mut(
+                name.parse()?,
+                queues::Policies::new(serde_json::from_str(value.get())?)?,
+            ),
+            (("queue-policies", name), None) => {
+                _ = self.queue_policies.remove_mut(&name.parse::<NamespaceName>()?)
+            }
             (("routers", name), value) => self.apply_router(name, value)?,
             (("bindings", key), value) => self.apply_binding(key, value)?,
             (("schemas", name), value) => self.schemas.apply(name, value)?,
@@ -515,6 +528,9 @@ impl Snapshot {
             }
         }
         drop(placements);
+        if topic.queue.as_deref().is_some_and(QueueRecord::is_temporary) {
+            self.temporary_queues.insert_mut(name.clone());
+        }
         self.topics.insert_mut(name, topic);
     }
 
@@ -525,6 +541,7 @@ impl Snapshot {
         }
         let had = self.topics.get(name).map_or(0, Topic::partition_count);
         self.count_partitions(name.namespace(), -i64::from(had));
+        self.temporary_queues.remove_mut(name);
         self.topics.remove_mut(name);
     }
 }

@@ -298,6 +298,9 @@ impl Snapshot {
             return Err(Refusal::new(ErrorCode::InUse, message));
         }
         let mut writes = vec![(format!("namespaces/{name}"), None)];
+        writes.extend(
+            self.queue_policies.get(name).map(|_| (format!("queue-policies/{name}"), None)),
+        );
         writes.extend(self.schemas.plan_delete_namespace(name));
         Ok(writes)
     }

@@ -60,6 +60,23 @@ pub(super) fn plan_create_topic(
     topic: Topic,
     shard: Option<ShardId>,
 ) -> Result<Writes, Refusal> {
+    check_new(catalog, name, &topic)?;
+    let topic = Topic { partitioned: partitions.is_some(), ..topic };
+    add_partitions(catalog, name, topic, partitions.unwrap_or(1), Vec::new(), shard)
+}
+
+/// Creates a topic of one partition, whose subscriptions exist from its first message on.
+pub(super) fn plan_create_queue(
+    catalog: &Snapshot,
+    name: &TopicName,
+    topic: Topic,
+    subscriptions: Vec<(String, Settings)>,
+) -> Result<Writes, Refusal> {
+    check_new(catalog, name, &topic)?;
+    add_partitions(catalog, name, topic, 1, subscriptions, None)
+}
+
+fn check_new(catalog: &Snapshot, name: &TopicName, topic: &Topic) -> Result<(), Refusal> {
     catalog.namespace(name.namespace())?;
     catalog.check_served(name.namespace())?;
     must_be_new(catalog.router(name), format_args!("router {name}"))?;
@@ -68,9 +85,7 @@ pub(super) fn plan_create_topic(
         let message = format!("{name} has the form of a partition's name; choose another");
         return Err(Refusal::new(ErrorCode::InvalidName, message));
     }
-    check_properties(name, &topic.properties)?;
-    let topic = Topic { partitioned: partitions.is_some(), ..topic };
-    add_partitions(catalog, name, topic, partitions.unwrap_or(1), Vec::new(), shard)
+    check_properties(name, &topic.properties)
 }
 
 pub(super) fn plan_grow_topic(
@@ -96,6 +111,11 @@ pub(super) fn plan_partition_topic(
     subscriptions: Vec<(String, Settings)>,
 ) -> Result<Writes, Refusal> {
     catalog.check_not_router(name)?;
+    if catalog.is_declared(name) {
+        return Err(Refusal::not_allowed(format!(
+            "{name} is an AMQP queue, which has one partition"
+        )));
+    }
     let topic = Topic { partitioned: true, ..catalog.topic(name)?.clone() };
     add_partitions(catalog, name, topic, partitions, subscriptions, None)
 }

@@ -15,6 +15,7 @@ config show --cores 0,1 --memory 2G
 completions bash > ~/.local/share/bash-completion/completions/geminga
 export > setup.toml
 apply setup.toml --dry-run
+import definitions.json
 du
 verify --data-dir /var/lib/geminga
 repair --data-dir /var/lib/geminga

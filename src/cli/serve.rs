@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use sd_notify::NotifyState;
@@ -89,7 +90,7 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
     let cores = settings.site.config.cores.len();
     quota::set_core_count(cores);
-    let listeners = listen_on_all(settings.site.bind, &mut settings.site.ports, cores)?;
+    let listeners = listen_on_all(&mut settings.site, cores)?;
 
     if let Some(why) = settings.choose_io().map_err(Failure::failed)? {
         tracing::warn!(
@@ -185,8 +186,12 @@ async fn open(settings: &mut Settings) -> Result<Opened, Failure> {
         fit_segments(settings, catalog.snapshot().broker.shards);
         return Ok(Opened { catalog, joined: None, tier: join::open_tier(settings)?, _pool_locks });
     };
-    let (mut sockets, address) =
-        listen(SocketAddr::new(settings.site.bind, cluster.peer_port), "--peer-port", 1)?;
+    let (mut sockets, address) = listen(
+        SocketAddr::new(settings.site.bind, cluster.peer_port),
+        "--peer-port",
+        1,
+        host::MOMENT,
+    )?;
     // A replicated cluster's broker may hold any of the shards, and makes the pools that it lacks.
     let usual_shards = replicated::DEFAULT_REPLICAS * settings.site.config.cores.len() as u32;
     fit_segments(settings, cluster.shards.unwrap_or(usual_shards));
@@ -248,7 +253,7 @@ fn warn_of_risks(
             "there is no authentication: whoever can reach {bind} can read, write and delete every topic"
         );
     } else if !bind.is_loopback()
-        && ports.native.or(ports.pulsar).or(ports.kafka).or(ports.http).is_some()
+        && ports.native.or(ports.pulsar).or(ports.kafka).or(ports.amqp).or(ports.http).is_some()
     {
         tracing::warn!(
             "tokens and passwords cross the network in the clear on the ports without TLS; set those to off"
@@ -316,14 +321,16 @@ struct Listeners {
 }
 
 /// Binds every enabled port. Each port of 0 in `ports` is replaced by the port that was assigned.
-fn listen_on_all(bind: IpAddr, ports: &mut Ports, cores: usize) -> Result<Listeners, Failure> {
-    let on = |port: &mut Option<u16>, flag, count| {
+fn listen_on_all(site: &mut BrokerSettings, cores: usize) -> Result<Listeners, Failure> {
+    let (bind, ports) = (site.bind, &mut site.ports);
+    let on_within = |port: &mut Option<u16>, flag, count, patience| {
         let Some(port) = port else { return Ok(Vec::new()) };
-        let (sockets, address) = listen(SocketAddr::new(bind, *port), flag, count)?;
+        let (sockets, address) = listen(SocketAddr::new(bind, *port), flag, count, patience)?;
         *port = address.port();
         Ok::<_, Failure>(sockets)
     };
-    let plain = vec![
+    let on = |port: &mut Option<u16>, flag, count| on_within(port, flag, count, host::MOMENT);
+    let mut plain = vec![
         (protocol::native::PROTOCOL, on(&mut ports.native, "--port", cores)?),
         (protocol::pulsar::PROTOCOL, on(&mut ports.pulsar, "--pulsar-port", cores)?),
         (protocol::kafka::PROTOCOL, on(&mut ports.kafka, "--kafka-port", cores)?),
@@ -333,17 +340,39 @@ fn listen_on_all(bind: IpAddr, ports: &mut Ports, cores: usize) -> Result<Listen
     };
     let http = on_control(&mut ports.http, "--http-port")?;
     let mut secure = Vec::from_iter((0..cores).map(|_| Vec::new()));
-    for (protocol, port, flag) in [
-        (protocol::native::PROTOCOL, &mut ports.native_tls, "--tls-port"),
-        (protocol::pulsar::PROTOCOL, &mut ports.pulsar_tls, "--pulsar-tls-port"),
-        (protocol::kafka::PROTOCOL, &mut ports.kafka_tls, "--kafka-tls-port"),
-    ] {
-        for (own, socket) in secure.iter_mut().zip(on(port, flag, cores)?) {
+    let mut with_tls = vec![
+        (protocol::native::PROTOCOL, on(&mut ports.native_tls, "--tls-port", cores)?),
+        (protocol::pulsar::PROTOCOL, on(&mut ports.pulsar_tls, "--pulsar-tls-port", cores)?),
+        (protocol::kafka::PROTOCOL, on(&mut ports.kafka_tls, "--kafka-tls-port", cores)?),
+    ];
+    let https = on_control(&mut ports.https, "--https-port")?;
+    // These come last, so that a port which the user has chosen for another listener wins over their defaults.
+    let amqp = [
+        (&mut plain, &mut ports.amqp, "--amqp-port"),
+        (&mut with_tls, &mut ports.amqp_tls, "--amqp-tls-port"),
+    ];
+    for ((list, port, flag), is_default) in amqp.into_iter().zip(site.has_default_amqp_ports) {
+        // A broker that was just killed has let go of the other ports by now, and RabbitMQ may never let go of this one.
+        match on_within(
+            port,
+            flag,
+            cores,
+            if is_default { host::MOMENT / 10 } else { host::MOMENT },
+        ) {
+            Err(failure) if is_default => {
+                tracing::warn!("going on without this listener for AMQP: {}", failure.message);
+                *port = None;
+            }
+            sockets => list.push((protocol::amqp::PROTOCOL, sockets?)),
+        }
+    }
+    for (protocol, sockets) in with_tls {
+        for (own, socket) in secure.iter_mut().zip(sockets) {
             socket.set_nonblocking(true).map_err(Failure::failed)?;
             own.push((protocol, socket));
         }
     }
-    Ok(Listeners { plain, secure, http: [http, on_control(&mut ports.https, "--https-port")?] })
+    Ok(Listeners { plain, secure, http: [http, https] })
 }
 
 /// Limits the segment size to a sixteenth of a shard's share of the disk, since a shard needs a few
@@ -364,8 +393,10 @@ fn listen(
     address: SocketAddr,
     flag: &str,
     count: usize,
+    patience: Duration,
 ) -> Result<(Vec<TcpListener>, SocketAddr), Failure> {
-    let bound = host::listen(address, count).and_then(|all| Ok((all[0].local_addr()?, all)));
+    let bound =
+        host::listen(address, count, patience).and_then(|all| Ok((all[0].local_addr()?, all)));
     bound.map(|(address, sockets)| (sockets, address)).map_err(|error| {
         Failure::failed(match error.kind() {
             io::ErrorKind::AddrInUse => {
@@ -397,6 +428,7 @@ fn banner(site: &BrokerSettings, catalog: &Snapshot, store: Option<&str>) -> Str
     let native = urls([("geminga", ports.native), ("geminga+tls", ports.native_tls)]);
     let pulsar = urls([("pulsar", ports.pulsar), ("pulsar+ssl", ports.pulsar_tls)]);
     let kafka = urls([("PLAINTEXT", ports.kafka), ("SSL", ports.kafka_tls)]);
+    let amqp = urls([("amqp", ports.amqp), ("amqps", ports.amqp_tls)]);
     let admin = urls([("http", ports.http), ("https", ports.https)]);
     let console = admin
         .split(' ')
@@ -412,6 +444,7 @@ fn banner(site: &BrokerSettings, catalog: &Snapshot, store: Option<&str>) -> Str
            native  {native}\n  \
            pulsar  {pulsar}\n  \
          kafka   {kafka}\n  \
+         amqp    {amqp}\n  \
            admin   {admin}\n  \
          console {console}/console/\n  \
            data    {}\n  \

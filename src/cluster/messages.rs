@@ -19,12 +19,14 @@ use crate::engine::internal::{InternalPublish, PublishOutcome};
 use crate::engine::queue::policy::Settings;
 use crate::engine::transactions::{
     Isolation, JoinRule, Membership, PendingAckStats, ProducerState, Requester, RoleId,
-    TransactionOp, TransactionPart, TransactionReply, TransactionState, TransactionalIdState,
+    TransactionOp, TransactionPart, TransactionReply, TransactionState, TransactionalAck,
+    TransactionalIdState,
 };
 use crate::engine::{
-    AdminOp, Cause, ClientId, Commit, CompactionStatus, ConsumerStats, EventKind, Lag, Op,
-    PartitionStats, PartitionSummary, QueueCounts, QueueInquiry, QueueReport, QueueStats,
-    RouterCounts, SubscriptionStats, Traffic, Usage, Why,
+    AdminOp, Cause, ClientId, Commit, CompactionStatus, ConsumerStats, Delivery, Event, EventKind,
+    Lag, Op, PartitionStats, PartitionSummary, QueueConsumer, QueueCounts, QueueInquiry, QueueOp,
+    QueueReport, QueueStats, QueueStatus, Request, RouterCounts, Subscribe, SubscriptionStats,
+    Traffic, Usage, Why,
 };
 use crate::format::forwarded::{ForwardedEntry, Stream};
 use crate::format::{Entry, EntryHeader, Layout, ProducerMark};
@@ -32,6 +34,7 @@ use crate::log::AppendTime;
 use crate::quota::{Level, Limit};
 use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, LogEnd, Report};
 use crate::server::replicas::ReplicaStatus;
+use crate::server::{TunnelInput, TunnelStep};
 use crate::types::ReplicaId;
 use crate::types::histogram::Histogram;
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
@@ -59,6 +62,8 @@ pub enum PeerRequest {
     /// The receiver's part in the backup with this id.
     Backup(u64, BackupStep),
     SetDraining(bool),
+    /// A step of the tunnel with this id.
+    Tunnel(ShardId, u64, TunnelStep),
 }
 
 pub enum BackupStep {
@@ -162,8 +167,8 @@ mod tests {
     }
 
     #[test]
-    fn a_request_that_needs_a_handle_cannot_be_sent() {
-        assert!(encode(&PeerRequest::Call(ShardId(0), Op::Close)).is_err());
+    fn a_request_that_the_schema_does_not_list_cannot_be_sent() {
+        assert!(encode(&PeerRequest::Call(ShardId(0), Op::DescribeConsumer)).is_err());
     }
 
     #[test]

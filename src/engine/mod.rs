@@ -40,10 +40,11 @@ pub use partition::groups::Commit;
 pub use persistence::restore::Restore;
 pub use persistence::salvage::{Loss, Salvage, Salvaged};
 pub use persistence::standby::Standby;
-pub use producers::internal;
 pub use producers::relay::RouterCounts;
+pub use producers::{internal, routes};
 pub use request::admin::AdminOp;
 pub use request::entries;
+pub use request::queues::{QueueConsumer, QueueOp, QueueStatus};
 pub use request::{
     Batch, Call, Delivery, Event, EventKind, FetchRequest, Op, Request, SessionId, Subscribe,
 };

@@ -302,6 +302,7 @@ impl Rig {
             consumer: format!("client {handle}"),
             reads_compacted: false,
             filter: None,
+            queue_options: None,
             entry_settings: None,
         };
         self.call(handle, Op::Subscribe(subscribe));

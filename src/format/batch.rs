@@ -125,6 +125,25 @@ impl<'a> MessageView<'a> {
     }
 }
 
+/// Appends a message whose field for properties has `properties_bytes`, which `put_properties` writes.
+#[inline]
+pub(super) fn encode_with(
+    batch: &mut Vec<u8>,
+    key: Option<&[u8]>,
+    properties_bytes: usize,
+    payload: &[u8],
+    put_properties: impl FnOnce(&mut Vec<u8>),
+) {
+    let size_bytes = 5 + key.map_or(0, |key| 4 + key.len()) + properties_bytes + payload.len();
+    batch.reserve(4 + size_bytes);
+    batch.put_u32_le(size_bytes as u32);
+    batch.push(HAS_PROPERTIES | if key.is_some() { HAS_KEY } else { 0 });
+    key.inspect(|key| put_field(batch, key));
+    batch.put_u32_le(properties_bytes as u32);
+    put_properties(batch);
+    batch.extend_from_slice(payload);
+}
+
 pub fn too_large(size_bytes: usize, max_message_bytes: usize) -> Refusal {
     Refusal::new(
         ErrorCode::TooLarge,

@@ -5,10 +5,10 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::batch::MessageView;
-use super::{Entry, EntryHeader, Footprint, Layout, kafka, pulsar};
+use super::{Entry, EntryHeader, Footprint, Layout, amqp, kafka, pulsar};
 use crate::types::Offset;
 
-/// A Pulsar or Kafka entry converted to the native layout, with an index of its messages.
+/// An entry converted to the native layout, with an index of its messages.
 pub struct Converted {
     pub entry: Entry,
     /// Whether `entry` holds the real messages, rather than placeholders.
@@ -36,6 +36,7 @@ impl Converted {
             Layout::Native => None,
             Layout::Pulsar(_) => Some(pulsar::convert(entry, max_bytes)),
             Layout::Kafka => Some(kafka::convert(entry, max_bytes)),
+            Layout::Amqp => Some(amqp::convert(entry)),
         }
     }
 

@@ -10,7 +10,7 @@ use super::batch::{MessageView, put_property};
 use super::pulsar::repack::{self, Relabel};
 use super::pulsar::{Body, OpenBatch, take_message};
 use super::sequences::SequenceSet;
-use super::{Footprint, Layout, PulsarLayout, kafka};
+use super::{Footprint, Layout, PulsarLayout, amqp, kafka};
 use crate::types::{crc32c, extend_runs};
 
 /// Room for added properties: half of what Pulsar clients allow a frame beyond the largest message.
@@ -134,7 +134,7 @@ impl SplitEntry {
     ) -> Self {
         let (mut messages, mut ends) = (Bytes::new(), Vec::new());
         match layout {
-            Layout::Native => {
+            Layout::Native | Layout::Amqp => {
                 let mut rest = &body[..];
                 while MessageView::take(&mut rest).is_some() {
                     ends.push((body.len() - rest.len()) as u32);
@@ -223,11 +223,16 @@ impl SplitEntry {
     pub fn with_labels<T>(&self, unit: usize, look: impl FnOnce(&MessageView<'_>) -> T) -> T {
         let bytes = || &self.messages[self.bytes_of(&(unit..unit + 1))];
         let labels = match self.layout {
-            Layout::Native | Layout::Kafka if self.ends.is_empty() => None,
+            Layout::Native | Layout::Kafka | Layout::Amqp if self.ends.is_empty() => None,
             Layout::Pulsar(_) if self.ends.is_empty() => {
                 Body::parse(&self.body).map(|body| body.labels)
             }
             Layout::Native => return look(&MessageView::take(&mut bytes()).unwrap_or_default()),
+            Layout::Amqp => {
+                let mut properties = Vec::new();
+                let message = amqp::labels(bytes(), &mut properties);
+                return look(&MessageView { properties: &properties, ..message });
+            }
             Layout::Kafka => {
                 let record = kafka::Record::take(&mut bytes()).unwrap_or_default();
                 let mut properties = Vec::new();
@@ -257,7 +262,7 @@ impl SplitEntry {
             ..ForwardedEntry::new(self.layout, count, body)
         };
         if let [run] = runs
-            && self.layout.is_native()
+            && self.layout.is_sliceable()
         {
             return shared(count as u32, self.messages.slice(self.bytes_of(run)));
         }
@@ -270,7 +275,7 @@ impl SplitEntry {
 
     fn wrap(&self, messages: Bytes, count: u32, schema: Option<&[u8]>) -> ForwardedEntry {
         match self.layout {
-            Layout::Native => ForwardedEntry::new(self.layout, count, messages),
+            Layout::Native | Layout::Amqp => ForwardedEntry::new(self.layout, count, messages),
             Layout::Kafka => {
                 ForwardedEntry::new(self.layout, count, kafka::repack(&self.body, &messages).into())
             }
@@ -289,6 +294,7 @@ impl SplitEntry {
         let mut bytes = &self.messages[self.bytes_of(&(unit..unit + 1))];
         match self.layout {
             Layout::Native => {}
+            Layout::Amqp => return amqp::put_relabelled(out, bytes, relabel),
             Layout::Pulsar(_) => return repack::put_batched(out, bytes, relabel),
             Layout::Kafka => {
                 return kafka::Record::take(&mut bytes)
@@ -350,7 +356,7 @@ impl<'a> Packer<'a> {
                 Layout::Pulsar(_) => {
                     repack::whole(&from.body, Some(relabel), self.schema.as_deref())
                 }
-                Layout::Native | Layout::Kafka => from.body.to_vec(),
+                Layout::Native | Layout::Kafka | Layout::Amqp => from.body.to_vec(),
             };
             self.copies.push(ForwardedEntry {
                 sequences: vec![sequences],

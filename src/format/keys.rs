@@ -45,7 +45,7 @@ pub enum Messages<'a> {
 impl<'a> Contents<'a> {
     pub fn of(entry: &'a Entry, max_bytes: usize) -> Self {
         let contents = match entry.header.layout {
-            Layout::Native => {
+            Layout::Native | Layout::Amqp => {
                 let mut rest = &entry.body[..];
                 let messages = std::iter::from_fn(|| {
                     let before = rest;

@@ -3,12 +3,14 @@
 //! Only `format` matches on a layout, and no match has a catch-all arm. The compiler therefore
 //! lists every question that a new layout must answer.
 
+use super::batch::MessageView;
 use super::compression::Compression;
-use super::{ChunkMark, kafka, pulsar};
+use super::{ChunkMark, amqp, kafka, pulsar};
 
 const BODY_NATIVE: u8 = 1;
 const BODY_PULSAR: u8 = 2;
 const BODY_KAFKA: u8 = 3;
+const BODY_AMQP: u8 = 4;
 const IS_BATCH: u8 = 1;
 const IS_SEALED: u8 = 2;
 const IS_CHUNK: u8 = 4;
@@ -23,6 +25,8 @@ pub enum Layout {
     Pulsar(PulsarLayout),
     /// As in [`super::kafka`].
     Kafka,
+    /// As in [`super::amqp`].
+    Amqp,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +55,31 @@ impl Layout {
     /// Whether any run of messages is a slice of the body, with no conversion.
     pub fn is_native(self) -> bool {
         self == Self::Native
+    }
+
+    /// Whether the messages are framed as in the native layout, so that any run of them is a slice of the body.
+    pub fn is_sliceable(self) -> bool {
+        match self {
+            Self::Native | Self::Amqp => true,
+            Self::Pulsar(_) | Self::Kafka => false,
+        }
+    }
+
+    /// Whether each message can have its own [`Layout::ttl_and_priority`]. Such a layout is sliceable.
+    pub fn has_queue_properties(self) -> bool {
+        self == Self::Amqp
+    }
+
+    /// The time to live in milliseconds and the priority of a message that is still in this layout.
+    #[inline]
+    pub fn ttl_and_priority(self, message: &MessageView<'_>) -> (Option<u64>, u8) {
+        match self {
+            Self::Amqp => {
+                let properties = amqp::Message::of(message).unwrap_or_default().parsed_properties();
+                (properties.ttl_ms(), properties.priority())
+            }
+            Self::Native | Self::Pulsar(_) | Self::Kafka => (None, 0),
+        }
     }
 
     /// Whether the body is a record batch, which has a timestamp for each record and is served to
@@ -88,7 +117,7 @@ impl Layout {
 
     pub fn sequencing(self) -> Sequencing {
         match self {
-            Self::Native => Sequencing::PerMessage,
+            Self::Native | Self::Amqp => Sequencing::PerMessage,
             Self::Pulsar(_) => Sequencing::Embedded,
             Self::Kafka => Sequencing::GapFree,
         }
@@ -97,7 +126,7 @@ impl Layout {
     /// An upper bound on the decompressed size of a body of `size_bytes`.
     pub fn max_decompressed_bytes(self, size_bytes: usize) -> usize {
         match self {
-            Self::Native => size_bytes,
+            Self::Native | Self::Amqp => size_bytes,
             Self::Pulsar(layout) => layout.compression.most_from(size_bytes),
             Self::Kafka => usize::MAX,
         }
@@ -106,7 +135,7 @@ impl Layout {
     /// The time that the producer gave the entry, if the layout stores one.
     pub fn publish_time_ms(self, body: &[u8]) -> Option<u64> {
         match self {
-            Self::Native => None,
+            Self::Native | Self::Amqp => None,
             Self::Pulsar(_) => Some(pulsar::Body::parse(body)?.publish_time_ms),
             Self::Kafka => Some(
                 kafka::Head::parse(body).map_or(0, |(head, _)| head.latest_time_ms.max(0) as u64),
@@ -155,7 +184,7 @@ impl Layout {
     fn pulsar(self) -> Option<PulsarLayout> {
         match self {
             Self::Pulsar(layout) => Some(layout),
-            Self::Native | Self::Kafka => None,
+            Self::Native | Self::Kafka | Self::Amqp => None,
         }
     }
 
@@ -165,6 +194,7 @@ impl Layout {
         match self {
             Self::Native => [BODY_NATIVE, 0, 0, 0],
             Self::Kafka => [BODY_KAFKA, 0, 0, 0],
+            Self::Amqp => [BODY_AMQP, 0, 0, 0],
             Self::Pulsar(PulsarLayout { compression, is_batch, is_sealed, is_chunk }) => {
                 let flag = |set: bool, flag: u8| if set { flag } else { 0 };
                 let flags = flag(is_batch, IS_BATCH)
@@ -179,6 +209,7 @@ impl Layout {
         let layout = match *bytes {
             [BODY_NATIVE, ..] => Self::Native,
             [BODY_KAFKA, ..] => Self::Kafka,
+            [BODY_AMQP, ..] => Self::Amqp,
             [BODY_PULSAR, compression, flags, _] => Self::Pulsar(PulsarLayout {
                 compression: Compression::from_number(compression.into())?,
                 is_batch: flags & IS_BATCH != 0,

@@ -1,6 +1,7 @@
-//! The layouts in which entries are stored (native, Pulsar and Kafka), their compression, and
+//! The layouts in which entries are stored (native, Pulsar, Kafka and AMQP), their compression, and
 //! conversion between them. Nothing here does I/O or reads a clock.
 
+pub mod amqp;
 pub mod batch;
 pub mod compression;
 pub mod converted;
@@ -12,6 +13,7 @@ pub mod keys;
 mod layout;
 pub mod pulsar;
 pub mod replica;
+pub mod republished;
 pub mod sequences;
 mod whole_batch;
 

@@ -5,7 +5,7 @@ use bytes::Bytes;
 
 use super::forwarded::ForwardedEntry;
 use super::pulsar::{self, repack};
-use super::{Entry, Layout, WholeBatch, batch, kafka};
+use super::{Entry, Layout, WholeBatch, amqp, batch, kafka};
 use crate::types::{ErrorCode, Offset, Refusal, crc32c, verify_client_checksum};
 
 /// How much larger than a message an entry can be, with a dead letter's labels or Pulsar's metadata
@@ -14,6 +14,7 @@ pub const SLACK_BYTES: usize = 12 << 10;
 const NATIVE: u32 = 1;
 const PULSAR: u32 = 2;
 const KAFKA: u32 = 3;
+const AMQP: u32 = 4;
 
 /// One entry in transit to another cluster.
 #[derive(Clone, Debug)]
@@ -39,6 +40,7 @@ impl Replica {
         let (layout, body, checksum) = match header.layout {
             Layout::Native => (NATIVE, body.clone(), header.checksum),
             Layout::Kafka => (KAFKA, body.clone(), header.checksum),
+            Layout::Amqp => (AMQP, body.clone(), header.checksum),
             Layout::Pulsar(_) => {
                 let body = repack::replicated(body, here, there)?;
                 let checksum = crc32c(&body);
@@ -77,6 +79,8 @@ impl Replica {
         let (layout, found) = match layout {
             NATIVE => batch::check(&body, count, bounds.max_message_bytes)
                 .map(|()| (Layout::Native, count))?,
+            AMQP => amqp::check(&body, count, bounds.max_message_bytes + amqp::MAX_DEATHS_BYTES)
+                .map(|()| (Layout::Amqp, count))?,
             PULSAR => {
                 let parsed = pulsar::Body::parse(&body)
                     .filter(|parsed| !parsed.is_marker)

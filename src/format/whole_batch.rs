@@ -49,7 +49,7 @@ impl WholeBatch {
                 Self::new(header.first_offset, batch.thinned(|_| true))
             }
             Layout::Kafka => Self::of_body(entry),
-            Layout::Native | Layout::Pulsar(_) => {
+            Layout::Native | Layout::Pulsar(_) | Layout::Amqp => {
                 let (entry, publish_time_ms) = native();
                 kafka::encode(entry, publish_time_ms, keeps)
             }

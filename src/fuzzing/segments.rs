@@ -183,6 +183,7 @@ fn serve(disk: &MemoryDisk, mut log: Log, mut broker: Broker) -> Result<(), LogE
             consumer,
             reads_compacted,
             filter: None,
+            queue_options: None,
             entry_settings: None,
         };
         ops.extend([

@@ -1,6 +1,7 @@
 //! The wire protocols. Each has a folder with a [`session::Session`], which translates frames to
 //! engine requests, and engine events to frames. They do no I/O.
 
+pub mod amqp;
 pub mod kafka;
 pub mod native;
 pub mod outbox;

@@ -76,6 +76,11 @@ impl Outbox {
         self.pieces.iter().any(|piece| piece.kind == Kind::Delivery)
     }
 
+    /// Call when a shard has forgotten the connection, and so what it has charged.
+    pub fn forget_refunds(&mut self, shard: ShardId) {
+        self.pieces.iter_mut().for_each(|piece| _ = piece.refund.take_if(|(to, _)| *to == shard));
+    }
+
     /// Where to write the next frame's header.
     pub fn headers(&mut self) -> &mut BytesMut {
         if self.tail.is_empty() && self.tail.capacity() < 256 {

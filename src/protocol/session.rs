@@ -7,21 +7,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::kafka;
 use super::native::shipment::Shipment;
 use super::outbox::Outbox;
+use super::{amqp, kafka};
 use crate::auth::{Credentials, Principal};
 use crate::catalog::members::between_brokers;
 use crate::catalog::{Change, Snapshot, TopicChanges};
+use crate::engine::internal::{Directory, InternalPublish, PublishOutcome};
 use crate::engine::transactions::{
     Recipient, RoleId, TransactionCall, TransactionOp, TransactionReply,
 };
-use crate::engine::{Event, EventKind, Request};
+use crate::engine::{Event, EventKind, Request, RouterCounts};
 use crate::format::Footprint;
 use crate::types::identity::BrokerIdentity;
 use crate::types::transaction::TransactionId;
 use crate::types::units::{KIB, MIB};
-use crate::types::{Now, Refusal, ShardId};
+use crate::types::{NamespaceName, Now, PartitionId, Refusal, ShardId};
 
 /// The work limit for one turn of one connection, as a number of bytes copied.
 pub const TURN_BYTES: usize = MIB;
@@ -44,6 +45,9 @@ pub struct Protocol {
     /// A connection that is silent for this long is closed, which frees its subscriptions.
     pub idle_timeout_ms: u64,
     pub throttling: Throttling,
+    /// Whether the broker forwards requests to other brokers, since clients cannot be redirected. When a shard leaves
+    /// its broker, the connection then loses only its handles there.
+    pub is_forwarded: bool,
 }
 
 /// How a send that exceeds a rate limit is slowed down.
@@ -93,6 +97,30 @@ pub trait Session: Send {
 
     /// Completes an [`Action::Call`]. The context's catalog already shows what the call changed.
     fn handle_reply(&mut self, ticket: u64, reply: CallReply, cx: &mut Context<'_>);
+
+    /// Completes an [`Action::Publish`].
+    fn handle_published(
+        &mut self,
+        _to: PartitionId,
+        _outcome: PublishOutcome,
+        _cx: &mut Context<'_>,
+    ) {
+    }
+
+    /// When to call [`Session::handle_timeout`], on the steady clock. The call may be a quarter of a second late.
+    fn deadline_ms(&self) -> Option<u64> {
+        None
+    }
+
+    fn handle_timeout(&mut self, _cx: &mut Context<'_>) {}
+
+    /// The connection's own [`Protocol::idle_timeout_ms`].
+    fn idle_timeout_ms(&self) -> u64 {
+        self.protocol().idle_timeout_ms
+    }
+
+    /// Called once if the connection ends after its login. No reply or event follows, and nothing is written.
+    fn handle_close(&mut self, _cx: &mut Context<'_>) {}
 
     /// Completes an [`Action::WatchTopics`].
     fn handle_topic_changes(&mut self, _changes: &TopicChanges, _cx: &mut Context<'_>) {}
@@ -179,6 +207,14 @@ pub enum Step {
 pub enum Action {
     /// Route a request to its shard, and pass its events to [`Session::handle_event`].
     Request(Request),
+    /// Store entries in a partition on any broker, within its rate limits, and pass the outcome to
+    /// [`Session::handle_published`]. The session has authorized this.
+    Publish(InternalPublish),
+    /// Count messages of this total size that the session has routed through a router, and charge them to its rate
+    /// limits.
+    CountRouted { router: PartitionId, counts: RouterCounts, size_bytes: u64 },
+    /// Count the connection towards a namespace's limits. The connection is closed if there is no room for it.
+    Enter(NamespaceName),
     /// Have another thread do something, and pass the reply to [`Session::handle_reply`].
     Call { ticket: u64, call: Call },
     /// Refund an event's cost to its shard at once, since its messages will not be sent.
@@ -210,6 +246,8 @@ pub enum Call {
     Kafka(Box<kafka::ControlCall>),
     /// Answer a request about a group's membership, on the core that hosts the group.
     Group(Box<kafka::membership::MembershipCall>),
+    /// Declare, count or delete a queue, an exchange or a binding.
+    Queues(Box<amqp::QueueCall>),
     /// Ask a transaction coordinator, on whichever broker it is.
     Transaction(Box<TransactionCall>),
 }
@@ -221,7 +259,7 @@ impl Call {
 }
 
 /// The whole response frame for a call that answers a request. For a call to a transaction coordinator, the id that
-/// it has answered with, if any. No bytes for any other call.
+/// it has answered with, if any. For a call about a queue, its counts. No bytes for any other call.
 pub type CallReply = Result<Bytes, Refusal>;
 
 pub fn coordinator_reply(answer: EventKind) -> CallReply {
@@ -279,6 +317,8 @@ pub trait Driver {
     fn room_for_waiting_bytes(&self) -> usize;
     /// How much longer the connection is muted.
     fn throttle_ms(&self) -> u32;
+    /// Where routers lead, and the catalog's revision, for which that holds.
+    fn directory(&self) -> (&dyn Directory, u64);
 }
 
 /// What a session is given with each input, and where its outputs go.

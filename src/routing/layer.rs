@@ -18,8 +18,17 @@ enum Index {
     Fanout,
     Direct(ByText<Vec<Position>>),
     Topic(Patterns),
-    /// The bindings that require each header name and value.
-    Headers(ByText<ByText<Vec<Position>>>),
+    /// The bindings that require each header, and those that require none.
+    Headers(ByText<HeaderBindings>, Vec<Position>),
+    /// Each binding's fingerprint and weight.
+    ConsistentHash(Vec<(u64, f64)>),
+}
+
+/// The bindings that require a header of one name.
+#[derive(Debug, Default)]
+struct HeaderBindings {
+    by_value: ByText<Vec<Position>>,
+    any_value: Vec<Position>,
 }
 
 #[derive(Debug)]
@@ -38,7 +47,8 @@ impl Layer {
             Kind::Fanout => Index::Fanout,
             Kind::Direct => Index::Direct(ByText::default()),
             Kind::Topic => Index::Topic(Patterns::default()),
-            Kind::Headers => Index::Headers(ByText::default()),
+            Kind::Headers => Index::Headers(ByText::default(), Vec::new()),
+            Kind::ConsistentHash => Index::ConsistentHash(Vec::new()),
         };
         let mut firsts = BTreeMap::<&Destination, Position>::new();
         let mut first_with_destination = Vec::with_capacity(bindings.len());
@@ -49,11 +59,21 @@ impl Layer {
                 Index::Fanout => {}
                 Index::Direct(by_key) => by_key.entry(key.into()).or_default().push(position),
                 Index::Topic(patterns) => patterns.add(key, position),
-                Index::Headers(by_name) => {
-                    for (name, value) in &binding.rule.headers {
-                        let by_value = by_name.entry(name.as_bytes().into()).or_default();
+                Index::Headers(by_name, unconditional) => {
+                    let rule = &binding.rule;
+                    for (name, value) in &rule.headers {
+                        let by_value =
+                            &mut by_name.entry(name.as_bytes().into()).or_default().by_value;
                         by_value.entry(value.as_bytes().into()).or_default().push(position);
                     }
+                    for name in &rule.present {
+                        by_name.entry(name.as_bytes().into()).or_default().any_value.push(position);
+                    }
+                    unconditional
+                        .extend((rule.header_count() == 0 && !rule.match_any).then_some(position));
+                }
+                Index::ConsistentHash(weights) => {
+                    weights.push((binding.fingerprint(), binding.rule.weight().unwrap_or(1).into()))
                 }
             }
         }
@@ -68,24 +88,41 @@ impl Layer {
             Index::Fanout => found.positions.extend(0..self.bindings.len() as Position),
             Index::Direct(by_key) => found.positions.extend(by_key.get(key).into_iter().flatten()),
             Index::Topic(patterns) => patterns.find(key, found)?,
-            Index::Headers(by_name) => {
+            Index::ConsistentHash(_) => {}
+            Index::Headers(by_name, unconditional) => {
                 // If two properties have the same name, the last value counts.
                 let asked = message
                     .raw_properties()
-                    .filter_map(|(name, value)| Some((name, by_name.get(name)?.get(value))));
+                    .filter_map(|(name, value)| Some((name, (by_name.get(name)?, value))));
                 let mut hits = Vec::new();
-                for bindings in asked.collect::<HashMap<_, _>>().into_values().flatten() {
-                    found.spend(bindings.len())?;
-                    hits.extend_from_slice(bindings);
+                for (named, value) in asked.collect::<HashMap<_, _>>().into_values() {
+                    for bindings in named.by_value.get(value).into_iter().chain([&named.any_value])
+                    {
+                        found.spend(bindings.len())?;
+                        hits.extend_from_slice(bindings);
+                    }
                 }
                 hits.sort_unstable();
                 let matching = hits.chunk_by(u32::eq).filter(|same| {
                     let rule = &self.bindings[same[0] as usize].rule;
-                    rule.match_any || same.len() >= rule.headers.len()
+                    rule.match_any || same.len() >= rule.header_count()
                 });
-                found.positions.extend(matching.map(|same| same[0]));
+                found
+                    .positions
+                    .extend(matching.map(|same| same[0]).chain(unconditional.iter().copied()));
             }
         }
         Ok(())
+    }
+
+    /// Each binding's score for a hash, on a consistent-hash router. The lowest wins. This is rendezvous hashing, so
+    /// a change of one binding moves only the keys that the binding gains or loses.
+    pub fn scores(&self, hash: u32) -> impl Iterator<Item = (Position, f64)> {
+        let weights =
+            if let Index::ConsistentHash(weights) = &self.index { &weights[..] } else { &[] };
+        (0..).zip(weights).map(move |(position, (fingerprint, weight))| {
+            let draw = mur3::murmurhash3_x86_32(&fingerprint.to_le_bytes(), hash);
+            (position, -((f64::from(draw) + 0.5) / 2f64.powi(32)).ln() / weight)
+        })
     }
 }

@@ -11,7 +11,7 @@ use rpds::{HashTrieMapSync, HashTrieSetSync};
 use super::layer::{Layer, Position};
 use super::{Binding, Destination, Kind, MAX_KEY_BYTES, Matches, Target, Unroutable};
 use crate::format::batch::MessageView;
-use crate::types::{ErrorCode, KeyHash, Refusal, TopicName};
+use crate::types::{ErrorCode, KeyHash, Refusal, TopicName, key_hash};
 
 /// How many times larger a layer is than the next. A message is matched against every layer.
 const LAYER_RATIO: usize = 8;
@@ -58,6 +58,8 @@ pub struct Table {
     layers: Vec<LiveLayer>,
     unroutable: Unroutable,
     pub key_hash: KeyHash,
+    /// The property that a consistent-hash router hashes in place of the key.
+    pub hashed_property: Option<String>,
     topics: HashTrieMapSync<TopicName, Bound>,
     /// One plus the sum of the topics' fingerprints. Every binding decides what the alternate topic
     /// gets.
@@ -72,7 +74,15 @@ impl Table {
         bindings: impl IntoIterator<Item = impl Into<Arc<Binding>>>,
     ) -> Self {
         let (layers, topics, unroutable) = (Vec::new(), Default::default(), unroutable.clone());
-        let empty = Self { kind, layers, unroutable, key_hash, topics, alternate_fingerprint: 1 };
+        let empty = Self {
+            kind,
+            layers,
+            unroutable,
+            key_hash,
+            hashed_property: None,
+            topics,
+            alternate_fingerprint: 1,
+        };
         empty.changed(&[], bindings.into_iter().map(Into::into).collect())
     }
 
@@ -149,7 +159,9 @@ impl Table {
     pub fn fingerprint(&self, target: Target, partitions: usize) -> u64 {
         let topic = self.destination(target).topic.whole();
         let rules = match self.topics.get(&topic) {
-            Some(bound) if !self.is_alternate(&topic) => bound.fingerprint,
+            Some(bound) if !self.is_alternate(&topic) && self.kind != Kind::ConsistentHash => {
+                bound.fingerprint
+            }
             _ => self.alternate_fingerprint,
         };
         rules.wrapping_add((partitions as u64) << 8 | self.key_hash as u64)
@@ -160,10 +172,16 @@ impl Table {
         self.kind != Kind::Fanout
     }
 
+    pub fn reads_properties(&self) -> bool {
+        self.kind == Kind::Headers || self.hashed_property.is_some()
+    }
+
     /// Finds a message's targets. A message without a key is matched as if its key were empty.
     pub fn find(&self, message: &MessageView<'_>, found: &mut Matches) -> Result<(), Refusal> {
         found.targets.clear();
-        found.steps = 0;
+        if self.kind == Kind::ConsistentHash {
+            return self.find_by_hash(message, found);
+        }
         let key_bytes = message.key.unwrap_or_default().len();
         if self.kind == Kind::Topic && key_bytes > MAX_KEY_BYTES {
             let message = format!(
@@ -181,6 +199,24 @@ impl Table {
         }
         found.targets.sort_unstable();
         found.targets.dedup();
+        Ok(())
+    }
+
+    fn find_by_hash(&self, message: &MessageView<'_>, found: &mut Matches) -> Result<(), Refusal> {
+        let hashed = match &self.hashed_property {
+            Some(name) => message.property(name).map(str::as_bytes),
+            None => message.key,
+        };
+        let hash = key_hash(hashed.unwrap_or_default());
+        found.spend(self.layers.iter().map(|one| one.layer.bindings.len()).sum())?;
+        let scores = (0..).zip(&self.layers).flat_map(|(number, LiveLayer { layer, removed })| {
+            let live =
+                layer.scores(hash).filter(|(at, _)| removed.is_empty() || !removed.contains(at));
+            live.map(move |(at, score)| (number << POSITION_BITS | at, score))
+        });
+        found.targets.extend(
+            scores.min_by(|one, other| one.1.total_cmp(&other.1)).map(|(target, _)| target),
+        );
         Ok(())
     }
 }

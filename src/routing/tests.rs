@@ -74,7 +74,7 @@ proptest! {
 
     #[test]
     fn headers_agree_with_a_naive_model(rules in vec((btree_map("[abc]", "[12]", 1..3), any::<bool>()), 0..7), pairs in vec(("[abcd]", "[12]"), 0..5)) {
-        let rules: Vec<_> = rules.into_iter().map(|(headers, match_any)| Rule { key: None, headers, match_any }).collect();
+        let rules: Vec<_> = rules.into_iter().map(|(headers, match_any)| Rule { headers, match_any, ..Rule::default() }).collect();
         let given: BTreeMap<_, _> = pairs.iter().cloned().collect();
         let fits = |rule: &Rule| {
             let mut hits = rule.headers.iter().map(|(name, value)| given.get(name) == Some(value));

@@ -216,8 +216,14 @@ pub fn keep_resident_near(budget_bytes: usize) -> io::Result<()> {
 
 /// Retries for up to two seconds while the resource is taken: io_uring keeps the sockets and files
 /// of a killed process open for a moment after it has gone.
-pub fn retry_for_a_moment<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + Duration::from_secs(2);
+pub fn retry_for_a_moment<T>(attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    retry_for(MOMENT, attempt)
+}
+
+pub const MOMENT: Duration = Duration::from_secs(2);
+
+fn retry_for<T>(patience: Duration, mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + patience;
     loop {
         match attempt() {
             Err(error)
@@ -234,7 +240,11 @@ pub fn retry_for_a_moment<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::
 /// Returns `count` sockets that listen on one port, among which the kernel spreads new connections.
 /// The first socket allows sharing only once it listens, so that a second broker cannot join in,
 /// even if both start at the same moment.
-pub fn listen(address: SocketAddr, count: usize) -> io::Result<Vec<TcpListener>> {
+pub fn listen(
+    address: SocketAddr,
+    count: usize,
+    patience: Duration,
+) -> io::Result<Vec<TcpListener>> {
     let bind = |address: SocketAddr, is_shared| {
         let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         socket.set_reuse_address(true)?;
@@ -244,7 +254,7 @@ pub fn listen(address: SocketAddr, count: usize) -> io::Result<Vec<TcpListener>>
         socket.set_reuse_port(count > 1)?;
         Ok(TcpListener::from(socket))
     };
-    let first = retry_for_a_moment(|| bind(address, false))?;
+    let first = retry_for(patience, || bind(address, false))?;
     let address = first.local_addr()?;
     [Ok(first)].into_iter().chain((1..count).map(|_| bind(address, true))).collect()
 }
@@ -322,10 +332,13 @@ mod tests {
 
     #[test]
     fn a_port_that_several_cores_listen_on_is_not_shared_with_another_broker() {
-        let own = listen("127.0.0.1:0".parse().unwrap(), 3).unwrap();
+        let own = listen("127.0.0.1:0".parse().unwrap(), 3, MOMENT).unwrap();
         let address = own[0].local_addr().unwrap();
         assert!(own.len() == 3 && own.iter().all(|one| one.local_addr().unwrap() == address));
-        assert_eq!(listen(address, 3).unwrap_err().kind(), io::ErrorKind::AddrInUse);
+        assert_eq!(
+            listen(address, 3, Duration::ZERO).unwrap_err().kind(),
+            io::ErrorKind::AddrInUse
+        );
     }
 
     #[test]

@@ -31,9 +31,13 @@ pub use shard::open::Source;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+pub use self::core::guests::{TunnelReply, TunnelStep};
+pub use self::core::tunnels::{TunnelInput, TunnelOrder};
 use crate::auth::Certificate;
 use crate::catalog::{Catalog, Placement, Snapshot};
 use crate::coordinator::{self, GroupCoordinator, MemberMemory};
+use crate::engine::Event;
+use crate::engine::internal::Directory;
 use crate::engine::{EventKind, Op, PartitionSummary, PrefetchQueues, Usage};
 use crate::log::{BackupHold, backup};
 use crate::protocol::session::{Protocol, Settings};
@@ -187,6 +191,40 @@ impl Cores {
 
     pub fn gatekeeper(&self) -> &Gatekeeper {
         &self.0.gatekeeper
+    }
+
+    /// Where routers lead, according to `catalog`.
+    pub fn directory<'a>(&'a self, catalog: &'a crate::catalog::Snapshot) -> impl Directory + 'a {
+        core::forwarder::Addresses { catalog, shared: &self.0 }
+    }
+
+    pub fn started_ms(&self) -> u64 {
+        self.0.settings.started_ms
+    }
+
+    /// Hands a core what one of its tunnels has brought. `None` means that the tunnel has ended.
+    pub fn tunnelled(
+        &self,
+        core: usize,
+        shard: ShardId,
+        id: u64,
+        events: Option<Vec<(u64, Event)>>,
+    ) {
+        self.0.inboxes[core].push(Message::Tunnelled { shard, id, events });
+    }
+
+    /// Takes a step of another broker's tunnel to a shard of this broker.
+    pub fn serve_tunnel(
+        &self,
+        shard: ShardId,
+        id: u64,
+        step: TunnelStep,
+        reply: impl FnOnce(TunnelReply) + Send + 'static,
+    ) {
+        let work = move |router: &mut _| {
+            core::guests::take_step(router, (shard, id), step, Box::new(reply))
+        };
+        self.0.inboxes[self.0.core_of(shard)].push(Message::OnCore(Box::new(work)));
     }
 
     pub fn kafka_memory(&self) -> &KafkaMemory {

@@ -182,6 +182,7 @@ impl World {
                 consumer,
                 reads_compacted,
                 filter: None,
+                queue_options: None,
                 entry_settings: None,
             }),
         )

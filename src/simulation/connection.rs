@@ -11,12 +11,15 @@ use bytes::{Buf, Bytes};
 use crate::auth::Principal;
 use crate::catalog::Snapshot;
 use crate::engine::Event;
+use crate::engine::internal::Directory;
+use crate::engine::unknown_partition;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{Action, Context, Driver, Session, Settings, Step};
 use crate::protocol::test_clients::{Client, Reply};
+use crate::routing::{Destination, Table};
 use crate::server::core::message::Input;
-use crate::types::{Now, ShardId};
+use crate::types::{Now, PartitionId, Refusal, ShardId, TopicName};
 
 /// The driver of a core that has every shard, and no limit on memory.
 struct OnlyCore;
@@ -44,6 +47,33 @@ impl Driver for OnlyCore {
 
     fn throttle_ms(&self) -> u32 {
         0
+    }
+
+    fn directory(&self) -> (&dyn Directory, u64) {
+        (self, 0)
+    }
+}
+
+/// The sessions' topics have no routers and no dead letters.
+impl Directory for OnlyCore {
+    fn table(&self, _: PartitionId) -> Option<Arc<Table>> {
+        None
+    }
+
+    fn partitions(
+        &self,
+        source: PartitionId,
+        _: &Destination,
+    ) -> Result<Vec<PartitionId>, Refusal> {
+        Err(unknown_partition(source))
+    }
+
+    fn default_dead_letter_topic(
+        &self,
+        source: PartitionId,
+        _: &str,
+    ) -> Result<(PartitionId, TopicName), Refusal> {
+        Err(unknown_partition(source))
     }
 }
 

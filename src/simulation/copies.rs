@@ -92,6 +92,7 @@ impl Queue {
             awaits_filter: false,
             dead_letters,
             drops_dead_letters: false,
+            dead_letter_exchange: None,
             policy,
         };
         while world.describe(topic).subscriptions.is_empty() {
@@ -122,6 +123,7 @@ impl Queue {
             consumer,
             reads_compacted: false,
             filter: None,
+            queue_options: None,
             entry_settings: None,
         };
         let (client, events) = world.recorder(self.topic, || Op::Subscribe(subscribe));

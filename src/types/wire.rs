@@ -172,6 +172,7 @@ sent_as! {
     ShardId as u32: |id| id.0, |id| Some(Self(id));
     ReplicaId as u64: |id| id.0, |id| Some(Self(id));
     i64 as u64: |number| number.cast_unsigned(), |number| Some(number.cast_signed());
+    i32 as u32: |number| number.cast_unsigned(), |number| Some(number.cast_signed());
     String as Bytes: |text| text.clone().into(), |bytes| String::from_utf8(bytes.into()).ok();
     Duration as u64: |span| span.as_micros() as u64, |micros| Some(Self::from_micros(micros));
     Arc<str> as String: |text| text.to_string(), |text| Some(text.into());

@@ -24,10 +24,10 @@ class Broker:
     def start(self):
         cpus = sorted(os.sched_getaffinity(0))
         flags = ["--pulsar-port=off", f"--kafka-port={self.kafka_port}", "--segment-size=8M"]
-        flags += self.ports
+        flags += ["--amqp-port=off", *self.ports]
         flags += [f"--cores={cpus[0]},{cpus[-1]}", f"--data-dir={self.directory / 'data'}"]
         self.process = self.spawn("serve", *flags, *self.flags, stdout=subprocess.PIPE)
-        banner = b"".join(self.process.stdout.readline() for _ in range(5)).decode()
+        banner = b"".join(self.process.stdout.readline() for _ in range(6)).decode()
         (self.url, port), (self.admin_url, http) = re.findall(r"([a-z]+://\S+:(\d+))", banner)
         self.ports = [f"--port={port}", f"--http-port={http}"]
         return self

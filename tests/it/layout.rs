@@ -65,14 +65,20 @@ fn the_engine_and_the_log_name_no_protocol() {
     assert!(files.len() > 50);
     for (path, code) in files {
         let code = code.to_lowercase();
-        assert!(!code.contains("kafka") && !code.contains("pulsar"), "{}", path.display());
+        assert!(
+            !["kafka", "pulsar", "amqp"].iter().any(|name| code.contains(name)),
+            "{}",
+            path.display()
+        );
     }
 }
 
 #[test]
 fn only_format_knows_the_layouts() {
     let names_one = |code: &str| {
-        ["Native", "Pulsar", "Kafka"].iter().any(|name| code.contains(&format!("Layout::{name}")))
+        ["Native", "Pulsar", "Kafka", "Amqp"]
+            .iter()
+            .any(|name| code.contains(&format!("Layout::{name}")))
     };
     let mut files = code_in("");
     // A protocol labels the batches that it receives, and the fuzzer and the simulation their inputs.

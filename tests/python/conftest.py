@@ -38,7 +38,7 @@ class Broker:
 
     def start(self) -> None:
         cpu = min(os.sched_getaffinity(0))
-        flags = "--port 0 --pulsar-port 0 --kafka-port 0 --http-port 0"
+        flags = "--port 0 --pulsar-port 0 --kafka-port 0 --amqp-port off --http-port 0"
         flags += f" --cores {cpu},{cpu},{cpu},{cpu} --segment-size 1M"
         command = [os.environ["GEMINGA"], "serve", *flags.split(), "--max-message-size", "1K"]
         command += ["--data-dir", self.data_dir]

@@ -251,7 +251,9 @@ class ReplicatedGeminga(Geminga):
                 node.check_alive()
 
     def variables(self) -> dict[str, str]:
-        return self.cluster.nodes[0].variables()
+        first, second = (node.variables() for node in self.cluster.nodes[:2])
+        # AMQP has no redirect, so its clients are served through a broker that leads nothing.
+        return first | {name: second[name] for name in ("AMQP_URL", "AMQP_MANAGEMENT_URL")}
 
     def log_tail(self, lines: int = 60) -> str:
         return "\n".join(f"-- {node}\n{node.log_tail(lines)}" for node in self.cluster.nodes)

@@ -84,7 +84,7 @@ pub(in crate::admin) async fn core_stats(admin: &Admin) -> Result<Vec<CoreStats>
     try_join_all((0..cores.count()).map(|core| answer(move |reply| cores.stats(core, reply)))).await
 }
 
-async fn cores(State(admin): State<Admin>) -> Api<Json<Vec<CoreStats>>> {
+pub(in crate::admin) async fn cores(State(admin): State<Admin>) -> Api<Json<Vec<CoreStats>>> {
     Ok(Json(core_stats(&admin).await?))
 }
 
@@ -95,7 +95,7 @@ async fn health(admin: State<Admin>) -> Api<&'static str> {
 
 /// The readiness check. Every core must answer. In a cluster, the broker must also be a member that
 /// takes shards, and etcd must accept writes.
-async fn ready(admin: State<Admin>) -> Api<&'static str> {
+pub(in crate::admin) async fn ready(admin: State<Admin>) -> Api<&'static str> {
     if let Some(owner_table) = admin.catalog.snapshot().owner_table() {
         let unready = |why: &str| Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, why));
         if let Some(alarm) = &owner_table.etcd_alarm {

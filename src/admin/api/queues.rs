@@ -118,6 +118,7 @@ pub(super) async fn changed_settings(
     settings.policy = policy;
     if let Some(name) = dead_letters {
         settings.drops_dead_letters = name == NO_TOPIC;
+        settings.dead_letter_exchange = None;
         let name = if settings.drops_dead_letters { Value::Null } else { name };
         settings.dead_letters = match parse::<Option<String>>(&name, DEAD_LETTER_TOPIC)? {
             Some(name) => Some(dead_letter_topic(admin, target, topic.neighbour(&name)?).await?),

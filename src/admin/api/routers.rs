@@ -15,9 +15,11 @@ use crate::admin::http::routes::Need::{List, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::http::streamed::respond;
 use crate::admin::{Admin, Api, ApiError, DONE};
+use crate::auth::Author;
 use crate::catalog::{Change, RouterRecord};
+use crate::engine::routes::{Labels, RouteFinder};
 use crate::format::batch::{MessageView, put_property};
-use crate::routing::{Binding, Destination, Kind, Matches, Rule, Unroutable};
+use crate::routing::{Binding, Destination, Kind, Rule, Unroutable};
 use crate::types::{ErrorCode, KeyHash, Refusal, TopicName};
 
 const ROUTERS: &str = "/routers/{tenant}/{namespace}";
@@ -65,7 +67,7 @@ impl RouterRequest {
             self.alternate_topic.map(|name| router.neighbour(&name)).transpose()?,
         ) {
             (None | Some(Action::Alternate), Some(topic)) if topic != router => {
-                Ok(Unroutable::Alternate(queues::destination(admin, target, topic).await?))
+                Ok(Unroutable::Alternate(endpoint(admin, target, topic).await?))
             }
             (None | Some(Action::Drop), None) => Ok(Unroutable::Drop),
             (Some(Action::Refuse), None) => Ok(Unroutable::Refuse),
@@ -74,6 +76,16 @@ impl RouterRequest {
             )),
         }
     }
+}
+
+/// Checks that the caller may have messages copied to a router or a topic. A missing topic is created.
+async fn endpoint(admin: &Admin, target: &Target, topic: TopicName) -> Api<Destination> {
+    let (who, catalog) = (&target.caller.principal, admin.catalog.snapshot());
+    if !catalog.is_router(&topic) {
+        return queues::destination(admin, target, topic).await;
+    }
+    catalog.check_endpoint(who, &target.topic()?, &topic)?;
+    Ok(Destination { topic, author: Author::of(who) })
 }
 
 async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
@@ -85,11 +97,17 @@ async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
 async fn create(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<StatusCode> {
     let asked: RouterRequest = parse(&body, "the router")?;
     let kind = asked.kind.ok_or_else(|| {
-        Refusal::malformed("a router needs a type: direct, fanout, topic or headers")
+        Refusal::malformed(
+            "a router needs a type: direct, fanout, topic, headers or consistent-hash",
+        )
     })?;
     let key_hash = asked.key_hash.unwrap_or_default();
-    let record =
-        RouterRecord { kind, key_hash, unroutable: asked.unroutable(&admin, &target).await? };
+    let record = RouterRecord {
+        kind,
+        key_hash,
+        unroutable: asked.unroutable(&admin, &target).await?,
+        exchange: None,
+    };
     target.caller.note(body);
     admin.change(Change::CreateRouter(target.topic()?, record)).await?;
     DONE
@@ -148,7 +166,7 @@ async fn bind(State(admin): State<Admin>, target: Target, Body(body): Body) -> A
     note_topics(&target, &asked);
     let mut bindings = Vec::new();
     for (topic, rule) in asked {
-        bindings.push(Binding { rule, to: queues::destination(&admin, &target, topic).await? });
+        bindings.push(Binding { rule, to: endpoint(&admin, &target, topic).await? });
     }
     admin.change(Change::Bind(name, bindings)).await?;
     DONE
@@ -166,7 +184,7 @@ fn fault_of(admin: &Admin, router: &TopicName, to: &Destination) -> Option<&'sta
     let catalog = admin.catalog.snapshot();
     let who = admin.cores.gatekeeper().principal_of(&to.author);
     match catalog
-        .check_destination(&who, router, &to.topic)
+        .check_endpoint(&who, router, &to.topic)
         .and_then(|()| catalog.resolve(&to.topic))
         .err()?
         .code
@@ -225,40 +243,28 @@ async fn describe(State(admin): State<Admin>, target: Target) -> Api<Response> {
 /// `properties` as a JSON object.
 async fn test(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (catalog, name) = (admin.catalog.snapshot(), target.topic()?);
-    let table = catalog.router(&name)?.table().expect("a published router has one");
+    catalog.router(&name)?;
     let pairs: BTreeMap<String, String> =
         serde_json::from_str(target.query("properties").unwrap_or("{}")).map_err(|error| {
             Refusal::malformed(format!("properties must be a JSON object of texts: {error}"))
         })?;
-    let (mut properties, mut found) = (Vec::new(), Matches::default());
+    let (mut properties, mut finder) = (Vec::new(), RouteFinder::default());
     pairs.iter().for_each(|(name, value)| put_property(&mut properties, name, value));
     let message = MessageView {
         key: target.query("key").map(str::as_bytes),
         properties: &properties,
         ..Default::default()
     };
-    table.find(&message, &mut found).map_err(|refusal| ApiError::refused(refusal.message))?;
-    let topics = |targets: &[u32]| -> Result<BTreeSet<_>, Refusal> {
-        let mut topics = BTreeSet::new();
-        for to in targets.iter().map(|target| table.destination(*target)) {
-            let who = admin.cores.gatekeeper().principal_of(&to.author);
-            match catalog
-                .check_destination(&who, &name, &to.topic)
-                .and_then(|()| catalog.resolve(&to.topic))
-            {
-                Err(missing) if missing.code == ErrorCode::NotFound => {}
-                outcome => _ = topics.insert(outcome?.name),
-            }
-        }
-        Ok(topics)
-    };
-    let (outcome, topics) = match (topics(&found.targets), topics(table.alternate().as_slice())) {
-        (Ok(bound), _) if !bound.is_empty() => ("routed", bound),
-        (Ok(_), Ok(alternate)) if !alternate.is_empty() => ("alternate", alternate),
-        (Ok(none), _) if !table.refuses_unroutable() && table.alternate().is_none() => {
-            ("dropped", none)
-        }
-        _ => ("refused", BTreeSet::new()),
+    let router = catalog.resolve(&name)?.partitions[0].id;
+    let found = finder.find(&admin.cores.directory(&catalog), router, &Labels::of(&message, 0));
+    let partitions =
+        finder.found.iter().filter(|_| found.is_ok()).filter_map(|(id, _)| catalog.partition(*id));
+    let topics = BTreeSet::from_iter(partitions.map(|partition| &*partition.topic));
+    let outcome = match found {
+        Err(_) => "refused",
+        Ok(_) if topics.is_empty() => "dropped",
+        Ok(true) => "routed",
+        Ok(false) => "alternate",
     };
     Ok(Json(json!({ "outcome": outcome, "topics": topics })))
 }

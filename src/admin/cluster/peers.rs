@@ -162,6 +162,9 @@ impl Admin {
                     is_draining,
                 ))
             }
+            PeerRequest::Tunnel(shard, id, step) => {
+                encode(&answer(|reply| cores.serve_tunnel(shard, id, step, reply)).await??)
+            }
             PeerRequest::Spent(report) => encode(&peers.ledger.take(report, &catalog)),
         }
     }

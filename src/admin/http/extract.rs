@@ -13,6 +13,8 @@ use serde_json::Value;
 
 use super::guard::Caller;
 use crate::admin::{Api, ApiError};
+use crate::catalog::queues::namespace_of;
+use crate::routing::names;
 use crate::types::error::quoted;
 use crate::types::{NamespaceName, Refusal, TopicName};
 
@@ -65,6 +67,9 @@ impl Target {
     }
 
     pub fn namespace(&self) -> Result<NamespaceName, Refusal> {
+        if self.has("vhost") {
+            return namespace_of(self.part("vhost"));
+        }
         NamespaceName::new(self.part("tenant"), self.part("namespace"))
     }
 
@@ -73,6 +78,9 @@ impl Target {
     }
 
     pub fn topic(&self) -> Api<TopicName> {
+        if self.has("vhost") {
+            return Ok(names::queue_topic(&self.namespace()?, self.part("topic")));
+        }
         // The path of a schema or a router names no domain.
         Ok(TopicName::new(
             !self.has("domain") || self.is_persistent()?,

@@ -64,7 +64,12 @@ fn credentials(headers: &HeaderMap) -> Result<Credentials, Refusal> {
     match BASE64_STANDARD.decode(rest.trim()) {
         _ if scheme.eq_ignore_ascii_case("bearer") => Ok(Credentials::Token(rest.into())),
         Ok(pair) if scheme.eq_ignore_ascii_case("basic") => {
-            Ok(Credentials::basic(&String::from_utf8_lossy(&pair)))
+            // RabbitMQ's tools can send a token only as the password of a user without a name.
+            let pair = String::from_utf8_lossy(&pair);
+            Ok(pair.strip_prefix(':').map_or_else(
+                || Credentials::basic(&pair),
+                |token| Credentials::Token(token.into()),
+            ))
         }
         _ => Err(unauthenticated("the Authorization header must be Bearer and a token, or Basic")),
     }

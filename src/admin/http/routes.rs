@@ -63,6 +63,7 @@ impl Routes {
             Self { router: Router::new(), rules: Rules::new(), prefix: "", max_body_bytes: 0 };
         for add in [
             crate::admin::api::brokers::routes,
+            crate::admin::amqp::management::routes,
             crate::admin::api::identity::routes,
             crate::admin::api::apply::routes,
             crate::admin::console::routes,

@@ -3,6 +3,7 @@
 pub mod copies;
 pub mod descriptions;
 mod transactions;
+mod tunnels;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -46,6 +47,14 @@ pub(super) async fn serve_control_requests(
                 ),
                 ControlRequest::Transaction(call, reply) => {
                     reply(admin.carry(call).await.unwrap_or_else(EventKind::Refused))
+                }
+                ControlRequest::Publish(publish, reply) => {
+                    reply(admin.publish(publish).await.unwrap_or_else(EventKind::Refused))
+                }
+                ControlRequest::Admin(partition, op) => _ = admin.run_on(partition, op).await,
+                ControlRequest::Tunnel(order) => tunnels::run(&admin, order).await,
+                ControlRequest::Queues(call, from, reply) => {
+                    reply(super::amqp::answer(&admin, *call, from).await)
                 }
                 ControlRequest::Change(change, reply) => reply(admin.change(*change).await),
                 ControlRequest::AwaitOwner(shard, reply) => reply(admin.await_owner(shard).await),

@@ -154,6 +154,7 @@ impl Section {
                     bindings: router
                         .bindings
                         .values()
+                        .filter(|one| one.rule.arguments.is_none())
                         .map(|one| (one.to.topic.clone(), one.rule.clone()))
                         .collect(),
                     ..Self::of_topic(now.topics.get(name)?)
@@ -176,7 +177,8 @@ impl Section {
 }
 
 impl Blueprint {
-    /// Exports the catalog. Omits topics that auto-creation would recreate exactly as they are.
+    /// Exports the catalog. Omits topics that auto-creation would recreate exactly as they are, and AMQP's queues,
+    /// exchanges and bindings.
     pub fn of(now: &Snapshot) -> Self {
         let topics = now.topics.keys().cloned().map(|name| {
             if now.is_router(&name) { Object::Router(name) } else { Object::Topic(name) }
@@ -188,6 +190,8 @@ impl Blueprint {
             .chain(now.namespaces.keys().cloned().map(Object::Namespace))
             .chain(topics);
         let says_something = |(object, section): &(Object, Section)| match object {
+            // Created from a file, a queue or an exchange would differ from what its clients declare.
+            Object::Topic(name) | Object::Router(name) if now.is_declared(name) => false,
             Object::Topic(name) => {
                 !matches!(now.creation(name), Ok(None)) || !section.lines(object).is_empty()
             }

@@ -9,7 +9,7 @@ use crate::catalog::permissions::check_new_grants;
 use crate::catalog::store::{Writes, put};
 use crate::catalog::topics::check_properties;
 use crate::catalog::{Change, Namespace, RouterRecord, Snapshot, Tenant};
-use crate::routing::{Binding, Destination, Unroutable};
+use crate::routing::{Binding, Destination, Unroutable, names};
 use crate::types::{Refusal, TopicName};
 
 struct Trial<'a> {
@@ -108,7 +108,12 @@ impl Trial<'_> {
             }
             (Some(kind), ..) => self.change(Change::CreateRouter(
                 name.clone(),
-                RouterRecord { kind, unroutable: Unroutable::Drop, key_hash: section.key_hash },
+                RouterRecord {
+                    kind,
+                    unroutable: Unroutable::Drop,
+                    key_hash: section.key_hash,
+                    exchange: None,
+                },
             )),
             (None, Err(_), Ok(has)) if has == section.partitions => Ok(()),
             (None, Err(_), Ok(has)) => match section.partitions {
@@ -146,14 +151,15 @@ impl Trial<'_> {
     }
 
     fn destination(&mut self, topic: &TopicName) -> Result<Destination, Refusal> {
-        self.next.check_not_router(topic).map_err(|_| {
-            Refusal::not_allowed(format!("{topic} is a router; copies go only to topics"))
-        })?;
-        self.change(Change::EnsureTopic(topic.clone(), None))?;
+        // An alternate exchange need not exist.
+        if !names::is_exchange(topic) {
+            self.change(Change::EnsureTopic(topic.clone(), None))?;
+        }
         Ok(Destination { topic: topic.clone(), author: self.author.clone() })
     }
 
-    /// Applies a router's settings and bindings. An existing binding keeps its author.
+    /// Applies a router's settings and bindings. An existing binding keeps its author, and one that an AMQP client has
+    /// made stays.
     fn route(&mut self, name: &TopicName, section: &Section) -> Result<(), Refusal> {
         let router = self.next.router(name)?.clone();
         let unroutable = match (&section.alternate, router.record.unroutable) {
@@ -170,6 +176,7 @@ impl Trial<'_> {
         let unwanted = router
             .bindings
             .values()
+            .filter(|one| one.rule.arguments.is_none())
             .filter(|one| !missing.remove(&write::binding(&one.to.topic, &one.rule)));
         self.change(Change::Unbind(
             name.clone(),

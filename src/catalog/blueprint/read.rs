@@ -135,10 +135,11 @@ fn binding(router: &Object, value: &DeValue<'_>) -> Parsed<(TopicName, Rule)> {
             ("topic", value) => topic = Some(router.neighbour(&scalar(value)?)?),
             ("key", value) => rule.key = Some(scalar(value)?),
             ("headers", value) => rule.headers = labels(value)?,
+            ("present", value) => rule.present = names(value)?.into_iter().collect(),
             ("match-any", value) => rule.match_any = parse_switch(&scalar(value)?)?,
             (other, _) => {
                 return Err(format!(
-                    "unknown key {}; a binding has topic, key, headers and match-any",
+                    "unknown key {}; a binding has topic, key, headers, present and match-any",
                     quoted(other)
                 ));
             }
@@ -248,10 +249,10 @@ impl Draft {
                 )
             }
             "type" => {
-                section.kind = Some(
-                    serde_json::from_value::<Kind>(normal(&text()?).into())
-                        .map_err(|_| "this must be direct, fanout, topic or headers")?,
-                )
+                section.kind =
+                    Some(serde_json::from_value::<Kind>(normal(&text()?).into()).map_err(
+                        |_| "this must be direct, fanout, topic, headers or consistent-hash",
+                    )?)
             }
             "key-hash" => section.key_hash = text()?.parse()?,
             "unroutable" => self.unroutable = Some(normal(&text()?)),

@@ -66,12 +66,15 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
 
 pub(super) fn binding(
     topic: &TopicName,
-    Rule { key: routing_key, headers, match_any }: &Rule,
+    Rule { key: routing_key, headers, match_any, present, arguments: _ }: &Rule,
 ) -> String {
     let mut fields = vec![format!("topic = {}", string(&short(topic)))];
     fields.extend(routing_key.iter().map(|text| format!("key = {}", string(text))));
     fields.extend(
         headers.iter().map(|(name, value)| format!("headers.{} = {}", key(name), string(value))),
+    );
+    fields.extend(
+        (!present.is_empty()).then(|| format!("present = {}", array(&Vec::from_iter(present)))),
     );
     fields.extend(match_any.then(|| "match-any = true".into()));
     format!("{{ {} }}", fields.join(", "))

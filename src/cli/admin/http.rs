@@ -254,8 +254,10 @@ impl AdminPort {
         }
     }
 
+    /// A path is under `/admin/v2` unless it starts with a slash.
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        self.client.request(method, format!("{}/admin/v2/{path}", self.base))
+        let prefix = if path.starts_with('/') { "" } else { "/admin/v2/" };
+        self.client.request(method, format!("{}{prefix}{path}", self.base))
     }
 
     fn tls_failure(&self, fault: &rustls::Error) -> Failure {

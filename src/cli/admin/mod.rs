@@ -4,6 +4,7 @@ mod broker;
 mod cluster;
 mod clusters;
 mod consent;
+mod definitions;
 mod effects;
 mod grants;
 pub mod http;
@@ -50,6 +51,7 @@ pub enum Command {
     Transactions(Group<transactions::Action>),
     Export(setup::Export),
     Apply(setup::Apply),
+    Import(definitions::Import),
 }
 
 #[derive(Args)]
@@ -88,6 +90,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Namespaces(group) => group.run(namespaces::run),
         Command::Export(export) => export.run(),
         Command::Apply(apply) => apply.run(),
+        Command::Import(import) => import.run(),
         Command::Routers(group) => group.run(routers::run),
         Command::Topics(Group { action: topics::Action::Peek(peek), json, endpoints }) => {
             peek.run(&Api::new(&endpoints)?, json)

@@ -17,7 +17,7 @@ use crate::types::error::quoted;
 use crate::types::{KeyHash, NamespaceName, TopicName};
 
 #[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Kind {
     /// A binding matches the messages that have exactly the binding's key
     Direct,
@@ -27,6 +27,8 @@ pub enum Kind {
     Topic,
     /// A binding matches the messages that have the binding's properties
     Headers,
+    /// Each message takes one binding, by a hash of its key. A binding's key is its weight
+    ConsistentHash,
 }
 
 #[derive(Clone, Copy, ValueEnum, Serialize)]

@@ -27,6 +27,7 @@ pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
         "pulsar_tls_advertise",
         "kafka_tls_port",
         "kafka_tls_advertise",
+        "amqp_tls_port",
     ];
     sources.require(&tls_keys, security.tls.is_some(), "this needs both tls_cert and tls_key")?;
     sources.require(
@@ -61,7 +62,7 @@ pub fn load_bind(sources: &Sources<'_>, security: &Security) -> Result<IpAddr, S
 
 pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, String> {
     let with_tls = |port| security.tls.as_ref().map(|_| port);
-    let ports = Ports {
+    let mut ports = Ports {
         native: setting!(sources, port, None).unwrap_or(Some(DEFAULT_PORT)),
         native_tls: setting!(sources, tls_port, None).unwrap_or(with_tls(DEFAULT_TLS_PORT)),
         pulsar: setting!(sources, pulsar_port, None).unwrap_or(Some(6650)),
@@ -70,7 +71,13 @@ pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, S
         kafka_tls: setting!(sources, kafka_tls_port, None).unwrap_or(with_tls(9093)),
         http: setting!(sources, http_port, None).unwrap_or(Some(8080)),
         https: setting!(sources, https_port, None).unwrap_or(with_tls(8443)),
+        amqp: None,
+        amqp_tls: setting!(sources, amqp_tls_port, None).unwrap_or(with_tls(5671)),
     };
+    // An upgrade must open no way round TLS, or round a port that has been turned off.
+    let is_open = security.tls.is_none()
+        && [ports.native, ports.pulsar, ports.kafka, ports.http].iter().all(Option::is_some);
+    ports.amqp = setting!(sources, amqp_port, None).unwrap_or(is_open.then_some(5672));
     if ports.http.or(ports.https).is_none() {
         return Err(sources.blame(
             &["http_port"],

@@ -76,6 +76,7 @@ const KEYS: &[Key] = keys! {
     Broker pulsar_advertise "HOST:PORT" "Where HTTP lookups send Pulsar clients [default: the host that they asked, and pulsar_port]";
     Broker kafka_port "PORT" "The Kafka protocol's port, 0 for any free one, or off [default: 9092]";
     Broker kafka_advertise "HOST:PORT" "Where Kafka clients are sent [default: the address that they reached]";
+    Broker amqp_port "PORT" "AMQP's port, or off [default: 5672, if it is free, TLS is not configured and no other plain port is off]";
     Broker http_port "PORT" "The admin API's port, 0 for any free one, or off [default: 8080]";
     Broker http_hosts "NAME,..." "Host names, beside localhost, by which a broker on loopback may be called without credentials";
     Broker allow_unauthenticated "BOOL" "Listen beyond loopback although anybody may do anything";
@@ -94,6 +95,7 @@ const KEYS: &[Key] = keys! {
     Broker pulsar_tls_advertise "HOST:PORT" "As pulsar_advertise, for pulsar_tls_port";
     Broker kafka_tls_port "PORT" "The Kafka protocol's port with TLS [default: 9093]";
     Broker kafka_tls_advertise "HOST:PORT" "As kafka_advertise, for kafka_tls_port";
+    Broker amqp_tls_port "PORT" "AMQP's port with TLS [default: 5671, if it is free]";
     Broker https_port "PORT" "The admin API's port with TLS [default: 8443]";
     Broker pool_dirs "NAME=DIR,..." "Where pools keep their files [default: pools/NAME in the data directory]";
     Broker cluster_name "NAME" "This cluster's name, in the admin API and in geo-replication with other clusters [default: standalone]";
@@ -371,6 +373,11 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
         pulsar_advertise: setting!(sources, pulsar_advertise, None),
         pulsar_tls_advertise: setting!(sources, pulsar_tls_advertise, None),
         kafka_advertise: setting!(sources, kafka_advertise, None),
+        has_default_amqp_ports: [
+            setting!(sources, amqp_port, None),
+            setting!(sources, amqp_tls_port, None),
+        ]
+        .map(|port| port.is_none()),
         kafka_tls_advertise: setting!(sources, kafka_tls_advertise, None),
         http_hosts: setting!(sources, http_hosts, None).unwrap_or_default(),
         security,

@@ -87,6 +87,8 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
         "port" => port(ports.native),
         "pulsar_port" => port(ports.pulsar),
         "kafka_port" => port(ports.kafka),
+        "amqp_port" => port(ports.amqp),
+        "amqp_tls_port" => with_tls(ports.amqp_tls)?,
         "http_port" => port(ports.http),
         "tls_port" => with_tls(ports.native_tls)?,
         "pulsar_tls_port" => with_tls(ports.pulsar_tls)?,

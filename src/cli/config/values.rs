@@ -137,8 +137,9 @@ pub use {
     data_dir as tls_key,
 };
 pub use {
-    port as http_port, port as https_port, port as kafka_port, port as kafka_tls_port,
-    port as pulsar_port, port as pulsar_tls_port, port as tls_port,
+    port as amqp_port, port as amqp_tls_port, port as http_port, port as https_port,
+    port as kafka_port, port as kafka_tls_port, port as pulsar_port, port as pulsar_tls_port,
+    port as tls_port,
 };
 
 /// Pulsar's settings name a key by a `file:` URL, or hold it in a `data:` URL.

@@ -11,9 +11,11 @@ use crate::engine::stats::{self, why};
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::entry_ids::{EntryIds, NeedsRead};
 use crate::engine::subscriptions::queue::settings;
-use crate::engine::subscriptions::{SubscriptionId, acks, lifecycle, replication, seek};
+use crate::engine::subscriptions::{
+    SubscriptionId, acks, lifecycle, replication, seek, work_queue,
+};
 use crate::engine::transactions::Isolation;
-use crate::engine::{AdminOp, Call, EventKind, moves, subscription_in_use};
+use crate::engine::{AdminOp, Call, EventKind, Unread, moves, subscription_in_use};
 use crate::format::Entry;
 use crate::types::{ErrorCode, Offset, Refusal};
 
@@ -78,6 +80,19 @@ pub fn run(
         ),
         AdminOp::Explain { name } => {
             EventKind::Explained(why::explain(&scope.subscription(scope.named(&name)?)).into())
+        }
+        AdminOp::QueueStatus { name, is_use } => {
+            let own = &mut scope.subscription(scope.named(&name)?);
+            if is_use {
+                work_queue::note_use(own);
+            }
+            EventKind::QueueStatus(work_queue::status(own))
+        }
+        AdminOp::CountRouted(counts) => {
+            let partition = &mut *scope.partition;
+            partition.counts.add_unread(Unread::Unroutable, counts.unroutable);
+            partition.routing.get_or_insert_default().counts.add(counts);
+            EventKind::Done
         }
         AdminOp::Peek { name, from, .. } => {
             scope.named(&name).and_then(|_| entry_at(scope, from))?
@@ -157,6 +172,11 @@ fn change(
             let id = scope.named(&name)?;
             let end = after_unacked(scope.partition, &scope.subscriptions[&id].cursor, count);
             ack_below(scope, id, end)?;
+        }
+        AdminOp::Purge { name } => {
+            return Ok(EventKind::QueueStatus(work_queue::purge(
+                &mut scope.subscription(scope.named(&name)?),
+            )));
         }
         AdminOp::Commit { name, place } => groups::commit(scope, name, place)?,
         AdminOp::Terminate => producers.terminate(scope)?,

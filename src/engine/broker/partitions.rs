@@ -47,6 +47,9 @@ impl Broker {
         let partition = &mut *scope.partition;
         let before = std::mem::replace(&mut partition.rules, spec.rules);
         let was_applied = std::mem::replace(&mut partition.is_applied, true);
+        if !was_applied {
+            partition.recovered_below = partition.appended;
+        }
         if !Arc::ptr_eq(&partition.name, spec.name) {
             partition.name = spec.name.clone();
         }

@@ -8,7 +8,7 @@ use crate::engine::fetches::locate;
 use crate::engine::producers::internal::{self, InternalPublish};
 use crate::engine::scope::ShardState;
 use crate::engine::subscriptions::queue::failures;
-use crate::engine::subscriptions::{acks, lifecycle, seek};
+use crate::engine::subscriptions::{acks, lifecycle, seek, work_queue};
 use crate::engine::{
     AdminOp, Call, Event, EventKind, Op, Request, SessionId, transactions, unknown_handle,
 };
@@ -236,7 +236,9 @@ impl Broker {
                 // A consumer that fails on a message often closes as it shuts down, so a close
                 // makes its messages as suspect as a lost connection does.
                 let scope = &mut self.state.partition_or_new(id);
-                failures::suspect_all(&mut scope.subscription(subscription), consumer, true);
+                let own = &mut scope.subscription(subscription);
+                work_queue::requeue_all(own, consumer)
+                    .or_else(|| failures::suspect_all(own, consumer, true));
                 lifecycle::release_consumer(scope, call);
             }
             None => {}
@@ -279,6 +281,7 @@ fn route_to_consumer(state: &mut ShardState, call: Call, op: Op) -> Result<(), R
         }
         Op::AckInTransaction(ack) => transactions::acks::ack(scope, call, by, ack)?,
         Op::AckEntries(entries) => acks::ack_entries(scope, call, by, entries)?,
+        Op::Queue(op) => work_queue::handle(scope, call, by, op),
         Op::Redeliver(ids) => acks::redeliver(scope, call, by, &ids),
         Op::Positions(found) => {
             scope.partition.check_stored()?;

@@ -13,7 +13,7 @@ use crate::engine::Delivery;
 use crate::engine::partition::survivors::{Runs, Survivors};
 use crate::engine::request::SourceMetadata;
 use crate::format::converted::Converted;
-use crate::format::{Entry, Footprint, WholeBatch};
+use crate::format::{Entry, Footprint, Layout, WholeBatch};
 use crate::quota::fair::Share;
 use crate::types::{Offset, TrackId};
 
@@ -81,6 +81,12 @@ impl Cached {
         self.left.is_some()
     }
 
+    /// The entry as it is stored, if a reader of `layout` needs no conversion.
+    pub fn unconverted(&self, layout: Layout) -> Option<Readable<'_>> {
+        (self.header.layout == layout && layout.is_sliceable())
+            .then_some(Readable { entry: self, converted: None })
+    }
+
     pub fn needs_converting(&self) -> bool {
         !self.header.layout.is_native() && self.converted.get().is_none()
     }
@@ -94,11 +100,11 @@ impl Deref for Cached {
     }
 }
 
-/// An entry in the native layout, from which any run of messages can be cut.
+/// An entry in a sliceable layout, from which any run of messages can be cut.
 #[derive(Clone, Copy)]
 pub struct Readable<'a> {
     pub entry: &'a Entry,
-    /// Present unless the entry was stored in the native layout.
+    /// Present unless the entry is as it was stored.
     pub converted: Option<&'a Converted>,
 }
 
@@ -117,6 +123,8 @@ impl Readable<'_> {
                 Box::new(SourceMetadata { carried, batched })
             }),
             is_chunk: self.converted.is_some_and(|from| from.chunk.is_some()),
+            layout: self.entry.header.layout,
+            is_recovered: false,
         }
     }
 }

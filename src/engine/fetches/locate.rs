@@ -68,5 +68,5 @@ pub fn finish(
         }
         _ => EventKind::Located { offset: end },
     };
-    state.cx.answer(Call { handle: 0, ..call }, kind);
+    state.cx.answer(call, kind);
 }

@@ -76,6 +76,8 @@ pub struct Partition {
     pub appended: Offset,
     /// Messages below this offset are committed, and have been acknowledged to their producers.
     pub committed: Offset,
+    /// The value of `appended` when the partition was opened on this shard.
+    pub recovered_below: Offset,
     /// The first offset of the oldest open transaction. See [`Partition::visible_end`].
     pub held_from: Option<Offset>,
     pub participant: Option<Box<Participant>>,

@@ -60,6 +60,7 @@ impl Encoder {
 
     /// Encodes settings as JSON, or as a single flag if they are plain.
     pub fn settings(&mut self, settings: &Settings) {
+        debug_assert_eq!(settings.policy.check_storable(), Ok(()));
         if settings.are_plain() {
             self.numbers([settings.awaits_filter.into()]);
         } else {
@@ -146,7 +147,7 @@ impl Decoder<'_> {
         match self.number()? {
             2 => serde_json::from_str(&self.text()?)
                 .ok()
-                .filter(|settings: &Settings| settings.policy.check().is_ok()),
+                .filter(|settings: &Settings| settings.policy.check_storable().is_ok()),
             flag => {
                 (flag < 2).then(|| Settings { awaits_filter: flag == 1, ..Settings::default() })
             }

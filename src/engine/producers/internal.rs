@@ -34,6 +34,13 @@ pub type Renumbering = Vec<(Vec<u8>, Option<Vec<u8>>)>;
 /// The memory that one tenant's publishes may hold on one shard, to within one publish.
 const TENANT_MEMORY_BYTES: usize = 8 << 20;
 
+/// Where a binding leads.
+pub enum Endpoint {
+    /// The list is never empty.
+    Topic(Vec<PartitionId>),
+    Router(PartitionId),
+}
+
 /// What the catalog says of other topics.
 pub trait Directory {
     fn table(&self, router: PartitionId) -> Option<Arc<Table>>;
@@ -44,6 +51,11 @@ pub trait Directory {
         source: PartitionId,
         to: &Destination,
     ) -> Result<Vec<PartitionId>, Refusal>;
+
+    /// Like `partitions`, for a destination that may be a router.
+    fn endpoint(&self, source: PartitionId, to: &Destination) -> Result<Endpoint, Refusal> {
+        self.partitions(source, to).map(Endpoint::Topic)
+    }
 
     /// The default dead-letter topic of a subscription of `source`, and the partition that receives
     /// the dead letters. The broker needs no grant for this topic. If the topic is missing, this
@@ -327,9 +339,9 @@ fn store_entry(
     } = forwarded;
     let encrypts = layout.is_encrypted(&body);
     let has_schema = layout.schema_version(&body).is_some();
-    let envelope = layout.publish_time_ms(&body).map(|publish_time_ms| BatchMetadata {
+    let envelope = (!layout.is_native()).then(|| BatchMetadata {
         layout,
-        publish_time_ms,
+        publish_time_ms: layout.publish_time_ms(&body).unwrap_or(scope.cx.clock.wall_ms()),
         highest_sequence: 0,
     });
     access::check(

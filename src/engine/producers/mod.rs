@@ -4,6 +4,7 @@ pub mod access;
 pub mod deduplication;
 pub mod internal;
 pub mod relay;
+pub mod routes;
 pub mod store;
 
 use std::sync::Arc;

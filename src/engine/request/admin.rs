@@ -1,9 +1,9 @@
 //! What an administrator can do to a partition and its subscriptions.
 
 use super::entries::{Positions, SeekTarget};
-use crate::engine::MoveStep;
 use crate::engine::subscriptions::queue::policy::Settings;
 use crate::engine::transactions::Isolation;
+use crate::engine::{MoveStep, RouterCounts};
 use crate::types::Offset;
 
 #[derive(Clone, Debug)]
@@ -42,6 +42,17 @@ pub enum AdminOp {
         name: String,
         count: u64,
     },
+    /// Asks for a subscription's `QueueStatus`. With `is_use`, the request counts as a use of the queue.
+    QueueStatus {
+        name: String,
+        is_use: bool,
+    },
+    /// Acks every message that no consumer holds, and answers with the `QueueStatus` from before.
+    Purge {
+        name: String,
+    },
+    /// Adds to a router's counts, for messages that a connection has routed itself.
+    CountRouted(RouterCounts),
     /// Finds the next unacked entry from offset `from` on, after skipping `skip` unacked entries.
     Peek {
         name: String,

@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod entries;
+pub mod queues;
 
 use std::hash::Hash;
 use std::ops::Range;
@@ -20,6 +21,7 @@ use entries::{
     BatchMetadata, ConsumerSettings, EntryAcks, OpenProducerRequest, Positions, SeekTarget,
     WholeEntry,
 };
+use queues::{QueueConsumer, QueueOp, QueueStatus};
 
 /// Identifies one client connection, on any core. An id is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -80,6 +82,8 @@ pub struct Subscribe {
     pub filter: Option<String>,
     /// Present for a consumer that receives whole entries, as a Pulsar consumer does.
     pub entry_settings: Option<Box<ConsumerSettings>>,
+    /// Present for a consumer of a work queue, whose permits count only messages.
+    pub queue_options: Option<QueueConsumer>,
 }
 
 /// A long-polling read from an offset, which needs no subscription.
@@ -132,6 +136,7 @@ pub enum Op {
     },
     AckInTransaction(TransactionalAck),
     AckEntries(EntryAcks),
+    Queue(QueueOp),
     /// Asks for redelivery of these deliveries or, if the list is empty, of all that the consumer
     /// holds unacked.
     Redeliver(Vec<Offset>),
@@ -247,6 +252,10 @@ pub struct Delivery {
     pub source: Option<Box<SourceMetadata>>,
     /// Whether the delivery's single message is a chunk of a Pulsar message.
     pub is_chunk: bool,
+    /// The layout of `body`, which is the native one unless the consumer has asked for another.
+    pub layout: Layout,
+    /// Whether the messages were stored before the shard opened the partition, and so may have been delivered before.
+    pub is_recovered: bool,
 }
 
 /// The metadata of a Pulsar entry that the native layout lacks, for a Pulsar consumer that receives
@@ -348,6 +357,7 @@ pub enum EventKind {
     Frozen(Bytes),
     PublishOutcome(PublishOutcome),
     Transaction(TransactionReply),
+    QueueStatus(QueueStatus),
     Done,
     Refused(Refusal),
     Closed(Refusal),

@@ -3,7 +3,7 @@
 
 use super::allowance::{self, Allowance};
 use super::dispatch::{Progress, Source};
-use super::{acks, holes, queue};
+use super::{acks, holes, queue, work_queue};
 use crate::engine::Unread;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::scope::SubscriptionScope;
@@ -11,9 +11,9 @@ use crate::types::Offset;
 
 pub fn run(scope: &mut SubscriptionScope) {
     let has_policy = scope.subscription.policy_state.is_some();
-    let Some(progress) = (if has_policy { queue::run(scope) } else { deliver(scope) }) else {
-        return;
-    };
+    let progress = if has_policy { queue::run(scope) } else { deliver(scope) };
+    work_queue::finish_gets(scope, !matches!(progress, Some(Progress::More | Progress::Needs(..))));
+    let Some(progress) = progress else { return };
     match progress {
         Progress::Idle => {}
         Progress::More => scope.wake(),
@@ -57,6 +57,8 @@ pub fn deliver(scope: &mut SubscriptionScope) -> Option<Progress> {
         is_paused: dispatcher.kind().allows_cumulative_acks()
             && policy_state.is_some_and(|state| state.backoffs.runs() > 0),
         backoffs: policy_state.map(|state| &state.backoffs),
+        priorities: policy_state.map(|state| state.priorities()),
+        recovered_below: partition.recovered_below,
         has_paused_client: false,
         cache: &cx.cache,
         event_queue: &mut cx.events,

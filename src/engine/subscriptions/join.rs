@@ -56,6 +56,7 @@ impl ConsumerAdmission {
             consumer,
             reads_compacted,
             entry_settings,
+            queue_options,
             ..
         } = request;
         name.as_deref().map_or(Ok(()), replication::check_not_replication)?;
@@ -80,6 +81,9 @@ impl ConsumerAdmission {
             entry_settings.as_deref(),
             &topic,
         )?;
+        if let Some(options) = queue_options {
+            consumer = consumer.for_queue(options);
+        }
         consumer.compacted_since = reads_compacted.then_some(horizon);
         let id = match &name {
             Some(name) => {
@@ -103,7 +107,7 @@ impl ConsumerAdmission {
             .unzip();
         adopt_settings(scope, filter, properties.unwrap_or_default())?;
         let Subscription { durable, cursor, .. } = &*scope.subscription;
-        if let Some(name) = name.as_deref().filter(|_| *durable) {
+        if let Some(name) = name.as_deref().filter(|_| *durable && queue_options.is_none()) {
             consumer.join_queue(&self.prefetch_queues, (&topic, name), &role.unwrap_or_default());
         }
         // Some clients count a batch as acked only when every index is acked, including the indexes
@@ -198,6 +202,8 @@ fn attach(scope: &mut SubscriptionScope, call: Call, kind: SubscriptionType, con
     let dispatcher = subscription.dispatcher.get_or_insert_with(|| {
         let mut dispatcher = Dispatcher::new(kind, subscription.takes_acks, partition.index, floor);
         dispatcher.apply_limits(partition.gauges.budgets());
+        dispatcher
+            .apply_policy(subscription.policy_state.as_ref().map(|state| &state.settings.policy));
         Box::new(dispatcher)
     });
     dispatcher.join(consumer_id, consumer);

@@ -13,6 +13,7 @@ pub mod pending_acks;
 pub mod queue;
 pub mod replication;
 pub mod seek;
+pub mod work_queue;
 
 use std::hash::Hash;
 

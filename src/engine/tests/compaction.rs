@@ -24,6 +24,7 @@ impl Rig {
             start: 0,
             consumer: String::new(),
             reads_compacted: true,
+            queue_options: None,
             entry_settings: entry_settings.map(Box::new),
         };
         self.call(handle, Op::Subscribe(subscribe));

@@ -47,6 +47,7 @@ impl Rig {
                 kind,
                 start: 0,
                 consumer: name.into(),
+                queue_options: None,
                 entry_settings,
             }),
         );

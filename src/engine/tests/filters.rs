@@ -25,6 +25,7 @@ impl Rig {
             consumer: String::new(),
             reads_compacted: false,
             filter,
+            queue_options: None,
             entry_settings,
         };
         self.call(handle, Op::Subscribe(subscribe));
@@ -141,6 +142,7 @@ fn a_scan_that_finds_nothing_goes_in_short_turns_and_reads_each_entry_once() {
         consumer: String::new(),
         reads_compacted: false,
         filter: Some("key = 'a'".into()),
+        queue_options: None,
         entry_settings: None,
     };
     rig.broker.handle_request(

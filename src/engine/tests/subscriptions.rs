@@ -6,6 +6,7 @@ fn try_join(rig: &mut Rig, handle: u32, kind: SubscriptionType) {
     let subscribe = Subscribe {
         reads_compacted: false,
         filter: None,
+        queue_options: None,
         entry_settings: None,
         partition: PARTITION,
         subscription: Some("s".into()),

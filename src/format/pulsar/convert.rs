@@ -175,7 +175,7 @@ pub fn entry_at(
     let header = &entry.header;
     let converted = match header.layout {
         Layout::Pulsar(_) => return Some((header.first_offset, Cow::Borrowed(&entry.body))),
-        Layout::Native | Layout::Kafka => Converted::of(entry, max_bytes),
+        Layout::Native | Layout::Kafka | Layout::Amqp => Converted::of(entry, max_bytes),
     };
     let body = &converted.as_ref().map_or(entry, |made| &made.entry).body;
     let message = MessageView::take(&mut &body[prefix_len(body, offset - header.first_offset)..])?;

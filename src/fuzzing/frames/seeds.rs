@@ -85,6 +85,8 @@ fn replies() -> Vec<Piece> {
         body: native_batch().into(),
         source: None,
         is_chunk: false,
+        layout: crate::format::Layout::Native,
+        is_recovered: false,
     };
     let kinds = [
         EventKind::Opened { generation: 1, offset: 2 },

@@ -43,6 +43,7 @@ pub const PROTOCOL: Protocol = Protocol {
     // The timeout is long because Kafka's clients have no ping.
     idle_timeout_ms: 600_000,
     throttling: Throttling::AfterSend,
+    is_forwarded: false,
 };
 
 const MECHANISM: &str = "PLAIN";

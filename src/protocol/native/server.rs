@@ -248,6 +248,7 @@ fn decode_op(header: &wire::Frame<'_>) -> Option<Op> {
                 filter: subscribe
                     .filter()
                     .map(|text| text[..text.ceil_char_boundary(MAX_FILTER_BYTES + 1)].into()),
+                queue_options: None,
                 entry_settings: None,
             })
         }

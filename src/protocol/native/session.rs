@@ -27,6 +27,7 @@ pub const PROTOCOL: Protocol = Protocol {
     has_greeting: true,
     idle_timeout_ms: 60_000,
     throttling: Throttling::BeforeSend,
+    is_forwarded: false,
 };
 
 /// The size of one partition in a lookup response.

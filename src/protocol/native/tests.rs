@@ -58,6 +58,7 @@ fn ops() -> Vec<(u64, Op)> {
     let subscribe = Subscribe {
         reads_compacted: false,
         filter: None,
+        queue_options: None,
         entry_settings: None,
         partition,
         subscription: Some("ü".into()),
@@ -123,6 +124,8 @@ fn a_fetch_reply_is_cut_back_into_its_runs() {
         count: 1,
         append_time_ms: 2,
         redelivery_count: 0,
+        layout: crate::format::Layout::Native,
+        is_recovered: false,
         body: Bytes::from_static(body),
     };
     let kind = EventKind::Fetched {

@@ -36,6 +36,7 @@ pub const PROTOCOL: Protocol = Protocol {
     has_greeting: true,
     idle_timeout_ms: 60_000,
     throttling: Throttling::BeforeSend,
+    is_forwarded: false,
 };
 
 const PROTOCOL_VERSION: i32 = 21;

@@ -110,6 +110,7 @@ impl PulsarSession {
                 consumer: label("consumer", asked.name)?.unwrap_or_default(),
                 reads_compacted,
                 filter,
+                queue_options: None,
                 entry_settings: None,
             },
             entry_settings,

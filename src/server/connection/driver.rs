@@ -11,6 +11,8 @@ use super::throttle::Mute;
 use super::{Connection, CoreServices, Next, Phase};
 use crate::auth::{Credentials, Principal};
 use crate::catalog::TopicChanges;
+use crate::catalog::members::between_brokers;
+use crate::engine::internal::{Directory, PublishOutcome};
 use crate::engine::{Event, EventKind, SessionId};
 use crate::protocol::kafka::ControlCall;
 use crate::protocol::kafka::membership::MembershipCall;
@@ -19,11 +21,12 @@ use crate::protocol::session::{
 };
 use crate::runtime::Stream;
 use crate::server::core::coordinators::GroupCall;
+use crate::server::core::forwarder::Addresses;
 use crate::server::core::message::{Changed, ControlRequest, Input, Message};
 use crate::server::core::router::RequestRouter;
 use crate::server::limits::budget::{Budget, Credit, Need};
 use crate::server::{Caller, Shared};
-use crate::types::{Now, Refusal, ShardId};
+use crate::types::{Now, PartitionId, Refusal, ShardId};
 
 const THROTTLED_PING_MS: u64 = 1000;
 /// The empty queue of actions keeps this much capacity.
@@ -75,7 +78,8 @@ struct View<'a, S> {
     mute: &'a Mute,
     slot: usize,
     core: usize,
-    shared: &'a Shared,
+    addresses: Addresses<'a>,
+    catalog_revision: u64,
     budget: &'a Budget,
     now: Now,
 }
@@ -86,7 +90,7 @@ impl<S: Stream> Driver for View<'_, S> {
     }
 
     fn is_local(&self, shard: ShardId) -> bool {
-        self.shared.core_of(shard) == self.core
+        self.addresses.shared.core_of(shard) == self.core
     }
 
     fn can_move(&self) -> bool {
@@ -103,6 +107,10 @@ impl<S: Stream> Driver for View<'_, S> {
 
     fn throttle_ms(&self) -> u32 {
         self.mute.left_ms(self.now).min(i32::MAX as u64) as u32
+    }
+
+    fn directory(&self) -> (&dyn Directory, u64) {
+        (&self.addresses, self.catalog_revision)
     }
 }
 
@@ -136,19 +144,21 @@ impl<S: Stream> Connection<S> {
         input: impl FnOnce(&mut dyn Session, &mut Context<'_>) -> T,
     ) -> T {
         let CoreServices { router, budget, actions } = services;
+        let (catalog, catalog_revision) = router.catalog.latest_with_revision();
         let view = View {
             socket: &self.socket,
             shards: &self.shards,
             mute: &self.mute,
             slot: self.slot,
             core: router.core,
-            shared: &router.shared,
+            addresses: Addresses { catalog, shared: &router.shared },
+            catalog_revision,
             budget,
             now,
         };
         let mut cx = Context {
             driver: &view,
-            catalog: router.catalog.latest(),
+            catalog,
             principal: &self.login.principal,
             settings: &router.shared.settings,
             now,
@@ -173,6 +183,13 @@ impl<S: Stream> Connection<S> {
                 }
             }
             Action::Call { ticket, call } => self.call(ticket, call, credit.cloned(), services),
+            Action::Publish(publish) => services.router.publish(self.session, publish, now),
+            Action::CountRouted { router, counts, size_bytes } => {
+                self.mute.extend_to(services.router.count_routed(router, counts, size_bytes, now))
+            }
+            Action::Enter(namespace) => self
+                .enter_namespace(namespace, services)
+                .unwrap_or_else(|refusal| self.reject(services, &refusal, now)),
             Action::Refund { shard, cost_bytes } => {
                 services.router.send(shard, self.session, Input::Written { cost_bytes }, now)
             }
@@ -215,6 +232,15 @@ impl<S: Stream> Connection<S> {
             Call::Transaction(call) => {
                 let reply = move |answer| to.send(coordinator_reply(answer), credit);
                 refer(ControlRequest::Transaction(*call, Box::new(reply)))
+            }
+            Call::Queues(call) => {
+                let (principal, reply) =
+                    (self.login.principal.clone(), move |reply| to.send(reply, None));
+                refer(ControlRequest::Queues(
+                    call,
+                    (principal, self.socket.peer()),
+                    Box::new(reply),
+                ))
             }
             Call::Group(call) => self.call_coordinator(*call, to, services),
             Call::Kafka(call) => {
@@ -350,6 +376,57 @@ impl<S: Stream> Connection<S> {
             self.drive(credit.as_ref(), services, now, |session, cx| {
                 session.handle_reply(ticket, reply, cx)
             });
+        }
+    }
+
+    pub fn handle_published(
+        &mut self,
+        to: PartitionId,
+        outcome: PublishOutcome,
+        services: &mut CoreServices,
+        now: Now,
+    ) {
+        if !self.is_closing() {
+            self.drive(None, services, now, |session, cx| {
+                session.handle_published(to, outcome, cx)
+            });
+        }
+    }
+
+    /// Returns whether the session's deadline had passed.
+    pub fn handle_timeout(&mut self, services: &mut CoreServices, now: Now) -> bool {
+        let is_due = !self.is_closing()
+            && self.protocol_session.deadline_ms().is_some_and(|at_ms| at_ms <= now.steady_ms);
+        if is_due {
+            self.drive(None, services, now, |session, cx| session.handle_timeout(cx));
+        }
+        is_due
+    }
+
+    /// Call when the connection ends, and not when it moves to another core.
+    pub fn end_session(&mut self, services: &mut CoreServices, now: Now) {
+        if self.phase == Phase::Open && !std::mem::replace(&mut self.has_ended, true) {
+            self.drive(None, services, now, |session, cx| session.handle_close(cx));
+        }
+    }
+
+    /// Call when a shard that the connection has used can no longer be reached as before. A client that can look its
+    /// topics up again is disconnected.
+    pub fn lose_shard(&mut self, shard: ShardId, services: &mut CoreServices, now: Now) {
+        if !self.protocol.is_forwarded {
+            return self.reject(services, &between_brokers(shard), now);
+        }
+        self.shards.remove(&shard);
+        self.outbox.forget_refunds(shard);
+        let lost = self.handles.iter().filter(|(_, route)| route.shard == shard);
+        for handle in Vec::from_iter(lost.map(|(handle, _)| *handle)) {
+            let kind = EventKind::Closed(between_brokers(shard));
+            self.handle_event(
+                shard,
+                Event { request: 0, handle, released: true, cost_bytes: 0, kind },
+                services,
+                now,
+            );
         }
     }
 

@@ -15,12 +15,16 @@ use fastrand::Rng;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{Connection, CoreServices, Next, sweep};
+use crate::auth::Author;
+use crate::catalog::queues::QueueChange;
 use crate::catalog::{Catalog, Change, Items, Snapshot, Store, StoreError, Writes};
 use crate::engine::{EventKind, Restore, SessionId};
 use crate::format::kafka::examples::BOUNDS;
 use crate::log::Log;
 use crate::log::memory_disk::MemoryDisk;
-use crate::protocol::session::{Protocol, TURN_BYTES};
+use crate::protocol::amqp::{BindTarget, QueueCall, QueueRequest, counts_reply};
+use crate::protocol::session::{CallReply, Protocol, TURN_BYTES};
+use crate::routing::names;
 use crate::runtime::{Io, ReadyList, Stream};
 use crate::server::core::message::{Handoff, Message};
 use crate::server::core::router::RequestRouter;
@@ -167,6 +171,35 @@ fn open_shard(disk: &MemoryDisk, config: &Config) -> LocalShard {
     let options = config.cores[0].log_options(1, config.segment_bytes);
     let restore = Restore::new(config.broker_options(0, 1), |_| true);
     disk.run(LocalShard::open(ShardId(0), Rc::new(disk.clone()), options, restore)).unwrap().0
+}
+
+/// Makes the declarations and bindings that an AMQP client asks for. Any other request succeeds and does nothing.
+fn declare(catalog: &Catalog, QueueCall { namespace, user, request }: QueueCall) -> CallReply {
+    let by = Author::default();
+    let change = match request {
+        QueueRequest::DeclareQueue { declaration, .. } => {
+            QueueChange::DeclareQueue(namespace, declaration, user, by)
+        }
+        QueueRequest::DeclareExchange(declaration) => {
+            QueueChange::DeclareExchange(namespace, declaration, by)
+        }
+        QueueRequest::Bind { exchange, to, key, arguments, is_removal } => {
+            let to = match to {
+                BindTarget::Queue(name) => names::queue_topic(&namespace, &name),
+                BindTarget::Exchange(name) => names::exchange_router(&namespace, &name),
+            };
+            QueueChange::Bind {
+                namespace,
+                exchange,
+                to,
+                key,
+                arguments,
+                by: (!is_removal).then_some(by),
+            }
+        }
+        _ => return Ok(counts_reply(Default::default())),
+    };
+    catalog.submit_and_wait(Change::Queues(change.into())).map(|_| counts_reply(Default::default()))
 }
 
 pub struct MemoryCore {
@@ -342,7 +375,11 @@ impl MemoryCore {
             Ok(ControlRequest::Transaction(_, reply)) => {
                 reply(EventKind::Refused(Refusal::not_allowed("there is no coordinator")))
             }
-            Ok(ControlRequest::InternalPublish(..)) | Err(_) => {}
+            Ok(ControlRequest::Queues(call, _, reply)) => reply(declare(&shared.catalog, *call)),
+            Ok(ControlRequest::Publish(..) | ControlRequest::Tunnel(_)) => {
+                unreachable!("there is no other broker")
+            }
+            Ok(ControlRequest::InternalPublish(..) | ControlRequest::Admin(..)) | Err(_) => {}
         }
         match shared.inboxes[0].pop() {
             Some(Message::Replied { session, ticket, reply, credit }) => {

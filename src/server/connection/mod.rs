@@ -78,6 +78,8 @@ pub struct Connection<S = Socket> {
     pub login: Box<Login>,
     place: ConnectionSlot,
     phase: Phase,
+    /// Whether the session has been told that the connection ends.
+    has_ended: bool,
     pub frame_reader: FrameReader,
     received: Option<Received>,
     pub outbox: Outbox,
@@ -154,6 +156,7 @@ impl<S: Stream> Connection<S> {
             session,
             slot,
             phase: if is_logged_in { Phase::Open } else { Phase::Greeting },
+            has_ended: false,
             protocol: protocol_session.protocol(),
             protocol_session,
             login,
@@ -423,6 +426,7 @@ impl<S: Stream> Connection<S> {
     }
 
     pub(super) fn begin_closing(&mut self, services: &mut CoreServices, now: Now) {
+        self.end_session(services, now);
         self.release(services, now);
         self.enter(Phase::Closing { told_peer: false }, now);
     }

@@ -7,15 +7,16 @@ use super::{Connection, CoreServices};
 use crate::catalog::{Snapshot, Use};
 use crate::engine::{Event, EventKind, Op, Request, unknown_handle};
 use crate::protocol::session::Throttling;
-use crate::quota::{Budgets, RateLimiter};
+use crate::quota::{Budgets, Level, RateLimiter};
 use crate::runtime::Stream;
 use crate::server::core::message::Input;
+use crate::server::core::router::RequestRouter;
 use crate::server::limits::budget::Credit;
-use crate::types::{MAX_HANDLES, Now, PartitionId, Refusal, ShardId};
+use crate::types::{MAX_HANDLES, NamespaceName, Now, PartitionId, Refusal, ShardId};
 
 /// Where an open handle leads.
 pub struct Route {
-    shard: ShardId,
+    pub(super) shard: ShardId,
     /// For a producer, its partition. `rate_limiters` has the rate limits that its sends are
     /// charged to.
     produces: Option<PartitionId>,
@@ -42,6 +43,7 @@ fn use_of(op: &Op) -> Use {
         | Op::Nack { .. }
         | Op::AckInTransaction(_)
         | Op::AckEntries(_)
+        | Op::Queue(_)
         | Op::Redeliver(_)
         | Op::Seek(_)
         | Op::Positions(_)
@@ -125,13 +127,18 @@ impl<S: Stream> Connection<S> {
         partition: PartitionId,
         services: &mut CoreServices,
     ) -> Result<ShardId, Refusal> {
+        let RequestRouter { catalog, tunnels, shared, core, .. } = &mut services.router;
         let (wanted, opens, catalog) =
-            (use_of(&request.op), request.op.opens_handle(), services.router.catalog.latest());
+            (use_of(&request.op), request.op.opens_handle(), catalog.latest());
         if opens && self.handles.len() >= MAX_HANDLES {
             return Err(Refusal::too_many_handles());
         }
         let found = catalog.admit_to(&self.login.principal, partition, wanted)?;
-        if !catalog.serves(found.shard) {
+        let is_remote = !catalog.serves(found.shard);
+        // A connection that has used the shard on this broker is about to be told that it has left.
+        let may_forward =
+            || !self.shards.contains(&found.shard) || tunnels.carries(found.shard, self.session);
+        if is_remote && !(self.protocol.is_forwarded && may_forward()) {
             return Err(self.protocol_session.redirect(
                 found.shard,
                 catalog,
@@ -145,6 +152,9 @@ impl<S: Stream> Connection<S> {
         self.login.note_use(&found.topic, wanted, catalog);
         services.budget.assign(self.slot, Budgets::share_of(chain));
         self.shards.insert(found.shard);
+        if is_remote {
+            tunnels.join(found.shard, self.session, &shared.workers[*core]);
+        }
         if opens {
             let produces = (wanted == Use::Produce).then_some(partition);
             let rate_limiters = produces.map(|_| catalog.publish_meters(found)).unwrap_or_default();
@@ -155,6 +165,17 @@ impl<S: Stream> Connection<S> {
             );
         }
         Ok(found.shard)
+    }
+
+    pub(super) fn enter_namespace(
+        &mut self,
+        namespace: NamespaceName,
+        services: &mut CoreServices,
+    ) -> Result<(), Refusal> {
+        let chain = services.router.catalog.latest().chain_at(&Level::Namespace(namespace));
+        let admitted = self.login.accounts.take(chain);
+        self.place.note_use(admitted.is_ok());
+        admitted.map(|()| services.budget.assign(self.slot, Budgets::share_of(chain)))
     }
 
     /// Forwards the delayed send to its shard, if its rate limits now allow it.

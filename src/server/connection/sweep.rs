@@ -96,6 +96,7 @@ pub fn judge(connection: &Connection<impl Stream>, budget: &Budget, now: Now) ->
     let is_waiting = connection.queued.for_answer || is_muted;
     let frame_is_late = is_stalled_writer(connection, budget, now_ms)
         || (unfinished_bytes > 0 && silent_ms > STALLED_FRAME_MS && !is_waiting);
+    let idle_timeout_ms = connection.protocol_session.idle_timeout_ms();
     let timed_out =
         |message: String| Verdict::Reject(Refusal::new(ErrorCode::Unavailable, message));
     match connection.phase {
@@ -137,12 +138,10 @@ pub fn judge(connection: &Connection<impl Stream>, budget: &Budget, now: Now) ->
         Phase::Open if frame_is_late => timed_out(format!(
             "a frame is still not whole after {unfinished_bytes} bytes; send the rest sooner"
         )),
-        Phase::Open if !is_waiting && silent_ms > connection.protocol.idle_timeout_ms => {
-            timed_out(format!(
-                "nothing came for {} s; send Ping to stay connected",
-                connection.protocol.idle_timeout_ms / 1000
-            ))
-        }
+        Phase::Open if !is_waiting && silent_ms > idle_timeout_ms => timed_out(format!(
+            "nothing came for {} s; send pings or heartbeats to stay connected",
+            idle_timeout_ms / 1000
+        )),
         Phase::Greeting | Phase::Open => Verdict::Keep,
     }
 }

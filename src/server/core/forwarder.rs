@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::message::{ControlRequest, Message};
+use super::publishes;
 use crate::catalog::{Change, SchemaUse, Snapshot, Use};
 use crate::engine::internal::{
-    Directory, InternalPublish, PublishOrigin, PublishOutcome, Renumbering,
+    Directory, Endpoint, InternalPublish, PublishOrigin, PublishOutcome, Renumbering,
 };
-use crate::engine::{Broker, EventKind, Op, unknown_partition};
+use crate::engine::{Broker, EventKind, Op, SessionId, unknown_partition};
 use crate::format::dead_letter;
 use crate::protocol::kafka::batch_rules::BatchRules;
 use crate::quota::RateLimiter;
@@ -37,8 +38,17 @@ impl Directory for Addresses<'_> {
         source: PartitionId,
         to: &Destination,
     ) -> Result<Vec<PartitionId>, Refusal> {
+        match self.endpoint(source, to)? {
+            Endpoint::Topic(partitions) => Ok(partitions),
+            Endpoint::Router(_) => {
+                Err(Refusal::not_found("a router has taken the name of the topic where copies go"))
+            }
+        }
+    }
+
+    fn endpoint(&self, source: PartitionId, to: &Destination) -> Result<Endpoint, Refusal> {
         let who = self.shared.gatekeeper.principal_of(&to.author);
-        self.catalog.destination(&who, source, &to.topic).map_err(|refusal| match refusal.code {
+        self.catalog.endpoint(&who, source, &to.topic).map_err(|refusal| match refusal.code {
             ErrorCode::Forbidden => {
                 let may_read = self.catalog.admit_to(&who, source, Use::Consume).is_ok();
                 let lost = if may_read { "produce where its copies go" } else { "consume it" };
@@ -95,17 +105,22 @@ fn discreet(refusal: Refusal, is_same_tenant: bool) -> Refusal {
 /// The shard to answer, and its incarnation. A later incarnation knows nothing of the request.
 pub(super) type Return = (ShardId, u64);
 
+#[derive(Clone, Copy)]
+pub enum Sender {
+    Shard(Return, PublishOrigin),
+    Session(SessionId),
+}
+
 /// An internal publish that is paying its partition's rate limits. As for a producer's send, each
 /// is paid once the previous one is due.
 struct Paying {
-    from: Return,
-    sender: PublishOrigin,
+    sender: Sender,
     publish: InternalPublish,
     rate_limiters: std::vec::IntoIter<RateLimiter>,
     since_ms: u64,
 }
 
-/// Holds dead letters and router copies back until their topic's publish rate allows them.
+/// Holds internal publishes back until their topic's publish rate allows them.
 #[derive(Default)]
 pub struct Forwarder {
     /// Keyed by the time at which each publish may continue, and then by serial number.
@@ -168,13 +183,7 @@ impl Forwarder {
     }
 
     /// Queues an internal publish. Call [`Forwarder::send_due`] afterwards.
-    pub fn take(
-        &mut self,
-        from: Return,
-        (sender, publish): (PublishOrigin, InternalPublish),
-        catalog: &Snapshot,
-        now: Now,
-    ) {
+    pub fn take(&mut self, sender: Sender, publish: InternalPublish, catalog: &Snapshot, now: Now) {
         let rate_limiters = catalog
             .partition(publish.partition)
             .map(|found| catalog.publish_meters(found))
@@ -182,7 +191,6 @@ impl Forwarder {
         self.wait(
             0,
             Paying {
-                from,
                 sender,
                 publish,
                 rate_limiters: rate_limiters.into_iter(),
@@ -205,14 +213,22 @@ impl Forwarder {
             self.waiting.first_entry().filter(|first| first.key().0 <= now.steady_ms)
         {
             let mut paying = first.remove();
-            let core = shared.core_of(paying.from.0);
+            let core = match paying.sender {
+                Sender::Shard((shard, _), _) => shared.core_of(shard),
+                Sender::Session(session) => session.core as usize,
+            };
             let (count, size_bytes) = paying.publish.size();
             let mut dues = paying.rate_limiters.by_ref().map(|rate_limiter| {
                 rate_limiter.pay(core, count, size_bytes as u64, paying.since_ms)
             });
-            match dues.find(|due_ms| *due_ms > now.steady_ms) {
-                Some(due_ms) => self.wait(due_ms, paying),
-                None => send(paying, shared, catalog, now),
+            match (dues.find(|due_ms| *due_ms > now.steady_ms), paying.sender) {
+                (Some(due_ms), _) => self.wait(due_ms, paying),
+                (None, Sender::Shard(from, origin)) => {
+                    send((from, origin), paying.publish, shared, catalog, now)
+                }
+                (None, Sender::Session(session)) => {
+                    publishes::send(session, paying.publish, shared, catalog)
+                }
             }
         }
     }
@@ -252,7 +268,8 @@ fn renumbering(
 }
 
 fn send(
-    Paying { from, sender, publish, .. }: Paying,
+    (from, sender): (Return, PublishOrigin),
+    publish: InternalPublish,
     shared: &Arc<Shared>,
     catalog: &Snapshot,
     now: Now,

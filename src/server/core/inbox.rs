@@ -10,7 +10,7 @@ use super::message::{CoreStats, Forwarded, Message};
 use super::ports::Port;
 use super::{Core, FIRST_LISTENER};
 use crate::catalog::TopicChanges;
-use crate::catalog::members::between_brokers;
+use crate::engine::SessionId;
 use crate::quota::Account;
 use crate::runtime::{Socket, host};
 use crate::server::Shared;
@@ -73,6 +73,33 @@ impl Core {
                         self.schedule(slot, Next::Again, now);
                     }
                 }
+                Message::Published { session, to, outcome } => {
+                    if let Some(slot) = self.slot_of(session) {
+                        self.connections[slot].handle_published(
+                            to,
+                            outcome,
+                            &mut self.services,
+                            now,
+                        );
+                        self.follow_up(slot, now);
+                    }
+                }
+                Message::Tunnelled { shard, id, events: Some(events) }
+                    if router.tunnels.is_open(shard, id) =>
+                {
+                    let core = router.core as u32;
+                    for (serial, event) in events {
+                        self.deliver(shard, SessionId { core, serial }, event, now);
+                    }
+                }
+                Message::Tunnelled { shard, id, .. } => {
+                    let sessions = router.tunnels.remove(shard, id);
+                    self.lose_shard(
+                        shard,
+                        sessions.into_iter().filter_map(|one| self.slot_of(one)).collect(),
+                        now,
+                    );
+                }
                 Message::Recheck(tenant, reply) => {
                     self.recheck(tenant.as_deref(), now);
                     // The shards must hear of closed connections before any later call.
@@ -97,7 +124,7 @@ impl Core {
                         replicas.handle(*command, router, now);
                     }
                 }
-                Message::Left(shard) => self.close_connections_to(shard, now),
+                Message::Left(shard) => self.handle_left(shard, now),
                 Message::OnCore(work) => work(router),
                 Message::OnShard(shard, work) => router.work_on(shard, work, now),
                 Message::ToCoordinator(call) => {
@@ -174,13 +201,20 @@ impl Core {
         }
     }
 
-    /// Closes the connections that have used `shard`. Clients of every protocol then repeat their
-    /// lookup and resend.
-    fn close_connections_to(&mut self, shard: ShardId, now: Now) {
-        let users = self.connections.iter().filter(|(_, one)| one.shards.contains(&shard));
-        for slot in Vec::from_iter(users.map(|(slot, _)| slot)) {
-            self.connections[slot].reject(&mut self.services, &between_brokers(shard), now);
-            self.queue_flush(slot);
+    /// Tells the connections that have used `shard` on this broker that it has left.
+    fn handle_left(&mut self, shard: ShardId, now: Now) {
+        let tunnels = &self.services.router.tunnels;
+        let users = self
+            .connections
+            .iter()
+            .filter(|(_, one)| one.shards.contains(&shard) && !tunnels.carries(shard, one.session));
+        self.lose_shard(shard, users.map(|(slot, _)| slot).collect(), now);
+    }
+
+    fn lose_shard(&mut self, shard: ShardId, slots: Vec<usize>, now: Now) {
+        for slot in slots {
+            self.connections[slot].lose_shard(shard, &mut self.services, now);
+            self.follow_up(slot, now);
         }
     }
 

@@ -9,11 +9,16 @@ use serde::Serialize;
 
 use super::coordinators::{CoordinatorWork, Eviction, GroupCall};
 use super::router::RequestRouter;
+use super::tunnels::TunnelOrder;
 use crate::auth::Certificate;
+use crate::auth::Principal;
 use crate::catalog::{Change, SchemaUse, Snapshot, TopicChanges};
+use crate::engine::AdminOp;
 use crate::engine::internal::InternalPublish;
+use crate::engine::internal::PublishOutcome;
 use crate::engine::transactions::TransactionCall;
 use crate::engine::{Event, EventKind, Op, Request, SessionId};
+use crate::protocol::amqp::QueueCall;
 use crate::protocol::native::shipment::Shipment;
 use crate::protocol::session::{CallReply, Protocol, Session};
 use crate::quota::Account;
@@ -25,6 +30,7 @@ use crate::server::limits::places::ConnectionSlot;
 use crate::server::replicas;
 use crate::server::shard::LocalShard;
 use crate::server::shard::open::Source;
+use crate::types::Placement;
 use crate::types::histogram::Histogram;
 use crate::types::{Now, PartitionId, Refusal, ShardId};
 
@@ -55,6 +61,18 @@ impl Handoff {
 }
 
 pub enum Message {
+    /// The outcome of a session's publish.
+    Published {
+        session: SessionId,
+        to: PartitionId,
+        outcome: PublishOutcome,
+    },
+    /// Events from a tunnel, each with its session's serial, or `None` once the tunnel has ended.
+    Tunnelled {
+        shard: ShardId,
+        id: u64,
+        events: Option<Vec<(u64, Event)>>,
+    },
     Listen(Protocol, TcpListener),
     /// A connection that asked for one of this core's shards, or has just made its TLS handshake.
     Adopt(Detached, Box<Handoff>),
@@ -112,6 +130,13 @@ pub enum ControlRequest {
     InternalPublish((PartitionId, SchemaUse), InternalPublish, Box<dyn FnOnce(EventKind) + Send>),
     /// A call whose recipient is on another broker, or is not in this broker's catalog.
     Transaction(TransactionCall, Box<dyn FnOnce(EventKind) + Send>),
+    /// A session's publish to a partition on another broker.
+    Publish(InternalPublish, Box<dyn FnOnce(EventKind) + Send>),
+    /// An operation whose outcome nobody awaits.
+    Admin(Placement, AdminOp),
+    Tunnel(TunnelOrder),
+    /// A call, and the role and address that it is from.
+    Queues(Box<QueueCall>, (Arc<Principal>, Option<SocketAddr>), Box<dyn FnOnce(CallReply) + Send>),
     Change(Box<Change>, Box<dyn FnOnce(Changed) + Send>),
     AwaitOwner(ShardId, Box<dyn FnOnce(Changed) + Send>),
     /// A geo-replication shipment, whose sender has been authorized to administer the tenant.

@@ -6,13 +6,16 @@
 
 pub mod coordinators;
 pub mod forwarder;
+pub mod guests;
 mod inbox;
 pub mod message;
 mod outgoing;
 pub mod ports;
+mod publishes;
 pub mod router;
 mod sweep;
 mod transaction_calls;
+pub mod tunnels;
 
 use std::collections::BTreeSet;
 use std::future::poll_fn;
@@ -151,8 +154,9 @@ impl Core {
                 }
             }
             self.services.router.flush();
-            self.services.router.coordinators.handle_timeout(now.steady_ms);
+            self.services.router.handle_timeouts(now);
             let started = self.run_storage(cx, now).unwrap_or_else(|error| self.fail(&error));
+            self.services.router.guests.answer_polls();
             self.services.router.flush();
             if started.read && !self.to_flush.is_empty() {
                 // Submit the read first, so that the disk works while the next poll sends the
@@ -192,6 +196,7 @@ impl Core {
         let own =
             checks.filter(|_| self.stop_by_ms.is_none()).chain(self.stop_by_ms).chain(accepts);
         let own = own.chain(self.services.router.forwarder.deadline_ms());
+        let own = own.chain(self.services.router.guests.deadline_ms());
         let own = own.chain(self.services.router.coordinators.deadline_ms());
         let own = own.chain(self.replicas.as_deref().and_then(Replicas::deadline_ms));
         let deadlines =
@@ -259,11 +264,17 @@ impl Core {
     fn deliver(&mut self, shard: ShardId, session: SessionId, event: Event, now: Now) {
         if let Some(slot) = self.slot_of(session) {
             self.connections[slot].handle_event(shard, event, &mut self.services, now);
-            self.queue_flush(slot);
-            let connection = &mut self.connections[slot];
-            if connection.has_caught_up(&mut self.services.budget) || connection.is_answered() {
-                self.schedule(slot, Next::Again, now);
-            }
+            self.follow_up(slot, now);
+        }
+    }
+
+    /// Call after giving a connection an input that may have made output, or may have ended its wait.
+    #[inline]
+    fn follow_up(&mut self, slot: usize, now: Now) {
+        self.queue_flush(slot);
+        let connection = &mut self.connections[slot];
+        if connection.has_caught_up(&mut self.services.budget) || connection.is_answered() {
+            self.schedule(slot, Next::Again, now);
         }
     }
 
@@ -407,6 +418,9 @@ impl Core {
         connection.queued.until_ms.inspect(|at_ms| _ = self.throttled.remove(&(*at_ms, slot)));
         let moving =
             if let Next::Move(core) = next { Some((core, connection.unread())) } else { None };
+        if moving.is_none() {
+            connection.end_session(&mut self.services, now);
+        }
         connection.release(&mut self.services, now);
         let router = &mut self.services.router;
         if let Some((core, unread)) = moving

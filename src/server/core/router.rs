@@ -7,10 +7,12 @@ use std::task::Context;
 use foldhash::HashMap;
 
 use super::coordinators::Coordinators;
-use super::forwarder::{Addresses, Forwarder};
+use super::forwarder::{Addresses, Forwarder, Sender};
+use super::guests::Guests;
 use super::message::{CoreStats, Forwarded, Input, Message, ShardWork};
 use super::outgoing::Outgoing;
 use super::transaction_calls;
+use super::tunnels::Tunnels;
 use crate::catalog::View;
 use crate::catalog::members::between_brokers;
 use crate::engine::internal::InternalPublish;
@@ -43,6 +45,8 @@ pub struct RequestRouter {
     pub outgoing: Outgoing,
     pub forwarder: Forwarder,
     pub coordinators: Coordinators,
+    pub tunnels: Tunnels,
+    pub guests: Guests,
     /// The connections that may have topic watchers, by slot.
     pub topic_watchers: HashMap<usize, SessionId>,
     calls: HashMap<u64, (ShardId, Call)>,
@@ -72,6 +76,8 @@ impl RequestRouter {
             stats,
             stopping: false,
             forwarder: Forwarder::default(),
+            tunnels: Tunnels::default(),
+            guests: Guests::default(),
             topic_watchers: HashMap::default(),
             calls: HashMap::default(),
             next_call: 1,
@@ -155,6 +161,7 @@ impl RequestRouter {
             self.divide_resources();
         }
         self.coordinators.stop(id);
+        self.guests.remove_shard(id);
         let unknown = Refusal { code: ErrorCode::OutcomeUnknown, ..between_brokers(id) };
         self.calls
             .extract_if(|_, (shard, _)| *shard == id)
@@ -205,6 +212,9 @@ impl RequestRouter {
     }
 
     pub fn send(&mut self, shard: ShardId, session: SessionId, input: Input, now: Now) {
+        if self.tunnels.carries(shard, session) {
+            return self.tunnels.send(shard, session, input);
+        }
         let owner = self.shared.core_of(shard);
         if owner != self.core {
             self.stats.forwarded_requests += 1;
@@ -224,6 +234,19 @@ impl RequestRouter {
             request.op.partitions().for_each(|id| local.introduce(id, self.catalog.latest()));
         }
         local.handle(session, input, now);
+    }
+
+    #[inline]
+    pub fn handle_timeouts(&mut self, now: Now) {
+        self.coordinators.handle_timeout(now.steady_ms);
+        if self.forwarder.deadline_ms().is_some_and(|at_ms| at_ms <= now.steady_ms) {
+            self.forwarder.send_due(&self.shared, self.catalog.latest(), now);
+        }
+        if self.guests.deadline_ms().is_some_and(|at_ms| at_ms <= now.steady_ms) {
+            for (shard, session) in self.guests.handle_timeout(now.steady_ms) {
+                self.send(shard, session, Input::Disconnect, now);
+            }
+        }
     }
 
     /// Sends other cores what has been forwarded to them since the last call.
@@ -278,8 +301,13 @@ impl RequestRouter {
         let local = &mut self.shards[index];
         let catalog = self.catalog.latest();
         let started = local.poll(cx, &Addresses { catalog, shared: &self.shared }, now)?;
-        while let Some(publish) = local.broker.poll_publish() {
-            self.forwarder.take((local.id, local.incarnation), publish, catalog, now);
+        while let Some((origin, publish)) = local.broker.poll_publish() {
+            self.forwarder.take(
+                Sender::Shard((local.id, local.incarnation), origin),
+                publish,
+                catalog,
+                now,
+            );
         }
         while let Some(call) = local.broker.poll_transaction_call() {
             transaction_calls::carry((local.id, local.incarnation), call, &self.shared, catalog);
@@ -298,6 +326,8 @@ impl RequestRouter {
                 self.stats.forwarded_replies += 1;
                 let reply = Forwarded::ToSession { shard: local.id, session, event };
                 self.outgoing.push(session.core as usize, reply, &self.shared.inboxes);
+            } else if Guests::is_guest(session) {
+                self.guests.push(session, event);
             } else if session.serial >= OWN_SERIALS {
                 return Some((local.id, session, event));
             } else if let Some((_, reply)) = self.calls.remove(&event.request) {

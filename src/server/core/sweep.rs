@@ -24,6 +24,12 @@ impl Core {
         self.services.router.shards.iter_mut().for_each(|shard| shard.broker.warn_hoarders());
         self.services.budget.forget_idle_tenants();
         self.check_for_hang_ups(now);
+        let all = self.connections.iter_mut();
+        let due = all
+            .filter_map(|(slot, one)| one.handle_timeout(&mut self.services, now).then_some(slot));
+        for slot in Vec::from_iter(due) {
+            self.follow_up(slot, now);
+        }
         let budget = &self.services.budget;
         let verdicts = self.connections.iter_mut().map(|(slot, connection)| {
             connection.outbox.shrink();

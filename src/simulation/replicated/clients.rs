@@ -70,6 +70,7 @@ fn subscribe(subscription: Option<String>) -> Op {
         consumer,
         reads_compacted: false,
         filter: None,
+        queue_options: None,
         entry_settings: None,
     })
 }

@@ -54,6 +54,7 @@ fn subscribe(partition: PartitionId, subscription: Option<&str>, kind: Subscript
         consumer,
         reads_compacted: false,
         filter: None,
+        queue_options: None,
         entry_settings: None,
     })
 }

@@ -124,6 +124,7 @@ pub struct Broker {
     pub port: u16,
     pub pulsar_port: u16,
     pub kafka_port: u16,
+    pub amqp_port: u16,
     pub http_port: u16,
     pub banner: String,
     /// For its commands, calls and raw connections.
@@ -174,6 +175,7 @@ impl Broker {
             port: 0,
             pulsar_port: 0,
             kafka_port: 0,
+            amqp_port: 0,
             http_port: 0,
             banner: String::new(),
             token: None,
@@ -209,6 +211,8 @@ impl Broker {
             &self.pulsar_port.to_string(),
             "--kafka-port",
             &self.kafka_port.to_string(),
+            "--amqp-port",
+            &self.amqp_port.to_string(),
             "--http-port",
             &self.http_port.to_string(),
         ]);
@@ -232,7 +236,7 @@ impl Broker {
         .unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
         self.process = Some(Process(child));
-        self.banner = lines.take(9).collect::<Vec<_>>().join("\n");
+        self.banner = lines.take(10).collect::<Vec<_>>().join("\n");
         let is_portable =
             self.refuses_io_uring || self.setup.as_deref() == Some(LITTLE_LOCKED_MEMORY);
         assert!(
@@ -249,8 +253,8 @@ impl Broker {
                 .parse()
                 .unwrap()
         };
-        [self.port, self.pulsar_port, self.kafka_port, self.http_port] =
-            ["geminga://", "pulsar://", "PLAINTEXT://", "http://"].map(port_after);
+        [self.port, self.pulsar_port, self.kafka_port, self.amqp_port, self.http_port] =
+            ["geminga://", "pulsar://", "PLAINTEXT://", "amqp://", "http://"].map(port_after);
     }
 
     /// Starts it, expecting it to refuse, and returns its one sentence.

@@ -65,6 +65,7 @@ fn fill(path: &str, tenant: &str) -> String {
         "{domain}" => "persistent".to_owned(),
         "{tenant}" => tenant.into(),
         "{namespace}" => "n".into(),
+        "{vhost}" => format!("{tenant}%2Fn"),
         "{topic}" => "t".into(),
         _ if part.starts_with('{') => "1".into(),
         _ => part.into(),
@@ -77,6 +78,7 @@ fn every_route_lets_in_exactly_the_roles_of_its_rule() {
     let (broker, roles) = start();
     for line in include_str!("routes.txt").lines() {
         let (pattern, rules) = line.split_once(' ').unwrap();
+        let has_tenant = pattern.contains("{tenant}") || pattern.contains("{vhost}");
         for (method, need) in rules.split(' ').map(|rule| rule.split_once('=').unwrap()) {
             let (path, missing) = (fill(pattern, "a"), fill(pattern, "zz"));
             assert_eq!(
@@ -84,14 +86,8 @@ fn every_route_lets_in_exactly_the_roles_of_its_rule() {
                 need != "Nothing",
                 "{method} {path}"
             );
-            assert!(
-                pattern.contains("{tenant}") || ["Nothing", "Login", "SuperUser"].contains(&need),
-                "{line}"
-            );
-            assert!(
-                !pattern.contains("{tenant}") || !["Nothing", "Login"].contains(&need),
-                "{line}"
-            );
+            assert!(has_tenant || ["Nothing", "Login", "SuperUser"].contains(&need), "{line}");
+            assert!(!has_tenant || !["Nothing", "Login"].contains(&need), "{line}");
             for (role, token, has) in &roles {
                 let has = if role.starts_with("topic-") && !pattern.contains("{topic}") {
                     ""

@@ -43,6 +43,8 @@ fn start(cores: usize) -> (Broker, Authority) {
             "0",
             "--kafka-tls-port",
             "0",
+            "--amqp-tls-port",
+            "0",
             "--https-port",
             "0",
         ],

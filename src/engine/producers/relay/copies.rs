@@ -6,15 +6,12 @@ use foldhash::HashMap;
 
 use super::{Incoming, Round, RouterCounts};
 use crate::engine::producers::internal::Directory;
-use crate::format::batch::MessageView;
+use crate::engine::producers::routes::{Labels, RouteFinder};
 use crate::format::forwarded::{ForwardedEntry, SplitEntry, Stream};
-use crate::routing::{Matches, Table, Target};
-use crate::types::error::quoted;
 use crate::types::{ErrorCode, PartitionId, Refusal, extend_runs, key_hash};
 
 /// The work limit of one run, as an equivalent number of bytes copied, to within one message.
 pub const TURN_BYTES: usize = 512 << 10;
-const STEP_COST: usize = 64;
 const COPY_COST: usize = 512;
 
 /// For each partition, since which sequence number a producer's batches have all been routed by the
@@ -48,94 +45,36 @@ impl Coverage {
     }
 }
 
-/// The routing table and the catalog lookups for one run.
+/// The catalog lookups and the counts of one run.
 pub struct Routes<'a> {
     router: PartitionId,
-    table: &'a Table,
     directory: &'a dyn Directory,
-    /// Empty for a topic that has been deleted.
-    partitions: HashMap<Target, Vec<PartitionId>>,
-    /// For each partition, a fingerprint of everything that decides which messages it gets.
-    rules: HashMap<PartitionId, u64>,
-    matches: Matches,
+    finder: RouteFinder,
+    /// For each partition, the fingerprints of the ways that messages have taken to it.
+    rules: HashMap<PartitionId, Vec<u64>>,
     pub counts: RouterCounts,
     pub work_bytes: usize,
 }
 
 impl<'a> Routes<'a> {
-    pub fn new(router: PartitionId, table: &'a Table, directory: &'a dyn Directory) -> Self {
-        let (partitions, rules, matches, counts) = Default::default();
-        Self { router, table, directory, partitions, rules, matches, counts, work_bytes: 0 }
+    pub fn new(router: PartitionId, directory: &'a dyn Directory) -> Self {
+        let (finder, rules, counts) = Default::default();
+        Self { router, directory, finder, rules, counts, work_bytes: 0 }
     }
 
-    fn add(
-        &mut self,
-        target: Target,
-        hash: &mut impl FnMut() -> u32,
-        found: &mut Vec<PartitionId>,
-    ) -> Result<(), Refusal> {
-        if !self.partitions.contains_key(&target) {
-            let all = match self.directory.partitions(self.router, self.table.destination(target)) {
-                Err(refusal) if refusal.code == ErrorCode::NotFound => Vec::new(),
-                outcome => outcome?,
-            };
-            self.work_bytes += 4 * COPY_COST + 8 * all.len();
-            self.partitions.insert(target, all);
-        }
-        let all = &self.partitions[&target];
-        let chosen = match all[..] {
-            [] => return Ok(()),
-            [only] => only,
-            _ => all[hash() as usize % all.len()],
-        };
-        self.rules.entry(chosen).or_insert_with(|| self.table.fingerprint(target, all.len()));
-        found.push(chosen);
-        Ok(())
-    }
-
-    /// Finds the partitions that get a copy of the message. A message without a key is placed by
-    /// `spread`. Returns whether a binding matched.
-    fn find(
-        &mut self,
-        message: &MessageView<'_>,
-        spread: u32,
-        found: &mut Vec<PartitionId>,
-    ) -> Result<bool, Refusal> {
-        let mut known = None;
-        let of_key = self.table.key_hash;
-        let mut hash =
-            || *known.get_or_insert_with(|| message.key.map_or(spread, |key| of_key.of(key)));
+    /// Finds the partitions that get a copy of the message. Returns whether a binding matched.
+    fn find(&mut self, labels: &Labels<'_>, found: &mut Vec<PartitionId>) -> Result<bool, Refusal> {
+        let outcome = self.finder.find(self.directory, self.router, labels);
+        self.work_bytes += std::mem::take(&mut self.finder.work_bytes);
+        self.counts.unroutable +=
+            u64::from(outcome.as_ref().is_err_and(|why| why.code == ErrorCode::Unroutable));
         found.clear();
-        self.table.find(message, &mut self.matches)?;
-        self.work_bytes += STEP_COST * (1 + self.matches.steps);
-        for index in 0..self.matches.targets.len() {
-            self.add(self.matches.targets[index], &mut hash, found)?;
+        for (partition, way) in &self.finder.found {
+            let ways = self.rules.entry(*partition).or_default();
+            ways.extend(Some(way).filter(|way| !ways.contains(way)));
+            found.push(*partition);
         }
-        found.sort_unstable();
-        found.dedup();
-        let is_routed = !found.is_empty();
-        match self.table.alternate() {
-            _ if is_routed => {}
-            Some(target) => self.add(target, &mut hash, found)?,
-            None => {}
-        }
-        if found.is_empty() && (self.table.refuses_unroutable() || self.table.alternate().is_some())
-        {
-            let key = message.key.map_or("no key".into(), |key| {
-                format!("the key {}", quoted(&String::from_utf8_lossy(&key[..key.len().min(400)])))
-            });
-            let alternate = if self.table.alternate().is_some() {
-                ", and its alternate topic has been deleted"
-            } else {
-                ""
-            };
-            self.counts.unroutable += 1;
-            let message = format!(
-                "the router has no binding for a message with {key}{alternate}; add one with `geminga routers bind`"
-            );
-            return Err(Refusal::new(ErrorCode::Unroutable, message));
-        }
-        Ok(is_routed)
+        outcome
     }
 
     /// Routes one turn's worth of the batch, starting at unit `from`, and returns the next unit. A
@@ -148,10 +87,6 @@ impl<'a> Routes<'a> {
         salt: u32,
         (round, coverage): (&mut Round, &mut Coverage),
     ) -> Result<usize, Refusal> {
-        if opened.is_closed() && self.table.reads_labels() {
-            let message = "the router cannot read the keys and properties in a batch that is encrypted, damaged or larger than a message may be; turn batching off";
-            return Err(Refusal::new(ErrorCode::Unroutable, message));
-        }
         let spread = opened
             .key_hash()
             .unwrap_or_else(|| key_hash(&(batch.sequence ^ u64::from(salt)).to_le_bytes()));
@@ -159,8 +94,12 @@ impl<'a> Routes<'a> {
         let mut found = Vec::new();
         let (mut unit, mut counts, mut size_bytes) = (from, RouterCounts::default(), 0);
         while unit < opened.len() && (unit == from || self.work_bytes + size_bytes < TURN_BYTES) {
-            let is_routed =
-                opened.with_labels(unit, |message| self.find(message, spread, &mut found))?;
+            let is_routed = opened.with_labels(unit, |message| {
+                self.find(
+                    &Labels { are_readable: !opened.is_closed(), ..Labels::of(message, spread) },
+                    &mut found,
+                )
+            })?;
             let copies_bytes = opened.size_bytes(unit) * found.len();
             // A large message is packed alone, so that its copies share its bytes.
             if unit > from && copies_bytes > TURN_BYTES {
@@ -193,7 +132,11 @@ impl<'a> Routes<'a> {
                 )
             });
             let stream = numbers.map(|(series, first)| {
-                coverage.stream(*to, series ^ self.rules[to], first + from as u64)
+                coverage.stream(
+                    *to,
+                    self.rules[to].iter().fold(series, |id, way| id ^ way),
+                    first + from as u64,
+                )
             });
             round
                 .copies

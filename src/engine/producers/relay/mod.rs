@@ -144,7 +144,7 @@ fn receipt_for(batch: &Batch) -> EventKind {
 }
 
 impl RouterCounts {
-    fn add(&mut self, more: Self) {
+    pub fn add(&mut self, more: Self) {
         *self = Self {
             routed: self.routed + more.routed,
             unroutable: self.unroutable + more.unroutable,
@@ -387,7 +387,7 @@ impl Relays {
         let PartitionScope { partition, cx, .. } = scope;
         let (relay, task, now_ms) = (self.get(id), Task::Relay(id), cx.now().steady_ms);
         let Some(table) = directory.table(relay.router) else { return Ok(()) };
-        let mut routes = Routes::new(relay.router, &table, directory);
+        let mut routes = Routes::new(relay.router, directory);
         if !relay.is_stalled {
             relay.gather(&mut routes, cx.log.committed(), cx.options.max_message_bytes);
         }

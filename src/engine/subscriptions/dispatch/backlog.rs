@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
+use super::priorities::PriorityIndex;
 use super::{Bookmark, Consumer, Progress, STEPS_PER_RUN, Source};
 use crate::engine::context::cache::Cached;
 use crate::engine::subscriptions::pending_acks::PendingAcks;
@@ -27,9 +28,45 @@ pub struct Backlog {
     pub dropped: u64,
     /// Offsets that were skipped because the messages no longer exist, and that are to be acked.
     pub skipped: Vec<Range<Offset>>,
+    /// Present if messages are delivered by priority, in which case `replay` also has the new messages.
+    pub priorities: Option<Box<PriorityIndex>>,
 }
 
 impl Backlog {
+    pub fn is_prioritized(&self) -> bool {
+        self.priorities.is_some()
+    }
+
+    pub fn prioritize(&mut self, is_on: bool) {
+        self.priorities = is_on.then(Box::default);
+        for index in self.priorities.iter_mut() {
+            self.replay.iter().for_each(|run| index.add(run.clone()));
+        }
+    }
+
+    /// Makes messages below `next` wait for delivery.
+    pub fn put_back(&mut self, run: Range<Offset>) {
+        self.priorities.iter_mut().for_each(|index| index.add(run.clone()));
+        self.replay.insert(run);
+    }
+
+    fn first_by_priority(&mut self, source: &Source<'_>) -> Result<Range<Offset>, Progress> {
+        for _ in 0..STEPS_PER_RUN {
+            let run = match self.first_new_run(source) {
+                Ok(run) => run,
+                Err(Progress::Idle) => {
+                    let both = self.priorities.as_mut().zip(source.priorities);
+                    let highest = both.and_then(|(index, known)| index.first(&self.replay, known));
+                    return highest.or_else(|| self.replay.first().cloned()).ok_or(Progress::Idle);
+                }
+                Err(progress) => return Err(progress),
+            };
+            self.next = run.end;
+            self.put_back(run);
+        }
+        Err(Progress::More)
+    }
+
     fn first_run(&mut self, source: &Source<'_>) -> Result<Range<Offset>, Progress> {
         // Whether these messages come again is not known yet, and later ones must not overtake them.
         if let Some((_, end)) = source.cursor.pending().and_then(PendingAcks::cumulative)
@@ -37,9 +74,15 @@ impl Backlog {
         {
             return Err(Progress::Idle);
         }
-        if let Some(run) = self.replay.first() {
-            return Ok(run.clone());
+        match self.replay.first() {
+            _ if self.is_prioritized() => self.first_by_priority(source),
+            Some(run) => Ok(run.clone()),
+            None => self.first_new_run(source),
         }
+    }
+
+    #[inline]
+    fn first_new_run(&mut self, source: &Source<'_>) -> Result<Range<Offset>, Progress> {
         for _ in 0..STEPS_PER_RUN {
             let run = source.cursor.deliverable_from(self.next);
             let run = run.start..run.end.min(source.end);
@@ -62,8 +105,8 @@ impl Backlog {
             return Offset::MAX;
         }
         let mut until = run.end;
-        for later in self.replay.iter().take(STEPS_PER_RUN).skip(1) {
-            if later.start - until > NEARBY_MESSAGES {
+        for later in self.replay.overlapping(run.end..Offset::MAX).take(STEPS_PER_RUN) {
+            if later.start.saturating_sub(until) > NEARBY_MESSAGES {
                 break;
             }
             until = later.end;
@@ -149,7 +192,7 @@ impl Backlog {
             source.deliver_whole(to, entry, &runs);
             return Ok(());
         }
-        let readable = source.readable(entry)?;
+        let readable = source.readable_by(to, entry)?;
         let same_until = source.cursor.redeliveries_at(run.start).1;
         let run =
             run.start..run.end.min(same_until).min(run.start + max.min(MAX_BATCH_MESSAGES.into()));

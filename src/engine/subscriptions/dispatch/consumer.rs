@@ -12,7 +12,7 @@ use super::prefetch::{ClientId, PrefetchQueues, QueueMember};
 use super::{Attempt, ChunkIndex, DeliveryTracker, single, slots};
 use crate::engine::Call;
 use crate::engine::request::entries::{ClientInfo, ConsumerSettings};
-use crate::engine::{ConsumerStats, SessionId};
+use crate::engine::{ConsumerStats, QueueConsumer, SessionId};
 use crate::format::ChunkMark;
 use crate::types::{Offset, Refusal, SubscriptionType, TopicName};
 
@@ -37,6 +37,9 @@ pub struct Consumer {
     pub name: String,
     /// Present if the consumer receives whole entries.
     peer: Option<Arc<ClientInfo>>,
+    pub queue_options: Option<QueueConsumer>,
+    is_cancelled: bool,
+    /// Consumers with a lower number are served first.
     pub(super) priority: i32,
     /// The consumer's rank among failover consumers of a non-partitioned topic. The lowest wins.
     pub(super) rank: u32,
@@ -69,7 +72,7 @@ pub struct Consumer {
     pub tracker: Option<Box<DeliveryTracker>>,
     /// Present on a durable subscription.
     queue: Option<QueueMember>,
-    /// Whether an exclusive or failover consumer was active at the last election.
+    /// Whether the consumer was active at the last election, if its subscription serves one at a time.
     pub(super) is_active: Option<bool>,
     pub(super) knows_of_end: bool,
     messages_out: u64,
@@ -96,6 +99,8 @@ impl Consumer {
             rank: if is_ranked { single::rank(&name, topic) } else { 0 },
             name,
             peer: entry_settings.map(|entry_settings| entry_settings.peer.clone()),
+            queue_options: None,
+            is_cancelled: false,
             priority: entry_settings.map_or(0, |entry_settings| entry_settings.priority),
             slots: slots.transpose()?.unwrap_or_default(),
             allows_disorder: entry_settings
@@ -120,6 +125,32 @@ impl Consumer {
             messages_out: 0,
             bytes_out: 0,
         })
+    }
+
+    /// Makes this the consumer of a work queue.
+    pub fn for_queue(self, options: QueueConsumer) -> Self {
+        // A request for one message must not wait for the other consumers to be full.
+        let priority =
+            if options.is_polling { i32::MIN } else { options.priority.saturating_neg() };
+        Self { queue_options: Some(options), priority, permit_bytes: i64::MAX, ..self }
+    }
+
+    /// Whether the consumer waits for messages to be sent to it.
+    pub fn is_listening(&self) -> bool {
+        !self.is_cancelled && !self.queue_options.is_some_and(|options| options.is_polling)
+    }
+
+    pub(super) fn is_exclusive(&self) -> bool {
+        self.queue_options.is_some_and(|options| options.is_exclusive)
+    }
+
+    pub(super) fn cancel(&mut self) {
+        self.is_cancelled = true;
+        self.revoke_permits();
+    }
+
+    pub(super) fn revoke_permits(&mut self) {
+        self.permits = 0;
     }
 
     /// The address of the consumer's notifications.
@@ -221,7 +252,7 @@ impl Consumer {
         })
     }
 
-    /// False only for an exclusive or failover consumer while another consumer is active.
+    /// False only while another consumer is the active one.
     pub fn is_served(&self) -> bool {
         self.is_active != Some(false)
     }

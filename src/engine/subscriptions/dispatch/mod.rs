@@ -8,6 +8,7 @@ mod consumer;
 mod key_owners;
 mod key_shared;
 mod prefetch;
+mod priorities;
 mod shared;
 mod single;
 mod slots;
@@ -25,11 +26,13 @@ pub use chunks::ChunkIndex;
 pub use consumer::{Consumer, Obstacle};
 pub use key_shared::StuckKeys;
 pub use prefetch::{ClientId, PrefetchQueues, QueueInquiry, QueueReport};
+pub use priorities::Priorities;
 pub use source::{Bookmark, Source};
 pub use tracker::{Attempt, DeliveryTracker};
 
 use super::allowance::Retry;
 use super::cursor::Cursor;
+use super::queue::policy::QueuePolicy;
 use crate::engine::Call;
 use crate::quota::{Budgets, Gauge, Limit, PartitionGauges, RateLimiter};
 use crate::types::{ErrorCode, Offset, SubscriptionType, TrackId};
@@ -80,6 +83,10 @@ pub struct Dispatcher {
     unacked: Rc<Cell<u64>>,
     /// The value of `unacked` that was last reported to the partition's tally.
     reported_unacked: u64,
+    /// Whether a shared subscription serves only the consumer that has listened for longest.
+    has_single_active: bool,
+    /// The consumers that have asked for one message, each with its request.
+    gets: Vec<(u64, Call)>,
 }
 
 impl Dispatcher {
@@ -108,6 +115,8 @@ impl Dispatcher {
             consumer_unacked: None,
             unacked: Rc::default(),
             reported_unacked: 0,
+            has_single_active: false,
+            gets: Vec::new(),
         }
     }
 
@@ -121,6 +130,50 @@ impl Dispatcher {
         self.consumers
             .values_mut()
             .for_each(|one| one.limit_unacked(self.kind, self.consumer_unacked));
+    }
+
+    /// Applies the parts of a queue policy that decide the order of delivery. Only shared subscriptions have them.
+    pub fn apply_policy(&mut self, policy: Option<&QueuePolicy>) {
+        let Rule::Shared(_) = self.rule else { return };
+        self.backlog.prioritize(policy.is_some_and(|policy| policy.max_priority.is_some()));
+        let has_single_active = policy.is_some_and(|policy| policy.single_active_consumer);
+        if std::mem::replace(&mut self.has_single_active, has_single_active) {
+            self.consumers.values_mut().for_each(|one| one.is_active = None);
+        }
+        self.elect();
+    }
+
+    fn elect(&mut self) {
+        if self.has_single_active {
+            let listening = self.consumers.values_mut().filter(|one| one.is_listening());
+            listening.enumerate().for_each(|(place, one)| one.is_active = Some(place == 0));
+        }
+    }
+
+    pub fn cancel(&mut self, id: u64) {
+        self.consumers.get_mut(&id).map(Consumer::cancel);
+        self.elect();
+    }
+
+    pub fn listener_count(&self) -> usize {
+        self.consumers().filter(|one| one.is_listening()).count()
+    }
+
+    pub fn begin_get(&mut self, id: u64, call: Call) {
+        self.grant(id, 1, 0);
+        self.gets.push((id, call));
+    }
+
+    /// Ends the requests for one message that have got it or that `gives_up` selects, and returns them.
+    #[inline]
+    pub fn end_gets(&mut self, gives_up: impl Fn(Call) -> bool) -> Vec<Call> {
+        let ended = self.gets.extract_if(.., |(id, call)| {
+            let consumer = self.consumers.get_mut(id).expect("a consumer's request leaves with it");
+            (!consumer.has_permits() || gives_up(*call))
+                .then(|| consumer.revoke_permits())
+                .is_some()
+        });
+        ended.map(|(_, call)| call).collect()
     }
 
     pub fn takes_acks(&self) -> bool {
@@ -193,6 +246,11 @@ impl Dispatcher {
         self.backlog.next
     }
 
+    /// No message below this offset waits for its first delivery.
+    pub fn first_undelivered(&self) -> Offset {
+        if self.backlog.is_prioritized() { self.lowest_needed() } else { self.backlog.next }
+    }
+
     pub fn dropped(&self) -> u64 {
         self.backlog.dropped
     }
@@ -220,7 +278,12 @@ impl Dispatcher {
             _ if kind == SubscriptionType::Exclusive => {
                 "is exclusive and has a consumer; wait for it to go, or use another subscription or a shared type".into()
             }
-            _ => return None,
+            _ => match self.consumers().find(|one| one.is_listening()) {
+                Some(first) if first.is_exclusive() || consumer.is_exclusive() => {
+                    "is in exclusive use, or cannot be while it has consumers".into()
+                }
+                _ => return None,
+            },
         };
         Some((ErrorCode::InUse, why))
     }
@@ -235,13 +298,16 @@ impl Dispatcher {
             Rule::Keys(keys) => keys.join(id, &consumer, &mut self.backlog),
         }
         self.consumers.insert(id, consumer);
+        self.elect();
     }
 
     /// Removes a consumer. Its unacked messages are redelivered to the other consumers.
     pub fn leave(&mut self, id: u64) -> Option<Consumer> {
         self.nack(id, &(0..Offset::MAX));
         let consumer = self.consumers.remove(&id)?;
-        self.backlog.replay.extend(consumer.reserved.iter().cloned());
+        consumer.reserved.iter().for_each(|run| self.backlog.put_back(run.clone()));
+        self.gets.retain(|(by, _)| *by != id);
+        self.elect();
         match &mut self.rule {
             Rule::Single(single) => single.unsettle(),
             Rule::Shared(shared) => shared.leave(id, &consumer),
@@ -259,7 +325,9 @@ impl Dispatcher {
     /// Forgets every delivery, and continues from `start`. `horizon` is the partition's compaction
     /// horizon.
     pub fn restart(&mut self, start: Offset, horizon: Offset) {
-        self.backlog = Backlog { next: start, ..Backlog::default() };
+        let old =
+            std::mem::replace(&mut self.backlog, Backlog { next: start, ..Backlog::default() });
+        self.backlog.prioritize(old.is_prioritized());
         for consumer in self.consumers.values_mut() {
             consumer.release(0..Offset::MAX);
             consumer.reserved.clear();
@@ -310,7 +378,7 @@ impl Dispatcher {
         let held = consumer.map(|consumer| consumer.give_back(range.clone())).unwrap_or_default();
         match &mut self.rule {
             Rule::Keys(keys) => held.iter().for_each(|range| keys.give_back(range)),
-            _ => self.backlog.replay.extend(held.iter().cloned()),
+            _ => held.iter().for_each(|run| self.backlog.put_back(run.clone())),
         }
         held
     }
@@ -333,7 +401,7 @@ impl Dispatcher {
         }
         let mut run = cursor.deliverable_from(passed.start);
         while run.start < passed.end {
-            self.backlog.replay.insert(run.start..run.end.min(passed.end));
+            self.backlog.put_back(run.start..run.end.min(passed.end));
             run = cursor.deliverable_from(run.end);
         }
         true

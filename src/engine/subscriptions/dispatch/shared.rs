@@ -51,7 +51,7 @@ impl Shared {
             for &(_, id) in later.chain(earlier) {
                 if !consumers[&id].has_permits() {
                     spent.push((priority, id));
-                } else if source.is_ready(&consumers[&id]) {
+                } else if consumers[&id].is_served() && source.is_ready(&consumers[&id]) {
                     ready.push_back(id);
                 }
                 if ready.len() >= STEPS_PER_RUN {
@@ -97,7 +97,7 @@ impl Shared {
             // Convert the entry first, because the chunk's assignment to a consumer cannot be
             // repeated.
             if !consumer.takes_entries() {
-                source.readable(entry)?;
+                source.readable_by(consumer, entry)?;
             }
             if let Some(owner_id) = self.chunk_owner(entry, id)
                 && let Some(owner) = consumers.get_mut(&owner_id)

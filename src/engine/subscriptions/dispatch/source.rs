@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Consumer, Progress};
+use super::{Consumer, Priorities, Progress};
 use crate::engine::context::cache::{Cache, Cached, Readable};
 use crate::engine::context::event_queue::EventQueue;
 use crate::engine::context::scheduler::Task;
@@ -22,7 +22,7 @@ use crate::format::batch::{self, MessageView};
 use crate::quota::fair::Share;
 use crate::types::{Offset, TrackId, key_hash};
 
-/// The frame overhead of a message that is sent on its own to a consumer of entries.
+/// The frame overhead of a message that is sent on its own, apart from its consumer's name.
 const MESSAGE_FRAME_BYTES: usize = 96;
 
 /// The view of a partition that a dispatcher gets for one run.
@@ -48,6 +48,9 @@ pub struct Source<'a> {
     pub is_paused: bool,
     /// The messages in a back-off, which are also skipped.
     pub backoffs: Option<&'a Schedule>,
+    pub priorities: Option<&'a Priorities>,
+    /// See [`crate::engine::Delivery::is_recovered`].
+    pub recovered_below: Offset,
     /// Set when a consumer is skipped because its client's prefetch queue is being kept empty for
     /// another consumer's trial.
     pub has_paused_client: bool,
@@ -125,6 +128,17 @@ impl<'a> Source<'a> {
         Ok(self.cache.readable(entry))
     }
 
+    /// Like `readable`, but leaves the entry in its own layout if the consumer reads that.
+    #[inline]
+    pub(super) fn readable_by(
+        &self,
+        to: &Consumer,
+        entry: &'a Cached,
+    ) -> Result<Readable<'a>, Progress> {
+        let stored = to.queue_options.and_then(|options| entry.unconverted(options.layout));
+        stored.map_or_else(|| self.readable(entry), Ok)
+    }
+
     pub(super) fn goes_whole(&self, entry: &Entry) -> bool {
         EntryShape::of(&entry.header).goes_whole(self.splits)
     }
@@ -155,11 +169,14 @@ impl<'a> Source<'a> {
         self.allowance.spend(count, body.len());
         let mut cost_bytes =
             self.event_queue.charge(to.session, count, body.len(), from.entry.footprint);
-        let delivery = from.delivery(run.clone(), body, self.cursor.redeliveries_at(run.start).0);
-        if to.takes_entries() {
+        let mut delivery =
+            from.delivery(run.clone(), body, self.cursor.redeliveries_at(run.start).0);
+        delivery.is_recovered = run.start < self.recovered_below;
+        if to.takes_entries() || to.queue_options.is_some() {
             let (carried, batched) = delivery.source_metadata();
-            let frames_bytes =
-                count as usize * (MESSAGE_FRAME_BYTES + carried.len()) + batched.len();
+            let frames_bytes = count as usize
+                * (MESSAGE_FRAME_BYTES + to.name.len() + carried.len())
+                + batched.len();
             cost_bytes +=
                 self.event_queue.charge_copy(to.session, delivery.body.len() + frames_bytes);
         }

@@ -6,6 +6,7 @@ use super::policy::Overflow;
 use crate::engine::partition::Partition;
 use crate::engine::scope::{PartitionScope, SubscriptionScope};
 use crate::engine::subscriptions::Subscription;
+use crate::engine::subscriptions::dispatch::Consumer;
 use crate::format::dead_letter::Reason;
 use crate::types::{ErrorCode, Offset, Refusal};
 
@@ -79,7 +80,19 @@ pub fn check(scope: &PartitionScope) -> Result<(), Refusal> {
     let partition = &*scope.partition;
     for subscription in partition.refusers.iter().filter_map(|id| scope.subscriptions.get(id)) {
         let length = subscription.length(Overflow::Refuse, partition, partition.appended);
-        if let Some((most, _)) = length.filter(|(most, length)| length >= most) {
+        // What a work queue's consumers will take as soon as it is committed does not count as waiting.
+        let takers = || {
+            subscription.consumers().filter(|one| one.queue_options.is_some() && one.is_served())
+        };
+        let taken = || {
+            takers()
+                .map(Consumer::permits)
+                .sum::<u64>()
+                .min(partition.appended - partition.committed + 1)
+        };
+        if let Some((most, _)) =
+            length.filter(|(most, length)| length >= most && length - most >= taken())
+        {
             let message = format!(
                 "{} is at its maximum length of {most} (set on the subscription); consume some, or raise it with `geminga subscriptions update --max-length`",
                 subscription.describe(partition)

@@ -10,6 +10,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::QueuePolicyState;
+use super::routed_letters::LetterRouter;
 use crate::engine::Unread;
 use crate::engine::context::Context;
 use crate::engine::context::log_queue::AfterCommit;
@@ -27,7 +28,7 @@ use crate::format::EntryHeader;
 use crate::format::dead_letter;
 use crate::format::dead_letter::{DeadLetterOrigin, Reason};
 use crate::format::forwarded::{ForwardedEntry, Packer, SplitEntry, Stream};
-use crate::types::{Offset, ProducerId, Refusal, TrackId};
+use crate::types::{Offset, PartitionId, ProducerId, Refusal, TrackId};
 
 /// The maximum number of queued runs. Each takes 24 bytes in memory, and at most 24 bytes in a
 /// checkpoint.
@@ -84,12 +85,22 @@ pub struct DeadLetterQueue {
     /// Only dead letters below this sequence number may be published, because the later ones are
     /// not yet durable in the log. This field is not stored.
     pub durable_below: u64,
-    /// While an internal publish is in flight: the sequence number after its last message, the
-    /// counts of messages left out as loops and as deleted, and the publish's memory charge.
-    flight: Option<(u64, [u64; 2], Arc<MemoryCharge>)>,
+    flight: Option<Flight>,
     retry_ms: (u64, u64),
     /// Why the last publish failed.
     pub error: Option<String>,
+}
+
+/// The internal publishes of one round of dead letters.
+struct Flight {
+    /// The sequence number after the round's last message.
+    end: u64,
+    /// The messages that were left out as loops, and for any other reason.
+    looped: u64,
+    gone: u64,
+    unanswered: usize,
+    refusal: Option<Refusal>,
+    _memory_charge: Arc<MemoryCharge>,
 }
 
 impl DeadLetterQueue {
@@ -188,9 +199,10 @@ impl DeadLetterQueue {
     }
 }
 
-/// The next publish, as far as it has been gathered.
+/// The next round, as far as it has been gathered.
 #[derive(Default)]
 struct Gathered {
+    /// The letters for a dead-letter topic.
     copies: Vec<ForwardedEntry>,
     next_sequence: u64,
     looped: u64,
@@ -262,64 +274,93 @@ pub fn run(scope: &mut SubscriptionScope, directory: &dyn Directory) -> Option<(
         cx.scheduler.set_timer((now_ms + 1).next_multiple_of(FIRST_RETRY_MS), task);
         return None;
     }
-    let found = match named {
-        Some(topic) => directory.partitions(partition.id, &topic.to).map(|all| {
+    let exchange = settings.dead_letter_exchange.as_deref().filter(|_| named.is_none());
+    let sink = match (exchange, named) {
+        (Some(exchange), _) => {
+            LetterRouter::new(exchange, directory, partition.id, cx.now().unix_ms)
+                .map(|router| Sink::Exchange(router.into()))
+        }
+        (None, Some(topic)) => directory.partitions(partition.id, &topic.to).map(|all| {
             let index = partition.index.unwrap_or(0) % topic.partitions.max(1);
-            (all[index as usize % all.len()], topic.to.topic.clone())
+            Sink::Topic(all[index as usize % all.len()], topic.to.topic.to_string())
         }),
-        None => directory.default_dead_letter_topic(partition.id, subscription.name.as_deref()?),
+        (None, None) => directory
+            .default_dead_letter_topic(partition.id, subscription.name.as_deref()?)
+            .map(|(target, topic)| Sink::Topic(target, topic.to_string())),
     };
-    let (target, topic) = match found {
-        Ok(found) => found,
-        Err(refusal) => return retry(scope, &refusal).and(None),
-    };
-    let Gathered { copies, next_sequence, looped, gone, work_bytes, needs } =
-        gather(subscription, partition, cx, &topic.to_string())?;
+    let gathered = sink
+        .and_then(|mut sink| Ok((gather(subscription, letters, partition, cx, &mut sink)?, sink)));
+    let (Gathered { copies, next_sequence, mut looped, mut gone, work_bytes, needs }, sink) =
+        match gathered {
+            Ok(gathered) => gathered,
+            Err(refusal) => return retry(scope, &refusal).and(None),
+        };
     cx.scheduler.work_bytes += work_bytes;
     if let Some((track, offsets)) = needs.filter(|_| next_sequence == letters.sequences.start) {
         cx.read(task, partition, track, offsets);
         return Some(());
     }
-
-    let kept_by = subscription.name.clone().filter(|_| named.is_none());
-    let awaited = Some(Arc::downgrade(&memory_charge));
-    let publish =
-        InternalPublish { kept_by, awaited, ..InternalPublish::new(target, producer, copies) };
-    memory_charge.raise(publish.size().1);
-    cx.publishes.push(partition, Publisher::DeadLetters(*id), publish);
-    scope.policy_state()?.letters.flight = Some((next_sequence, [looped, gone], memory_charge));
+    let kept_by = subscription.name.clone().filter(|_| named.is_none() && exchange.is_none());
+    let copies = match sink {
+        Sink::Topic(target, _) => [(target, copies)].into(),
+        Sink::Exchange(router) => {
+            (looped, gone) = (looped + router.looped, gone + router.unroutable);
+            router.finish()
+        }
+    };
+    let unanswered = copies.len();
+    for (target, copies) in copies {
+        let (kept_by, awaited) = (kept_by.clone(), Some(Arc::downgrade(&memory_charge)));
+        let publish =
+            InternalPublish { kept_by, awaited, ..InternalPublish::new(target, producer, copies) };
+        memory_charge.raise(publish.size().1);
+        cx.publishes.push(partition, Publisher::DeadLetters(*id), publish);
+    }
+    let flight = Flight {
+        end: next_sequence,
+        looped,
+        gone,
+        unanswered,
+        refusal: None,
+        _memory_charge: memory_charge,
+    };
+    scope.policy_state()?.letters.flight = Some(flight);
+    if unanswered == 0 {
+        finish_round(scope);
+    }
     Some(())
+}
+
+/// Where a subscription's dead letters are sent.
+enum Sink<'a> {
+    /// A partition, and the name of its topic.
+    Topic(PartitionId, String),
+    Exchange(Box<LetterRouter<'a>>),
 }
 
 fn gather(
     subscription: &Subscription,
+    letters: &DeadLetterQueue,
     partition: &Partition,
     cx: &Context,
-    to: &str,
-) -> Option<Gathered> {
-    let letters = &subscription.policy_state.as_ref()?.letters;
+    sink: &mut Sink<'_>,
+) -> Result<Gathered, Refusal> {
     let mut got = Gathered { next_sequence: letters.sequences.start, ..Gathered::default() };
     let mut opened: Option<((TrackId, Offset), SplitEntry)> = None;
     for (place, pending_letter) in letters.queue.iter().enumerate() {
         let Range { mut start, end } = pending_letter.offsets();
-        let origin = DeadLetterOrigin {
-            topic: &partition.name,
-            subscription: subscription.name.as_deref()?,
-            to,
-            reason: pending_letter.reason,
-            deliveries: pending_letter.deliveries,
-        };
+        let PendingDeadLetter { reason, deliveries, .. } = *pending_letter;
         while start < end {
             let end = end.min(start + (letters.durable_below - got.next_sequence));
             if start == end || got.work_bytes >= PUBLISH_BYTES {
-                return Some(got);
+                return Ok(got);
             }
-            let until = match partition.retained.look(&cx.cache, start, Some(0)) {
-                EntryLookup::Gone(until) => {
+            let until = match (partition.retained.look(&cx.cache, start, Some(0)), &mut *sink) {
+                (EntryLookup::Gone(until), _) => {
                     got.gone += until.min(end) - start;
                     until.min(end)
                 }
-                EntryLookup::OnDisk(track) => {
+                (EntryLookup::OnDisk(track), _) => {
                     let later = letters
                         .queue
                         .iter()
@@ -333,10 +374,24 @@ fn gather(
                             reach
                         }
                     });
-                    return Some(Gathered { needs: Some((track, start..reach)), ..got });
+                    return Ok(Gathered { needs: Some((track, start..reach)), ..got });
                 }
-                EntryLookup::Entry(entry, until) => {
-                    let header = &entry.header;
+                (EntryLookup::Entry(entry, until), Sink::Exchange(router)) => {
+                    let stored = entry.unconverted(entry.header.layout);
+                    let readable = stored.unwrap_or_else(|| cx.cache.readable(entry));
+                    let run = (start..until.min(end), got.next_sequence);
+                    router.add(readable, run, reason, (&mut got.work_bytes, PUBLISH_BYTES))?
+                }
+                (EntryLookup::Entry(entry, until), Sink::Topic(_, to)) => {
+                    let (header, name) =
+                        (&entry.header, subscription.name.as_deref().unwrap_or_default());
+                    let origin = DeadLetterOrigin {
+                        topic: &partition.name,
+                        subscription: name,
+                        to,
+                        reason,
+                        deliveries,
+                    };
                     let key = (entry.header.track, entry.header.first_offset);
                     opened.take_if(|(known, _)| *known != key);
                     let (_, opened) = opened.get_or_insert_with(|| {
@@ -362,15 +417,22 @@ fn gather(
             start = until;
         }
     }
-    Some(got)
+    Ok(got)
 }
 
-/// Handles the dead-letter topic's answer.
+/// Handles the answer of one partition that dead letters were sent to.
 pub fn handle_published(scope: &mut SubscriptionScope, published: PublishOutcome) -> Option<()> {
+    let flight = scope.policy_state()?.letters.flight.as_mut()?;
+    flight.unanswered -= 1;
+    flight.refusal = flight.refusal.take().or(published.refusal);
+    if flight.unanswered == 0 { finish_round(scope) } else { None }
+}
+
+fn finish_round(scope: &mut SubscriptionScope) -> Option<()> {
     let SubscriptionScope { id, subscription, partition, cx } = scope;
     let QueuePolicyState { letters, counts, .. } = subscription.policy_state.as_deref_mut()?;
-    let (below, [looped, gone], _) = letters.flight.take()?;
-    if let Some(refusal) = published.refusal {
+    let Flight { end: below, looped, gone, refusal, .. } = letters.flight.take()?;
+    if let Some(refusal) = refusal {
         return retry(scope, &refusal);
     }
     // If the partition is moving, its new shard will publish these dead letters again.

@@ -10,6 +10,7 @@ pub mod failures;
 pub mod length;
 pub mod letters;
 pub mod policy;
+pub mod routed_letters;
 pub mod schedule;
 pub mod settings;
 pub mod sift;
@@ -18,7 +19,8 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::dispatch::{Bookmark, Progress};
+use super::Subscription;
+use super::dispatch::{Bookmark, Priorities, Progress};
 use crate::engine::scope::SubscriptionScope;
 use crate::format::dead_letter::Reason;
 use crate::types::Offset;
@@ -57,6 +59,8 @@ pub struct QueuePolicyState {
     /// messages are settled.
     suspects: RangeSet<Offset>,
     timer_ms: Option<u64>,
+    /// When the subscription was last used as a work queue, on the steady clock.
+    pub used_ms: Option<u64>,
     /// A clone of the broker's token, whose reference count is the number of subscriptions with a
     /// policy.
     policy_token: Option<std::rc::Rc<()>>,
@@ -74,6 +78,9 @@ struct Sifting {
     /// Expired messages. A message that a consumer holds is removed only when the consumer returns
     /// it.
     expired: RangeSet<Offset>,
+    /// Messages with a time to live of zero, which expire once the consumers have had one chance to take them.
+    immediate: Vec<Range<Offset>>,
+    priorities: Priorities,
     chunks: chunked::SiftedChunks,
     /// Whether the pending read is a read-ahead that no consumer is waiting for.
     is_ahead: bool,
@@ -87,6 +94,9 @@ impl QueuePolicyState {
         self.backoffs.remove(range);
         self.sifting.expiries.remove(range);
         self.sifting.chunks.remove(range);
+        if !self.sifting.priorities.is_empty() && !range.is_empty() {
+            self.sifting.priorities.remove(range.clone());
+        }
         let had_suspects = !self.suspects.is_empty();
         for set in [&mut self.suspects, &mut self.sifting.expired] {
             if !set.is_empty() && !range.is_empty() {
@@ -104,6 +114,10 @@ impl QueuePolicyState {
     /// Discards the results of sifting, because the filter or the expiry has changed.
     pub fn sift_again(&mut self) {
         self.sifting = Sifting::default();
+    }
+
+    pub fn priorities(&self) -> &Priorities {
+        &self.sifting.priorities
     }
 
     /// The offset up to which messages have been evaluated. Dispatch stops here.
@@ -140,7 +154,17 @@ fn apply_policy(scope: &mut SubscriptionScope) -> Option<Progress> {
     if !expire_due(scope)? {
         return Some(Progress::More);
     }
+    // A message that has yet to be read may have the highest priority.
+    if scope.policy_state()?.settings.policy.max_priority.is_some()
+        && sift::is_wanted(scope).is_some()
+    {
+        set_timer(scope);
+        return Some(if sifted == Progress::Idle { Progress::More } else { sifted });
+    }
     let delivered = failures::deliver_in_turn(scope).unwrap_or(Progress::Idle);
+    if matches!(delivered, Progress::Idle | Progress::Until(_)) {
+        expire_undelivered(scope);
+    }
     // Apply the maximum length only once delivery is idle, because a message that a consumer is
     // about to receive does not count as waiting.
     if matches!(delivered, Progress::Idle | Progress::Until(_))
@@ -176,6 +200,19 @@ pub fn expire_due(scope: &mut SubscriptionScope) -> Option<bool> {
         chunked::dead_letter_whole(scope, free, Reason::Expired);
     }
     Some(is_all)
+}
+
+fn expire_undelivered(scope: &mut SubscriptionScope) -> Option<bool> {
+    let Subscription { policy_state, cursor, .. } = scope.subscription;
+    let Sifting { immediate, expired, .. } = &mut policy_state.as_mut()?.sifting;
+    immediate.first()?;
+    for Range { mut start, end } in std::mem::take(immediate) {
+        while let Some(run) = Some(cursor.unacked_from(start)).filter(|run| run.start < end) {
+            expired.insert(run.start..run.end.min(end));
+            start = run.end.min(end);
+        }
+    }
+    expire_due(scope)
 }
 
 pub fn set_timer(scope: &mut SubscriptionScope) -> Option<()> {

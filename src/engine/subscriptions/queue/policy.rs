@@ -2,14 +2,18 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::auth::Author;
 use crate::filter::Filter;
 use crate::format::dead_letter::Reason;
 use crate::routing::Destination;
-use crate::types::Refusal;
 use crate::types::name::check_label;
+use crate::types::{NamespaceName, Refusal, TopicName};
 
 /// A hundred years, so that no sum of times overflows.
 const MAX_MS: u64 = 100 * 366 * 24 * 3600 * 1000;
+const BAD_TIME: &str =
+    "a back-off, an ack deadline and an expiry must be from 1 ms to 100 years, or off";
+const BAD_COUNT: &str = "a delivery limit and a maximum length must be at least 1, or off";
 /// How many times a back-off doubles if no maximum back-off is set.
 const DOUBLINGS: u32 = 6;
 
@@ -19,6 +23,19 @@ pub struct DeadLetterTopic {
     /// The topic's partition count when it was configured. The count is fixed because a resent dead
     /// letter must reach the same partition as before.
     pub partitions: u32,
+}
+
+/// An exchange to which dead letters are published again. If it does not exist, they are dropped.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DeadLetterExchange {
+    pub name: String,
+    /// `None` for the default exchange, which routes to the topics of `namespace` by their names as queues.
+    pub router: Option<TopicName>,
+    pub namespace: NamespaceName,
+    pub routing_key: Option<String>,
+    /// The name that the letters give for the queue that they come from.
+    pub queue: String,
+    pub author: Author,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +58,15 @@ pub struct QueuePolicy {
     pub overflow: Option<Overflow>,
     pub expire_after_ms: Option<u64>,
     pub expiry_property: Option<String>,
+    /// Whether a message expires by the time to live that its own protocol has given it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub message_expiry: bool,
+    /// A shared subscription delivers the highest priority first. A priority above this one counts as this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_priority: Option<u8>,
+    /// Whether a shared subscription serves only the consumer that has been attached for longest.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub single_active_consumer: bool,
 }
 
 /// Stored, and sent to other brokers, as JSON. A field that is renamed must keep its key.
@@ -52,6 +78,9 @@ pub struct Settings {
     pub awaits_filter: bool,
     /// The dead-letter topic that the user has named.
     pub dead_letters: Option<DeadLetterTopic>,
+    /// Applies unless `dead_letters` names a topic.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dead_letter_exchange: Option<Box<DeadLetterExchange>>,
     /// The user has asked for no dead-letter topic, not even the default one.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drops_dead_letters: bool,
@@ -63,6 +92,7 @@ impl Settings {
     pub fn are_plain(&self) -> bool {
         self.filter.is_none()
             && self.dead_letters.is_none()
+            && self.dead_letter_exchange.is_none()
             && !self.drops_dead_letters
             && self.policy == QueuePolicy::default()
     }
@@ -74,19 +104,32 @@ impl Settings {
     /// sent to the default dead-letter topic.
     pub fn keeps(&self, reason: Reason) -> bool {
         let has_default = self.policy.delivery_limit.is_some() && !self.drops_dead_letters;
-        self.dead_letters.is_some() || (has_default && reason.is_consumer_failure())
+        self.dead_letters.is_some()
+            || self.dead_letter_exchange.is_some()
+            || (has_default && reason.is_consumer_failure())
     }
 }
 
 impl QueuePolicy {
+    /// Checks a policy that an operator has given. A zero is more likely to mean "off" than "drop every message".
     pub fn check(&self) -> Result<(), Refusal> {
-        let times =
-            [self.backoff_ms, self.max_backoff_ms, self.ack_deadline_ms, self.expire_after_ms];
+        match (self.expire_after_ms, self.max_length) {
+            (Some(0), _) => Err(Refusal::bad_setting(BAD_TIME)),
+            (_, Some(0)) => Err(Refusal::bad_setting(BAD_COUNT)),
+            _ => self.check_storable(),
+        }
+    }
+
+    /// Checks that the engine can act on the policy. A shard refuses to open with any other, so whatever makes a policy
+    /// must call this.
+    pub fn check_storable(&self) -> Result<(), Refusal> {
+        let expire_after_ms = self.expire_after_ms.filter(|time_ms| *time_ms > 0);
+        let times = [self.backoff_ms, self.max_backoff_ms, self.ack_deadline_ms, expire_after_ms];
         let problem = if times.into_iter().flatten().any(|time_ms| !(1..=MAX_MS).contains(&time_ms))
         {
-            "a back-off, an ack deadline and an expiry must be from 1 ms to 100 years, or off"
-        } else if self.delivery_limit == Some(0) || self.max_length == Some(0) {
-            "a delivery limit and a maximum length must be at least 1, or off"
+            BAD_TIME
+        } else if self.delivery_limit == Some(0) {
+            BAD_COUNT
         } else if self
             .max_backoff_ms
             .is_some_and(|most_ms| self.backoff_ms.is_none_or(|least_ms| least_ms > most_ms))

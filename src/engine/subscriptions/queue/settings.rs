@@ -42,11 +42,13 @@ pub fn apply(scope: &mut SubscriptionScope) {
         .refusers
         .extend(policy.and_then(|policy| policy.length_for(Overflow::Refuse)).and(Some(id)));
     if let Some(dispatcher) = &mut subscription.dispatcher {
+        dispatcher.apply_policy(policy);
         dispatcher.watch(policy.and_then(|policy| policy.ack_deadline_ms), cx.now().steady_ms);
     } else if policy.is_none() {
         partition.tasks.remove(&task);
     }
     let Some(state) = &mut subscription.policy_state else { return };
+    state.used_ms.get_or_insert(cx.now().steady_ms);
     state.policy_token = Some(cx.policy_tokens.clone());
     partition.tasks.insert(task);
     partition.tasks.extend(state.letters.next().and(Some(Task::DeadLetters(id))));
@@ -106,7 +108,10 @@ pub fn configure(
         scope.cx.growth.check(&scope.cx.log)?;
     }
     let loses_its_topic = settings.dead_letters.is_none() && old.dead_letters.is_some();
-    if waiting > 0 && (loses_its_topic || settings.drops_dead_letters) {
+    // Letters that are sent again must be packed as before, or they would be stored twice.
+    let changes_exchange = settings.dead_letter_exchange != old.dead_letter_exchange;
+    let drops = settings.drops_dead_letters && settings.dead_letter_exchange.is_none();
+    if waiting > 0 && (loses_its_topic || changes_exchange || drops) {
         let message = format!(
             "{name} has {} on the way; wait for them, name another topic, or delete it",
             counted(waiting, "dead letter")

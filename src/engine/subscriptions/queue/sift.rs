@@ -15,7 +15,7 @@ use crate::engine::partition::retained::EntryLookup;
 use crate::engine::request::entries::EntryShape;
 use crate::engine::scope::SubscriptionScope;
 use crate::engine::subscriptions::acks;
-use crate::engine::subscriptions::dispatch::{Consumer, Progress};
+use crate::engine::subscriptions::dispatch::{Bookmark, Consumer, Progress};
 use crate::format::ChunkMark;
 use crate::format::batch::MessageView;
 use crate::types::units::parse_millis;
@@ -40,6 +40,10 @@ const MAX_LIFETIME_BYTES: usize = 32;
 struct Verdicts {
     misses: Vec<Range<Offset>>,
     expiries: Vec<(Range<Offset>, u64)>,
+    /// The earlier times that some messages have themselves.
+    own_expiries: Vec<(Range<Offset>, u64)>,
+    immediate: Vec<Range<Offset>>,
+    priorities: Vec<(Offset, u8)>,
     unjudged: u64,
     work_bytes: usize,
 }
@@ -66,6 +70,7 @@ fn expires(settings: &Settings, partition: &Partition) -> bool {
     let policy = &settings.policy;
     policy.expire_after_ms.or(own_ttl_ms(settings, partition)).is_some()
         || policy.expiry_property.is_some()
+        || policy.message_expiry
 }
 
 fn lifetime_ms(message: &MessageView<'_>, property: &str) -> Option<u64> {
@@ -80,14 +85,19 @@ pub fn is_wanted(scope: &SubscriptionScope) -> Option<bool> {
     let live = subscription.dispatcher.as_deref();
     let QueuePolicyState { settings, sifting, .. } = subscription.policy_state.as_deref()?;
     let has_none_left =
-        subscription.cursor.unacked_from(live.map_or(0, |live| live.next_offset())).start
+        subscription.cursor.unacked_from(live.map_or(0, |live| live.first_undelivered())).start
             >= sifting.end;
     let is_awaited = has_none_left && live.is_some();
     let (filters, policy) = (settings.filter.is_some(), &settings.policy);
     // If messages expire in offset order, only the first message's expiry needs to be known.
     let is_unordered = policy.expiry_property.is_some()
+        || policy.max_priority.is_some()
         || (expires(settings, partition) && !partition.expires_in_order());
-    let runs = subscription.cursor.acked_range_count().max(sifting.expiries.runs());
+    let runs = subscription
+        .cursor
+        .acked_range_count()
+        .max(sifting.expiries.runs())
+        .max(sifting.priorities.len());
     let affordable =
         (cx.options.cache_bytes / RUN_BYTES / std::rc::Rc::strong_count(&cx.policy_tokens))
             .max(ASSURED_RUNS);
@@ -108,7 +118,8 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     let policy_state = subscription.policy_state.as_deref_mut()?;
     let gives_up = expires(&policy_state.settings, partition)
         || policy_state.settings.policy.length_for(Overflow::DropOldest).is_some();
-    if policy_state.settings.filter.is_none() && !gives_up {
+    let Settings { filter, policy, .. } = &policy_state.settings;
+    if filter.is_none() && policy.max_priority.is_none() && !gives_up {
         policy_state.sifting.end = partition.visible_end();
         return Some(Progress::Idle);
     }
@@ -174,7 +185,12 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     verdicts
         .expiries
         .into_iter()
+        .chain(verdicts.own_expiries)
         .for_each(|(run, at_ms)| policy_state.sifting.expiries.insert(run, at_ms));
+    policy_state.sifting.immediate.extend(verdicts.immediate);
+    for (offset, priority) in verdicts.priorities {
+        policy_state.sifting.priorities.insert(offset..offset + 1, priority);
+    }
     let filtered: u64 = verdicts.misses.iter().map(|run| run.end - run.start).sum();
     policy_state.counts.filtered += filtered;
     partition.counts.note(|usage| usage.filtered += filtered);
@@ -215,18 +231,71 @@ impl EntryEvaluator<'_> {
         run: Range<Offset>,
         verdicts: &mut Verdicts,
     ) -> Offset {
-        let QueuePolicyState { settings, sifting, .. } = policy_state;
+        let first = verdicts.expiries.len().saturating_sub(1);
+        let run = run.start..self.apply_settings(policy_state, run, verdicts);
+        let policy = &policy_state.settings.policy;
+        if policy.expire_after_ms == Some(0) {
+            extend_runs(&mut verdicts.immediate, run.clone());
+        }
+        let layout = self.entry.header.layout;
+        let is_read = layout.has_queue_properties()
+            && (policy.message_expiry || policy.max_priority.is_some());
+        let Some(stored) = self.entry.unconverted(layout).filter(|_| is_read) else {
+            return run.end;
+        };
+        let (due_ms, mut own) = (self.due_ms(), Vec::new());
+        Bookmark::default().walk(stored, run.clone(), |offset, message| {
+            let (ttl_ms, priority) = layout.ttl_and_priority(message);
+            match ttl_ms.filter(|_| policy.message_expiry) {
+                Some(0) => extend_runs(&mut verdicts.immediate, offset..offset + 1),
+                Some(ttl_ms) => own.push((offset, due_ms.saturating_add(ttl_ms))),
+                None => {}
+            }
+            let priority = priority.min(policy.max_priority.unwrap_or(0));
+            verdicts.priorities.extend((priority > 0).then_some((offset, priority)));
+            true
+        });
+        verdicts.work_bytes += MESSAGE_COST * (run.end - run.start) as usize;
+        // A message's own time replaces the one from the settings only if it is earlier.
+        let set = &verdicts.expiries[first..];
+        own.retain(|(offset, at_ms)| {
+            let covering = set.get(set.partition_point(|(run, _)| run.end <= *offset));
+            covering.is_none_or(|(run, set_ms)| !run.contains(offset) || at_ms < set_ms)
+        });
+        for (offset, at_ms) in own {
+            match verdicts.own_expiries.last_mut() {
+                Some((last, last_ms)) if (last.end, *last_ms) == (offset, at_ms) => last.end += 1,
+                _ => verdicts.own_expiries.push((offset..offset + 1, at_ms)),
+            }
+        }
+        run.end
+    }
+
+    /// The time from which the entry's messages age.
+    fn due_ms(&self) -> u64 {
         let header = &self.entry.header;
         // If the clock has been set since a delayed message was sent, the later of the two due
         // times counts.
         let offset_ms = header.clock_offset_ms.max(self.partition.timeline.offset_ms());
         let due_ms = header.deliver_at_ms.map_or(0, |at_ms| at_ms.saturating_add_signed(offset_ms));
-        let due_ms = due_ms.max(header.timeline_ms());
+        due_ms.max(header.timeline_ms())
+    }
+
+    /// Like `run`, for the filter and the expiry that the subscription's settings give.
+    fn apply_settings(
+        &self,
+        policy_state: &mut QueuePolicyState,
+        run: Range<Offset>,
+        verdicts: &mut Verdicts,
+    ) -> Offset {
+        let QueuePolicyState { settings, sifting, .. } = policy_state;
+        let (header, due_ms) = (&self.entry.header, self.due_ms());
         let after = |span_ms: u64| due_ms.saturating_add(span_ms);
         let by_ttl = own_ttl_ms(settings, self.partition)
             .and(self.partition.ttl_ms_at(header.first_offset))
             .map(after);
-        let common_ms = settings.policy.expire_after_ms.map(after).into_iter().chain(by_ttl).min();
+        let expire_after_ms = settings.policy.expire_after_ms.filter(|span_ms| *span_ms > 0);
+        let common_ms = expire_after_ms.map(after).into_iter().chain(by_ttl).min();
         let filter = settings.filter.as_ref();
         let property = settings.policy.expiry_property.as_deref();
         let readable =
