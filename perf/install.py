@@ -89,6 +89,10 @@ def kafka_tools() -> Path:
     return jars("kafka-tools", PERF / "peers/kafka-tools/pom.xml")
 
 
+def perf_test() -> Path:
+    return jars("perf-test", PERF / "peers/perf-test/pom.xml")
+
+
 def plotter() -> Path:
     """Returns a Python that has matplotlib."""
     needs = PERF / "requirements.txt"

@@ -110,12 +110,15 @@ def configure(name: str, setup: Setup, ports: list[int], **values: object) -> tu
 def geminga(system: System, setup: Setup, ports: list[int]) -> Recipe:
     cores = cpu_list(setup.broker_cpus * system.shards_per_cpu)
     command = [setup.binary, "serve", "--data-dir", str(setup.data), "--cores", cores]
-    flags = ("--port", "--http-port", "--pulsar-port", "--kafka-port")
+    # AMQP's clients get the last port in place of Kafka's.
+    is_amqp = system.client == "rabbitmq"
+    flags = ("--port", "--http-port", "--pulsar-port", "--amqp-port" if is_amqp else "--kafka-port")
     for flag, port in zip(flags, ports, strict=True):
         command += [flag, str(port)]
-    command += amqp_off(setup.binary)
-    native, admin, pulsar, kafka = (f"{setup.host}:{port}" for port in ports)
-    urls = {"native": f"geminga://{native}", "pulsar": f"pulsar://{pulsar}", "kafka": kafka}
+    command += ("--kafka-port", "off") if is_amqp else amqp_off(setup.binary)
+    native, admin, pulsar, last = (f"{setup.host}:{port}" for port in ports)
+    urls = {"native": f"geminga://{native}", "pulsar": f"pulsar://{pulsar}"}
+    urls |= {"kafka": last, "rabbitmq": f"amqp://{last}"}
     url = urls[system.client]
     return Recipe(
         [*command, *setup.listening_flags, *system.flags], url, admin_url=f"http://{admin}"

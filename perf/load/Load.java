@@ -44,6 +44,8 @@ public final class Load {
       case "connect" -> connect(JSON.fromJson(command, Address.class));
       case "work" -> new Run(client, JSON.fromJson(command, Run.Work.class)).measure();
       case "commits" -> new Commits(JSON.fromJson(command, Commits.Terms.class)).measure();
+      case "exclusive" -> Declarations.exclusive(JSON.fromJson(command, Declarations.Terms.class));
+      case "idle" -> Declarations.idle(JSON.fromJson(command, Declarations.Terms.class));
       case "stream" ->
           KafkaStream.measure(
               JSON.fromJson(command, KafkaStream.Terms.class),

@@ -120,6 +120,7 @@ struct Admin {
     backups: Arc<storage::backups::Backups>,
     time_summaries: Arc<kafka::TimeSummaries>,
     queue_rates: Arc<amqp::management::Rates>,
+    left_overs_cleared: Arc<tokio::sync::OnceCell<()>>,
     commit_order: Arc<kafka::CommitOrder>,
     /// See [`Security::short_names`].
     short_names: Arc<watch::Sender<HashMap<IpAddr, String>>>,
@@ -162,6 +163,7 @@ pub async fn serve(
         short_names: Arc::default(),
         time_summaries: Arc::default(),
         queue_rates: Arc::default(),
+        left_overs_cleared: Arc::default(),
         commit_order: kafka::CommitOrder::new(64 * workers.len()).into(),
     };
     let guarding = admin.clone();

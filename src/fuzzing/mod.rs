@@ -1,6 +1,7 @@
 //! Fuzz targets: plain functions that take any bytes, and panic only at a fault of ours.
 //! `tests/fuzz/run` gives them to libFuzzer, and `cargo test` runs each on a fixed set of inputs.
 
+mod amqp;
 mod certificates;
 mod entries;
 mod filters;
@@ -20,6 +21,7 @@ pub struct Target {
 }
 
 pub const TARGETS: &[Target] = &[
+    Target { name: "amqp", run: amqp::amqp, seeds: amqp::seeds },
     Target { name: "certificates", run: certificates::certificates, seeds: certificates::seeds },
     Target { name: "entries", run: entries::entries, seeds: entries::seeds },
     Target { name: "filters", run: filters::filters, seeds: filters::seeds },

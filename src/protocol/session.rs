@@ -12,7 +12,7 @@ use super::outbox::Outbox;
 use super::{amqp, kafka};
 use crate::auth::{Credentials, Principal};
 use crate::catalog::members::between_brokers;
-use crate::catalog::{Change, Snapshot, TopicChanges};
+use crate::catalog::{Change, Snapshot, TopicChanges, Use};
 use crate::engine::internal::{Directory, InternalPublish, PublishOutcome};
 use crate::engine::transactions::{
     Recipient, RoleId, TransactionCall, TransactionOp, TransactionReply,
@@ -215,6 +215,8 @@ pub enum Action {
     CountRouted { router: PartitionId, counts: RouterCounts, size_bytes: u64 },
     /// Count the connection towards a namespace's limits. The connection is closed if there is no room for it.
     Enter(NamespaceName),
+    /// The session has authorized this use itself. The connection is closed if it loses the permission.
+    NoteUse(PartitionId, Use),
     /// Have another thread do something, and pass the reply to [`Session::handle_reply`].
     Call { ticket: u64, call: Call },
     /// Refund an event's cost to its shard at once, since its messages will not be sent.

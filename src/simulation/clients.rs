@@ -37,6 +37,8 @@ pub enum Role {
     /// Records its events for a script to inspect.
     Recorder(Vec<EventKind>),
     Wire(Box<WireClient>),
+    /// Keeps its events, each with its shard, for a session that a script drives.
+    Session(Vec<(usize, Event)>),
 }
 
 pub struct Client {
@@ -267,6 +269,9 @@ impl World {
         self.note(self.steps << 32 | u64::from(client) << 16 | event.cost_bytes as u64);
         if matches!(self.clients.get(&client), Some(Client { role: Role::Wire(_), .. })) {
             return sessions::receive(self, client, event);
+        }
+        if let Some(Client { role: Role::Session(events), .. }) = self.clients.get_mut(&client) {
+            return events.push((shard, event));
         }
         if event.cost_bytes > 0 {
             self.give(shard, client, Input::Written { cost_bytes: event.cost_bytes });

@@ -11,20 +11,20 @@ use bytes::{Buf, Bytes};
 use crate::auth::Principal;
 use crate::catalog::Snapshot;
 use crate::engine::Event;
-use crate::engine::internal::Directory;
+use crate::engine::internal::{Directory, Endpoint};
 use crate::engine::unknown_partition;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
-use crate::protocol::session::{Action, Context, Driver, Session, Settings, Step};
+use crate::protocol::session::{Action, Context, Driver, Protocol, Session, Settings, Step};
 use crate::protocol::test_clients::{Client, Reply};
 use crate::routing::{Destination, Table};
 use crate::server::core::message::Input;
 use crate::types::{Now, PartitionId, Refusal, ShardId, TopicName};
 
 /// The driver of a core that has every shard, and no limit on memory.
-struct OnlyCore;
+struct OnlyCore<'a>(&'a Snapshot);
 
-impl Driver for OnlyCore {
+impl Driver for OnlyCore<'_> {
     fn is_secure(&self) -> bool {
         false
     }
@@ -50,22 +50,29 @@ impl Driver for OnlyCore {
     }
 
     fn directory(&self) -> (&dyn Directory, u64) {
-        (self, 0)
+        (self.0, 0)
     }
 }
 
-/// The sessions' topics have no routers and no dead letters.
-impl Directory for OnlyCore {
-    fn table(&self, _: PartitionId) -> Option<Arc<Table>> {
-        None
+/// Everyone may do everything, and no subscription has the default dead-letter topic.
+impl Directory for Snapshot {
+    fn table(&self, router: PartitionId) -> Option<Arc<Table>> {
+        self.router(&self.partition(router)?.topic).ok()?.table().cloned()
     }
 
     fn partitions(
         &self,
         source: PartitionId,
-        _: &Destination,
+        to: &Destination,
     ) -> Result<Vec<PartitionId>, Refusal> {
-        Err(unknown_partition(source))
+        match Directory::endpoint(self, source, to)? {
+            Endpoint::Topic(partitions) => Ok(partitions),
+            Endpoint::Router(router) => Err(unknown_partition(router)),
+        }
+    }
+
+    fn endpoint(&self, source: PartitionId, to: &Destination) -> Result<Endpoint, Refusal> {
+        self.endpoint(&Principal::unchecked(), source, &to.topic)
     }
 
     fn default_dead_letter_topic(
@@ -77,8 +84,8 @@ impl Directory for OnlyCore {
     }
 }
 
-pub struct Connection {
-    pub client: Box<dyn Client>,
+/// A session, with the bytes that go to it and come from it.
+pub struct Link {
     session: Box<dyn Session>,
     catalog: Arc<Snapshot>,
     settings: Settings,
@@ -88,12 +95,10 @@ pub struct Connection {
     actions: VecDeque<Action>,
 }
 
-impl Connection {
-    pub fn open(client: Box<dyn Client>, catalog: Arc<Snapshot>, now: Now) -> Self {
-        let protocol = client.protocol();
+impl Link {
+    pub fn open(protocol: Protocol, catalog: Arc<Snapshot>, now: Now) -> Self {
         let max_bytes = 1 << 20;
-        let mut connection = Self {
-            client,
+        let mut link = Self {
             session: (protocol.new_session)(None),
             catalog,
             settings: Settings {
@@ -106,19 +111,18 @@ impl Connection {
             actions: VecDeque::new(),
         };
         if !protocol.has_greeting {
-            connection.log_in(now);
+            link.log_in(now);
         }
-        connection.write(|client| client.greet());
-        connection
+        link
     }
 
-    fn feed<T>(
+    pub fn feed<T>(
         &mut self,
         now: Now,
         input: impl FnOnce(&mut dyn Session, &mut Context<'_>) -> T,
     ) -> T {
         let mut cx = Context {
-            driver: &OnlyCore,
+            driver: &OnlyCore(&self.catalog),
             catalog: &self.catalog,
             principal: &Principal::unchecked(),
             settings: &self.settings,
@@ -138,22 +142,17 @@ impl Connection {
         self.session.status().is_busy
     }
 
-    /// Queues the client's frames, and returns their buffer.
-    pub fn write(&mut self, frames: impl FnOnce(&mut dyn Client) -> Vec<u8>) -> Bytes {
-        let frames = Bytes::from(frames(&mut *self.client));
+    /// Queues a client's frames, and returns their buffer.
+    pub fn write(&mut self, frames: Vec<u8>) -> Bytes {
+        let frames = Bytes::from(frames);
         if !frames.is_empty() {
             self.unread.push_back((frames.clone(), Footprint::of(&frames)));
         }
         frames
     }
 
-    pub fn handle_event(&mut self, event: Event, now: Now) {
-        self.feed(now, |session, cx| session.handle_event(Some(ShardId(0)), event, cx));
-    }
-
-    /// Gives the session the frames that it will take. Returns what it has for its shard, and what
-    /// the client has read.
-    pub fn run(&mut self, now: Now) -> (Vec<Input>, Vec<Reply>) {
+    /// Gives the session the frames that it will take. Returns its actions, and what it has written.
+    pub fn run(&mut self, now: Now) -> (Vec<Action>, Vec<u8>) {
         while !self.is_busy()
             && let Some((frames, footprint)) = self.unread.front().cloned()
         {
@@ -169,16 +168,49 @@ impl Connection {
             self.unread[0].0.advance(size);
             self.unread.pop_front_if(|(frames, _)| frames.is_empty());
         }
-        let mut inputs = Vec::from_iter(self.actions.drain(..).filter_map(|action| match action {
+        let (mut output, mut refunds) = (Vec::new(), Vec::new());
+        let write = |slices: &[IoSlice<'_>]| Poll::Ready(output.write_vectored(slices));
+        self.outbox.flush(usize::MAX, write, &mut refunds).unwrap();
+        let refunds =
+            refunds.into_iter().map(|(shard, cost_bytes)| Action::Refund { shard, cost_bytes });
+        (self.actions.drain(..).chain(refunds).collect(), output)
+    }
+}
+
+pub struct Connection {
+    pub client: Box<dyn Client>,
+    link: Link,
+}
+
+impl Connection {
+    pub fn open(client: Box<dyn Client>, catalog: Arc<Snapshot>, now: Now) -> Self {
+        let mut connection = Self { link: Link::open(client.protocol(), catalog, now), client };
+        connection.write(|client| client.greet());
+        connection
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.link.is_busy()
+    }
+
+    /// Queues the client's frames, and returns their buffer.
+    pub fn write(&mut self, frames: impl FnOnce(&mut dyn Client) -> Vec<u8>) -> Bytes {
+        self.link.write(frames(&mut *self.client))
+    }
+
+    pub fn handle_event(&mut self, event: Event, now: Now) {
+        self.link.feed(now, |session, cx| session.handle_event(Some(ShardId(0)), event, cx));
+    }
+
+    /// Returns what the session has for its shard, and what the client has read.
+    pub fn run(&mut self, now: Now) -> (Vec<Input>, Vec<Reply>) {
+        let (actions, output) = self.link.run(now);
+        let inputs = actions.into_iter().filter_map(|action| match action {
             Action::Request(request) => Some(Input::Request(request, None)),
             Action::Refund { cost_bytes, .. } => Some(Input::Written { cost_bytes }),
             Action::CountLargeRequest => None,
             _ => panic!("producing and consuming need no other action"),
-        }));
-        let (mut output, mut refunds) = (Vec::new(), Vec::new());
-        let write = |slices: &[IoSlice<'_>]| Poll::Ready(output.write_vectored(slices));
-        self.outbox.flush(usize::MAX, write, &mut refunds).unwrap();
-        inputs.extend(refunds.into_iter().map(|(_, cost_bytes)| Input::Written { cost_bytes }));
-        (inputs, self.client.decode_all(&output))
+        });
+        (inputs.collect(), self.client.decode_all(&output))
     }
 }

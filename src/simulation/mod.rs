@@ -11,6 +11,7 @@ mod connection;
 mod copies;
 mod damage;
 mod model;
+mod queues;
 mod replicated;
 mod script;
 mod sessions;
@@ -174,6 +175,30 @@ fn dead_letters_and_routed_copies_are_stored_once_whatever_crashes() {
 #[test]
 fn a_power_cut_at_any_step_of_a_dead_letter_move_loses_and_repeats_nothing() {
     crash_everywhere(copies::reject_and_push_out, |world| world.plain.len() == 1);
+}
+
+#[test]
+fn no_message_that_an_amqp_publisher_had_confirmed_is_lost() {
+    let history = |seed: u64| {
+        queues::history(if seed.is_multiple_of(4) {
+            World::on_objects(seed)
+        } else {
+            World::new(seed)
+        })
+    };
+    let fails = |seed: &u64| catch_unwind(|| history(*seed)).is_err();
+    let failed: Vec<_> = seeds().step_by(2).filter(fails).take(5).collect();
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn an_amqp_history_fails_when_writes_are_not_synced() {
+    let history = |seed| {
+        let world = World::new(seed);
+        world.disks.iter().for_each(|disk| disk.left_out.set(Some(Sync::Write)));
+        queues::history(world)
+    };
+    assert!((0..50).any(|seed| catch_unwind(|| history(seed)).is_err()));
 }
 
 /// Runs the histories of every tenth seed, and checks that together they reach every kind of event.

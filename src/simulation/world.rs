@@ -18,7 +18,7 @@ use super::model::Topic;
 use super::sessions::ReplyCounts;
 use super::transfers::network::Mailbox;
 use crate::catalog::Snapshot;
-use crate::engine::internal::{PublishOrigin, PublishOutcome};
+use crate::engine::internal::{Directory, PublishOrigin, PublishOutcome};
 use crate::engine::rig::Topics;
 use crate::engine::{
     AdminOp, BrokerOptions, EventKind, MoveStep, Op, PartitionSpec, Request, Restore, SessionId,
@@ -77,7 +77,7 @@ struct Move {
     work: LocalBoxFuture<'static, Result<(), Refusal>>,
 }
 
-type Answer = oneshot::Receiver<Result<EventKind, Refusal>>;
+pub type Answer = oneshot::Receiver<Result<EventKind, Refusal>>;
 
 pub struct World {
     pub random: Rng,
@@ -95,6 +95,8 @@ pub struct World {
     /// to.
     pub plain: BTreeMap<PartitionId, (usize, Rules)>,
     pub directory: Topics,
+    /// If present, it replaces `directory`, and has the subscriptions of the partitions in `plain`.
+    pub catalog: Option<Arc<Snapshot>>,
     /// The publishes in flight, each with its source shard.
     publishes: Vec<(usize, PublishOrigin, Answer)>,
     /// The clients by session serial, which is also the number of each client's only handle.
@@ -186,6 +188,7 @@ impl World {
             topics,
             plain: BTreeMap::new(),
             directory: Topics::default(),
+            catalog: None,
             publishes: Vec::new(),
             clients: BTreeMap::new(),
             moving: None,
@@ -312,6 +315,7 @@ impl World {
             .map(|topic| (topic.shard, topic.rules))
             .or(self.plain.get(&id).copied())
         {
+            let record = self.catalog.as_ref().and_then(|catalog| catalog.partition(id));
             let spec = PartitionSpec {
                 budgets: Default::default(),
                 id,
@@ -319,7 +323,7 @@ impl World {
                 persistent: true,
                 index: None,
                 rules,
-                inherited: &[],
+                inherited: record.map_or(&[], |record| &record.inherited),
             };
             self.shards[shard].broker.handle_partition(&spec);
         }
@@ -343,7 +347,10 @@ impl World {
         for _ in 0..10_000 {
             let mut is_busy = self.poll_move(cx) | self.carry_posts();
             for index in 0..self.shards.len() {
-                if let Err(error) = self.shards[index].poll(cx, &self.directory, self.now) {
+                let catalog = self.catalog.as_deref().map(|catalog| catalog as &dyn Directory);
+                if let Err(error) =
+                    self.shards[index].poll(cx, catalog.unwrap_or(&self.directory), self.now)
+                {
                     assert!(self.has_fault, "{error}");
                     let cuts_power = self.random.bool();
                     return self.crash(cuts_power, &[]);

@@ -253,7 +253,8 @@ class ReplicatedGeminga(Geminga):
     def variables(self) -> dict[str, str]:
         first, second = (node.variables() for node in self.cluster.nodes[:2])
         # AMQP has no redirect, so its clients are served through a broker that leads nothing.
-        return first | {name: second[name] for name in ("AMQP_URL", "AMQP_MANAGEMENT_URL")}
+        forwarded = {name: second[name] for name in ("AMQP_URL", "AMQP_MANAGEMENT_URL")}
+        return first | forwarded | {"BROKER_IS_CLUSTER": "1"}
 
     def log_tail(self, lines: int = 60) -> str:
         return "\n".join(f"-- {node}\n{node.log_tail(lines)}" for node in self.cluster.nodes)

@@ -56,6 +56,18 @@ pub(super) async fn auto_delete(
     Ok(())
 }
 
+/// Deletes the queues that this broker's last run has left, once. A client that recovers after a restart must not
+/// declare an auto-delete exchange first, or the exchange would then go with the client's old queue.
+pub(super) async fn clear_left_overs(admin: &Admin) -> Result<(), Refusal> {
+    let clear = async || {
+        let catalog = admin.catalog.snapshot();
+        let here = catalog.host(admin.cores.started_ms());
+        let left = catalog.temporary_queues().filter(|(_, record)| record.is_left_over(here));
+        delete(admin, &Vec::from_iter(left.map(|(queue, _)| queue.id))).await
+    };
+    admin.left_overs_cleared.get_or_try_init(clear).await.copied()
+}
+
 /// What is known of the queues that end with their broker or expire.
 #[derive(Default)]
 struct Watch {

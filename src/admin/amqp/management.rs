@@ -16,10 +16,9 @@ use crate::admin::http::extract::Target;
 use crate::admin::http::routes::Need::{List, Login, See, SuperUser};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
-use crate::catalog::queues::{BUILT_IN_EXCHANGES, Queue, virtual_host};
+use crate::catalog::queues::{BUILT_IN_EXCHANGES, Queue, compile_pattern, virtual_host};
 use crate::catalog::{Right, Snapshot, Use};
 use crate::engine::QueueStatus;
-use crate::protocol::pattern;
 use crate::runtime::clock;
 use crate::types::{ErrorCode, NamespaceName, PartitionId, Refusal, lock};
 
@@ -144,19 +143,12 @@ async fn queue(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
 /// Lists the queues that clients have declared. With `page`, the answer is an object that has one page of them.
 async fn queues(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (catalog, wanted) = (admin.catalog.snapshot(), target.query("name").unwrap_or_default());
-    let regex =
-        target.flag("use_regex").then(|| pattern::compile(&format!("(?is).*(?:{wanted}).*")));
-    let regex = regex
-        .map(|built| {
-            built.ok_or_else(|| {
-                Refusal::malformed("name is not a regular expression that can be used")
-            })
-        })
-        .transpose()?;
+    let regex = target.flag("use_regex").then(|| compile_pattern(&format!("(?i){wanted}")));
+    let regex = regex.transpose().map_err(|refusal| Refusal::malformed(refusal.message))?;
     let is_wanted = |name: &str| {
         regex.as_ref().map_or_else(
             || name.to_lowercase().contains(&wanted.to_lowercase()),
-            |regex| regex.is_match(name),
+            |regex| regex.is_match(name.as_bytes()),
         )
     };
     let (host, namespaces) =
@@ -228,7 +220,8 @@ async fn exchanges(State(admin): State<Admin>, target: Target) -> Api<Json<Value
                 "arguments": record.arguments,
             })
         });
-    Ok(Json(all.collect()))
+    let default = json!({ "name": "", "vhost": virtual_host(&namespace), "type": "direct", "durable": true, "auto_delete": false, "internal": false, "arguments": {} });
+    Ok(Json([default].into_iter().chain(all).collect()))
 }
 
 async fn policies(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {

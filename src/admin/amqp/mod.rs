@@ -34,6 +34,7 @@ pub(super) async fn answer(
     let origin = Origin { protocol: "amqp", address, principal: Some(&principal) };
     let caller =
         Caller { admin, namespace: &namespace, user, principal: &principal, origin: Some(&origin) };
+    lifetimes::clear_left_overs(admin).await?;
     let outcome = caller.run(request).await;
     outcome
         .map(counts_reply)

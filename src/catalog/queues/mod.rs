@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 pub use arguments::{Arguments, QueueOptions, binding_rule, parse_age};
 pub use changes::{ExchangeDeclaration, QueueChange, QueueDeclaration};
-pub use policies::{Policies, Policy};
+pub use policies::{Policies, Policy, compile_pattern};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;

@@ -1,6 +1,6 @@
 //! RabbitMQ's policies: arguments that queues and exchanges get by their names, as they are declared.
 
-use regex::{Regex, RegexBuilder};
+use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -52,16 +52,17 @@ pub struct Policy {
     pub definition: Arguments,
 }
 
-impl Policy {
-    fn compile(&self) -> Result<Regex, Refusal> {
-        let built = RegexBuilder::new(&self.pattern).size_limit(MAX_COMPILED_BYTES).build();
-        built.map_err(|_| {
-            Refusal::bad_setting(
-                "its pattern is too large, or needs look-around or back-references",
-            )
-        })
-    }
+/// Compiles a pattern that may match any part of a name. As in RabbitMQ, it works on bytes, and its classes are ASCII.
+pub fn compile_pattern(pattern: &str) -> Result<Regex, Refusal> {
+    let built = RegexBuilder::new(pattern).unicode(false).size_limit(MAX_COMPILED_BYTES).build();
+    built.map_err(|_| {
+        Refusal::bad_setting(
+            "the pattern is malformed or too large, or needs look-around or back-references",
+        )
+    })
+}
 
+impl Policy {
     fn is_for(&self, kind: Option<QueueType>) -> bool {
         match self.applies_to {
             AppliesTo::All => true,
@@ -75,7 +76,7 @@ impl Policy {
 
     /// Checks the pattern and the values, and returns the keys that would have no effect on some of the queues.
     pub fn check(&self) -> Result<Vec<&str>, Refusal> {
-        self.compile()?;
+        compile_pattern(&self.pattern)?;
         for kind in [QueueType::Classic, QueueType::Quorum, QueueType::Stream] {
             let own = Arguments::from_iter([("x-queue-type".into(), serde_json::json!(kind))]);
             QueueOptions::parse(&self.over(&own, kind))?;
@@ -118,7 +119,7 @@ impl Policies {
     pub fn new(policies: Vec<Policy>) -> Result<Self, Refusal> {
         policies
             .into_iter()
-            .map(|policy| policy.compile().map(|regex| (policy, regex)))
+            .map(|policy| compile_pattern(&policy.pattern).map(|regex| (policy, regex)))
             .collect::<Result<_, _>>()
             .map(Self)
     }
@@ -129,8 +130,10 @@ impl Policies {
 
     /// The one policy that applies to a queue of this type, or with `None` to an exchange.
     pub fn find(&self, name: &str, kind: Option<QueueType>) -> Option<&Policy> {
-        let matching =
-            self.0.iter().filter(|(policy, regex)| policy.is_for(kind) && regex.is_match(name));
+        let matching = self
+            .0
+            .iter()
+            .filter(|(policy, regex)| policy.is_for(kind) && regex.is_match(name.as_bytes()));
         matching.map(|(policy, _)| policy).max_by_key(|policy| policy.priority)
     }
 

@@ -11,6 +11,7 @@ use super::frames::put_method;
 use super::handshake::Terms;
 use super::methods::{self as id, MethodId, Verdict, reply_to};
 use super::send_queues::SendQueues;
+use crate::catalog::Use;
 use crate::catalog::queues::Queue;
 use crate::engine::transactions::{Membership, TransactionOp};
 use crate::format::amqp::table::put_short_string;
@@ -220,6 +221,12 @@ impl Operation {
             }
             _ if let Some(refusal) = self.failure.take() => return Err(self.exception_for(refusal)),
             Next::Reply(text) => {
+                let Terms { namespace, user, .. } = parts.terms;
+                if self.method == id::QUEUE_DECLARE
+                    && let Ok(queue) = cx.catalog.queue_for(namespace, &text, *user)
+                {
+                    cx.act(Action::NoteUse(queue.partition.id, Use::See));
+                }
                 if self.wants_reply {
                     self.put_reply(&text, cx.out.headers());
                 }

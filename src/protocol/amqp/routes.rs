@@ -133,6 +133,7 @@ impl Routes {
         let partition = found
             .and_then(|found| found.partition(spread(terms) % found.partition_count()))
             .map(|one| one.id);
+        cx.actions.extend(partition.map(|id| Action::NoteUse(id, Use::Produce)));
         remember(&mut self.known.queues, name, partition);
         Ok(partition)
     }
@@ -163,6 +164,7 @@ impl Routes {
             router: exchange.partition,
             is_delayed: exchange.record.type_name == DELAYED_TYPE,
         };
+        cx.actions.extend(source.router.map(|id| Action::NoteUse(id, Use::Produce)));
         remember(&mut self.known.exchanges, name, source);
         Ok(source)
     }

@@ -3,9 +3,10 @@
 //! Each partition has one round of entries in flight, and gathers the next meanwhile. Messages therefore keep their
 //! order when a round must be sent again, as after a move or a failover, and a busy publisher's entries grow large.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::fast::FixedState;
 
 use crate::engine::internal::{InternalPublish, MemoryCharge, PublishOutcome};
 use crate::engine::transactions::Membership;
@@ -84,7 +85,8 @@ pub struct Settled {
 }
 
 pub struct SendQueues {
-    queues: HashMap<PartitionId, SendQueue>,
+    /// The hash is fixed, so that a simulation can be repeated.
+    queues: HashMap<PartitionId, SendQueue, FixedState>,
     /// The partitions that have copies and no round in flight.
     due: Vec<PartitionId>,
     size_bytes: usize,

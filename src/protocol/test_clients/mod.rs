@@ -1,6 +1,7 @@
 //! A minimal client for each protocol, behind one interface, for the conformance tests, the
 //! simulation and the fuzzer's seeds. A client only encodes and decodes, and uses one partition.
 
+pub mod amqp;
 mod kafka;
 mod native;
 mod pulsar;
@@ -15,7 +16,7 @@ use crate::types::{Offset, PartitionId};
 /// Makes a client for a topic, given the topic's name and its only partition.
 pub type NewClient = fn(&str, PartitionId) -> Box<dyn Client>;
 
-/// Every protocol must be listed here, so that it is tested.
+/// Every protocol whose clients see offsets must be listed here, so that it is tested.
 pub const CLIENTS: [NewClient; 3] = [native::client, pulsar::client, kafka::client];
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -190,6 +190,12 @@ impl<S: Stream> Connection<S> {
             Action::Enter(namespace) => self
                 .enter_namespace(namespace, services)
                 .unwrap_or_else(|refusal| self.reject(services, &refusal, now)),
+            Action::NoteUse(partition, wanted) => {
+                let catalog = services.router.catalog.latest();
+                catalog
+                    .partition(partition)
+                    .inspect(|found| self.login.note_use(&found.topic, wanted, catalog));
+            }
             Action::Refund { shard, cost_bytes } => {
                 services.router.send(shard, self.session, Input::Written { cost_bytes }, now)
             }

@@ -386,6 +386,9 @@ impl MemoryCore {
                 let connection = &mut self.connections[session.serial as u32 as usize];
                 connection.handle_reply(ticket, reply, credit, services, now);
             }
+            Some(Message::Published { session, to, outcome }) => self.connections
+                [session.serial as u32 as usize]
+                .handle_published(to, outcome, services, now),
             Some(Message::TopicsChanged(changes)) => {
                 for slot in std::mem::take(&mut services.router.topic_watchers).into_keys() {
                     self.connections[slot].handle_topic_changes(&changes, services, now);

@@ -1,5 +1,6 @@
 """What survives kill -9. The tests share one restart, since RabbitMQ is slow to start."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -114,6 +115,10 @@ def test_priorities_survive(before, channel):
     assert drain(channel, before.ranked) == ["5", "3", "1"]
 
 
-@pytest.mark.parametrize("name", ["exclusive", "transient", "deleted"])
+@pytest.mark.parametrize("name", ["exclusive", "deleted"])
 def test_short_lived_queues_are_gone(before, name):
     wait_for(lambda: queue_exists(getattr(before, name)), False)
+
+
+def test_a_transient_queue_ends_with_a_single_broker(before):
+    wait_for(lambda: queue_exists(before.transient), "BROKER_IS_CLUSTER" in os.environ)
