@@ -37,7 +37,7 @@ const PREFETCH: u16 = 5;
 /// Above the ids that the world gives to its own partitions.
 const FIRST_PARTITION: u64 = 1 << 32;
 
-fn catalog(random: &mut Rng) -> Snapshot {
+fn catalog(random: &mut Rng) -> Arc<Snapshot> {
     let mut limits = json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": LETTERS });
     for (name, most) in [("x-message-ttl", 3000), ("x-max-length", 20), ("x-max-priority", 4)] {
         if random.bool() {
@@ -74,11 +74,11 @@ fn catalog(random: &mut Rng) -> Snapshot {
         exchange,
         Default::default(),
     )]);
-    changes
-        .chain(bindings)
-        .fold(Snapshot::clone(&example_catalog(FIRST_PARTITION).1), |catalog, change| {
-            catalog.after(Change::Queues(change.into())).unwrap()
-        })
+    example_catalog(
+        FIRST_PARTITION,
+        changes.chain(bindings).map(|change| Change::Queues(change.into())),
+    )
+    .1
 }
 
 /// What the application knows, whichever connection it has.
@@ -290,7 +290,7 @@ pub fn history(mut world: World) {
         world.plain.insert(queue.partition.id, (random.usize(..2), rules));
         queue.partition.id
     });
-    world.catalog = Some(Arc::new(catalog));
+    world.catalog = Some(catalog);
     let (mut connection, fault_rates) = (Connection::open(world), FaultRates::pick(&mut random));
     for _ in 0..200 {
         match random.u8(..100) {

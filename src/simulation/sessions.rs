@@ -43,7 +43,7 @@ struct Consumer {
 pub type ReplyCounts = BTreeMap<(&'static str, &'static str), usize>;
 
 fn connect(world: &mut World, id: PartitionId, new_client: NewClient) -> Connection {
-    let catalog = world.catalogs.entry(id).or_insert_with(|| example_catalog(id.0).1);
+    let catalog = world.catalogs.entry(id).or_insert_with(|| example_catalog(id.0, []).1);
     Connection::open(new_client("t", id), catalog.clone(), world.now)
 }
 

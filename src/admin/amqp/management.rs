@@ -16,7 +16,7 @@ use crate::admin::http::extract::Target;
 use crate::admin::http::routes::Need::{List, Login, See, SuperUser};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
-use crate::catalog::queues::{BUILT_IN_EXCHANGES, Queue, compile_pattern, virtual_host};
+use crate::catalog::queues::{BUILT_IN_EXCHANGES, Pattern, Queue, virtual_host};
 use crate::catalog::{Right, Snapshot, Use};
 use crate::engine::QueueStatus;
 use crate::runtime::clock;
@@ -143,12 +143,12 @@ async fn queue(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
 /// Lists the queues that clients have declared. With `page`, the answer is an object that has one page of them.
 async fn queues(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (catalog, wanted) = (admin.catalog.snapshot(), target.query("name").unwrap_or_default());
-    let regex = target.flag("use_regex").then(|| compile_pattern(&format!("(?i){wanted}")));
+    let regex = target.flag("use_regex").then(|| Pattern::new(&format!("(?i){wanted}")));
     let regex = regex.transpose().map_err(|refusal| Refusal::malformed(refusal.message))?;
     let is_wanted = |name: &str| {
         regex.as_ref().map_or_else(
             || name.to_lowercase().contains(&wanted.to_lowercase()),
-            |regex| regex.is_match(name.as_bytes()),
+            |regex| regex.matches(name),
         )
     };
     let (host, namespaces) =

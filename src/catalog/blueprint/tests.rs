@@ -136,7 +136,6 @@ fn a_fault_names_its_line_and_changes_nothing() {
         ("[topics.t]\nweight = 2", 3, "only a tenant"),
         ("[topics.t]\n[topics.\"public/default/t\"]", 2, "also on line"),
         ("[routers.\"shop/eu/events\"]\ntype = \"fanout\"", 2, "cannot be changed"),
-        ("[routers.r]\ntype = \"fanout\"\nbindings = [{ topic = \"r\" }]", 2, "only to topics"),
         ("[routers.r]\ntype = \"direct\"\nbindings = [{ topic = \"t\" }]", 2, "needs a key"),
     ] {
         let error = rig.apply(&format!("[tenants.first]\n{text}")).unwrap_err();

@@ -3,6 +3,7 @@
 
 mod arguments;
 mod changes;
+mod pattern;
 mod policies;
 #[cfg(test)]
 mod tests;
@@ -11,7 +12,8 @@ use std::sync::Arc;
 
 pub use arguments::{Arguments, QueueOptions, binding_rule, parse_age};
 pub use changes::{ExchangeDeclaration, QueueChange, QueueDeclaration};
-pub use policies::{Policies, Policy, compile_pattern};
+pub use pattern::Pattern;
+pub use policies::{Policies, Policy};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;

@@ -1,14 +1,12 @@
 //! RabbitMQ's policies: arguments that queues and exchanges get by their names, as they are declared.
 
-use regex::bytes::{Regex, RegexBuilder};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Arguments, QueueOptions, QueueType};
+use super::{Arguments, Pattern, QueueOptions, QueueType};
 use crate::types::Refusal;
 
 pub const MAX_POLICIES: usize = 256;
-const MAX_COMPILED_BYTES: usize = 256 << 10;
 const ALTERNATE: &str = "alternate-exchange";
 
 /// The keys of a policy that have an effect, each with the types of queue that it is for. With `x-` before it, a key is
@@ -52,16 +50,6 @@ pub struct Policy {
     pub definition: Arguments,
 }
 
-/// Compiles a pattern that may match any part of a name. As in RabbitMQ, it works on bytes, and its classes are ASCII.
-pub fn compile_pattern(pattern: &str) -> Result<Regex, Refusal> {
-    let built = RegexBuilder::new(pattern).unicode(false).size_limit(MAX_COMPILED_BYTES).build();
-    built.map_err(|_| {
-        Refusal::bad_setting(
-            "the pattern is malformed or too large, or needs look-around or back-references",
-        )
-    })
-}
-
 impl Policy {
     fn is_for(&self, kind: Option<QueueType>) -> bool {
         match self.applies_to {
@@ -76,7 +64,7 @@ impl Policy {
 
     /// Checks the pattern and the values, and returns the keys that would have no effect on some of the queues.
     pub fn check(&self) -> Result<Vec<&str>, Refusal> {
-        compile_pattern(&self.pattern)?;
+        Pattern::new(&self.pattern)?;
         for kind in [QueueType::Classic, QueueType::Quorum, QueueType::Stream] {
             let own = Arguments::from_iter([("x-queue-type".into(), serde_json::json!(kind))]);
             QueueOptions::parse(&self.over(&own, kind))?;
@@ -111,7 +99,7 @@ impl Policy {
 
 /// A namespace's policies.
 #[derive(Debug)]
-pub struct Policies(Vec<(Policy, Regex)>);
+pub struct Policies(Vec<(Policy, Pattern)>);
 
 impl Policies {
     pub const NONE: Self = Self(Vec::new());
@@ -119,7 +107,7 @@ impl Policies {
     pub fn new(policies: Vec<Policy>) -> Result<Self, Refusal> {
         policies
             .into_iter()
-            .map(|policy| compile_pattern(&policy.pattern).map(|regex| (policy, regex)))
+            .map(|policy| Pattern::new(&policy.pattern).map(|pattern| (policy, pattern)))
             .collect::<Result<_, _>>()
             .map(Self)
     }
@@ -130,10 +118,8 @@ impl Policies {
 
     /// The one policy that applies to a queue of this type, or with `None` to an exchange.
     pub fn find(&self, name: &str, kind: Option<QueueType>) -> Option<&Policy> {
-        let matching = self
-            .0
-            .iter()
-            .filter(|(policy, regex)| policy.is_for(kind) && regex.is_match(name.as_bytes()));
+        let matching =
+            self.0.iter().filter(|(policy, pattern)| policy.is_for(kind) && pattern.matches(name));
         matching.map(|(policy, _)| policy).max_by_key(|policy| policy.priority)
     }
 

@@ -45,6 +45,8 @@ pub struct Terms {
     pub user: QueueUser,
     /// The name that the client's messages may have as their user id.
     pub user_name: String,
+    /// The user name that the client gave, with which it also renews its secret.
+    login_name: String,
     pub max_channel: u16,
     pub max_frame_bytes: usize,
     /// Zero without heartbeats.
@@ -60,6 +62,7 @@ impl Default for Terms {
             namespace: NamespaceName::public_default(),
             user: QueueUser { host: Default::default(), connection: Some(fastrand::u64(..)) },
             user_name: String::new(),
+            login_name: String::new(),
             max_channel: MAX_CHANNELS,
             max_frame_bytes: MAX_FRAME_BYTES,
             heartbeat_ms: 0,
@@ -112,14 +115,11 @@ impl Terms {
             (Stage::VirtualHost, id::CONNECTION_OPEN) => {
                 self.open(&text(&mut reader).ok_or_else(malformed)?, cx).map(|()| Step::Done)
             }
-            (Stage::Open, id::CONNECTION_UPDATE_SECRET) => {
-                let user = if cx.principal.expires_ms.is_some() { "" } else { &self.user_name };
-                reader
-                    .long_string()
-                    .and_then(|secret| credentials(user, secret))
-                    .map(log_in)
-                    .ok_or_else(malformed)
-            }
+            (Stage::Open, id::CONNECTION_UPDATE_SECRET) => reader
+                .long_string()
+                .and_then(|secret| credentials(&self.login_name, secret))
+                .map(log_in)
+                .ok_or_else(malformed),
             _ => Err(COMMAND_INVALID.because("the connection does not expect this method now")),
         }
     }
@@ -147,6 +147,7 @@ impl Terms {
         };
         let found = pair.and_then(|(user, password)| {
             self.user_name = str::from_utf8(user).ok()?.into();
+            self.login_name.clone_from(&self.user_name);
             credentials(&self.user_name, password)
         });
         found.ok_or_else(|| {

@@ -62,10 +62,13 @@ impl Store for MemoryStore {
 }
 
 /// The catalog that every core starts with. Its ids are fixed, so that a frame can name them.
-static START: LazyLock<Items> = LazyLock::new(|| example_catalog(FIRST_PARTITION).0);
+static START: LazyLock<Items> = LazyLock::new(|| example_catalog(FIRST_PARTITION, []).0);
 
-/// A catalog with a few topics, in which `t` has the partition `first`.
-pub fn example_catalog(first: u64) -> (Items, Arc<Snapshot>) {
+/// A catalog with a few topics, in which `t` has the partition `first`, after `more` changes.
+pub fn example_catalog(
+    first: u64,
+    more: impl IntoIterator<Item = Change>,
+) -> (Items, Arc<Snapshot>) {
     let broker = serde_json::value::to_raw_value(
         &serde_json::json!({ "shards": 1, "first_partition": first, "next_partition": first, "moves": 0 }),
     )
@@ -92,7 +95,10 @@ pub fn example_catalog(first: u64) -> (Items, Arc<Snapshot>) {
         topic("t", None),
         topic("non-persistent://public/default/n", None),
         topic("p", Some(2)),
-    ] {
+    ]
+    .into_iter()
+    .chain(more)
+    {
         catalog.submit_and_wait(change).unwrap();
     }
     (items.lock().unwrap().clone(), catalog.snapshot())

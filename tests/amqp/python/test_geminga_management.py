@@ -306,3 +306,27 @@ def test_a_bad_file_is_refused_with_a_reason(content, reason, tmp_path):
     done = attempt("import", file)
     assert done.returncode == 1, done
     assert reason in done.stderr.decode()
+
+
+def test_keda_pages_through_the_queues_that_match_a_pattern(channel):
+    prefix = unique()
+    queues = [declare_queue(channel, f"{prefix}.{suffix}") for suffix in "012x"]
+    query = {
+        "use_regex": "true",
+        "pagination": "false",
+        "name": rf"^{prefix}\.\d+$",
+        "page_size": 2,
+    }
+    first, second = (call("queues/%2F", page=page, **query) for page in (1, 2))
+    assert (names(first["items"]), names(second["items"])) == (queues[:2], queues[2:3])
+    assert (first["page_count"], first["filtered_count"]) == (2, 3)
+
+
+def test_the_default_exchange_is_listed():
+    assert "" in names(call("exchanges/%2F"))
+
+
+@pytest.mark.parametrize("pattern", [r"^q\d+$", r"^\w+$", r"^(?!amq\.).*"])
+def test_a_policy_with_a_common_pattern_is_imported(vhost, pattern):
+    run_import(definitions(vhost, policies=[policy("short", pattern, {"max-length": 2})]))
+    assert names(call(f"policies/{vhost}")) == ["short"]

@@ -328,3 +328,11 @@ def test_the_exclusive_queue_of_a_revoked_consumer_is_deleted():
     with expect_connection_error(403):
         sync(revoked)
     wait_for(lambda: name in as_admin("topics", "list", VHOST), False)
+
+
+def test_revoking_a_grant_closes_a_publishers_connection(queue):
+    grant(role := unique(), "produce")
+    publish(revoked := channel_of(role), queue, "hello")
+    as_admin("namespaces", "revoke", VHOST, f"--role={role}", "--yes")
+    with expect_connection_error(403):
+        sync(revoked)
