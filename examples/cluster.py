@@ -58,6 +58,7 @@ def describe(cluster: Cluster | ReplicatedCluster) -> str:
         found = node.variables()
         urls = [found[name] for name in ("GEMINGA_URL", "PULSAR_URL", "GEMINGA_ADMIN_URL")]
         lines += [f"  pid {node.pid}  {'  '.join(urls)}  Kafka at {found['KAFKA_BOOTSTRAP']}"]
+        lines[-1] += f"  {found['AMQP_URL']}"
     first = cluster.nodes[0].variables()
     url, admin_url = first["GEMINGA_URL"], first["GEMINGA_ADMIN_URL"]
     lines += [

@@ -89,8 +89,29 @@ async fn a_copy_keeps_its_labels_its_delay_and_its_keys_partition() {
     );
 }
 
+#[tokio::test]
+async fn a_message_passes_once_through_a_loop_of_routers_and_a_hash_picks_one_topic_for_its_key() {
+    let broker = Broker::start(2);
+    broker.ok("routers create front --type fanout");
+    broker.ok("routers create back --type fanout");
+    broker.ok("routers create hash --type consistent-hash");
+    for binding in
+        ["front back", "back front", "back all", "back hash", "hash a --key 1", "hash b --key 1"]
+    {
+        broker.ok(&format!("routers bind {binding}"));
+    }
+    let producer = broker.producer("front").await;
+    for key in (0..80).map(|number| (number % 40).to_string()) {
+        producer.enqueue(Outgoing::new(&key).key(&key)).await.unwrap();
+    }
+    producer.flush().await.unwrap();
+    let [all, a, b] = ["all", "a", "b"].map(|topic| broker.read_all(topic));
+    assert_eq!((all.len(), a.len() + b.len()), (80, 80));
+    assert!(!a.is_empty() && !b.is_empty() && a.iter().all(|key| !b.contains(key)));
+}
+
 #[test]
-fn a_router_is_no_topic_to_read_and_leads_to_no_other_router() {
+fn a_router_is_no_topic_to_read() {
     let mut broker = Broker::start(1);
     broker.ok("routers create r --type fanout");
     broker.ok("routers create q --type topic");
@@ -99,8 +120,6 @@ fn a_router_is_no_topic_to_read_and_leads_to_no_other_router() {
         ("consume r", "is a router"),
         ("subscriptions create r s", "is a router"),
         ("topics peek r", "is a router"),
-        ("routers bind r q", "is a router"),
-        ("routers bind r r", "is a router"),
         ("subscriptions create t s --dead-letter-topic r", "is a router"),
         ("routers create t --type fanout", "exists already"),
         ("routers bind r u --key k", "takes no key"),
