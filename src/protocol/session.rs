@@ -176,6 +176,9 @@ pub struct Status {
     pub is_logged_in: bool,
     /// The session takes no frame until an earlier request has been answered.
     pub is_busy: bool,
+    /// The next frames would only wait in the session, for an answer that comes soon. They may as well gather in the
+    /// socket, and be read at once.
+    pub can_let_frames_gather: bool,
     /// The last frame has been only partly processed.
     pub is_inside_frame: bool,
     /// The client has sent only a part of a request that comes as several frames.

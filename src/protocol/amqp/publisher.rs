@@ -222,8 +222,12 @@ impl Publisher {
         } else {
             QueueOverflow::DropHead
         };
-        let Settled { stored, refused } =
-            self.queues.handle_outcome(to, outcome, overflow != QueueOverflow::DropHead);
+        let Settled { stored, refused } = self.queues.handle_outcome(
+            to,
+            outcome,
+            overflow != QueueOverflow::DropHead,
+            cx.now.steady_ms,
+        );
         self.confirm(&stored, false, channels, cx);
         let (origins, entries, refusal) = refused?;
         self.confirm(&origins, true, channels, cx);

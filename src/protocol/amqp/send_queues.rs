@@ -15,6 +15,11 @@ use crate::format::forwarded::ForwardedEntry;
 use crate::protocol::session::{Action, Context};
 use crate::types::{ErrorCode, PartitionId, ProducerId, Refusal};
 
+/// A round of this many messages shows that the publisher does not wait for each confirm.
+const MIN_PIPELINED: usize = 8;
+/// A round that takes longer holds up too much for the socket's buffer.
+const MAX_QUICK_MS: u64 = 5;
+
 /// Who has published a copy. A tag of zero means that the channel has no confirms, and channel zero that no channel has.
 #[derive(Clone, Copy, Default)]
 pub struct Origin {
@@ -92,6 +97,8 @@ pub struct SendQueues {
     size_bytes: usize,
     producer: ProducerId,
     next_sequence: u64,
+    /// Whether the last round was committed quickly, and none has been slow since.
+    is_quick: bool,
     /// The transaction that new rounds are part of.
     pub transaction: Option<Membership>,
     /// Once this is dropped, the rounds that still wait for a rate limit are abandoned.
@@ -107,6 +114,7 @@ impl Default for SendQueues {
             size_bytes: 0,
             producer: ProducerId(fastrand::u128(..) >> 8),
             next_sequence: 0,
+            is_quick: false,
             transaction: None,
             alive,
         }
@@ -120,6 +128,16 @@ impl SendQueues {
 
     pub fn size_bytes(&self) -> usize {
         self.size_bytes
+    }
+
+    /// Whether the publisher streams to one queue, so that its next messages could only wait for the round in flight.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        let is_pipelined = |queue: &SendQueue| {
+            queue.next.count() == 0
+                && queue.sent.as_ref().is_some_and(|round| round.origins.len() >= MIN_PIPELINED)
+        };
+        self.is_quick && self.queues.len() == 1 && self.queues.values().all(is_pipelined)
     }
 
     #[inline]
@@ -203,9 +221,11 @@ impl SendQueues {
         to: PartitionId,
         outcome: PublishOutcome,
         refuses_overflow: bool,
+        now_ms: u64,
     ) -> Settled {
         let Some(queue) = self.queues.get_mut(&to) else { return Settled::default() };
         let Some(mut round) = queue.sent.take() else { return Settled::default() };
+        self.is_quick = outcome.refusal.is_none() && now_ms <= round.since_ms + MAX_QUICK_MS;
         // If the queue has been deleted, its copies have gone with it.
         let refusal = outcome.refusal.filter(|refusal| refusal.code != ErrorCode::NotFound);
         let taken = if refusal.is_some() { outcome.taken } else { round.entries.len() };
@@ -237,6 +257,7 @@ impl SendQueues {
         for (to, round) in
             self.queues.iter_mut().filter_map(|(to, queue)| Some((*to, queue.sent.as_mut()?)))
         {
+            self.is_quick &= cx.now.steady_ms <= round.since_ms + MAX_QUICK_MS;
             let obstacle = round.obstacle.take();
             again.extend(obstacle.as_ref().map(|_| (to, round.entries.clone())));
             if round.since_ms <= blocked_before_ms {

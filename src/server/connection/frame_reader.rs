@@ -113,6 +113,8 @@ pub struct FrameReader {
     /// this size gets its buffer only after the start of the frame has arrived.
     proven_bytes: usize,
     pub copied_bytes: u64,
+    /// Whether the last read got all that had arrived.
+    pub has_read_all: bool,
 }
 
 impl FrameReader {
@@ -124,6 +126,7 @@ impl FrameReader {
             read_bytes: MIN_READ_BYTES,
             proven_bytes: LARGE_FRAME_BYTES,
             copied_bytes: 0,
+            has_read_all: false,
         }
     }
 
@@ -179,7 +182,10 @@ impl FrameReader {
                 Err(need) => return Read::NoMemory(need),
             }
         }
-        match socket.poll_read(cx, &mut self.buffer) {
+        let read = socket.poll_read(cx, &mut self.buffer);
+        // TLS may return one record while more have arrived.
+        self.has_read_all = self.buffer.len() < self.buffer.capacity() && !socket.is_secure();
+        match read {
             Poll::Ready(Ok(0)) if self.buffer.is_empty() => Read::End,
             Poll::Ready(Ok(0)) => Read::Invalid(Refusal::malformed(format!(
                 "the connection ended inside a frame, after {} bytes of it",

@@ -24,7 +24,7 @@ use super::limits::budget::{Budget, Charge, Need};
 use super::limits::places::ConnectionSlot;
 use crate::engine::SessionId;
 use crate::protocol::outbox::Outbox;
-use crate::protocol::session::{Action, Notice, Protocol, Session};
+use crate::protocol::session::{Action, Notice, Protocol, Session, Status};
 use crate::runtime::{Detached, Socket, Stream, Token};
 use crate::types::{Now, Refusal, ShardId};
 use frame_reader::{FrameReader, Read, Received};
@@ -260,20 +260,28 @@ impl<S: Stream> Connection<S> {
             return Some(Next::Until(at_ms));
         }
         let was_muted = may_mute && self.mute.end();
-        let was_busy = std::mem::replace(&mut self.queued.for_answer, status.is_busy);
-        if was_muted || (was_busy && !status.is_busy) {
+        let is_busy = self.awaits_answer(&status);
+        let was_busy = std::mem::replace(&mut self.queued.for_answer, is_busy);
+        if was_muted || (was_busy && !is_busy) {
             self.restart_timeouts(now);
         }
         if let Some(delayed) = &self.delayed {
             return Some(Next::Until(delayed.due_ms()));
         }
-        (status.is_busy || self.outbox.is_backed_up() || self.login.is_checking)
-            .then_some(Next::Wait)
+        (is_busy || self.outbox.is_backed_up() || self.login.is_checking).then_some(Next::Wait)
     }
 
     /// Whether the connection was waiting for a response that has now arrived.
     pub fn is_answered(&self) -> bool {
-        self.queued.for_answer && !self.protocol_session.status().is_busy
+        self.queued.for_answer && !self.awaits_answer(&self.protocol_session.status())
+    }
+
+    #[inline]
+    fn awaits_answer(&self, status: &Status) -> bool {
+        status.is_busy
+            || (status.can_let_frames_gather
+                && self.received.is_none()
+                && self.frame_reader.has_read_all)
     }
 
     fn read(&mut self, services: &mut CoreServices, now: Now) -> Result<Next, Refusal> {

@@ -82,6 +82,10 @@ impl Consumers {
         self.touched.extend(&inbox.handles);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
     pub fn has_tag(&self, channel: u16, tag: &str) -> bool {
         self.inboxes.get(&channel).is_some_and(|inbox| inbox.by_tag.contains_key(tag))
     }

@@ -233,6 +233,9 @@ impl Session for AmqpSession {
         Status {
             is_logged_in: self.terms.stage > Stage::Login,
             is_busy: self.operation.is_some() || is_waiting || self.publisher.is_full(),
+            // A consumer's acks must not wait behind the publisher.
+            can_let_frames_gather: self.consumers.is_empty()
+                && self.publisher.queues.is_streaming(),
             is_inside_frame: self.done_bytes > 0,
             is_inside_request: self.held_bytes > ALLOWANCE_BYTES,
             ..Status::default()
