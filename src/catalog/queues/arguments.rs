@@ -83,6 +83,7 @@ pub struct QueueOptions {
     pub kind: QueueType,
     pub overflow: QueueOverflow,
     pub expires_ms: Option<u64>,
+    pub consumer_timeout_ms: Option<u64>,
     pub policy: QueuePolicy,
     /// The dead-letter exchange, and the routing key for it.
     pub dead_letters: Option<(String, Option<String>)>,
@@ -107,9 +108,6 @@ impl QueueOptions {
                     "only a stream can have it here"
                 },
             ));
-        }
-        if arguments.contains_key("x-consumer-timeout") {
-            return Err(invalid("x-consumer-timeout", "it is not supported"));
         }
         let (overflow, max_length) =
             (get(arguments, "x-overflow")?.unwrap_or_default(), get(arguments, "x-max-length")?);
@@ -157,6 +155,7 @@ impl QueueOptions {
             kind,
             overflow,
             expires_ms: time_ms(arguments, "x-expires", 1)?,
+            consumer_timeout_ms: time_ms(arguments, "x-consumer-timeout", 1)?,
             policy,
             dead_letters,
             retention,

@@ -78,6 +78,7 @@ impl QueueDeclaration {
             kind: options.kind,
             overflow: options.overflow,
             expires_ms: options.expires_ms,
+            consumer_timeout_ms: options.consumer_timeout_ms,
         };
         Ok((record, options))
     }

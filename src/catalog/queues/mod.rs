@@ -88,6 +88,8 @@ pub struct QueueRecord {
     pub overflow: QueueOverflow,
     /// The queue is deleted once it has been unused for this long.
     pub expires_ms: Option<u64>,
+    /// How long a consumer may hold a message, unless it has a timeout of its own.
+    pub consumer_timeout_ms: Option<u64>,
 }
 
 impl QueueRecord {

@@ -11,7 +11,7 @@ const ALTERNATE: &str = "alternate-exchange";
 
 /// The keys of a policy that have an effect, each with the types of queue that it is for. With `x-` before it, a key is
 /// the queue's argument.
-const KEYS: [(&str, &[QueueType]); 9] = {
+const KEYS: [(&str, &[QueueType]); 10] = {
     use QueueType::{Classic, Quorum, Stream};
     [
         ("message-ttl", &[Classic, Quorum]),
@@ -20,6 +20,7 @@ const KEYS: [(&str, &[QueueType]); 9] = {
         ("overflow", &[Classic, Quorum]),
         ("dead-letter-exchange", &[Classic, Quorum]),
         ("dead-letter-routing-key", &[Classic, Quorum]),
+        ("consumer-timeout", &[Classic, Quorum]),
         ("delivery-limit", &[Quorum]),
         ("max-length-bytes", &[Stream]),
         ("max-age", &[Stream]),

@@ -21,7 +21,8 @@ use crate::types::{ErrorCode, Refusal};
 
 /// How long an operation waits for a shard that cannot be reached.
 pub const PATIENCE_MS: u64 = 30_000;
-const TRANSACTION_MS: u64 = 60_000;
+/// A transaction is open only while it is being committed. One that a crash leaves open holds up its queues for this long.
+const TRANSACTION_MS: u64 = 10_000;
 
 type MakeConsumer = Box<dyn FnOnce(&Queue) -> Result<Consumer, Exception> + Send>;
 
@@ -132,6 +133,24 @@ impl Operation {
         self.next = Next::Prepare(open);
     }
 
+    /// Ends the operation of a connection that has gone. Returns the calls that it had yet to make to clean up.
+    pub fn abandon(mut self, cx: &mut Context<'_>) -> Vec<QueueRequest> {
+        match self.next {
+            Next::CleanUp(requests, _) => return requests,
+            Next::Decide(_, id) => self.finish_transaction(id, Outcome::Abort, cx),
+            _ => {}
+        }
+        Vec::new()
+    }
+
+    fn finish_transaction(&mut self, id: TransactionId, outcome: Outcome, cx: &mut Context<'_>) {
+        self.ask_coordinator(
+            id.coordinator(),
+            TransactionOp::Finish { id, role: cx.role_id(), outcome },
+            cx,
+        );
+    }
+
     pub fn fail(&mut self, refusal: Refusal) {
         self.failure.get_or_insert(refusal);
     }
@@ -212,11 +231,7 @@ impl Operation {
                     self.fail(redelivered());
                 }
                 let outcome = if self.failure.is_some() { Outcome::Abort } else { Outcome::Commit };
-                self.ask_coordinator(
-                    id.coordinator(),
-                    TransactionOp::Finish { id, role: cx.role_id(), outcome },
-                    cx,
-                );
+                self.finish_transaction(id, outcome, cx);
                 self.next = Next::Committed(open);
             }
             _ if let Some(refusal) = self.failure.take() => return Err(self.exception_for(refusal)),

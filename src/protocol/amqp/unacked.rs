@@ -12,6 +12,7 @@ pub struct Delivered {
     pub handle: u32,
     pub generation: u64,
     pub offsets: Range<Offset>,
+    pub sent_ms: u64,
 }
 
 impl Delivered {
@@ -41,6 +42,11 @@ impl Unacked {
         if run.count() > 0 {
             self.0.insert(run.last_tag(), run);
         }
+    }
+
+    /// In the order in which they were sent.
+    pub fn runs(&self) -> impl Iterator<Item = &Delivered> {
+        self.0.values()
     }
 
     /// Removes the delivery with this tag, or with `is_multiple` all up to it, and passes them to `take`. A multiple of
@@ -82,7 +88,7 @@ mod tests {
         fn runs_behave_as_a_set_of_tags(settled in prop::collection::vec((0u64..32, any::<bool>()), 0..20)) {
             let (mut unacked, mut model) = (Unacked::default(), BTreeSet::from_iter(1..31u64));
             for first_tag in [1, 11, 21] {
-                unacked.insert(Delivered { first_tag, handle: 1, generation: 0, offsets: 100 + first_tag..110 + first_tag });
+                unacked.insert(Delivered { first_tag, handle: 1, generation: 0, sent_ms: 0, offsets: 100 + first_tag..110 + first_tag });
             }
             for (tag, is_multiple) in settled {
                 let mut taken = Vec::new();

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import confluent_kafka as ck
 import pulsar
 import pytest
 from harness import (
+    CONNECTIONS,
     DEADLINE_S,
     Consumer,
     bodies,
@@ -36,7 +38,7 @@ from harness import (
     wait_for_ready,
 )
 from operators import geminga, request
-from pika.exceptions import NackError, UnroutableError
+from pika.exceptions import AMQPConnectionError, NackError, UnroutableError
 
 HOUR_MS = 3_600_000
 KAFKA = {"bootstrap.servers": os.environ["KAFKA_BOOTSTRAP"]}
@@ -400,3 +402,43 @@ def test_a_restored_backup_has_the_queues_exchanges_and_bindings(own_broker, tmp
         assert get(channel, "letters").text == "kept"
         with expect_channel_error(404):
             channel.queue_declare("private", passive=True)
+
+
+@pytest.mark.parametrize("is_on_queue", [True, False])
+def test_a_consumer_that_holds_a_message_past_its_timeout_loses_its_channel(channel, is_on_queue):
+    """RabbitMQ looks only once a minute."""
+    short, long = {"consumer_timeout": 200}, {"consumer_timeout": 3_600_000}
+    queue = declare_queue(channel, **(short if is_on_queue else long))
+    other = declare_queue(channel, **long)
+    publish(channel, other, "kept")
+    publish(channel, queue, "slow")
+    patient = Consumer(open_channel(), other)
+    kept = patient.next()
+    slow = Consumer(open_channel(), queue, **({} if is_on_queue else short))
+    with expect_channel_error(406, "timed out"):
+        slow.channel.start_consuming()
+    assert get(channel, queue).redelivered
+    patient.channel.basic_ack(kept.tag)
+    sync(patient.channel)
+
+
+def test_a_kill_among_commits_leaves_each_in_every_queue_or_in_none(channel):
+    queues = [declare_queue(channel) for _ in range(4)]
+    tx = open_channel(confirms=False)
+    tx.tx_select()
+    committed = 0
+    with ThreadPoolExecutor() as pool, pytest.raises(AMQPConnectionError):
+        while True:
+            for name in queues:
+                publish(tx, name, str(committed))
+            tx.tx_commit()
+            committed += 1
+            if committed == 20:
+                restarted = pool.submit(request, os.environ["BROKER_RESTART_URL"], {})
+    assert restarted.result()[0] == 200
+    CONNECTIONS.clear()
+    channel, found = open_channel(), []
+    for name in queues:
+        publish(channel, name, "after")
+        found.append(list(iter(lambda name=name: get(channel, name).text, "after")))
+    assert found in ([numbered(committed)] * 4, [numbered(committed + 1)] * 4)

@@ -39,6 +39,8 @@ pub struct Consumer {
     pub is_no_ack: bool,
     pub options: QueueConsumer,
     pub prefetch: u64,
+    /// Its channel is closed once it has held a message for this long.
+    pub timeout_ms: Option<u64>,
     pub start: Start,
     pub state: State,
     pub has_been_open: bool,
@@ -76,6 +78,7 @@ impl Consumer {
             is_no_ack: false,
             options: QueueConsumer { layout: LAYOUT, is_polling: true, ..QueueConsumer::default() },
             prefetch: MAX_PREFETCH,
+            timeout_ms: queue.record.consumer_timeout_ms,
             start: Start::Offset(0),
             state: State::Lost,
             has_been_open: false,
@@ -122,12 +125,15 @@ impl Consumer {
                 NOT_IMPLEMENTED.because("automatic acknowledgement is not supported by streams")
             );
         }
-        if let Some(name) = ["x-stream-filter", "x-consumer-timeout"]
-            .into_iter()
-            .find(|name| asked.arguments.get(name).is_some())
-        {
-            return Err(invalid(name));
+        if asked.arguments.get("x-stream-filter").is_some() {
+            return Err(invalid("x-stream-filter"));
         }
+        let timeout_ms = asked.arguments.get("x-consumer-timeout").map(|value| {
+            value
+                .as_integer()
+                .and_then(|span_ms| u64::try_from(span_ms).ok())
+                .ok_or_else(|| invalid("x-consumer-timeout"))
+        });
         let priority = priority.clamp(-i64::from(i32::MAX), i32::MAX.into()) as i32;
         Ok(Self {
             tag: asked.tag.clone(),
@@ -140,6 +146,7 @@ impl Consumer {
                 is_polling: false,
             },
             prefetch: if prefetch == 0 || asked.is_no_ack { MAX_PREFETCH } else { prefetch.into() },
+            timeout_ms: timeout_ms.transpose()?.or(queue.record.consumer_timeout_ms),
             start: start.ok_or_else(|| invalid("x-stream-offset"))?,
             ..Self::polling(channel, queue)
         })

@@ -125,6 +125,7 @@ impl Consumers {
             handle,
             generation: consumer.generation,
             offsets: start..start + count,
+            sent_ms: cx.now.steady_ms,
         };
         inbox.last_tag += count;
         delivery.count = count as u32;

@@ -29,6 +29,7 @@ pub const OPENING: u64 = 1;
 /// How long the handle for `basic.get` is kept once it holds nothing.
 const IDLE_POLLER_MS: u64 = 2000;
 
+const CHECK_TIMEOUTS_EVERY_MS: u64 = 1000;
 const KEPT_RUNS: usize = 16;
 
 /// A channel's state as a consumer.
@@ -60,6 +61,8 @@ pub struct Consumers {
     touched: Vec<u32>,
     /// The consumers that are not open, and those for `basic.get`.
     watched: BTreeSet<u32>,
+    /// When to look for deliveries that are overdue, if some consumer has a timeout.
+    pub check_at_ms: Option<u64>,
     /// A message for `basic.get`, with its refund, that waits for the queue's length.
     got: Option<(Delivery, Option<(ShardId, usize)>)>,
 }
@@ -101,6 +104,7 @@ impl Consumers {
         };
         (consumer.state, consumer.unacked, consumer.permits) =
             (State::Opening(cx.now.steady_ms), 0, 0);
+        self.check_at_ms = self.check_at_ms.or(consumer.timeout_ms.and(Some(0)));
         ask(OPENING, handle, consumer.opening_op(), cx);
         self.watched.insert(handle);
         self.all.insert(handle, consumer);
@@ -328,6 +332,23 @@ impl Consumers {
         let sharing =
             inbox.handles.iter().map(|handle| &self.all[handle]).filter(|one| one.shares_window());
         Some(u64::from(inbox.shared_prefetch).saturating_sub(sharing.map(|one| one.unacked).sum()))
+    }
+
+    /// The channels that have held a message for longer than its consumer's timeout, each with its error.
+    pub fn find_overdue(&mut self, now_ms: u64) -> Vec<(u16, Exception)> {
+        if self.check_at_ms.take_if(|at_ms| *at_ms <= now_ms).is_none() {
+            return Vec::new();
+        }
+        let overdue = self.inboxes.iter().filter_map(|(channel, inbox)| {
+            let timeout_of = |handle: &u32| self.all.get(handle)?.timeout_ms;
+            let least_ms = inbox.handles.iter().filter_map(timeout_of).min()?;
+            self.check_at_ms = Some(now_ms + CHECK_TIMEOUTS_EVERY_MS);
+            let mut old = inbox.unacked.runs().take_while(|run| run.sent_ms + least_ms < now_ms);
+            let span_ms = old.find_map(|run| timeout_of(&run.handle).filter(|span_ms| run.sent_ms + span_ms < now_ms))?;
+            let detail = format!("delivery acknowledgement on channel {channel} timed out after {span_ms} ms; raise x-consumer-timeout");
+            Some((*channel, PRECONDITION_FAILED.because(detail)))
+        });
+        overdue.collect()
     }
 
     pub fn has_timed_work(&self) -> bool {

@@ -17,7 +17,7 @@ use super::exception::{Exception, PRECONDITION_FAILED};
 use super::frames::{self, HEARTBEAT, PROTOCOL_HEADER, put_frame};
 use super::handshake::{Stage, Terms};
 use super::methods as id;
-use super::operation::{self, Next, Operation, PATIENCE_MS, Parts};
+use super::operation::{self, Operation, PATIENCE_MS, Parts};
 use super::publisher::Publisher;
 use crate::engine::Event;
 use crate::engine::internal::PublishOutcome;
@@ -163,7 +163,8 @@ impl Session for AmqpSession {
         if has_work {
             Some(0)
         } else {
-            (self.terms.heartbeat_ms > 0).then_some(self.heartbeat_at_ms)
+            let heartbeat_at_ms = (self.terms.heartbeat_ms > 0).then_some(self.heartbeat_at_ms);
+            heartbeat_at_ms.into_iter().chain(self.consumers.check_at_ms).min()
         }
     }
 
@@ -175,6 +176,9 @@ impl Session for AmqpSession {
         {
             self.heartbeat_at_ms = now_ms + self.terms.heartbeat_ms / 2;
             put_frame(cx.out.headers(), HEARTBEAT, 0, |_| {});
+        }
+        for (channel, exception) in self.consumers.find_overdue(now_ms) {
+            self.raise((channel, 0), &exception, cx);
         }
         self.publisher.handle_timeout(&self.terms, cx);
         let Self { terms, consumers, publisher, operation, .. } = self;
@@ -209,9 +213,8 @@ impl Session for AmqpSession {
     fn handle_close(&mut self, cx: &mut Context<'_>) {
         self.publisher.finish(cx);
         let (_, mut requests) = self.close_all(0, cx);
-        if let Some(Operation { next: Next::CleanUp(pending, _), .. }) = self.operation.take() {
-            requests.extend(pending);
-        }
+        requests
+            .extend(self.operation.take().into_iter().flat_map(|operation| operation.abandon(cx)));
         for mut request in requests {
             if let QueueRequest::AutoDelete { is_early, .. } = &mut request {
                 *is_early = true;
