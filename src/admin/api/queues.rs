@@ -160,10 +160,16 @@ async fn dead_letter_topic(
 fn to_json(settings: &Settings) -> Value {
     let mut value = json!(settings.policy);
     value["filter"] = json!(settings.filter);
-    value[DEAD_LETTER_TOPIC] = match &settings.dead_letters {
-        Some(topic) => json!(topic.to.topic),
-        None => json!(settings.drops_dead_letters.then_some(NO_TOPIC)),
-    };
+    match (&settings.dead_letters, &settings.dead_letter_exchange) {
+        (Some(topic), _) => value[DEAD_LETTER_TOPIC] = json!(topic.to.topic),
+        (None, Some(exchange)) => {
+            value["deadLetterExchange"] = json!(exchange.name);
+            value["deadLetterRoutingKey"] = json!(exchange.routing_key);
+        }
+        (None, None) => {
+            value[DEAD_LETTER_TOPIC] = json!(settings.drops_dead_letters.then_some(NO_TOPIC))
+        }
+    }
     value.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     value
 }

@@ -106,7 +106,10 @@ impl QueueFlags {
 pub(super) fn note_if_dropping(policy: &Value) {
     let drops_oldest = !policy["maxLength"].is_null() && policy["overflow"] != "refuse";
     let expires = ["expireAfterMs", "expiryProperty"].iter().any(|name| !policy[name].is_null());
-    if (drops_oldest || expires) && policy["deadLetterTopic"].is_null() {
+    if (drops_oldest || expires)
+        && policy["deadLetterTopic"].is_null()
+        && policy["deadLetterExchange"].is_null()
+    {
         crate::cli::output::note(
             "note: messages that expire or overflow are dropped; --dead-letter-topic would keep them",
         );
@@ -129,6 +132,8 @@ pub(super) fn describe(stats: &Value) -> Option<String> {
     let settings = [
         ("filter", "filter"),
         ("dead-letter topic", "deadLetterTopic"),
+        ("dead-letter exchange", "deadLetterExchange"),
+        ("dead-letter routing key", "deadLetterRoutingKey"),
         ("delivery limit", "deliveryLimit"),
         ("back-off", "backoffMs"),
         ("longest back-off", "maxBackoffMs"),
@@ -137,6 +142,8 @@ pub(super) fn describe(stats: &Value) -> Option<String> {
         ("on overflow", "overflow"),
         ("expires after", "expireAfterMs"),
         ("expiry property", "expiryProperty"),
+        ("highest priority", "maxPriority"),
+        ("single active consumer", "singleActiveConsumer"),
     ];
     let counts = [
         ("default dead-letter topic", "defaultDeadLetterTopic"),

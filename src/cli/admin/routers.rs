@@ -294,9 +294,12 @@ fn describe(json: &Value) -> String {
     let mut rows = vec![["TOPIC", "TAKES", "BOUND BY", ""].map(String::from).to_vec()];
     for binding in json["bindings"].as_array().into_iter().flatten() {
         let headers = binding["headers"].as_object().into_iter().flatten();
-        let headers: Vec<_> =
-            headers.map(|(name, value)| quoted(&format!("{name}={}", text(value)))).collect();
-        let takes = match binding["key"].as_str() {
+        let headers = headers.map(|(name, value)| quoted(&format!("{name}={}", text(value))));
+        let present = binding["present"].as_array().into_iter().flatten();
+        let headers = Vec::from_iter(headers.chain(present.map(|name| quoted(&text(name)))));
+        // An AMQP client gives every binding a key.
+        let reads_key = json["type"] != "fanout" && json["type"] != "headers";
+        let takes = match binding["key"].as_str().filter(|_| reads_key) {
             Some(key) => quoted(key),
             None if headers.is_empty() => "everything".into(),
             None => headers.join(if binding["matchAny"] == true { " or " } else { " and " }),

@@ -442,3 +442,12 @@ def test_a_kill_among_commits_leaves_each_in_every_queue_or_in_none(channel):
         publish(channel, name, "after")
         found.append(list(iter(lambda name=name: get(channel, name).text, "after")))
     assert found in ([numbered(committed)] * 4, [numbered(committed + 1)] * 4)
+
+
+def test_commands_show_a_queues_arguments_and_a_bindings_headers(channel):
+    exchange = declare_exchange(channel, "headers")
+    arguments = {"colour": "red", "size": None}
+    queue = bound_queue(channel, exchange, "unread", arguments, dead_letter_exchange=exchange)
+    assert '"colour=red" and "size"' in geminga("routers", "describe", f"exchange:{exchange}")
+    described = geminga("subscriptions", "describe", queue, "amqp")
+    assert re.search(f"dead-letter exchange +{exchange}", described)

@@ -80,14 +80,7 @@ export function routerPage(router) {
       table(
         [
           ["Topic", (one) => link(one.topic, "topic", one.topic)],
-          [
-            "Takes",
-            (one) =>
-              one.key ??
-              (one.headers
-                ? `${one.matchAny ? "any" : "all"} of ${JSON.stringify(one.headers)}`
-                : "everything"),
-          ],
+          ["Takes", (one) => describeRule(found.type, one)],
           ["Fault", (one) => one.fault],
         ],
         /** @type {any[]} */ (found.bindings),
@@ -100,4 +93,17 @@ export function routerPage(router) {
     { node: card("Bindings", body), refresh },
     limits(topicPath(router)),
   ];
+}
+
+/**
+ * What a binding matches. An AMQP client gives every binding a key, even one that its router does not read.
+ * @param {string} type
+ * @param {any} binding
+ * @returns {string}
+ */
+function describeRule(type, binding) {
+  if (type !== "headers") return type === "fanout" ? "everything" : binding.key;
+  const present = /** @type {string[]} */ (binding.present ?? []).map((name) => [name, null]);
+  const headers = { ...binding.headers, ...Object.fromEntries(present) };
+  return `${binding.matchAny ? "any" : "all"} of ${JSON.stringify(headers)}`;
 }
