@@ -79,6 +79,7 @@ fn a_stored_queue_keeps_its_keys() {
     let stored = json!({
         "name": "q", "is_durable": true, "is_auto_delete": true, "arguments": { "x-expires": 5 }, "owner": 1, "policy": "p",
         "host": { "member": 2, "started_ms": 3 }, "kind": "quorum", "overflow": "reject-publish-dlx", "expires_ms": 5,
+        "consumer_timeout_ms": 6,
     });
     assert_eq!(json!(serde_json::from_value::<QueueRecord>(stored.clone()).unwrap()), stored);
     let stored = json!({
