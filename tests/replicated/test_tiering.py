@@ -28,10 +28,18 @@ def bucket(store):
     return name
 
 
+def await_files(cluster, ending):
+    wait_for(
+        f"a {ending} file on each broker",
+        lambda: [[path.name for path in node.data.rglob("*.*")] for node in cluster.nodes],
+        lambda files: all(any(name.endswith(ending) for name in own) for own in files),
+    )
+
+
 @pytest.fixture
 def tiered(new_cluster, store, bucket):
     """Three brokers that have each moved a pack of the topic `kept` to the store, and that topic's lines."""
-    flags = [f"--object-store=s3://{bucket}/old", "--tier-after=1s"]
+    flags = [f"--object-store=s3://{bucket}/old"]
     options = {"shards": 1, "is_on_loopback": True, "store_port": store.port}
     with new_cluster(bucket, *flags, **options) as cluster:
         cluster.found(3)
@@ -42,10 +50,13 @@ def tiered(new_cluster, store, bucket):
             first.run("produce", "kept", lines=lines[-100:])
             first.run("produce", "dropped", lines=filler(900 << 10))
         first.run("topics", "delete", "dropped")
-        wait_for(
-            "a pack of each broker to move",
-            lambda: all(any(node.data.rglob("*.pack.remote")) for node in cluster.nodes),
-        )
+        await_files(cluster, ".pack")
+        # With a short age from the start, a segment could move whole before it is mostly dead.
+        for node in cluster.nodes:
+            node.stop(signal.SIGTERM)
+            node.flags = [*node.flags, "--tier-after=1s"]
+        cluster.start()
+        await_files(cluster, ".pack.remote")
         yield cluster, sorted(lines)
 
 
