@@ -105,7 +105,8 @@ async fn a_message_passes_once_through_a_loop_of_routers_and_a_hash_picks_one_to
         producer.enqueue(Outgoing::new(&key).key(&key)).await.unwrap();
     }
     producer.flush().await.unwrap();
-    let [all, a, b] = ["all", "a", "b"].map(|topic| broker.read_all(topic));
+    let texts = ["all", "a", "b"].map(|topic| String::from_utf8(broker.read_all(topic)).unwrap());
+    let [all, a, b] = texts.each_ref().map(|text| Vec::from_iter(text.lines()));
     assert_eq!((all.len(), a.len() + b.len()), (80, 80));
     assert!(!a.is_empty() && !b.is_empty() && a.iter().all(|key| !b.contains(key)));
 }
