@@ -10,6 +10,7 @@ use std::ops::Bound;
 use foldhash::{HashMap, HashSet};
 
 use crate::engine::context::Context;
+use crate::engine::context::growth::ITEM_BYTES;
 use crate::engine::context::scheduler::Task;
 use crate::engine::moves::{Movement, being_moved};
 use crate::engine::partition::Partition;
@@ -199,14 +200,15 @@ impl ShardState {
         self.add_to_checkpoint(id);
         let mut partition = self.partitions.remove(&id)?;
         self.ids.remove(&id);
+        let mut size_bytes = (1 + partition.groups.size()) * ITEM_BYTES;
         for id in partition.subscriptions.values() {
-            self.subscriptions.remove(id);
+            size_bytes += self.subscriptions.remove(id).map_or(0, |removed| removed.stored_bytes());
             self.cx.holes.remove(*id);
         }
         self.cx.delays.clear(&mut partition);
         self.cx.reviews.cancel(&mut partition);
         self.cx.group_count -= partition.groups.size();
-        self.cx.growth.note_shrunk();
+        self.cx.growth.note_shrunk(size_bytes);
         Some(partition)
     }
 }

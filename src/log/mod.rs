@@ -194,7 +194,8 @@ pub trait Sizes {
 pub struct StateChange {
     /// An upper bound on the state's growth since the last checkpoint began.
     pub grown_bytes: u64,
-    pub has_shrunk: bool,
+    /// About how much has been removed from the state since the last report.
+    pub shrunk_bytes: u64,
 }
 
 /// A backup that waits for its records to commit.

@@ -145,6 +145,30 @@ fn filters_are_refused_before_they_take_the_room_that_frees_a_full_disk() {
 }
 
 #[test]
+fn the_room_of_deleted_subscriptions_comes_back_though_the_shard_is_not_full() {
+    let broker = Broker::start(1);
+    let size_bytes = || {
+        let size_of = |name| {
+            std::fs::metadata(broker.data_dir().join("shards/0").join(name))
+                .map_or(0, |file| file.len())
+        };
+        ["reserve", "checkpoint-a", "checkpoint-b"].map(size_of).iter().sum::<u64>()
+    };
+    broker.ok("topics create t --partitions 500");
+    broker.pipe("produce t", b"the shard has its reserve now\n");
+    let (before_bytes, policy) =
+        (size_bytes(), format!(r#"{{"filter": "a = '{}'"}}"#, "x".repeat(4000)));
+    for name in 0..8 {
+        broker.ok(&format!("subscriptions create t s{name}"));
+        let path = format!("persistent/public/default/t/subscription/s{name}/policy");
+        assert_eq!(broker.http("POST", &path, &policy).0, 200);
+    }
+    wait_until("a large reserve", || size_bytes() > 2 * before_bytes + (24 << 20));
+    broker.ok("topics delete t");
+    wait_until("the room", || size_bytes() < 2 * before_bytes + (1 << 20));
+}
+
+#[test]
 #[ignore = "it mounts a tmpfs, which needs user namespaces"]
 fn no_number_of_changes_to_the_catalog_keeps_a_full_disk_from_being_freed() {
     let (broker, _disk) = on_small_disk("-rm", "mount -t tmpfs -o size=48m none");

@@ -16,7 +16,7 @@ const FULL_DISK_COMMIT_BYTES: usize = 512;
 #[derive(Default)]
 pub struct StateGrowth {
     grown_bytes: usize,
-    has_shrunk: bool,
+    shrunk_bytes: usize,
     /// The growth since the disk last had room.
     while_full_bytes: usize,
 }
@@ -27,8 +27,8 @@ impl StateGrowth {
         self.while_full_bytes += size_bytes;
     }
 
-    pub fn note_shrunk(&mut self) {
-        self.has_shrunk = true;
+    pub fn note_shrunk(&mut self, size_bytes: usize) {
+        self.shrunk_bytes += size_bytes;
     }
 
     pub fn note_disk_full(&mut self) {
@@ -45,7 +45,7 @@ impl StateGrowth {
     pub fn take_change(&mut self) -> StateChange {
         StateChange {
             grown_bytes: self.grown_bytes as u64,
-            has_shrunk: std::mem::take(&mut self.has_shrunk),
+            shrunk_bytes: std::mem::take(&mut self.shrunk_bytes) as u64,
         }
     }
 

@@ -137,7 +137,7 @@ pub fn put(scope: &mut PartitionScope, name: String, commit: Option<Commit>) {
     cx.group_count += partition.groups.size();
     cx.growth.add(new_bytes.saturating_sub(old_bytes));
     if new_bytes < old_bytes / 2 {
-        cx.growth.note_shrunk();
+        cx.growth.note_shrunk(old_bytes - new_bytes);
     }
     partition.count_subscriptions();
 }

@@ -220,9 +220,9 @@ pub fn delete(scope: &mut PartitionScope, id: SubscriptionId) {
     let Some(subscription) = scope.subscriptions.get(&id) else { return };
     let message = format!("{} has been deleted", subscription.describe(scope.partition));
     evict_consumers(scope, id, &Refusal::not_found(message));
-    if remove(scope, id).is_some_and(|removed| removed.durable) {
+    if let Some(removed) = remove(scope, id).filter(|removed| removed.durable) {
         scope.touch();
-        scope.cx.growth.note_shrunk();
+        scope.cx.growth.note_shrunk(removed.stored_bytes());
         scope.cx.log.append(Change::Unsubscribe { id });
     }
 }

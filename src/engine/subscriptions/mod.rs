@@ -18,6 +18,7 @@ pub mod work_queue;
 use std::hash::Hash;
 
 use crate::engine::SessionId;
+use crate::engine::context::growth::ITEM_BYTES;
 use crate::engine::partition::Partition;
 use crate::engine::request::entries::Properties;
 use crate::types::error::quoted;
@@ -78,6 +79,16 @@ impl Subscription {
             policy_state: None,
             awaits_filter: false,
         }
+    }
+
+    /// About how much it takes in a checkpoint.
+    pub fn stored_bytes(&self) -> usize {
+        let filter = self.policy_state.as_ref().and_then(|state| state.settings.filter.as_ref());
+        let properties = self.properties.iter().map(|(name, value)| name.len() + value.len());
+        ITEM_BYTES
+            + self.name.as_ref().map_or(0, String::len)
+            + filter.map_or(0, |filter| filter.text().len())
+            + properties.sum::<usize>()
     }
 
     /// The subscription's name and topic, for messages.

@@ -7,8 +7,8 @@ use crate::log::checkpoint::{Draft, Mark};
 use crate::log::manifest::SegmentId;
 use crate::log::{LogOptions, StateChange};
 
-/// A state that has grown by this much, and by half, is stored without waiting for the log to fill.
-const LARGE_GROWTH_BYTES: u64 = 1 << 20;
+/// A state that has grown or shrunk by this much, and by half, is stored without waiting for the log to fill.
+const LARGE_CHANGE_BYTES: u64 = 1 << 20;
 
 pub struct Checkpoints {
     options: LogOptions,
@@ -22,6 +22,8 @@ pub struct Checkpoints {
     is_outdated: bool,
     state_bytes: usize,
     grown_bytes: u64,
+    /// What has been removed from the state since the last checkpoint began, and between that one and the one before.
+    shrunk_bytes: [u64; 2],
     /// The count of bytes written at which the next checkpoint is due.
     due_at_bytes: u64,
     /// How many checkpoint files may hold a larger state than the current state.
@@ -44,6 +46,7 @@ impl Checkpoints {
             is_outdated: false,
             state_bytes,
             grown_bytes: 0,
+            shrunk_bytes: [0; 2],
             due_at_bytes: interval_bytes(options, state_bytes).saturating_sub(replayed_bytes),
             oversized_files: 2,
         }
@@ -51,7 +54,8 @@ impl Checkpoints {
 
     pub fn note_change(&mut self, change: StateChange) {
         self.grown_bytes = change.grown_bytes;
-        if change.has_shrunk {
+        if change.shrunk_bytes > 0 {
+            self.shrunk_bytes[0] += change.shrunk_bytes;
             self.oversized_files = 2;
             self.is_outdated = true;
         }
@@ -76,13 +80,15 @@ impl Checkpoints {
     /// Whether a checkpoint is due. On a full disk, a checkpoint is also due if it would reduce the
     /// space that the state uses or reserves.
     pub fn is_due(&self, written_bytes: u64, frees_segments: bool, is_full: bool) -> bool {
-        let has_grown = self.grown_bytes >= LARGE_GROWTH_BYTES.max(self.state_bytes as u64 / 2);
+        // Both files are replaced after a shrink, since another shard on this disk may be waiting for their room.
+        let changed_bytes = self.grown_bytes.max(self.shrunk_bytes.iter().sum());
+        let has_changed = changed_bytes >= LARGE_CHANGE_BYTES.max(self.state_bytes as u64 / 2);
         let frees_space = is_full && (self.oversized_files > 0 || self.growth_reserve_bytes() > 0);
         self.draft.is_none()
             && self.pending.is_none()
             && (written_bytes >= self.due_at_bytes
                 || frees_segments
-                || has_grown
+                || has_changed
                 || frees_space
                 || self.slots.contains(&None))
     }
@@ -90,6 +96,7 @@ impl Checkpoints {
     pub fn begin(&mut self, draft: Draft, written_bytes: u64) {
         // The state's size is not known until its last piece.
         self.state_bytes += std::mem::take(&mut self.grown_bytes) as usize;
+        self.shrunk_bytes = [0, self.shrunk_bytes[0]];
         self.is_outdated = false;
         self.oversized_files = self.oversized_files.saturating_sub(1);
         self.draft = Some((draft, written_bytes));

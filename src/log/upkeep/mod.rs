@@ -433,8 +433,25 @@ impl Upkeep {
                 .or_else(|| self.small_segment(writer))
                 .or_else(|| self.provision(writer))
         } else {
-            self.provision(writer).or_else(|| self.tidying(writer)).or_else(|| self.removal())
+            self.provision(writer)
+                .or_else(|| self.tidying(writer))
+                .or_else(|| self.removal())
+                .or_else(|| self.trimming())
         }
+    }
+
+    /// The chore that gives back a reserve that is more than twice what the state now needs.
+    fn trimming(&self) -> Option<Chore> {
+        let (store, kept_bytes) = (self.store.clone(), self.checkpoints.reserve_bytes());
+        if self.reserve <= Reserve::Held(2 * kept_bytes) {
+            return None;
+        }
+        // The next provision makes sure of the reserve's size, which a shortage may have taken.
+        chore(async move {
+            chores::shrink_reserve(&*store.disk, kept_bytes)
+                .await
+                .map(|()| Outcome::Released(Reserve::Held(0)))
+        })
     }
 
     /// The chore that allocates the reserve and, if it is due, the next segment.

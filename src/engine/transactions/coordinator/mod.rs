@@ -13,6 +13,7 @@ use state::{Key, Owner, ProducerRecord, State, Step, Transaction};
 
 use super::{Membership, TransactionOp, TransactionReply, TransactionState};
 use crate::engine::context::Context;
+use crate::engine::context::growth::ITEM_BYTES;
 use crate::engine::context::scheduler::Task;
 use crate::engine::partition::Partition;
 use crate::engine::persistence::journal::Change;
@@ -250,8 +251,8 @@ impl<'a> CoordinatorScope<'a> {
         self.coordinator.sweep_at_ms =
             now.steady_ms + if steps.len() < STEPS_PER_RUN { SWEEP_MS } else { 0 };
         if !steps.is_empty() {
+            self.cx.growth.note_shrunk(steps.len() * ITEM_BYTES);
             self.record(steps);
-            self.cx.growth.note_shrunk();
         }
     }
 
