@@ -18,7 +18,6 @@ pub mod secrets;
 mod subscription_type;
 mod tag;
 mod time;
-#[cfg(feature = "server")]
 pub mod transaction;
 pub mod units;
 #[cfg(feature = "server")]

@@ -96,13 +96,21 @@ fn producers_that_have_gone_are_forgotten_oldest_first() {
     assert_eq!(send_once(0), 600, "the oldest producer is still remembered");
 }
 
+/// Returns the error code.
+fn join_with_metadata(kafka: &mut Kafka, group: &str, size_bytes: usize) -> i16 {
+    let member = Fields::default().text(group).int(4, 600_000).text("").text("any");
+    let request = member.int(4, 1).text("p").blob(&vec![0; size_bytes]);
+    kafka.call(&request.frame(ApiKey::JoinGroup, 0)).get_i16()
+}
+
 #[test]
 fn group_members_that_have_gone_give_way_to_a_new_one() {
     const LOAD_IN_PROGRESS: i16 = 14;
     let broker = Broker::start_with(1, &["--memory", "32M"]);
     let mut kafka = Kafka::connect(&broker);
-    let mut join = |group: &str| kafka.call(&kafka::join(group, "t")).get_i16();
-    let refusal = (0..10_000).map(|group| join(&format!("g{group}"))).find(|code| *code != 0);
+    // A few hundred such members fill the memory, well before the first has been silent for long.
+    let mut join = |group: &str| join_with_metadata(&mut kafka, group, 30 << 10);
+    let refusal = (0..1000).map(|group| join(&format!("g{group}"))).find(|code| *code != 0);
     assert_eq!(refusal, Some(LOAD_IN_PROGRESS));
     wait_until("room for a new member", || join("new") == 0);
 }
@@ -111,11 +119,7 @@ fn group_members_that_have_gone_give_way_to_a_new_one() {
 fn the_memory_for_group_members_is_shared_by_all_cores_and_freed_on_any_of_them() {
     let broker = Broker::start_with(4, &["--memory", "64M"]);
     let mut kafka = Kafka::connect(&broker);
-    let mut join = |group: &str, size_bytes: usize| {
-        let member = Fields::default().text(group).int(4, 600_000).text("").text("any");
-        let request = member.int(4, 1).text("p").blob(&vec![0; size_bytes]);
-        kafka.call(&request.frame(ApiKey::JoinGroup, 0)).get_i16()
-    };
+    let mut join = |group: &str, size_bytes| join_with_metadata(&mut kafka, group, size_bytes);
     // The tenant has 8 MiB, and each member counts 2 KiB more than its metadata.
     let joined = (0..100).take_while(|group| join(&format!("g{group}"), 510 << 10) == 0).count();
     assert_eq!(joined, 15);

@@ -328,8 +328,8 @@ def test_zero_limits_and_delays_survive_a_restart(channel, delayed):
     assert drain(channel, waiting) == ["now"]
 
 
-def metric(name, label):
-    _, page = request(f"{os.environ['GEMINGA_ADMIN_URL']}/metrics")
+def metric(name, label, broker="GEMINGA_ADMIN_URL"):
+    _, page = request(f"{os.environ[broker]}/metrics")
     pattern = rf"(?m)^geminga_\w*{name}{{[^}}]*{label}[^}}]*}} (\S+)"
     return sum(map(float, re.findall(pattern, page.decode())))
 
@@ -340,7 +340,7 @@ def test_the_metrics_count_a_backlog_and_amqp_connections(channel):
     channel.queue_declare("jobs", durable=True)
     publish(channel, "jobs", *numbered(3))
     wait_for(lambda: metric("backlog_messages", vhost), 3)
-    assert metric("connections", "core") >= 2
+    assert metric("connections", "core", "AMQP_MANAGEMENT_URL") >= 2
 
 
 def test_a_router_counts_what_amqp_clients_publish(channel, exchange):
