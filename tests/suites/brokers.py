@@ -59,7 +59,7 @@ TAKEN: set[int] = set()
 def free_ports(count: int) -> list[int]:
     """Picks ports below the ephemeral range, so that no client takes one during a restart."""
     ports: list[int] = []
-    for port in set(random.sample(range(12_000, 32_000), 200)) - TAKEN:
+    for port in (one for one in random.sample(range(12_000, 32_000), 200) if one not in TAKEN):
         with socket.socket() as probe:
             try:
                 probe.bind((HOST, port))
