@@ -29,9 +29,8 @@ import standalone
 from amqp_targets import KINDS, SYSTEMS, label
 from install import Absent
 from loads import JavaLoad
-from meter import Meter
 from rounds import Round, Setup, labelled
-from standalone import Findings, shown
+from standalone import Findings, await_quiet, shown
 from systems import Server, System
 
 ROWS = ["rate", "lone", "exclusive", "memory"]
@@ -60,19 +59,15 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def await_quiet(server: Server) -> None:
-    Meter(server.setup, server.pids()).await_quiet()
-
-
 def speeds(java: JavaLoad, server: Server, rows: list[str]) -> Iterator[Round]:
     for row in (row for row in rows if row in PERF_TEST_FLAGS):
         # Geminga stores both kinds in the same way.
         for kind in KINDS if server.system.is_peer else KINDS[:1]:
-            await_quiet(server)
+            await_quiet([server])
             found = perf_test.measure(server, f"{row}-{kind}", kind, *PERF_TEST_FLAGS[row])
             yield labelled(label(server.system, row, kind), found)
     if "exclusive" in rows:
-        await_quiet(server)
+        await_quiet([server])
         cycles = partial(
             java.do, "exclusive", url=server.recipe.url, seconds=java.setup.seconds / 2
         )
@@ -90,7 +85,7 @@ def memory(java: JavaLoad, system: System, backlog: int) -> Iterator[Round]:
                 java.do("idle", url=server.recipe.url, queues=IDLE_QUEUES)
             else:
                 perf_test.run(server, row, "classic", *flags, "--pmessages", str(backlog))
-            await_quiet(server)
+            await_quiet([server])
             yield labelled(label(system, row), {"mib": server.resident_mib()})
 
 

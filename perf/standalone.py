@@ -21,9 +21,11 @@ import machine
 import verdicts
 from install import HOME, ROOT, Absent
 from loads import LoadError
+from meter import Meter
 from rounds import Round, Setup, table
 from run import STOPPING_SIGNALS, cpus, explained, interrupt, positive
 from schedule import say
+from systems import Server
 from verdicts import Verdict
 
 CLEANING_UP_S = 20
@@ -53,6 +55,11 @@ class Findings:
 def shown(figures: Round) -> Round:
     say("  " + "; ".join(f"{name} = {value:,.3f}" for name, value in figures.items()))
     return figures
+
+
+def await_quiet(servers: list[Server]) -> None:
+    """The brokers share CPUs and a disk, so a run waits until all have finished their work."""
+    Meter(servers[0].setup, [pid for server in servers for pid in server.pids()]).await_quiet()
 
 
 def check(options: argparse.Namespace, *tools: str) -> None:

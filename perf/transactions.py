@@ -34,9 +34,8 @@ import transaction_loads
 import transaction_targets
 from install import Absent
 from loads import JavaLoad
-from meter import Meter
 from rounds import Round, Setup, alternating, labelled
-from standalone import Findings, shown
+from standalone import Findings, await_quiet, shown
 from systems import GEMINGA, Server, System
 from transaction_loads import PRODUCER_COUNTS
 from transaction_targets import (
@@ -101,11 +100,6 @@ def running(systems: list[System], setup: Setup) -> Iterator[list[Server]]:
             servers.append(stack.enter_context(schedule.prepared(system, own)))
             servers[-1].start()
         yield servers
-
-
-def await_quiet(servers: list[Server]) -> None:
-    """The brokers share CPUs and a disk, so a run waits until all have finished their work."""
-    Meter(servers[0].setup, [pid for server in servers for pid in server.pids()]).await_quiet()
 
 
 def warm_up_s(setup: Setup, runs: int = WARM_UP_RUNS) -> float:

@@ -1,11 +1,13 @@
 """A pika client that never reconnects, for the tests of both kinds of cluster."""
 
 import json
+import signal
 import threading
 import uuid
 from contextlib import contextmanager, suppress
 
 import pika
+from harness import eventually
 from pika.exceptions import AMQPError, ChannelClosedByBroker
 
 from clusters import wait_for
@@ -144,3 +146,20 @@ class Traffic:
         assert describe("topics", "describe", self.queue)["msgRetained"] == self.sent
         stored = self.node.run("consume", self.queue, "--from=earliest", f"--count={self.sent}")
         assert [*map(int, stored.split())] == numbers
+
+
+def check_loss_of(victim, survivor, shards_of):
+    """Kills a broker, whose client must lose its exclusive queue and its unacked message."""
+    with channel_at(victim) as doomed, channel_at(survivor) as channel:
+        lost = queue_on(survivor, shards_of(survivor), doomed, exclusive=True)
+        kept = queue_on(survivor, shards_of(victim), channel, exclusive=True)
+        shared = queue_on(survivor, shards_of(survivor))
+        channel.confirm_delivery()
+        for queue in (kept, shared):
+            channel.basic_publish("", queue, "hello")
+        assert doomed.basic_get(shared)[2] == b"hello"
+        assert declare_status(survivor, lost) == 405
+        victim.stop(signal.SIGKILL)
+        eventually("the exclusive queue", lambda: declare_status(survivor, lost), 404)
+        for queue in (kept, shared):
+            eventually(queue, lambda queue=queue: channel.basic_get(queue)[2], b"hello")

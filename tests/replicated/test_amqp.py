@@ -3,8 +3,7 @@
 import signal
 
 import pytest
-from amqp_load import Traffic, channel_at, declare_status, queue_on
-from harness import eventually
+from amqp_load import Traffic, check_loss_of, queue_on
 
 from clusters import wait_for
 
@@ -43,16 +42,4 @@ def test_confirmed_messages_arrive_once_through_a_drain_and_a_rolling_restart(cl
 
 def test_a_killed_broker_loses_its_exclusive_queues_and_unacked_messages_return(cluster):
     survivor, _, victim = cluster.nodes
-    with channel_at(victim) as doomed, channel_at(survivor) as channel:
-        lost = queue_on(survivor, led_by(cluster, survivor), doomed, exclusive=True)
-        kept = queue_on(survivor, led_by(cluster, victim), channel, exclusive=True)
-        shared = queue_on(survivor, led_by(cluster, survivor))
-        channel.confirm_delivery()
-        for queue in (kept, shared):
-            channel.basic_publish("", queue, "hello")
-        assert doomed.basic_get(shared)[2] == b"hello"
-        assert declare_status(survivor, lost) == 405
-        victim.stop(signal.SIGKILL)
-        eventually("the exclusive queue", lambda: declare_status(survivor, lost), 404)
-        for queue in (kept, shared):
-            eventually(queue, lambda queue=queue: channel.basic_get(queue)[2], b"hello")
+    check_loss_of(victim, survivor, lambda node: led_by(cluster, node))

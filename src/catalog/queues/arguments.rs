@@ -15,7 +15,7 @@ pub type Arguments = Map<String, Value>;
 
 const MAX_ARGUMENTS_BYTES: usize = 8 << 10;
 /// Ten years, as in RabbitMQ.
-const MAX_TIME_MS: u64 = 315_360_000_000;
+pub const MAX_TIME_MS: u64 = 315_360_000_000;
 /// How often a quorum queue redelivers a message unless it is told otherwise.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
 

@@ -10,7 +10,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use arguments::{Arguments, QueueOptions, binding_rule, parse_age};
+pub use arguments::{Arguments, MAX_TIME_MS, QueueOptions, binding_rule, parse_age};
 pub use changes::{ExchangeDeclaration, QueueChange, QueueDeclaration};
 pub use pattern::Pattern;
 pub use policies::{Policies, Policy};

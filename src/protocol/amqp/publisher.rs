@@ -10,7 +10,7 @@ use super::handshake::Terms;
 use super::methods::{BASIC_RETURN, CONNECTION_BLOCKED, CONNECTION_UNBLOCKED};
 use super::routes::Routes;
 use super::send_queues::{Gathered, Origin, SendQueues, Settled};
-use crate::catalog::queues::QueueOverflow;
+use crate::catalog::queues::{MAX_TIME_MS, QueueOverflow};
 use crate::engine::internal::PublishOutcome;
 use crate::engine::queue::routed_letters::LetterRouter;
 use crate::format::amqp::table::{MAX_SHORT_BYTES, Value, put_short_string};
@@ -25,8 +25,6 @@ const MAX_UNCOMMITTED_BYTES: usize = 4 << 20;
 const BLOCKED_MS: u64 = 1000;
 /// How often routers are told of the messages that have passed through them.
 const REPORT_MS: u64 = 500;
-/// Ten years, as in RabbitMQ.
-const MAX_TIME_MS: u64 = 315_360_000_000;
 const MAX_ROUTING_KEYS: usize = 1024;
 
 #[derive(Default)]
