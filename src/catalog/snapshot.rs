@@ -462,7 +462,7 @@ impl Snapshot {
             (("clusters", name), None) => _ = self.clusters.remove_mut(name),
             (("queue-policies", name), Some(value)) => self.queue_policies.insert_mut(
                 name.parse()?,
-                queues::Policies::new(serde_json::from_str(value.get())?)?,
+                serde_json::from_str::<queues::Policies>(value.get())?.compiled()?,
             ),
             (("queue-policies", name), None) => {
                 _ = self.queue_policies.remove_mut(&name.parse::<NamespaceName>()?)
@@ -506,7 +506,9 @@ impl Snapshot {
             let inherited: Arc<[_]> = extent.subscriptions.as_slice().into();
             for Placement { id, shard, index } in placements.by_ref().take(extent.shards.len()) {
                 let is_current = |known: &PartitionRecord| {
-                    known.shard == shard && known.index.is_some() == topic.partitioned
+                    known.shard == shard
+                        && known.index.is_some() == topic.partitioned
+                        && known.inherited == inherited
                 };
                 if self.partitions.get(&id).is_some_and(is_current) {
                     continue;
@@ -530,6 +532,8 @@ impl Snapshot {
         drop(placements);
         if topic.queue.as_deref().is_some_and(QueueRecord::is_temporary) {
             self.temporary_queues.insert_mut(name.clone());
+        } else if had > 0 {
+            self.temporary_queues.remove_mut(&name);
         }
         self.topics.insert_mut(name, topic);
     }

@@ -82,6 +82,17 @@ impl Layout {
         }
     }
 
+    /// The size of each message's payload. If the body would have to be decoded, each gets an equal part of it.
+    pub fn payload_sizes(self, mut body: &[u8], count: u32) -> impl Iterator<Item = u64> {
+        let (total_bytes, count) = (body.len() as u64, u64::from(count));
+        (0..count).map(move |index| match self.is_sliceable() {
+            true => MessageView::take(&mut body)
+                .and_then(|message| message.payload)
+                .map_or(0, |payload| payload.len() as u64),
+            false => (total_bytes + index) / count,
+        })
+    }
+
     /// Whether the body is a record batch, which has a timestamp for each record and is served to
     /// whole-batch readers as stored.
     pub fn is_record_batch(self) -> bool {

@@ -107,7 +107,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let letters = [("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text("q"))];
     let arguments: [Fields<'_>; 4] = [
         &[("x-max-priority", number(9)), ("x-single-active-consumer", Value::Bool(true))],
-        &[("x-message-ttl", number(900)), ("x-max-length", number(2))],
+        &[("x-message-ttl", number(900)), ("x-max-length-bytes", number(20))],
         &[("x-overflow", text("reject-publish-dlx")), ("x-max-length", number(2))],
         &[("x-queue-type", text("quorum")), ("x-delivery-limit", number(1))],
     ];

@@ -294,6 +294,7 @@ pub fn history(seed: u64) {
         backoff_ms: maybe(50),
         ack_deadline_ms: maybe(2000),
         max_length: maybe(20),
+        max_length_bytes: maybe(20_000),
         expire_after_ms: maybe(3000),
         ..QueuePolicy::default()
     };

@@ -39,7 +39,12 @@ const FIRST_PARTITION: u64 = 1 << 32;
 
 fn catalog(random: &mut Rng) -> Arc<Snapshot> {
     let mut limits = json!({ "x-dead-letter-exchange": "", "x-dead-letter-routing-key": LETTERS });
-    for (name, most) in [("x-message-ttl", 3000), ("x-max-length", 20), ("x-max-priority", 4)] {
+    for (name, most) in [
+        ("x-message-ttl", 3000),
+        ("x-max-length", 20),
+        ("x-max-length-bytes", 4000),
+        ("x-max-priority", 4),
+    ] {
         if random.bool() {
             limits[name] = random.u32(1..most).into();
         }

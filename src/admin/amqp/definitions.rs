@@ -13,13 +13,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::change;
+use super::policies;
 use super::requests::Caller;
 use crate::admin::http::extract::Target;
 use crate::admin::{Admin, Api, ApiError};
 use crate::auth::Principal;
 use crate::catalog::queues::{
-    Arguments, ExchangeDeclaration, Policy, QueueChange, QueueDeclaration, QueueUser,
+    Arguments, ExchangeDeclaration, Policy, PolicyChange, QueueDeclaration, QueueUser,
     RESERVED_PREFIX, namespace_of,
 };
 use crate::catalog::{Change, Grant, Scope};
@@ -30,18 +30,6 @@ use crate::types::{ErrorCode, NamespaceName, Refusal, lock};
 pub const MAX_BYTES: usize = 32 << 20;
 /// Changes that are made at once share their writes.
 const MAX_CONCURRENT: usize = 256;
-/// The keys of a policy that only tune RabbitMQ.
-const HINTS: [&str; 9] = [
-    "ha-",
-    "queue-mode",
-    "queue-version",
-    "queue-master-locator",
-    "queue-leader-locator",
-    "max-in-memory-",
-    "dead-letter-strategy",
-    "target-group-size",
-    "stream-",
-];
 
 /// The fields of any item of the file.
 #[derive(Default, Deserialize)]
@@ -146,6 +134,7 @@ impl<'a> Import<'a> {
         })
         .await?;
         self.each("policies", 1, |item, value| self.policy(item, value)).await?;
+        self.apply_policies().await?;
         self.each("exchanges", MAX_CONCURRENT, |item, _| self.exchange(item)).await?;
         self.each("queues", MAX_CONCURRENT, |item, _| self.queue(item)).await?;
         self.each("bindings", MAX_CONCURRENT, |item, _| self.binding(item)).await
@@ -211,18 +200,20 @@ impl<'a> Import<'a> {
     async fn virtual_host(&self, item: Item) -> Result<(), Refusal> {
         let namespace = namespace_of(&item.name)?;
         let tenant = Change::CreateTenant(namespace.tenant().into(), Default::default());
-        for creation in [tenant, Change::CreateNamespace(namespace, Default::default())] {
+        for creation in [tenant, Change::CreateNamespace(namespace.clone(), Default::default())] {
             match self.admin.change(creation).await {
                 Err(refusal) if refusal.code != ErrorCode::AlreadyExists => return Err(refusal),
                 _ => {}
             }
         }
-        match item.default_queue_type.as_deref().or(item.metadata["default_queue_type"].as_str()) {
-            None | Some("classic" | "undefined") => Ok(()),
-            Some(_) => unsupported(
-                "it has been created without its default queue type, so its clients must name x-queue-type",
-            ),
+        let kind =
+            item.default_queue_type.as_deref().or(item.metadata["default_queue_type"].as_str());
+        let kind = read(&kind.filter(|kind| *kind != "undefined").unwrap_or("classic").into())?;
+        if self.admin.catalog.snapshot().queue_policies(&namespace).default_queue_type == kind {
+            return Ok(());
         }
+        policies::store(self.admin, self.principal, &namespace, PolicyChange::SetDefaultType(kind))
+            .await
     }
 
     /// Grants are for a whole namespace, so a permission is carried over only if that does not widen it.
@@ -263,37 +254,29 @@ impl<'a> Import<'a> {
 
     async fn policy(&self, item: Item, value: &Value) -> Result<(), Refusal> {
         let policy: Policy = read(value)?;
-        for key in policy
-            .check()?
-            .into_iter()
-            .filter(|key| !HINTS.iter().any(|hint| key.starts_with(hint)))
-        {
+        for key in policy.check()? {
             self.skip(
                 "policies",
                 value,
                 &format!("it has been imported, but its key {key} is not supported"),
             );
         }
-        let (namespace, before) = (item.namespace()?, self.admin.catalog.snapshot());
-        let after =
-            change(self.admin, QueueChange::PutPolicy(namespace.clone(), policy.clone())).await?;
-        let is_new = !before.queue_policies(&namespace).all().any(|known| *known == policy);
-        let applies =
-            |name: &str, kind| after.queue_policies(&namespace).find(name, kind) == Some(&policy);
-        let missed = after.topics(&namespace).filter(|(name, topic)| {
-            let exchange =
-                after.router(name).ok().and_then(|router| router.record.exchange.as_ref());
-            topic.queue.as_ref().is_some_and(|queue| applies(&queue.name, Some(queue.kind)))
-                || exchange.is_some_and(|exchange| applies(&exchange.name, None))
-        });
-        match missed.count() {
-            count if count > 0 && is_new => {
-                let reason = format!(
-                    "it has been imported, but does not apply to the {count} queues and exchanges that exist already"
-                );
-                self.skip("policies", value, &reason);
+        policies::store(self.admin, self.principal, &item.namespace()?, PolicyChange::Put(policy))
+            .await
+    }
+
+    /// Queues get the policies only once all are stored, or a policy with a low priority could drop their messages meanwhile.
+    async fn apply_policies(&self) -> Result<(), Refusal> {
+        let items = self.file["policies"].as_array().into_iter().flatten();
+        let namespaces =
+            items.filter_map(|value| Some((read::<Item>(value).ok()?.namespace().ok()?, value)));
+        for (namespace, value) in BTreeMap::from_iter(namespaces) {
+            match policies::apply(self.admin, self.principal, &namespace).await {
+                Err(refusal) if !refusal.code.is_retryable() => {
+                    self.skip("policies", value, &refusal.message)
+                }
+                outcome => outcome?,
             }
-            _ => {}
         }
         Ok(())
     }
@@ -325,7 +308,8 @@ impl<'a> Import<'a> {
     async fn queue(&self, item: Item) -> Result<(), Refusal> {
         let (namespace, Item { name, durable, auto_delete, kind, mut arguments, .. }) =
             (item.namespace()?, item);
-        if let Some(kind) = kind.filter(|kind| kind != "classic") {
+        let default = self.admin.catalog.snapshot().queue_policies(&namespace).default_queue_type;
+        if let Some(kind) = kind.filter(|kind| json!(default) != **kind) {
             arguments.entry("x-queue-type").or_insert(kind.into());
         }
         let declaration = QueueDeclaration {

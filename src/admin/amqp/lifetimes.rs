@@ -130,9 +130,13 @@ impl Watch {
                 (record.is_left_over(here) || other.is_some_and(|member| gone.contains(&member)))
                     .then_some(id),
             );
-            let expiry = record
-                .expires_ms
-                .map(|limit_ms| known.get(&id).copied().unwrap_or((limit_ms, now)));
+            let expiry = record.expires_ms.map(|limit_ms| {
+                known
+                    .get(&id)
+                    .copied()
+                    .filter(|(was_ms, _)| *was_ms == limit_ms)
+                    .unwrap_or((limit_ms, now))
+            });
             self.expiring.extend(expiry.map(|expiry| (id, expiry)));
         }
         orphans

@@ -9,11 +9,11 @@ use axum::http::StatusCode;
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 
-use super::definitions;
 use super::requests::status_of;
+use super::{definitions, policies};
 use crate::admin::api::brokers;
 use crate::admin::http::extract::Target;
-use crate::admin::http::routes::Need::{List, Login, See, SuperUser};
+use crate::admin::http::routes::Need::{List, Login, See, SuperUser, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
 use crate::catalog::queues::{BUILT_IN_EXCHANGES, Pattern, Queue, virtual_host};
@@ -38,7 +38,11 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at("/queues/{vhost}").get(List, queues);
     routes.at("/queues/{vhost}/{topic}").get(See, queue);
     routes.at("/exchanges/{vhost}").get(List, exchanges);
-    routes.at("/policies/{vhost}").get(List, policies);
+    routes.at("/policies/{vhost}").get(List, policies::list);
+    routes
+        .at("/policies/{vhost}/{policy}")
+        .put(TenantAdmin, policies::put)
+        .delete(TenantAdmin, policies::delete);
     routes.at("/aliveness-test/{vhost}").get(List, is_alive);
     routes.at("/health/checks/alarms").get(Login, has_no_alarm);
     routes.at("/health/checks/local-alarms").get(Login, has_no_alarm);
@@ -163,7 +167,10 @@ async fn queues(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> 
             )
             .ok()
     }));
-    let (page, count) = (target.count("page")?.map(|page| page.max(1) as usize), found.len());
+    let (page, count) = (target.count("page")?.map(|page| page as usize), found.len());
+    if page == Some(0) {
+        return Err(Refusal::malformed("pages are counted from 1").into());
+    }
     let page_size = page.map_or(Ok(usize::MAX), |_| {
         target.count("page_size").map(|size| size.unwrap_or(100).max(1) as usize)
     })?;
@@ -222,12 +229,6 @@ async fn exchanges(State(admin): State<Admin>, target: Target) -> Api<Json<Value
         });
     let default = json!({ "name": "", "vhost": virtual_host(&namespace), "type": "direct", "durable": true, "auto_delete": false, "internal": false, "arguments": {} });
     Ok(Json([default].into_iter().chain(all).collect()))
-}
-
-async fn policies(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
-    catalog.namespace(&namespace)?;
-    Ok(Json(json!(Vec::from_iter(catalog.queue_policies(&namespace).all()))))
 }
 
 async fn is_alive(admin: State<Admin>, target: Target) -> Api<Json<Value>> {

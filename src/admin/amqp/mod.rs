@@ -4,6 +4,7 @@
 pub mod definitions;
 pub mod lifetimes;
 pub mod management;
+mod policies;
 mod requests;
 
 use std::net::SocketAddr;

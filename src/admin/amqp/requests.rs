@@ -196,11 +196,9 @@ impl Caller<'_> {
         let QueueDeclaration { is_durable, is_exclusive, is_auto_delete, ref arguments, .. } =
             declaration;
         let has_only_type = arguments.keys().all(|name| name == "x-queue-type");
-        self.admit_creation(
-            &topic,
-            is_durable && !is_exclusive && !is_auto_delete && has_only_type,
-        )?;
-        if let Some((exchange, key)) = QueueOptions::parse(arguments)?.dead_letters {
+        self.admit_creation(&topic, declaration.is_lasting() && has_only_type)?;
+        let typed = declaration.typed_arguments(self.namespace, &self.admin.catalog.snapshot());
+        if let Some((exchange, key)) = QueueOptions::parse(&typed)?.dead_letters {
             self.admit_copies_to(&exchange, key.as_deref())?;
         }
         let detail =

@@ -96,8 +96,10 @@ pub(super) async fn changed_settings(
     let dead_letters = changes.remove(DEAD_LETTER_TOPIC);
     let mut policy = json!(settings.policy);
     // Unsetting a setting also unsets the option that qualifies it.
-    for (main, detail) in [("maxLength", "overflow"), ("backoffMs", "maxBackoffMs")] {
-        if changes.get(main).is_some_and(Value::is_null) {
+    for (mains, detail) in
+        [(&["maxLength", "maxLengthBytes"][..], "overflow"), (&["backoffMs"], "maxBackoffMs")]
+    {
+        if mains.iter().all(|main| changes.get(*main).unwrap_or(&policy[main]).is_null()) {
             policy[detail] = Value::Null;
         }
     }
@@ -106,10 +108,8 @@ pub(super) async fn changed_settings(
     policy.check()?;
     // Refusing at a maximum length blocks the topic's producers, so setting that needs a tenant
     // admin rather than a consumer.
-    if policy
-        .length_for(Overflow::Refuse)
-        .is_some_and(|most| Some(most) != settings.policy.length_for(Overflow::Refuse))
-    {
+    let refusing = policy.limits_for(Overflow::Refuse);
+    if refusing != (None, None) && refusing != settings.policy.limits_for(Overflow::Refuse) {
         admin
             .catalog
             .snapshot()

@@ -19,21 +19,21 @@ pub const MAX_TIME_MS: u64 = 315_360_000_000;
 /// How often a quorum queue redelivers a message unless it is told otherwise.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
 
-const TYPE: &str = "x-queue-type";
-/// The arguments that a second declaration must repeat, apart from the type. Each is followed by whether a stream may
-/// have it.
-const QUEUE_ARGUMENTS: [(&str, bool); 11] = [
-    ("x-message-ttl", false),
-    ("x-expires", false),
-    ("x-max-length", false),
-    ("x-max-length-bytes", true),
-    ("x-overflow", false),
-    ("x-dead-letter-exchange", false),
-    ("x-dead-letter-routing-key", false),
-    ("x-max-priority", false),
-    ("x-single-active-consumer", false),
-    ("x-delivery-limit", false),
-    ("x-max-age", true),
+pub(super) const TYPE: &str = "x-queue-type";
+const QUEUES: &[QueueType] = &[QueueType::Classic, QueueType::Quorum];
+/// The arguments that a second declaration must repeat, apart from the type, and the types of queue that may have them.
+pub(super) const QUEUE_ARGUMENTS: [(&str, &[QueueType]); 11] = [
+    ("x-message-ttl", QUEUES),
+    ("x-expires", QUEUES),
+    ("x-max-length", QUEUES),
+    ("x-max-length-bytes", &QueueType::ALL),
+    ("x-overflow", QUEUES),
+    ("x-dead-letter-exchange", QUEUES),
+    ("x-dead-letter-routing-key", QUEUES),
+    ("x-max-priority", QUEUES),
+    ("x-single-active-consumer", QUEUES),
+    ("x-delivery-limit", &[QueueType::Quorum]),
+    ("x-max-age", &[QueueType::Stream]),
 ];
 
 fn invalid(name: &str, why: impl std::fmt::Display) -> Refusal {
@@ -60,7 +60,7 @@ fn short_text(arguments: &Arguments, name: &str) -> Result<Option<String>, Refus
     }
 }
 
-fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
+pub(super) fn check_size(arguments: &Arguments) -> Result<(), Refusal> {
     if json!(arguments).to_string().len() > MAX_ARGUMENTS_BYTES {
         return Err(Refusal::bad_setting(format!(
             "arguments may take {MAX_ARGUMENTS_BYTES} bytes as JSON"
@@ -95,33 +95,28 @@ impl QueueOptions {
     pub fn parse(arguments: &Arguments) -> Result<Self, Refusal> {
         check_size(arguments)?;
         let kind = get(arguments, TYPE)?.unwrap_or_default();
-        let is_stream = kind == QueueType::Stream;
-        let is_unsupported = |(name, is_for_streams): &(&str, bool)| {
-            arguments.contains_key(*name) && is_stream != *is_for_streams
+        let is_unsupported = |(name, kinds): &(&str, &[QueueType])| {
+            arguments.contains_key(*name) && !kinds.contains(&kind)
         };
         if let Some((name, _)) = QUEUE_ARGUMENTS.into_iter().find(is_unsupported) {
             return Err(invalid(
                 name,
-                if is_stream {
-                    "a stream cannot have it"
-                } else {
-                    "only a stream can have it here"
-                },
+                format_args!("a queue of the type {} cannot have it", json!(kind)),
             ));
         }
+        let max_length_bytes = get(arguments, "x-max-length-bytes")?;
         let (overflow, max_length) =
             (get(arguments, "x-overflow")?.unwrap_or_default(), get(arguments, "x-max-length")?);
         let redeliveries = get::<i64>(arguments, "x-delivery-limit")?;
-        if redeliveries.is_some() && kind != QueueType::Quorum {
-            return Err(invalid("x-delivery-limit", "only a quorum queue can have it"));
-        }
         let redeliveries =
             redeliveries.or((kind == QueueType::Quorum).then_some(DEFAULT_DELIVERY_LIMIT));
         let policy = QueuePolicy {
             delivery_limit: redeliveries
                 .and_then(|count| u32::try_from(count).ok()?.checked_add(1)),
             max_length,
+            max_length_bytes,
             overflow: max_length
+                .or(max_length_bytes)
                 .filter(|_| overflow != QueueOverflow::DropHead)
                 .and(Some(Overflow::Refuse)),
             expire_after_ms: time_ms(arguments, "x-message-ttl", 0)?,
@@ -147,10 +142,7 @@ impl QueueOptions {
             parse_age(&text)
                 .ok_or_else(|| invalid("x-max-age", "it must be a number and Y, M, D, h, m or s"))
         });
-        let retention = Retention {
-            time_ms: age.transpose()?,
-            size_bytes: get(arguments, "x-max-length-bytes")?,
-        };
+        let retention = Retention { time_ms: age.transpose()?, size_bytes: max_length_bytes };
         Ok(Self {
             kind,
             overflow,

@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::policies::MAX_POLICIES;
+use super::arguments::TYPE;
 use super::{
-    Arguments, ExchangeRecord, Host, Policy, QueueOptions, QueueRecord, QueueType, QueueUser,
+    Arguments, ExchangeRecord, Host, PolicyChange, QueueOptions, QueueRecord, QueueType, QueueUser,
     SUBSCRIPTION, binding_rule, described,
 };
 use crate::auth::Author;
@@ -40,8 +40,10 @@ pub enum QueueChange {
         arguments: Arguments,
         by: Option<Author>,
     },
-    /// Adds a policy, or replaces the one of its name. It applies to what is declared from now on.
-    PutPolicy(NamespaceName, Policy),
+    /// Takes effect on exchanges at once. Each queue that exists needs `ApplyPolicies` afterwards.
+    ChangePolicies(NamespaceName, PolicyChange, Author),
+    /// Records that a queue has the settings that its namespace's policies give it.
+    ApplyPolicies(PartitionId, Box<QueueRecord>, Author),
     /// Deletes the topics or routers that have these partitions, with every binding to them.
     Delete(Vec<PartitionId>),
     /// Deletes those of the queues that the connection has exclusively.
@@ -49,6 +51,20 @@ pub enum QueueChange {
 }
 
 impl QueueDeclaration {
+    pub fn is_lasting(&self) -> bool {
+        self.is_durable && !self.is_exclusive && !self.is_auto_delete
+    }
+
+    /// The arguments, with the virtual host's default type if that applies.
+    pub fn typed_arguments(&self, namespace: &NamespaceName, catalog: &Snapshot) -> Arguments {
+        let (mut arguments, default) =
+            (self.arguments.clone(), catalog.queue_policies(namespace).default_queue_type);
+        if self.is_lasting() && default != QueueType::Classic {
+            arguments.entry(TYPE).or_insert(serde_json::json!(default));
+        }
+        arguments
+    }
+
     /// Checks the declaration, and returns the record of a queue that it would create.
     fn record(
         &self,
@@ -56,31 +72,26 @@ impl QueueDeclaration {
         user: QueueUser,
         catalog: &Snapshot,
     ) -> Result<(QueueRecord, QueueOptions), Refusal> {
-        let Self { name, is_durable, is_exclusive, is_auto_delete, arguments } = self.clone();
-        let (kind, policies) =
-            (QueueOptions::parse(&arguments)?.kind, catalog.queue_policies(namespace));
-        let options = QueueOptions::parse(&policies.queue_arguments(&name, kind, &arguments))?;
-        if options.kind != QueueType::Classic && (!is_durable || is_exclusive || is_auto_delete) {
+        let Self { name, is_durable, is_exclusive, is_auto_delete, .. } = self.clone();
+        let arguments = self.typed_arguments(namespace, catalog);
+        let kind = QueueOptions::parse(&arguments)?.kind;
+        if kind != QueueType::Classic && !self.is_lasting() {
             return Err(Refusal::bad_setting(
                 "invalid property: a quorum queue or a stream must be durable, and cannot be exclusive or auto-delete",
             ));
         }
         // A cluster never restarts as a whole, so its transient queues stay.
         let ends_with_broker = is_exclusive || (!is_durable && !catalog.is_clustered());
-        let record = QueueRecord {
-            policy: policies.find(&name, Some(kind)).map(|policy| policy.name.clone()),
+        catalog.queue_policies(namespace).apply_to(QueueRecord {
             name,
             is_durable: is_durable && !is_exclusive,
             is_auto_delete,
             arguments,
             owner: user.connection.filter(|_| is_exclusive),
             host: ends_with_broker.then_some(user.host),
-            kind: options.kind,
-            overflow: options.overflow,
-            expires_ms: options.expires_ms,
-            consumer_timeout_ms: options.consumer_timeout_ms,
-        };
-        Ok((record, options))
+            kind,
+            ..QueueRecord::default()
+        })
     }
 
     /// Returns whether the queue exists. Refuses the declaration if that queue differs from it.
@@ -113,6 +124,67 @@ impl ExchangeDeclaration {
         let Ok(found) = catalog.exchange(namespace, &self.name) else { return Ok(false) };
         self.check_same_as(&found.record, &described("exchange", namespace, &self.name))
             .map(|()| true)
+    }
+}
+
+impl QueueRecord {
+    fn options(&self) -> Result<QueueOptions, Refusal> {
+        QueueOptions::parse(
+            &self.arguments.clone().into_iter().chain(self.policy_arguments.clone()).collect(),
+        )
+    }
+}
+
+impl Snapshot {
+    /// The subscription of a queue with this record. A stream has none.
+    pub fn queue_subscriptions(
+        &self,
+        topic: &TopicName,
+        record: &QueueRecord,
+        author: Author,
+    ) -> Result<Vec<(String, Settings)>, Refusal> {
+        let (namespace, QueueOptions { kind, policy, dead_letters, .. }) =
+            (topic.namespace(), record.options()?);
+        let known = self
+            .topics
+            .get(topic)
+            .and_then(|found| self.dead_letter_exchange(found.partition(0)?.id));
+        let dead_letter_exchange = dead_letters.map(|(exchange, routing_key)| {
+            // A policy that leaves the exchange alone must not lend its author's permissions to the queue.
+            let same = known
+                .filter(|known| (&known.name, &known.routing_key) == (&exchange, &routing_key));
+            Box::new(same.cloned().unwrap_or_else(|| DeadLetterExchange {
+                router: (!exchange.is_empty()).then(|| self.exchange_router(namespace, &exchange)),
+                name: exchange,
+                namespace: namespace.clone(),
+                routing_key,
+                queue: record.name.clone(),
+                author,
+            }))
+        });
+        let settings = Settings {
+            policy,
+            dead_letter_exchange,
+            drops_dead_letters: true,
+            ..Settings::default()
+        };
+        Ok(Vec::from_iter((kind != QueueType::Stream).then(|| (SUBSCRIPTION.to_owned(), settings))))
+    }
+
+    fn unroutable(
+        &self,
+        namespace: &NamespaceName,
+        record: &ExchangeRecord,
+        author: &Author,
+    ) -> Result<Unroutable, Refusal> {
+        let of_policy =
+            self.queue_policies(namespace).alternate_exchange(&record.name).map(String::from);
+        Ok(record.alternate()?.or(of_policy).map_or(Unroutable::Drop, |name| {
+            Unroutable::Alternate(Destination {
+                topic: self.exchange_router(namespace, &name),
+                author: author.clone(),
+            })
+        }))
     }
 }
 
@@ -162,19 +234,25 @@ impl QueueChange {
                     steps.delete(Vec::from_iter(steps.is_spent(&source).then_some(source)))?;
                 }
             }
-            Self::PutPolicy(namespace, policy) => {
-                now.namespace(&namespace)?;
-                policy.check()?;
-                let others =
-                    now.queue_policies(&namespace).all().filter(|other| other.name != policy.name);
-                let all = Vec::from_iter(others.chain([&policy]));
-                if all.len() > MAX_POLICIES {
-                    return Err(Refusal::new(
-                        ErrorCode::LimitExceeded,
-                        format!("a namespace may have {MAX_POLICIES} policies"),
-                    ));
+            Self::ChangePolicies(namespace, change, author) => {
+                steps.change_policies(&namespace, change, &author)?
+            }
+            Self::ApplyPolicies(id, record, author) => {
+                let Some(name) = now.partition(id).map(|found| &*found.topic) else {
+                    return Ok(Writes::new());
+                };
+                let (mut topic, options) = (now.topic(name)?.clone(), record.options()?);
+                let old = topic.queue.as_ref().map(|old| old.options()).transpose()?;
+                if record.kind == QueueType::Stream
+                    && old.is_none_or(|old| old.retention != options.retention)
+                {
+                    topic.policies.retention = RetentionPolicy::whole(options.retention);
                 }
-                steps.writes.push(put(format!("queue-policies/{namespace}"), all));
+                topic.extents[0].subscriptions = now.queue_subscriptions(name, &record, author)?;
+                steps.writes.push(put(
+                    format!("topics/{name}"),
+                    Topic { queue: Some(record.into()), ..topic },
+                ));
             }
             Self::Delete(ids) => steps.delete(
                 ids.iter()
@@ -211,32 +289,39 @@ impl Steps {
         let name = names::queue_topic(namespace, &declaration.name);
         self.delete_if_left_over(&name, user.host)?;
         let (record, options) = declaration.record(namespace, user, &self.next)?;
-        let dead_letter_exchange = options.dead_letters.map(|(exchange, routing_key)| {
-            Box::new(DeadLetterExchange {
-                router: (!exchange.is_empty())
-                    .then(|| self.next.exchange_router(namespace, &exchange)),
-                name: exchange,
-                namespace: namespace.clone(),
-                routing_key,
-                queue: declaration.name.clone(),
-                author,
-            })
-        });
-        let (mut topic, mut subscriptions) =
-            (Topic { queue: Some(record.into()), ..Topic::default() }, Vec::new());
+        let subscriptions = self.next.queue_subscriptions(&name, &record, author)?;
+        let mut topic = Topic { queue: Some(record.into()), ..Topic::default() };
         if options.kind == QueueType::Stream {
             topic.policies.retention = RetentionPolicy::whole(options.retention);
-        } else {
-            let settings = Settings {
-                policy: options.policy,
-                dead_letter_exchange,
-                drops_dead_letters: true,
-                ..Settings::default()
-            };
-            subscriptions.push((SUBSCRIPTION.to_owned(), settings));
         }
         topics::plan_create_queue(&self.next, &name, topic, subscriptions)
             .map(|writes| self.write(writes))
+    }
+
+    fn change_policies(
+        &mut self,
+        namespace: &NamespaceName,
+        change: PolicyChange,
+        author: &Author,
+    ) -> Result<(), Refusal> {
+        let before = self.next.clone();
+        before.namespace(namespace)?;
+        self.write(vec![put(
+            format!("queue-policies/{namespace}"),
+            before.queue_policies(namespace).after(change)?,
+        )]);
+        for name in before.routers(namespace) {
+            let record = &before.router(name)?.record;
+            let Some(exchange) = &record.exchange else { continue };
+            let unroutable = self.next.unroutable(namespace, exchange, author)?;
+            if unroutable != before.unroutable(namespace, exchange, author)? {
+                self.write(vec![put(
+                    format!("routers/{name}"),
+                    RouterRecord { unroutable, ..RouterRecord::clone(record) },
+                )]);
+            }
+        }
+        Ok(())
     }
 
     fn delete_if_left_over(&mut self, name: &TopicName, host: Host) -> Result<(), Refusal> {
@@ -252,14 +337,7 @@ impl Steps {
         record: Arc<ExchangeRecord>,
         author: Author,
     ) -> Result<(), Refusal> {
-        let of_policy =
-            self.next.queue_policies(namespace).alternate_exchange(&record.name).map(String::from);
-        let unroutable = record.alternate()?.or(of_policy).map_or(Unroutable::Drop, |name| {
-            Unroutable::Alternate(Destination {
-                topic: self.next.exchange_router(namespace, &name),
-                author,
-            })
-        });
+        let unroutable = self.next.unroutable(namespace, &record, &author)?;
         let (name, kind) = (names::exchange_router(namespace, &record.name), record.kind()?);
         let record =
             RouterRecord { kind, unroutable, key_hash: Default::default(), exchange: Some(record) };

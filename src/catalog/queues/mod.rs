@@ -13,7 +13,7 @@ use std::sync::Arc;
 pub use arguments::{Arguments, MAX_TIME_MS, QueueOptions, binding_rule, parse_age};
 pub use changes::{ExchangeDeclaration, QueueChange, QueueDeclaration};
 pub use pattern::Pattern;
-pub use policies::{Policies, Policy};
+pub use policies::{Policies, Policy, PolicyChange};
 use serde::{Deserialize, Serialize};
 
 use super::Snapshot;
@@ -43,6 +43,10 @@ pub enum QueueType {
     Quorum,
     /// A stream has no subscription, and its consumers are readers.
     Stream,
+}
+
+impl QueueType {
+    const ALL: [Self; 3] = [Self::Classic, Self::Quorum, Self::Stream];
 }
 
 /// What a queue at its maximum length does with a new message.
@@ -80,6 +84,9 @@ pub struct QueueRecord {
     pub arguments: Arguments,
     /// The name of the policy that has added to the arguments.
     pub policy: Option<String>,
+    /// The arguments that the policy has added or lowered.
+    #[serde(skip_serializing_if = "Arguments::is_empty")]
+    pub policy_arguments: Arguments,
     /// The connection that has the queue exclusively.
     pub owner: Option<u64>,
     /// The queue is deleted when this run of its broker has ended.

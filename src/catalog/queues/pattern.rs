@@ -8,7 +8,7 @@ const MAX_PATTERN_BYTES: usize = 4 << 10;
 const MAX_COMPILED_BYTES: usize = 256 << 10;
 
 /// It may match any part of a name. As in RabbitMQ, it works on bytes, and its classes are ASCII.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Pattern {
     wanted: Regex,
     excluded: Option<Regex>,

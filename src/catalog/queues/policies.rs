@@ -1,31 +1,42 @@
-//! RabbitMQ's policies: arguments that queues and exchanges get by their names, as they are declared.
+//! RabbitMQ's policies, which give arguments to queues and exchanges by their names, and a virtual host's default type of
+//! queue.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Arguments, Pattern, QueueOptions, QueueType};
-use crate::types::Refusal;
+use super::arguments::{QUEUE_ARGUMENTS, TYPE, check_size};
+use super::{Arguments, Pattern, QueueOptions, QueueRecord, QueueType};
+use crate::types::error::quoted;
+use crate::types::{ErrorCode, Refusal};
 
-pub const MAX_POLICIES: usize = 256;
+const MAX_POLICIES: usize = 256;
 const ALTERNATE: &str = "alternate-exchange";
 
-/// The keys of a policy that have an effect, each with the types of queue that it is for. With `x-` before it, a key is
-/// the queue's argument.
-const KEYS: [(&str, &[QueueType]); 10] = {
-    use QueueType::{Classic, Quorum, Stream};
-    [
-        ("message-ttl", &[Classic, Quorum]),
-        ("expires", &[Classic, Quorum]),
-        ("max-length", &[Classic, Quorum]),
-        ("overflow", &[Classic, Quorum]),
-        ("dead-letter-exchange", &[Classic, Quorum]),
-        ("dead-letter-routing-key", &[Classic, Quorum]),
-        ("consumer-timeout", &[Classic, Quorum]),
-        ("delivery-limit", &[Quorum]),
-        ("max-length-bytes", &[Stream]),
-        ("max-age", &[Stream]),
-    ]
-};
+/// The keys of a policy that have an effect on queues. With `x-` before it, a key is the queue's argument.
+const KEYS: [&str; 10] = [
+    "message-ttl",
+    "expires",
+    "max-length",
+    "max-length-bytes",
+    "overflow",
+    "dead-letter-exchange",
+    "dead-letter-routing-key",
+    "consumer-timeout",
+    "delivery-limit",
+    "max-age",
+];
+/// The beginnings of the keys that only tune RabbitMQ.
+const HINTS: [&str; 9] = [
+    "ha-",
+    "queue-mode",
+    "queue-version",
+    "queue-master-locator",
+    "queue-leader-locator",
+    "max-in-memory-",
+    "dead-letter-strategy",
+    "target-group-size",
+    "stream-",
+];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,28 +74,36 @@ impl Policy {
         }
     }
 
-    /// Checks the pattern and the values, and returns the keys that would have no effect on some of the queues.
+    /// Checks the pattern and the values, and returns the keys that are not supported.
     pub fn check(&self) -> Result<Vec<&str>, Refusal> {
         Pattern::new(&self.pattern)?;
-        for kind in [QueueType::Classic, QueueType::Quorum, QueueType::Stream] {
-            let own = Arguments::from_iter([("x-queue-type".into(), serde_json::json!(kind))]);
-            QueueOptions::parse(&self.over(&own, kind))?;
+        if self.name.len() > 255 {
+            return Err(Refusal::bad_setting("a policy's name may have 255 bytes"));
         }
-        let is_known = |key: &str| key == ALTERNATE || KEYS.iter().any(|(known, _)| *known == key);
-        let limits_bytes =
-            self.is_for(Some(QueueType::Classic)) || self.is_for(Some(QueueType::Quorum));
-        let keys = self.definition.keys().map(String::as_str);
-        Ok(keys
-            .filter(|key| !is_known(key) || (*key == "max-length-bytes" && limits_bytes))
-            .collect())
+        for kind in QueueType::ALL {
+            let mut arguments = self.over(&Arguments::new(), kind);
+            arguments.insert(TYPE.into(), serde_json::json!(kind));
+            QueueOptions::parse(&arguments)?;
+        }
+        check_size(&self.definition)?;
+        let is_known = |key: &&str| {
+            *key == ALTERNATE
+                || KEYS.contains(key)
+                || HINTS.iter().any(|hint| key.starts_with(hint))
+        };
+        Ok(self.definition.keys().map(String::as_str).filter(|key| !is_known(key)).collect())
     }
 
     /// A queue's arguments under the policy. Of two limits the lower applies, and otherwise the queue's own argument.
     fn over(&self, own: &Arguments, kind: QueueType) -> Arguments {
         let mut merged = own.clone();
-        for (key, _) in KEYS.iter().filter(|(_, kinds)| kinds.contains(&kind)) {
-            let Some(value) = self.definition.get(*key) else { continue };
-            let merged = merged.entry(format!("x-{key}")).or_insert_with(|| value.clone());
+        for (key, value) in self.definition.iter().filter(|(key, _)| KEYS.contains(&key.as_str())) {
+            let name = format!("x-{key}");
+            if QUEUE_ARGUMENTS.iter().any(|(known, kinds)| *known == name && !kinds.contains(&kind))
+            {
+                continue;
+            }
+            let merged = merged.entry(name).or_insert_with(|| value.clone());
             if value.as_u64().is_some_and(|limit| merged.as_u64().is_none_or(|own| limit < own)) {
                 *merged = value.clone();
             }
@@ -98,34 +117,97 @@ impl Policy {
     }
 }
 
-/// A namespace's policies.
-#[derive(Debug)]
-pub struct Policies(Vec<(Policy, Pattern)>);
+#[derive(Clone)]
+pub enum PolicyChange {
+    /// Adds a policy, or replaces the one of its name.
+    Put(Policy),
+    Delete(String),
+    SetDefaultType(QueueType),
+}
+
+/// A namespace's policies, as they are stored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Policies {
+    policies: Vec<Policy>,
+    /// The type of a durable queue that is declared without one.
+    pub default_queue_type: QueueType,
+    /// The pattern of each policy.
+    #[serde(skip)]
+    patterns: Vec<Pattern>,
+}
 
 impl Policies {
-    pub const NONE: Self = Self(Vec::new());
+    pub const NONE: Self =
+        Self { policies: Vec::new(), default_queue_type: QueueType::Classic, patterns: Vec::new() };
 
-    pub fn new(policies: Vec<Policy>) -> Result<Self, Refusal> {
-        policies
-            .into_iter()
-            .map(|policy| Pattern::new(&policy.pattern).map(|pattern| (policy, pattern)))
-            .collect::<Result<_, _>>()
-            .map(Self)
+    /// Makes policies that have been read ready for use.
+    pub fn compiled(self) -> Result<Self, Refusal> {
+        let patterns = self
+            .policies
+            .iter()
+            .map(|policy| Pattern::new(&policy.pattern))
+            .collect::<Result<_, _>>()?;
+        Ok(Self { patterns, ..self })
+    }
+
+    /// The policies to store after a change.
+    pub(super) fn after(&self, change: PolicyChange) -> Result<Self, Refusal> {
+        let mut next = Self { patterns: Vec::new(), ..self.clone() };
+        let place = |name: &str| self.policies.iter().position(|policy| policy.name == name);
+        match change {
+            PolicyChange::Put(policy) => {
+                policy.check()?;
+                match place(&policy.name) {
+                    Some(place) => next.policies[place] = policy,
+                    None if next.policies.len() < MAX_POLICIES => next.policies.push(policy),
+                    None => {
+                        let message = format!("a namespace may have {MAX_POLICIES} policies");
+                        return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+                    }
+                }
+            }
+            PolicyChange::Delete(name) => {
+                let missing =
+                    || Refusal::not_found(format!("there is no policy {}", quoted(&name)));
+                next.policies.remove(place(&name).ok_or_else(missing)?);
+            }
+            PolicyChange::SetDefaultType(kind) => next.default_queue_type = kind,
+        }
+        Ok(next)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Policy> {
-        self.0.iter().map(|(policy, _)| policy)
+        self.policies.iter()
     }
 
     /// The one policy that applies to a queue of this type, or with `None` to an exchange.
     pub fn find(&self, name: &str, kind: Option<QueueType>) -> Option<&Policy> {
-        let matching =
-            self.0.iter().filter(|(policy, pattern)| policy.is_for(kind) && pattern.matches(name));
+        let matching = self
+            .all()
+            .zip(&self.patterns)
+            .filter(|(policy, pattern)| policy.is_for(kind) && pattern.matches(name));
         matching.map(|(policy, _)| policy).max_by_key(|policy| policy.priority)
     }
 
-    pub fn queue_arguments(&self, name: &str, kind: QueueType, own: &Arguments) -> Arguments {
-        self.find(name, Some(kind)).map_or_else(|| own.clone(), |policy| policy.over(own, kind))
+    /// A queue's record under these policies, and the options that it then has.
+    pub fn apply_to(&self, record: QueueRecord) -> Result<(QueueRecord, QueueOptions), Refusal> {
+        let (own, policy) = (&record.arguments, self.find(&record.name, Some(record.kind)));
+        let mut merged = policy.map_or_else(|| own.clone(), |policy| policy.over(own, record.kind));
+        let options = QueueOptions::parse(&merged)?;
+        merged.retain(|name, value| own.get(name) != Some(value));
+        let QueueOptions { overflow, expires_ms, consumer_timeout_ms, .. } = options;
+        let policy = policy.map(|policy| policy.name.clone());
+        Ok((
+            QueueRecord {
+                policy,
+                policy_arguments: merged,
+                overflow,
+                expires_ms,
+                consumer_timeout_ms,
+                ..record
+            },
+            options,
+        ))
     }
 
     pub fn alternate_exchange(&self, name: &str) -> Option<&str> {

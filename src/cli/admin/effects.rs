@@ -105,10 +105,15 @@ pub fn of_queue_policy(
             new["deliveryLimit"]
         ));
     }
-    if !new["maxLength"].is_null()
-        && new["overflow"] != "refuse"
-        && (is_lower("maxLength") || old["overflow"] == "refuse")
-    {
+    let drops_more = |limit: &str| {
+        !new[limit].is_null()
+            && new["overflow"] != "refuse"
+            && (is_lower(limit) || old["overflow"] == "refuse")
+    };
+    if drops_more("maxLengthBytes") {
+        effects.push(format!("the oldest messages over the maximum length in bytes are dropped, out of a backlog of {backlog}"));
+    }
+    if drops_more("maxLength") {
         let excess = |stats| backlog_of(stats).saturating_sub(number(&new["maxLength"]));
         effects.push(format!(
             "the oldest messages over the maximum length are dropped, {} of them now",

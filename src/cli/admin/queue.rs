@@ -7,7 +7,7 @@ use super::facts;
 use crate::cli::Failure;
 use crate::cli::filter::FilterFlags;
 use crate::types::TopicName;
-use crate::types::units::{format_millis, parse_millis};
+use crate::types::units::{exact_size, format_millis, parse_millis, parse_size};
 
 /// Parses a value into JSON, with null for `off`.
 fn or_off<T: serde::Serialize>(
@@ -73,6 +73,9 @@ pub struct QueueFlags {
     /// How many messages may wait in each partition
     #[arg(long, value_name = "N", value_parser = count)]
     max_length: Option<Value>,
+    /// How large the payloads that wait in each partition may be together, like 100M
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| or_off(text, parse_size))]
+    max_length_bytes: Option<Value>,
     /// What happens when a partition's queue is full [default: drop-oldest]
     #[arg(long, value_name = "ACTION")]
     overflow: Option<Overflow>,
@@ -95,6 +98,7 @@ impl QueueFlags {
             ("maxBackoffMs", self.max_backoff),
             ("ackDeadlineMs", self.ack_deadline),
             ("maxLength", self.max_length),
+            ("maxLengthBytes", self.max_length_bytes),
             ("overflow", self.overflow.map(|action| json!(action))),
             ("expireAfterMs", self.expire_after),
             ("expiryProperty", self.expiry_property),
@@ -104,7 +108,8 @@ impl QueueFlags {
 }
 
 pub(super) fn note_if_dropping(policy: &Value) {
-    let drops_oldest = !policy["maxLength"].is_null() && policy["overflow"] != "refuse";
+    let drops_oldest = ["maxLength", "maxLengthBytes"].iter().any(|name| !policy[name].is_null())
+        && policy["overflow"] != "refuse";
     let expires = ["expireAfterMs", "expiryProperty"].iter().any(|name| !policy[name].is_null());
     if (drops_oldest || expires)
         && policy["deadLetterTopic"].is_null()
@@ -125,6 +130,7 @@ pub(super) fn describe(stats: &Value) -> Option<String> {
                 text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
             }
             millis if field.ends_with("Ms") => format_millis(millis.as_u64()?),
+            size if field.ends_with("Bytes") => exact_size(size.as_u64()?),
             number => number.to_string(),
         };
         Some((label, Value::String(text)))
@@ -139,6 +145,7 @@ pub(super) fn describe(stats: &Value) -> Option<String> {
         ("longest back-off", "maxBackoffMs"),
         ("ack deadline", "ackDeadlineMs"),
         ("maximum length", "maxLength"),
+        ("maximum length in bytes", "maxLengthBytes"),
         ("on overflow", "overflow"),
         ("expires after", "expireAfterMs"),
         ("expiry property", "expiryProperty"),

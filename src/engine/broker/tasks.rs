@@ -189,7 +189,7 @@ impl Broker {
             Task::Subscription(id) => {
                 let Subscription { dispatcher, policy_state, .. } = subscriptions.get(id)?;
                 consumers += dispatcher.as_ref().map_or(0, |live| live.consumer_count());
-                let sifted = policy_state.as_ref().map(|state| state.sifted());
+                let sifted = policy_state.as_ref().and_then(|state| state.lowest_needed());
                 dispatcher.iter().map(|live| live.lowest_needed()).chain(sifted).min()
             }
             Task::DeadLetters(id) => subscriptions.get(id)?.policy_state.as_ref()?.letters.next(),

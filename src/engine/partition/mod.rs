@@ -100,8 +100,8 @@ pub struct Partition {
     pub producer_access: ProducerAccess,
     pub producers: BTreeMap<ProducerId, Producer>,
     pub subscriptions: BTreeMap<String, SubscriptionId>,
-    /// The subscriptions that refuse sends when they reach their maximum length.
-    pub refusers: Vec<SubscriptionId>,
+    /// The subscriptions that see each send, because they may refuse it or must know its size.
+    pub limiters: Vec<SubscriptionId>,
     pub groups: Groups,
     /// Whether the subscriptions' policies have been applied since the partition was loaded.
     pub is_applied: bool,

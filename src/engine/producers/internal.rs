@@ -17,6 +17,7 @@ use crate::engine::persistence::journal::Change;
 use crate::engine::request::entries::{BatchMetadata, NamedProducer};
 use crate::engine::retention::expiry;
 use crate::engine::scope::PartitionScope;
+use crate::engine::subscriptions::queue::byte_length;
 use crate::engine::subscriptions::{SubscriptionId, acks, lifecycle};
 use crate::engine::transactions::Membership;
 use crate::engine::{Batch, Call, EventKind};
@@ -365,6 +366,7 @@ fn store_entry(
         footprint,
         body,
     };
+    byte_length::check(scope, &batch)?;
     store::append(scope, histories, batch, numbers)
 }
 

@@ -14,6 +14,7 @@ use crate::engine::persistence::journal::Change;
 use crate::engine::request::entries::NamedProducer;
 use crate::engine::retention::backlog_quota;
 use crate::engine::scope::PartitionScope;
+use crate::engine::subscriptions::queue::byte_length;
 use crate::engine::{Batch, BrokerOptions, Call, EventKind};
 use crate::format::Sequencing;
 use crate::quota::{Gauge, Limit};
@@ -271,7 +272,8 @@ impl Producers {
                 let first_offset = scope.partition.appended;
                 let may_reject = batch.layout().allows_rejecting_one_batch();
                 let numbers = numbers.map(|numbers| (producer, numbers));
-                let checked = backlog_quota::check(scope);
+                let checked =
+                    backlog_quota::check(scope).and_then(|()| byte_length::check(scope, &batch));
                 match checked.map(|()| store::append(scope, &mut self.histories, batch, numbers)) {
                     // Report no offset if only part of the batch was stored. The client would
                     // mistake positions in the stored part for positions in its original batch.

@@ -7,6 +7,7 @@ use crate::engine::partition::Partition;
 use crate::engine::partition::delays::{ASSURED_DELAYED, Delay, MAX_DELAYED_BATCH};
 use crate::engine::request::entries::EntryShape;
 use crate::engine::scope::PartitionScope;
+use crate::engine::subscriptions::queue::byte_length;
 use crate::engine::transactions::participant;
 use crate::engine::{Batch, Traffic};
 use crate::format::sequences::BatchNumbers;
@@ -68,6 +69,10 @@ pub fn append(
     cx.scheduler.contention.note(partition.share(), now.steady_ms);
 
     let entry = Entry { header, body, footprint };
+    if !partition.limiters.is_empty() {
+        byte_length::note_append(scope, &entry);
+    }
+    let PartitionScope { partition, cx, .. } = scope;
     if partition.non_persistent {
         publish(partition, cx, entry, 0, now);
         return Ok(());

@@ -237,7 +237,7 @@ fn check_stored(scope: &mut PartitionScope) -> Result<(), Refusal> {
         cx.backlog_checks.consider(partition, false, wall_ms);
         reached.map_or(Ok(()), |limit| Err(over_quota(scope, limit)))?;
     }
-    if scope.partition.refusers.is_empty() { Ok(()) } else { length::check(scope) }
+    if scope.partition.limiters.is_empty() { Ok(()) } else { length::check(scope) }
 }
 
 #[cold]

@@ -189,7 +189,7 @@ pub fn remove(scope: &mut PartitionScope, id: SubscriptionId) -> Option<Subscrip
     scope.cx.holes.remove(id);
     if let Some(name) = &subscription.name {
         partition.subscriptions.remove(name);
-        partition.refusers.retain(|other| *other != id);
+        partition.limiters.retain(|other| *other != id);
         partition.tasks.remove(&Task::Subscription(id));
         partition.tasks.remove(&Task::DeadLetters(id));
         partition.count_subscriptions();

@@ -23,6 +23,7 @@ mod seams;
 mod subscriptions;
 mod tenants;
 mod transactions;
+mod work_queues;
 
 use super::entries::SeekTarget;
 use super::internal::InternalPublish;

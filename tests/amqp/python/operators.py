@@ -51,12 +51,13 @@ def as_admin(*words):
     return geminga(*words, **secure_variables("admin"))
 
 
-def request(url, body=None, **headers):
-    """Returns the status and the body. With a body it is a POST."""
+def request(url, body=None, method=None, **headers):
+    """Returns the status and the body. With a body, the default method is POST."""
     context = ssl.create_default_context(cafile=SECURE_DIR / "ca.pem")
     handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
     data = None if body is None else json.dumps(body).encode()
-    asked = urllib.request.Request(url, data, {"Content-Type": "application/json"} | headers)
+    headers = {"Content-Type": "application/json"} | headers
+    asked = urllib.request.Request(url, data, headers, method=method)
     try:
         response = urllib.request.build_opener(*handlers).open(asked, timeout=DEADLINE_S)
     except urllib.error.HTTPError as refusal:

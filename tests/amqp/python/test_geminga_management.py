@@ -22,6 +22,7 @@ from harness import (
 )
 from operators import attempt, geminga, request, secure_variables, token_for
 from pika.exceptions import ProbableAccessDeniedError
+from pika.exceptions import NackError
 
 API = f"{os.environ['AMQP_MANAGEMENT_URL']}/api"
 SECURE_API = f"{os.environ['SECURE_ADMIN_URL']}/api"
@@ -218,6 +219,65 @@ def test_a_policy_applies_to_later_queues_and_the_lower_limit_wins(vhost):
         assert drain(channel, name) == kept, name
 
 
+def change_policy(vhost, name, definition=None, **fields):
+    """Sets a policy for everything, or deletes it. Returns the status."""
+    body = definition and {"pattern": ".*", "definition": definition} | fields
+    url = f"{API}/policies/{vhost}/{name}"
+    return request(url, body, method="PUT" if body else "DELETE")[0]
+
+
+def test_a_policy_changes_the_queues_that_exist_until_it_is_deleted(vhost):
+    run_import(definitions(vhost, queues=[queue_item("jobs"), queue_item("letters")]))
+    channel = open_channel(connect(virtual_host=vhost))
+    publish(channel, "jobs", "aa", "bb", "cc")
+    limit = {"max-length-bytes": 4, "dead-letter-exchange": "", "dead-letter-routing-key": "letters"}
+    assert change_policy(vhost, "small", limit, pattern="^jobs$") == 201
+    assert get(channel, "letters").text == "aa"
+    assert call(f"queues/{vhost}/jobs")["policy"] == "small"
+    assert change_policy(vhost, "small", {"max-length": 2, "overflow": "reject-publish"}) == 204
+    with pytest.raises(NackError):
+        publish(channel, "jobs", "refused")
+    assert [change_policy(vhost, "small") for _ in range(2)] == [204, 404]
+    publish(channel, "jobs", "dd")
+    assert drain(channel, "jobs") == ["bb", "cc", "dd"]
+
+
+def test_a_policy_gives_an_exchange_that_exists_an_alternate(shop, vhost):
+    run_import(shop | {"policies": []})
+    channel = open_channel(connect(virtual_host=vhost))
+    assert change_policy(vhost, "strays", {"alternate-exchange": "dead"}, pattern="^events$") == 201
+    publish(channel, "other", "caught", exchange="events")
+    assert change_policy(vhost, "strays") == 204
+    publish(channel, "other", "dropped", exchange="events")
+    assert drain(channel, "letters") == ["caught"]
+
+
+@pytest.mark.parametrize("definition", [{"federation-upstream": "a"}, {"max-length": "many"}])
+def test_a_policy_that_cannot_be_honoured_is_refused(vhost, definition):
+    run_import(definitions(vhost))
+    assert 400 <= change_policy(vhost, "bad", definition) < 500
+    assert call(f"policies/{vhost}") == []
+
+
+def test_an_import_applies_only_the_highest_policy_to_a_queue_that_exists(vhost):
+    run_import(definitions(vhost, queues=[queue_item("jobs")]))
+    channel = open_channel(connect(virtual_host=vhost))
+    publish(channel, "jobs", *numbered(4))
+    low, high = policy("low", ".*", {"max-length": 1}), policy("high", ".*", {"max-length": 3}, 1)
+    run_import(definitions(vhost, policies=[low, high]))
+    assert drain(channel, "jobs") == numbered(1, 4)
+
+
+def test_a_default_queue_type_applies_to_durable_queues(vhost):
+    run_import({"vhosts": [{"name": vhost, "metadata": {"default_queue_type": "quorum"}}]})
+    channel = open_channel(connect(virtual_host=vhost))
+    for _ in range(2):
+        channel.queue_declare("lasting", durable=True, arguments={"x-delivery-limit": 1})
+        channel.queue_declare("passing", exclusive=True)
+    kinds = {queue["name"]: queue["type"] for queue in call(f"queues/{vhost}")}
+    assert kinds == {"lasting": "quorum", "passing": "classic"}
+
+
 def test_a_second_import_changes_nothing(shop, vhost):
     run_import(shop)
     channel = open_channel(connect(virtual_host=vhost))
@@ -239,7 +299,7 @@ def test_the_report_names_each_item_that_is_skipped(vhost):
         parameters=[{"component": "shovel", "name": "my-shovel", "value": {}}],
         policies=[policy("federated", ".*", {"federation-upstream-set": "all"})],
         exchanges=[exchange_item("dice", "x-random")],
-        queues=[queue_item("sized", **{"x-max-length-bytes": 9}), queue_item("fine")],
+        queues=[queue_item("sized", **{"x-max-age": "1D"}), queue_item("fine")],
         bindings=[binding("amq.direct", "nowhere")],
     )
     report = attempt("import", "-", stdin=json.dumps(content).encode()).stdout.decode()

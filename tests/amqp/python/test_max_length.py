@@ -74,3 +74,31 @@ def test_a_length_of_zero_keeps_nothing(channel):
     publish(channel, queue, "passing")
     assert get(channel, letters).text == "passing"
     assert ready_count(channel, queue) == 0
+
+
+def test_a_length_in_bytes_counts_only_bodies_and_drops_the_oldest(channel):
+    queue, letters = queue_with_dead_letters(channel, max_length_bytes=10)
+    publish(channel, queue, "aaaa", "b", "ccccc", headers={"padding": "x" * 100})
+    assert ready_count(channel, queue) == 3
+    publish(channel, queue, "ddddd")
+    assert bodies(hold(channel, letters, 2)) == ["aaaa", "b"]
+    assert drain(channel, queue) == ["ccccc", "ddddd"]
+
+
+def test_a_length_in_bytes_refuses_only_what_does_not_fit(channel):
+    queue = declare_queue(channel, max_length_bytes=10, overflow="reject-publish")
+    publish(channel, queue, "aaaaaaa")
+    with pytest.raises(NackError):
+        publish(channel, queue, "bbbb")
+    publish(channel, queue, "ccc")
+    hold(channel, queue, 1)
+    publish(channel, queue, "ddddddd")
+    assert drain(channel, queue) == ["ccc", "ddddddd"]
+
+
+def test_the_stricter_of_two_lengths_applies(channel):
+    queue = declare_queue(channel, max_length=2, max_length_bytes=5)
+    publish(channel, queue, "a", "b", "c")
+    assert drain(channel, queue) == ["b", "c"]
+    publish(channel, queue, "ddd", "eee")
+    assert drain(channel, queue) == ["eee"]

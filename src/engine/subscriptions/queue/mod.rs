@@ -5,6 +5,7 @@
 //! A message that a filter or a policy removes is simply acked, so the dispatcher needs no
 //! knowledge of either. The dispatcher delivers only the messages that have been evaluated.
 
+pub mod byte_length;
 pub mod chunked;
 pub mod failures;
 pub mod length;
@@ -14,6 +15,7 @@ pub mod routed_letters;
 pub mod schedule;
 pub mod settings;
 pub mod sift;
+mod sizes;
 
 use std::ops::Range;
 
@@ -25,7 +27,7 @@ use crate::engine::scope::SubscriptionScope;
 use crate::format::dead_letter::Reason;
 use crate::types::Offset;
 use letters::DeadLetterQueue;
-use policy::Settings;
+use policy::{QueuePolicy, Settings};
 use schedule::Schedule;
 
 /// The wall clock can be set, so timers on the wall clock are checked this often.
@@ -82,6 +84,10 @@ struct Sifting {
     immediate: Vec<Range<Offset>>,
     priorities: Priorities,
     chunks: chunked::SiftedChunks,
+    /// Present under a maximum length in bytes.
+    sizes: Option<Box<sizes::MessageSizes>>,
+    /// Whether the later messages will not be read before a consumer comes.
+    is_dormant: bool,
     /// Whether the pending read is a read-ahead that no consumer is waiting for.
     is_ahead: bool,
     /// When to try again after a read-ahead has failed.
@@ -94,6 +100,7 @@ impl QueuePolicyState {
         self.backoffs.remove(range);
         self.sifting.expiries.remove(range);
         self.sifting.chunks.remove(range);
+        self.sifting.sizes.iter_mut().for_each(|sizes| sizes.remove(range));
         if !self.sifting.priorities.is_empty() && !range.is_empty() {
             self.sifting.priorities.remove(range.clone());
         }
@@ -124,6 +131,15 @@ impl QueuePolicyState {
     pub fn sifted(&self) -> Offset {
         self.sifting.end
     }
+
+    /// The first message that the policy will soon read.
+    pub fn lowest_needed(&self) -> Option<Offset> {
+        (!self.sifting.is_dormant)
+            .then_some(self.sifting.end)
+            .into_iter()
+            .chain(self.unmeasured())
+            .min()
+    }
 }
 
 /// Gives a turn to a subscription that has a filter or a queue policy.
@@ -133,6 +149,11 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     scope.cx.scheduler.suspend(scope.task());
     let progress = apply_policy(scope);
     scope.cx.scheduler.unsuspend(scope.task());
+    let is_idle = scope.subscription.dispatcher.is_none() && sift::is_wanted(scope).is_none();
+    let state = scope.policy_state()?;
+    let QueuePolicy { expire_after_ms, max_length, max_length_bytes, .. } = state.settings.policy;
+    state.sifting.is_dormant =
+        is_idle && expire_after_ms.or(max_length).or(max_length_bytes).is_none();
     progress
 }
 
@@ -150,6 +171,7 @@ fn apply_policy(scope: &mut SubscriptionScope) -> Option<Progress> {
     }
     failures::fail_overdue(scope);
     failures::end_backoffs(scope);
+    let measured = byte_length::measure_backlog(scope);
     let sifted = sift::run(scope)?;
     if !expire_due(scope)? {
         return Some(Progress::More);
@@ -178,7 +200,12 @@ fn apply_policy(scope: &mut SubscriptionScope) -> Option<Progress> {
             scope.policy_state()?.sifting.is_ahead = false;
             needs
         }
-        (progress @ (Progress::More | Progress::Until(_)), _) => progress,
+        (Progress::More, _) => Progress::More,
+        (_, Progress::Idle) if let Some(measured) = measured => {
+            scope.policy_state()?.sifting.is_ahead = true;
+            measured
+        }
+        (until @ Progress::Until(_), _) => until,
         (_, needs @ Progress::Needs(..)) => needs,
         _ if sift::is_wanted(scope).is_some() => Progress::More,
         _ => Progress::Idle,

@@ -55,6 +55,8 @@ pub struct QueuePolicy {
     pub max_backoff_ms: Option<u64>,
     pub ack_deadline_ms: Option<u64>,
     pub max_length: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_length_bytes: Option<u64>,
     pub overflow: Option<Overflow>,
     pub expire_after_ms: Option<u64>,
     pub expiry_property: Option<String>,
@@ -113,9 +115,9 @@ impl Settings {
 impl QueuePolicy {
     /// Checks a policy that an operator has given. A zero is more likely to mean "off" than "drop every message".
     pub fn check(&self) -> Result<(), Refusal> {
-        match (self.expire_after_ms, self.max_length) {
-            (Some(0), _) => Err(Refusal::bad_setting(BAD_TIME)),
-            (_, Some(0)) => Err(Refusal::bad_setting(BAD_COUNT)),
+        match (self.expire_after_ms, self.max_length, self.max_length_bytes) {
+            (Some(0), ..) => Err(Refusal::bad_setting(BAD_TIME)),
+            (_, Some(0), _) | (.., Some(0)) => Err(Refusal::bad_setting(BAD_COUNT)),
             _ => self.check_storable(),
         }
     }
@@ -135,7 +137,7 @@ impl QueuePolicy {
             .is_some_and(|most_ms| self.backoff_ms.is_none_or(|least_ms| least_ms > most_ms))
         {
             "a longest back-off needs a back-off that is no longer"
-        } else if self.overflow.is_some() && self.max_length.is_none() {
+        } else if self.overflow.is_some() && self.max_length.or(self.max_length_bytes).is_none() {
             "what to do on overflow needs a maximum length"
         } else {
             return self
@@ -153,9 +155,13 @@ impl QueuePolicy {
         Some(first_ms.saturating_mul(1 << failures.saturating_sub(1).min(48)).min(most_ms))
     }
 
-    /// The maximum length, if the policy's overflow action is `overflow`.
-    pub fn length_for(&self, overflow: Overflow) -> Option<u64> {
-        self.max_length.filter(|_| self.overflow.unwrap_or_default() == overflow)
+    /// The maximum lengths in messages and in bytes, if the policy's overflow action is `overflow`.
+    pub fn limits_for(&self, overflow: Overflow) -> (Option<u64>, Option<u64>) {
+        if self.overflow.unwrap_or_default() == overflow {
+            (self.max_length, self.max_length_bytes)
+        } else {
+            (None, None)
+        }
     }
 }
 
@@ -176,7 +182,7 @@ mod tests {
             "drops_dead_letters": true,
             "policy": {
                 "deliveryLimit": 1, "backoffMs": 2, "maxBackoffMs": 3, "ackDeadlineMs": 4,
-                "maxLength": 5, "overflow": "drop-oldest", "expireAfterMs": 6, "expiryProperty": "ttl",
+                "maxLength": 5, "maxLengthBytes": 7, "overflow": "drop-oldest", "expireAfterMs": 6, "expiryProperty": "ttl",
             },
         });
         let settings: Settings = serde_json::from_value(stored.clone()).unwrap();

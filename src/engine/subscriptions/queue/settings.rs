@@ -1,7 +1,7 @@
 //! Changes a subscription's settings, through the admin API or through a consumer's filter.
 
 use super::QueuePolicyState;
-use super::policy::{Overflow, Settings};
+use super::policy::{Overflow, QueuePolicy, Settings};
 use crate::engine::context::scheduler::Task;
 use crate::engine::persistence::journal::Change;
 use crate::engine::scope::{PartitionScope, SubscriptionScope};
@@ -37,10 +37,11 @@ pub fn apply(scope: &mut SubscriptionScope) {
     let (id, task) = (scope.id, scope.task());
     let SubscriptionScope { subscription, partition, cx, .. } = scope;
     let policy = subscription.policy_state.as_ref().map(|state| &state.settings.policy);
-    partition.refusers.retain(|other| *other != id);
-    partition
-        .refusers
-        .extend(policy.and_then(|policy| policy.length_for(Overflow::Refuse)).and(Some(id)));
+    let limits = |policy: &&QueuePolicy| {
+        policy.max_length_bytes.is_some() || policy.overflow == Some(Overflow::Refuse)
+    };
+    partition.limiters.retain(|other| *other != id);
+    partition.limiters.extend(policy.filter(limits).and(Some(id)));
     if let Some(dispatcher) = &mut subscription.dispatcher {
         dispatcher.apply_policy(policy);
         dispatcher.watch(policy.and_then(|policy| policy.ack_deadline_ms), cx.now().steady_ms);

@@ -117,7 +117,7 @@ pub fn run(scope: &mut SubscriptionScope) -> Option<Progress> {
     let SubscriptionScope { subscription, partition, cx, .. } = scope;
     let policy_state = subscription.policy_state.as_deref_mut()?;
     let gives_up = expires(&policy_state.settings, partition)
-        || policy_state.settings.policy.length_for(Overflow::DropOldest).is_some();
+        || policy_state.settings.policy.limits_for(Overflow::DropOldest) != (None, None);
     let Settings { filter, policy, .. } = &policy_state.settings;
     if filter.is_none() && policy.max_priority.is_none() && !gives_up {
         policy_state.sifting.end = partition.visible_end();
