@@ -17,6 +17,7 @@ The command exits with 1 if a target is missed or a measurement fails.
 import argparse
 import os
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -35,6 +36,8 @@ from systems import Server, System
 
 ROWS = ["rate", "lone", "exclusive", "memory"]
 IN_FLIGHT, IDLE_QUEUES = 2000, 10_000
+# Both brokers give memory back once they have been idle for a moment.
+REST_S = 5
 PERF_TEST_FLAGS = {
     "rate": ["--confirm", str(IN_FLIGHT), "--qos", str(IN_FLIGHT), "--multi-ack-every", "100"],
     "lone": ["--confirm", "1"],
@@ -86,6 +89,7 @@ def memory(java: JavaLoad, system: System, backlog: int) -> Iterator[Round]:
             else:
                 perf_test.run(server, row, "classic", *flags, "--pmessages", str(backlog))
             await_quiet([server])
+            time.sleep(REST_S)
             yield labelled(label(system, row), {"mib": server.resident_mib()})
 
 

@@ -61,7 +61,7 @@ pub struct Extent {
     /// The shard of each partition.
     pub shards: Vec<u32>,
     /// The subscriptions that the topic had when these partitions were added.
-    pub subscriptions: Vec<(String, Settings)>,
+    pub subscriptions: Arc<[(String, Settings)]>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -173,6 +173,8 @@ pub struct Snapshot {
     /// Partition counts, keyed by the account id of a namespace, a tenant or the broker.
     pub(super) partition_counts: HashTrieMapSync<u32, u64>,
     partitions: HashTrieMapSync<PartitionId, PartitionRecord>,
+    /// Queues that are declared alike share one copy of their subscription's settings.
+    last_inherited: Arc<[(String, Settings)]>,
 }
 
 impl Snapshot {
@@ -501,14 +503,20 @@ impl Snapshot {
             name.namespace(),
             i64::from(topic.partition_count()) - i64::from(had),
         );
+        for extent in &mut topic.extents {
+            if extent.subscriptions != self.last_inherited {
+                self.last_inherited = extent.subscriptions.clone();
+            }
+            extent.subscriptions = self.last_inherited.clone();
+        }
         let (mut placements, shared_name) = (topic.partitions(), Arc::new(name.clone()));
         for extent in &topic.extents {
-            let inherited: Arc<[_]> = extent.subscriptions.as_slice().into();
+            let inherited = &extent.subscriptions;
             for Placement { id, shard, index } in placements.by_ref().take(extent.shards.len()) {
                 let is_current = |known: &PartitionRecord| {
                     known.shard == shard
                         && known.index.is_some() == topic.partitioned
-                        && known.inherited == inherited
+                        && known.inherited == *inherited
                 };
                 if self.partitions.get(&id).is_some_and(is_current) {
                     continue;

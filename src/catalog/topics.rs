@@ -160,7 +160,7 @@ fn add_partitions(
         .clone()
         .map(|id| shard.filter(|shard| pool.has(*shard)).unwrap_or(dealt(id)).0)
         .collect();
-    topic.extents.push(Extent { first_id: ids.start, shards, subscriptions });
+    topic.extents.push(Extent { first_id: ids.start, shards, subscriptions: subscriptions.into() });
     if topic
         .extents
         .iter()

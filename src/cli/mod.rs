@@ -197,7 +197,7 @@ fn exit_with(error: &clap::Error) -> ! {
 }
 
 fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
-    crate::runtime::host::tune_allocator();
+    crate::runtime::allocator::tune();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()

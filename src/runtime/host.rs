@@ -47,9 +47,18 @@ pub fn current_cpu() -> Option<usize> {
 
 /// The CPU time that the calling thread has had.
 pub fn thread_time() -> Duration {
+    cpu_time(libc::CLOCK_THREAD_CPUTIME_ID)
+}
+
+/// The CPU time that all threads of the process have used.
+pub(super) fn process_time() -> Duration {
+    cpu_time(libc::CLOCK_PROCESS_CPUTIME_ID)
+}
+
+fn cpu_time(clock: libc::clockid_t) -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the call writes one `timespec`. It cannot fail for this clock.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    // SAFETY: the call writes one `timespec`. It cannot fail for these clocks.
+    unsafe { libc::clock_gettime(clock, &mut time) };
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
@@ -149,69 +158,6 @@ fn probe_io_uring() -> io::Result<()> {
     // The first byte is the highest opcode that the kernel supports. Linux 5.8 added this opcode.
     const TEE: u8 = 33;
     if probe[0].to_ne_bytes()[0] < TEE { Err(io::ErrorKind::Unsupported.into()) } else { Ok(()) }
-}
-
-/// Keeps freed buffers in the process. By default glibc maps and unmaps each large one, and the
-/// page faults then cost more than the copying.
-///
-/// Also makes sure that each core gets an arena of its own. A core is pinned before it allocates, so
-/// its arena's pages come from its NUMA node. Some versions of glibc would derive their limit on
-/// arenas from the one CPU that a pinned thread may use.
-pub fn tune_allocator() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` only sets parameters.
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 16 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
-        let cpus = allowed_cpus().map_or(1, |cpus| cpus.len());
-        libc::mallopt(libc::M_ARENA_MAX, 8 * cpus as libc::c_int);
-    }
-}
-
-/// Returns freed memory to the system. This can stall a core for milliseconds.
-pub fn release_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `malloc_trim` touches no memory that is in use.
-    unsafe {
-        libc::malloc_trim(0);
-    }
-}
-
-/// Starts a thread that gives back freed memory whenever the process has grown past its budget.
-///
-/// The allocator carves small, long-lived objects out of large freed buffers. The remainder of each
-/// buffer is too small for the next buffer and stays resident, so without this thread the process
-/// can grow without bound.
-pub fn keep_resident_near(budget_bytes: usize) -> io::Result<()> {
-    const LOOK_EVERY: Duration = Duration::from_millis(50);
-    const RETRY_AFTER: Duration = Duration::from_secs(5);
-    let Ok(sizes) = std::fs::File::open("/proc/self/statm") else { return Ok(()) };
-    // SAFETY: `sysconf` has no preconditions.
-    let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-    let resident_bytes = move || {
-        let mut text = [0; 128];
-        let size = std::os::unix::fs::FileExt::read_at(&sizes, &mut text, 0).ok()?;
-        Some(
-            str::from_utf8(&text[..size]).ok()?.split(' ').nth(1)?.parse::<usize>().ok()?
-                * page_bytes,
-        )
-    };
-    let watch = move || {
-        let (mut limit_bytes, mut released) = (budget_bytes, Instant::now());
-        while let Some(now_bytes) = resident_bytes() {
-            if now_bytes > limit_bytes
-                || (now_bytes > budget_bytes && released.elapsed() > RETRY_AFTER)
-            {
-                release_free_memory();
-                released = Instant::now();
-                // Live memory may itself exceed the budget, and then an immediate retry would only
-                // waste time.
-                limit_bytes = budget_bytes.max(resident_bytes().unwrap_or(now_bytes) / 4 * 5);
-            }
-            std::thread::sleep(LOOK_EVERY);
-        }
-    };
-    std::thread::Builder::new().name("memory".into()).spawn(watch).map(drop)
 }
 
 /// Retries for up to two seconds while the resource is taken: io_uring keeps the sockets and files

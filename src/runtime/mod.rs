@@ -2,6 +2,7 @@
 //! with hand-written `unsafe`. It knows nothing of topics or logs.
 #![allow(unsafe_code)]
 
+pub mod allocator;
 mod audit;
 pub mod cgroup;
 pub mod clock;

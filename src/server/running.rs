@@ -12,7 +12,7 @@ use super::{Config, Cores, Gatekeeper, Shared, Storage, WorkerSenders, core, dat
 use crate::catalog::{Catalog, Change, Pool};
 use crate::protocol::session::Protocol;
 
-use crate::runtime::{CoreOptions, Io, Ticker, host};
+use crate::runtime::{CoreOptions, Io, Ticker, allocator};
 use crate::types::ShardId;
 use crate::types::identity::BrokerIdentity;
 
@@ -68,7 +68,7 @@ impl Running {
             return Err(running.stop().err().unwrap_or(error));
         }
         // Recovery reads through buffers that nothing needs again.
-        host::release_free_memory();
+        allocator::release_free_memory();
         // The coordinators start last, so that a long recovery does not use up the time in which
         // group members may return.
         shared.tell_all(|| Message::OnCore(Box::new(RequestRouter::start_coordinators)));
@@ -84,8 +84,10 @@ impl Running {
         let shared = &self.cores.0;
         let no_thread = |error| format!("cannot start a thread: {error}");
         let ticker = Ticker::start().map_err(no_thread)?;
-        host::keep_resident_near(shared.config.cores.iter().map(|core| core.memory_bytes).sum())
-            .map_err(no_thread)?;
+        allocator::keep_resident_near(
+            shared.config.cores.iter().map(|core| core.memory_bytes).sum(),
+        )
+        .map_err(no_thread)?;
         let (report, reports) = mpsc::channel();
         for (index, config) in shared.config.cores.iter().enumerate() {
             let options = CoreOptions {

@@ -248,7 +248,8 @@ impl QueueChange {
                 {
                     topic.policies.retention = RetentionPolicy::whole(options.retention);
                 }
-                topic.extents[0].subscriptions = now.queue_subscriptions(name, &record, author)?;
+                topic.extents[0].subscriptions =
+                    now.queue_subscriptions(name, &record, author)?.into();
                 steps.writes.push(put(
                     format!("topics/{name}"),
                     Topic { queue: Some(record.into()), ..topic },

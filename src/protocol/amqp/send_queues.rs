@@ -15,7 +15,7 @@ use crate::format::forwarded::ForwardedEntry;
 use crate::protocol::session::{Action, Context};
 use crate::types::{ErrorCode, PartitionId, ProducerId, Refusal};
 
-/// A round of this many messages shows that the publisher does not wait for each confirm.
+/// This many unconfirmed messages show that the publisher does not wait for each confirm.
 const MIN_PIPELINED: usize = 8;
 /// A round that takes longer holds up too much for the socket's buffer.
 const MAX_QUICK_MS: u64 = 5;
@@ -134,8 +134,10 @@ impl SendQueues {
     #[inline]
     pub fn is_streaming(&self) -> bool {
         let is_pipelined = |queue: &SendQueue| {
-            queue.next.count() == 0
-                && queue.sent.as_ref().is_some_and(|round| round.origins.len() >= MIN_PIPELINED)
+            queue
+                .sent
+                .as_ref()
+                .is_some_and(|round| round.origins.len() + queue.next.count() >= MIN_PIPELINED)
         };
         self.is_quick && self.queues.len() == 1 && self.queues.values().all(is_pipelined)
     }
