@@ -6,6 +6,7 @@ pub mod batch_rules;
 pub mod coordinator;
 mod fetch;
 mod framing;
+mod login;
 pub mod membership;
 mod produce;
 mod session;

@@ -1,27 +1,26 @@
 //! One Kafka connection's state. Responses must be in request order, so only Produce requests are
 //! processed concurrently.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use kafka_protocol::messages::api_versions_response::{
     ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
 };
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, FetchRequest, FindCoordinatorRequest,
-    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest, SaslAuthenticateRequest,
-    SaslAuthenticateResponse, SaslHandshakeRequest, SaslHandshakeResponse,
+    InitProducerIdRequest, InitProducerIdResponse, ProduceRequest,
 };
 use kafka_protocol::protocol::StrBytes;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::fetch::Fetches;
 use super::framing::{Cut, Framing, Piece, Position};
+use super::login::Login;
 use super::partition_of;
 use super::produce::Sends;
 use super::software::Software;
 use super::{
-    Action, Code, Context, Frame, Head, PART_BYTES, TopicRef, coordinator, membership, shape, text,
+    Action, Code, Context, Frame, Head, PART_BYTES, TopicRef, coordinator, membership, shape,
 };
-use crate::auth::{Credentials, unauthenticated};
 use crate::engine::Event;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
@@ -30,7 +29,6 @@ use crate::protocol::session::{
     TURN_BYTES, Throttling, WholeFrames,
 };
 use crate::quota::{Bound, Limit, RateLimiter};
-use crate::types::error::quoted;
 use crate::types::{ErrorCode, Now};
 use crate::types::{NamespaceName, Refusal, ShardId};
 use std::net::SocketAddr;
@@ -46,13 +44,9 @@ pub const PROTOCOL: Protocol = Protocol {
     is_forwarded: false,
 };
 
-const MECHANISM: &str = "PLAIN";
-const MAX_LOGIN_BYTES: usize = 64 << 10;
 /// A larger fetch does not move its connection, since the other core may have no memory for it to
 /// wait in.
 const MAX_MOVED_FETCH_BYTES: usize = 32 << 10;
-/// The password that leaves the login to the connection's certificate, or to the anonymous role.
-const NO_PASSWORD: &str = "-";
 
 /// Limits the warnings about closed connections per minute, since clients reconnect at once.
 static CLOSE_WARNINGS: LazyLock<RateLimiter> = LazyLock::new(|| {
@@ -70,27 +64,11 @@ pub struct ControlCall {
     pub connection: u64,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Sasl {
-    #[default]
-    Idle,
-    Framed,
-    /// After version 0 of the handshake, the credentials come with no header.
-    Bare,
-}
-
 struct KafkaSession {
     /// See [`ControlCall::connection`].
     number: u64,
     peer: Option<SocketAddr>,
-    namespace: NamespaceName,
-    is_logged_in: bool,
-    sasl: Sasl,
-    /// The request and the namespace of a login that is being checked.
-    login: Option<(Option<Head>, NamespaceName)>,
-    /// Whether the connection's role and namespace can no longer change.
-    is_settled: bool,
-
+    login: Login,
     software: Software,
     /// Picks the partition of a request whose core the connection moves to.
     steering_seed: usize,
@@ -140,37 +118,7 @@ impl Session for KafkaSession {
         outcome: Result<(), Refusal>,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
-        let Some((head, namespace)) = self.login.take() else {
-            // The broker needs no credentials, but the client may still send some.
-            return outcome.map(|()| self.is_logged_in = true);
-        };
-        let mut response = SaslAuthenticateResponse::default();
-        match &outcome {
-            Ok(()) => {
-                self.namespace = namespace;
-                self.is_logged_in = true;
-                self.is_settled = true;
-                self.sasl = Sasl::Idle;
-                // The client then reauthenticates on this connection before its credentials expire.
-                let left_ms = cx
-                    .principal
-                    .expires_ms
-                    .map(|at_ms| at_ms.saturating_sub(cx.now.unix_ms).clamp(1, i32::MAX as u64));
-                response.session_lifetime_ms = left_ms.unwrap_or(0) as i64;
-            }
-            // Clients give up after a failed login, but retry if the connection is only closed.
-            Err(refusal) if refusal.code.is_retryable() => return outcome,
-            Err(refusal) => {
-                response.error_code = Code::SaslAuthenticationFailed.code();
-                response.error_message = Some(text(&refusal.message));
-            }
-        }
-        match head {
-            Some(head) => head.put(cx.out.headers(), &response)?,
-            None if outcome.is_ok() => cx.out.headers().put_u32(0),
-            None => {}
-        }
-        outcome
+        self.login.finish(outcome, cx)
     }
 
     fn handle_event(&mut self, _: Option<ShardId>, event: Event, cx: &mut Context<'_>) {
@@ -217,7 +165,7 @@ impl Session for KafkaSession {
 
     fn status(&self) -> Status {
         Status {
-            is_logged_in: self.is_logged_in,
+            is_logged_in: self.login.is_logged_in(),
             is_busy: self.awaits_reply
                 || self.fetches.is_waiting()
                 || self.sends.is_full()
@@ -239,11 +187,7 @@ impl KafkaSession {
         Self {
             number: ACCEPTED.fetch_add(1, Ordering::Relaxed),
             peer,
-            namespace: NamespaceName::public_default(),
-            is_logged_in: false,
-            sasl: Sasl::Idle,
-            login: None,
-            is_settled: false,
+            login: Login::default(),
             software: Software::Unknown,
             steering_seed: fastrand::usize(..),
             position: None,
@@ -255,7 +199,7 @@ impl KafkaSession {
     }
 
     fn framing(&self, settings: &Settings) -> Framing {
-        match self.is_logged_in {
+        match self.login.is_logged_in() {
             true => Framing::requests(settings.max_message_bytes, self.position),
             false => Framing::GREETING,
         }
@@ -276,8 +220,8 @@ impl KafkaSession {
             }
             return self.take_piece(cut, bytes, footprint, cx);
         }
-        if self.sasl == Sasl::Bare {
-            return self.begin_login(None, &bytes[4..], cx);
+        if let Some(step) = self.login.take_bare_frame(bytes, cx)? {
+            return Ok(step);
         }
         let frame = Frame::decode(bytes)?;
         let head = frame.head;
@@ -285,28 +229,8 @@ impl KafkaSession {
         self.is_draining = head.api != ApiKey::Produce && !self.sends.is_empty();
         match head.api {
             _ if self.is_draining => return Ok(Step::Again),
-            ApiKey::SaslAuthenticate if self.sasl == Sasl::Framed => {
-                return self.begin_login(
-                    Some(head),
-                    &frame.request::<SaslAuthenticateRequest>()?.auth_bytes,
-                    cx,
-                );
-            }
-            ApiKey::SaslAuthenticate => {
-                return Err(Refusal::malformed("SaslAuthenticate must follow SaslHandshake"));
-            }
-            _ if self.sasl == Sasl::Framed => {
-                return Err(Refusal::malformed(
-                    "SaslHandshake must be followed by SaslAuthenticate",
-                ));
-            }
+            _ if let Some(step) = self.login.take_request(&frame, cx)? => return Ok(step),
             ApiKey::ApiVersions => self.versions(&frame, cx)?,
-            ApiKey::SaslHandshake => self.handshake(&frame, cx)?,
-            _ if !self.is_logged_in => {
-                return Err(unauthenticated(
-                    "this broker needs credentials; use SASL PLAIN, with the namespace as user name and a token as password",
-                ));
-            }
             _ => {
                 // An answer repeats the names in its request, but not the batches.
                 let names_bytes = if head.api == ApiKey::Produce { 0 } else { frame.body.len() };
@@ -314,7 +238,7 @@ impl KafkaSession {
                 if size_bytes > ALLOWANCE_BYTES && !cx.driver.has_room_for_large_request() {
                     return Ok(Step::NeedsRoom);
                 }
-                self.is_settled = true;
+                self.login.settle();
                 let may_wait = size_bytes <= ALLOWANCE_BYTES
                     || size_bytes <= ALLOWANCE_BYTES + cx.driver.room_for_waiting_bytes();
                 return self.dispatch(frame, footprint, may_wait, cx);
@@ -341,7 +265,7 @@ impl KafkaSession {
                 if let Some(shard) = self.steer(partitions, cx) {
                     return Ok(Step::Move(shard));
                 }
-                self.sends.add_request(head, request, &self.namespace, cx);
+                self.sends.add_request(head, request, self.login.namespace(), cx);
                 return self.sends.continue_frame(footprint, cx);
             }
             ApiKey::Fetch => {
@@ -355,7 +279,7 @@ impl KafkaSession {
                 {
                     return Ok(Step::Move(shard));
                 }
-                self.fetches.begin(head, &request, &self.namespace, may_wait, cx);
+                self.fetches.begin(head, &request, self.login.namespace(), may_wait, cx);
             }
             ApiKey::InitProducerId
                 if frame.request::<InitProducerIdRequest>()?.transactional_id.is_none() =>
@@ -376,15 +300,16 @@ impl KafkaSession {
                 head.put(cx.out.headers(), &coordinator::answer(head, request, refused))?;
             }
             _ => {
-                let call = match membership::decode(&frame, &self.namespace, self.peer, cx.now)? {
-                    Some(call) => Call::Group(call.into()),
-                    None => Call::Kafka(Box::new(ControlCall {
-                        frame,
-                        namespace: self.namespace.clone(),
-                        sees_cores: self.software.sees_cores(),
-                        connection: self.number,
-                    })),
-                };
+                let call =
+                    match membership::decode(&frame, self.login.namespace(), self.peer, cx.now)? {
+                        Some(call) => Call::Group(call.into()),
+                        None => Call::Kafka(Box::new(ControlCall {
+                            frame,
+                            namespace: self.login.namespace().clone(),
+                            sees_cores: self.software.sees_cores(),
+                            connection: self.number,
+                        })),
+                    };
                 self.awaits_reply = true;
                 cx.act(Action::Call { ticket: 0, call });
             }
@@ -401,11 +326,11 @@ impl KafkaSession {
         cx: &mut Context<'_>,
     ) -> Result<Step, Refusal> {
         match cut.piece {
-            Piece::Head { .. } if self.sasl != Sasl::Idle => {
+            Piece::Head { .. } if self.login.is_under_way() => {
                 return Err(Refusal::malformed("SaslHandshake must be followed by a login"));
             }
             Piece::Head { head, acks } => {
-                self.is_settled = true;
+                self.login.settle();
                 self.is_draining = false;
                 self.sends.open_request(head, acks);
             }
@@ -415,7 +340,7 @@ impl KafkaSession {
                 if let Some(shard) = self.steer(partition, cx) {
                     return Ok(Step::Move(shard));
                 }
-                self.sends.add_partition(index, batch_bytes, &self.namespace, cx);
+                self.sends.add_partition(index, batch_bytes, self.login.namespace(), cx);
             }
             Piece::Batch => self.sends.add_batch(bytes.clone()),
             Piece::Ignored => {}
@@ -437,7 +362,7 @@ impl KafkaSession {
         let catalog = cx.can_move().then_some(cx.catalog)?;
         let picked = self.steering_seed.checked_rem(partitions.clone().count())?;
         let (topic, index) = partitions.nth(picked)?;
-        let topic = catalog.topic(&topic.name(&self.namespace, catalog).ok()?).ok()?;
+        let topic = catalog.topic(&topic.name(self.login.namespace(), catalog).ok()?).ok()?;
         Some(partition_of(topic, index).ok()?.shard).filter(|shard| cx.can_move_to(*shard))
     }
 
@@ -469,48 +394,6 @@ impl KafkaSession {
         self.software = Software::identify(frame.head.version, client_id, &name);
         frame.head.put(cx.out.headers(), &with_features(response))
     }
-
-    fn handshake(&mut self, frame: &Frame, cx: &mut Context<'_>) -> Result<(), Refusal> {
-        let asked = frame.request::<SaslHandshakeRequest>()?.mechanism;
-        let mut response = SaslHandshakeResponse::default();
-        response.mechanisms.push(text(MECHANISM));
-        if &*asked == MECHANISM {
-            self.sasl = if frame.head.version == 0 { Sasl::Bare } else { Sasl::Framed };
-        } else {
-            response.error_code = Code::UnsupportedSaslMechanism.code();
-            cx.act(Action::Reject(unauthenticated(format!(
-                "there is no SASL mechanism {}; use {MECHANISM}",
-                quoted(&asked)
-            ))));
-        }
-        frame.head.put(cx.out.headers(), &response)
-    }
-
-    fn begin_login(
-        &mut self,
-        head: Option<Head>,
-        message: &[u8],
-        cx: &mut Context<'_>,
-    ) -> Result<Step, Refusal> {
-        let parsed = parse_plain(message).and_then(|(namespace, credentials)| {
-            if self.is_settled && namespace != self.namespace {
-                return Err(unauthenticated(
-                    "new credentials must be for the same namespace; open another connection",
-                ));
-            }
-            Ok((namespace, credentials))
-        });
-        self.login = Some((
-            head,
-            parsed.as_ref().map_or(&self.namespace, |(namespace, _)| namespace).clone(),
-        ));
-        match parsed {
-            Ok((_, credentials)) => {
-                Ok(Step::LogIn { credentials, may_change_role: !self.is_settled })
-            }
-            Err(refusal) => self.handle_login(Err(refusal), cx).map(|()| Step::Done),
-        }
-    }
 }
 
 /// Offers version 2 of transactions (KIP-890). Clients that do not know it use the older one.
@@ -528,29 +411,4 @@ fn with_features(response: ApiVersionsResponse) -> ApiVersionsResponse {
         .with_supported_features(vec![supported])
         .with_finalized_features_epoch(0)
         .with_finalized_features(vec![finalized])
-}
-
-/// Parses a SASL PLAIN message: the role to act as, the user name and the password, separated by
-/// zero bytes.
-fn parse_plain(message: &[u8]) -> Result<(NamespaceName, Credentials), Refusal> {
-    let whole = str::from_utf8(message)
-        .ok()
-        .filter(|whole| whole.len() <= MAX_LOGIN_BYTES)
-        .unwrap_or_default();
-    let [acts_as, user, password] = whole.splitn(3, '\0').collect::<Vec<_>>()[..] else {
-        return Err(unauthenticated("the credentials are not in the form of SASL PLAIN"));
-    };
-    // The error does not repeat the user name, in case it is the secret.
-    let namespace = user.parse().ok().filter(|_| acts_as.is_empty() || acts_as == user);
-    let namespace = namespace.ok_or_else(|| {
-        unauthenticated(
-            "the user name must be a namespace, such as public/default, and the password a token",
-        )
-    })?;
-    let credentials = match password.strip_prefix("token:") {
-        _ if password == NO_PASSWORD => Credentials::None,
-        None if password.contains(':') => Credentials::basic(password),
-        token => Credentials::Token(token.unwrap_or(password).into()),
-    };
-    Ok((namespace, credentials))
 }
