@@ -24,6 +24,12 @@ func TestEveryCallThatIsServedHasTheVersionsOfKafka42(t *testing.T) {
 		kmsg.CreateTopics: 7, kmsg.DeleteTopics: 6, kmsg.DeleteRecords: 2, kmsg.InitProducerID: 5,
 		kmsg.DescribeConfigs: 4, kmsg.AlterConfigs: 2, kmsg.SASLAuthenticate: 2, kmsg.CreatePartitions: 3,
 		kmsg.DeleteGroups: 2, kmsg.IncrementalAlterConfigs: 1, kmsg.OffsetDelete: 0, kmsg.DescribeCluster: 2,
+		kmsg.ConsumerGroupHeartbeat: 1, kmsg.ConsumerGroupDescribe: 1, kmsg.ShareGroupHeartbeat: 1,
+		kmsg.ShareGroupDescribe: 1, kmsg.ShareFetch: 2, kmsg.ShareAcknowledge: 2, kmsg.DescribeShareGroupOffsets: 1,
+		kmsg.AlterShareGroupOffsets: 0, kmsg.DeleteShareGroupOffsets: 0, kmsg.DescribeTopicPartitions: 0,
+		kmsg.DescribeACLs: 3, kmsg.CreateACLs: 3, kmsg.DeleteACLs: 3, kmsg.DescribeClientQuotas: 1,
+		kmsg.AlterClientQuotas: 1, kmsg.DescribeLogDirs: 4, kmsg.ListPartitionReassignments: 0,
+		kmsg.ListConfigResources: 1,
 	} {
 		got, _ := newest.LookupMaxKeyVersion(int16(key))
 		f.check(got == want, "%s ends at version %d, want %d", key.Name(), got, want)

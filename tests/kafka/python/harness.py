@@ -13,7 +13,14 @@ from typing import NamedTuple
 import confluent_kafka as ck
 import kafka
 import pytest
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec
+from confluent_kafka.admin import (
+    AdminClient,
+    AlterConfigOpType,
+    ConfigEntry,
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+)
 
 try:
     BOOTSTRAP = os.environ["KAFKA_BOOTSTRAP"]
@@ -142,6 +149,23 @@ def serves(topic, partition):
 def config_of(topic):
     entries = result(admin().describe_configs([ConfigResource("topic", topic)]))
     return {name: entry.value for name, entry in entries.items()}
+
+
+def configure_group(group, **settings):
+    """Changes a group's settings, and waits until they apply."""
+    wanted = {name.replace("_", "."): str(value) for name, value in settings.items()}
+    changes = [
+        ConfigEntry(name, value, incremental_operation=AlterConfigOpType.SET)
+        for name, value in wanted.items()
+    ]
+    resource = ConfigResource("group", group, incremental_configs=changes)
+    result(admin().incremental_alter_configs([resource]))
+
+    def described():
+        entries = result(admin().describe_configs([ConfigResource("group", group)]))
+        return {name: entries[name].value for name in wanted}
+
+    eventually(described, wanted)
 
 
 def offset_at(topic, spec, partition=0):

@@ -17,6 +17,7 @@ from harness import (
     commit,
     commits,
     config_of,
+    consumer,
     create_topic,
     delete_records,
     eventually,
@@ -89,6 +90,32 @@ class PythonStream(Stream):
         """Its own thread calls back."""
 
 
+class Member:
+    """A group's only member, which notes its rebalances and commits only after the restart."""
+
+    def __init__(self, protocol):
+        self.topic, self.group, self.rebalances = create_topic(), unique(), []
+        self.client = consumer(
+            self.group,
+            group_protocol=protocol,
+            enable_auto_commit=False,
+            reconnect_backoff_max_ms=200,
+        )
+        self.client.subscribe(
+            [self.topic],
+            on_assign=lambda *_: self.rebalances.append("assign"),
+            on_revoke=lambda *_: self.rebalances.append("revoke"),
+        )
+        Wire().append(self.topic, plain(3))
+
+    def resume(self):
+        """Returns the errors of the next commit, the next offset read, and all rebalances."""
+        errors = [p.error for p in self.client.commit(asynchronous=False)]
+        eventually(lambda: serves(self.topic, 0))
+        Wire().append(self.topic, plain(1))
+        return errors, offsets(take(self.client, 1)), list(self.rebalances)
+
+
 def prepare():
     wire, s = Wire(), SimpleNamespace()
     s.resent, s.producer = create_topic(), wire.new_producer()
@@ -113,6 +140,9 @@ def survived():
     with OPENED, ThreadPoolExecutor() as pool:
         s, stop = prepare(), Event()
         s.streams = {"confluent": ConfluentStream(), "python": PythonStream()}
+        members = {protocol: Member(protocol) for protocol in ("classic", "consumer")}
+        for one in members.values():
+            take(one.client, 3)
         running = [pool.submit(stream.run, stop) for stream in s.streams.values()]
         try:
             for stream in s.streams.values():
@@ -124,8 +154,9 @@ def survived():
             stop.set()
         for thread in running:
             thread.result()
-    # The old one would sit out its backoff first.
-    admin.cache_clear()
+        # The old one would sit out its backoff first.
+        admin.cache_clear()
+        s.members = {protocol: (one, one.resume()) for protocol, one in members.items()}
     for topic in (s.resent, s.trimmed, s.read):
         eventually(lambda topic=topic: serves(topic, 0))
     return s
@@ -157,6 +188,13 @@ def test_a_group_resumes_from_its_last_commit(survived):
     assert offsets(take(member(survived.group, survived.read), 4)) == [6, 7, 8, 9]
     assert commits(survived.group) == {(survived.read, 0): 6}
     assert survived.group in group_names()
+
+
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+def test_a_member_commits_and_reads_on_without_a_rebalance(survived, protocol):
+    one, outcome = survived.members[protocol]
+    assert outcome == ([None], [3], ["assign"])
+    assert commits(one.group) == {(one.topic, 0): 3}
 
 
 def test_a_deleted_group_stays_deleted(survived):

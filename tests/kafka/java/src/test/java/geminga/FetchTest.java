@@ -18,6 +18,29 @@ import org.junit.jupiter.params.provider.ValueSource;
 
 class FetchTest extends Suite {
     @Test
+    void aConsumerOfManyIdlePartitionsGetsShortAnswersAndEveryRecord() throws Exception {
+        int count = 200;
+        create(count);
+        var reader = consumer(with(Map.of(), "auto.offset.reset=earliest", "fetch.max.wait.ms=50"));
+        reader.assign(IntStream.range(0, count).mapToObj(this::partition).toList());
+        for (int index : List.of(0, count - 1, 77, 0)) {
+            send(index, List.of("to " + index));
+            assertEquals(List.of("to " + index), values(reader, 1));
+        }
+
+        // Without a fetch session, each idle partition adds over 30 bytes to an answer.
+        eventually(true, () -> {
+            double bytes = metric(reader.metrics(), "incoming-byte-total");
+            double goal = metric(reader.metrics(), "response-total") + 20;
+            eventually(true, () -> {
+                assertEquals(0, reader.poll(TICK).count());
+                return metric(reader.metrics(), "response-total") >= goal;
+            });
+            return metric(reader.metrics(), "incoming-byte-total") - bytes < 20 * 100;
+        });
+    }
+
+    @Test
     void aLongPollIsHeldUntilARecordComes() throws Exception {
         create(1);
         // Longer than the deadline of a read, so only the record can end the wait.

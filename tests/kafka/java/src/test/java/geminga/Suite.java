@@ -16,6 +16,7 @@ import java.util.HashSet;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Optional;
 import java.util.Set;
 import java.util.UUID;
 import java.util.concurrent.Callable;
@@ -25,7 +26,10 @@ import java.util.stream.IntStream;
 import java.util.stream.LongStream;
 import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.Admin;
+import org.apache.kafka.clients.admin.AlterConfigOp;
+import org.apache.kafka.clients.admin.ConfigEntry;
 import org.apache.kafka.clients.admin.ConsumerGroupDescription;
+import org.apache.kafka.clients.admin.ListGroupsOptions;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.admin.TopicDescription;
@@ -33,6 +37,7 @@ import org.apache.kafka.clients.consumer.CloseOptions;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.ConsumerRecord;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.KafkaShareConsumer;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
@@ -41,6 +46,7 @@ import org.apache.kafka.common.KafkaFuture;
 import org.apache.kafka.common.Metric;
 import org.apache.kafka.common.MetricName;
 import org.apache.kafka.common.TopicPartition;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
@@ -51,6 +57,8 @@ abstract class Suite {
     static final Duration DEADLINE = Duration.ofSeconds(30);
     static final Duration TICK = Duration.ofMillis(20);
     static final String BOOTSTRAP = variable("KAFKA_BOOTSTRAP");
+    static final String NEW_PROTOCOL = "group.protocol=consumer";
+    static final String EXPLICIT = "share.acknowledgement.mode=explicit";
 
     /** Neither exists at first. */
     final String topic = unique(), group = unique();
@@ -125,7 +133,11 @@ abstract class Suite {
         final Set<TopicPartition> revoked = new HashSet<>();
 
         Member(String... settings) {
-            var base = with(Map.of(), "group.id=" + group, "auto.offset.reset=earliest", "heartbeat.interval.ms=100");
+            var base = with(Map.of(), "group.id=" + group, "auto.offset.reset=earliest");
+            // In the new protocol, the broker sets the interval.
+            if (!List.of(settings).contains(NEW_PROTOCOL)) {
+                base.put("heartbeat.interval.ms", "100");
+            }
             client = consumer(with(base, settings));
             client.subscribe(List.of(topic), this);
         }
@@ -145,6 +157,47 @@ abstract class Suite {
         public void onPartitionsRevoked(Collection<TopicPartition> partitions) {
             revoked.addAll(partitions);
         }
+    }
+
+    /** A consumer in the test's share group. It joins once it is polled. */
+    KafkaShareConsumer<String, String> shareConsumer(String... settings) {
+        var all = with(Map.of("group.id", group, "fetch.max.wait.ms", 100), settings);
+        var client = new KafkaShareConsumer<>(all, new StringDeserializer(), new StringDeserializer());
+        open.push(() -> client.close(Duration.ZERO));
+        client.subscribe(List.of(topic));
+        return client;
+    }
+
+    /** Returns the records of the first poll that has any. */
+    static List<ConsumerRecord<String, String>> acquire(KafkaShareConsumer<String, String> consumer) throws Exception {
+        var records = new ArrayList<ConsumerRecord<String, String>>();
+        eventually(true, () -> {
+            consumer.poll(TICK).forEach(records::add);
+            return !records.isEmpty();
+        });
+        return records;
+    }
+
+    /** Sends a share consumer's acks, of which there must be some, and checks that the broker accepts them. */
+    static void commitAcks(KafkaShareConsumer<String, String> consumer) {
+        assertEquals(Set.of(Optional.empty()), Set.copyOf(consumer.commitSync().values()));
+    }
+
+    /** Changes settings of the test's group, each written as NAME=VALUE, and waits until they apply. */
+    void configureGroup(String... settings) throws Exception {
+        var resource = new ConfigResource(ConfigResource.Type.GROUP, group);
+        var entries = Stream.of(settings).map(one -> one.split("=", 2))
+                .map(parts -> new ConfigEntry(parts[0], parts[1])).toList();
+        var changes = entries.stream().map(entry -> new AlterConfigOp(entry, AlterConfigOp.OpType.SET)).toList();
+        admin.incrementalAlterConfigs(Map.of(resource, changes)).all().get();
+        eventually(true, () -> {
+            var config = admin.describeConfigs(List.of(resource)).all().get().get(resource);
+            return entries.stream().allMatch(entry -> entry.value().equals(config.get(entry.name()).value()));
+        });
+    }
+
+    boolean isListed(ListGroupsOptions filter) throws Exception {
+        return admin.listGroups(filter).all().get().stream().anyMatch(one -> one.groupId().equals(group));
     }
 
     static void pollUntil(Callable<Boolean> done, Member... members) throws Exception {
@@ -234,7 +287,11 @@ abstract class Suite {
     }
 
     static List<String> values(KafkaConsumer<String, String> consumer, int count) {
-        return read(consumer, count).stream().map(ConsumerRecord::value).toList();
+        return values(read(consumer, count));
+    }
+
+    static List<String> values(List<ConsumerRecord<String, String>> records) {
+        return records.stream().map(ConsumerRecord::value).toList();
     }
 
     static List<String> numbers(int from, int to) {

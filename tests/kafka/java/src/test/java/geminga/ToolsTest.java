@@ -13,10 +13,16 @@ import java.util.Objects;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.utils.Exit;
+import org.apache.kafka.tools.AclCommand;
 import org.apache.kafka.tools.ConsumerPerformance;
+import org.apache.kafka.tools.FeatureCommand;
+import org.apache.kafka.tools.GroupsCommand;
+import org.apache.kafka.tools.LogDirsCommand;
 import org.apache.kafka.tools.ProducerPerformance;
 import org.apache.kafka.tools.TopicCommand;
 import org.apache.kafka.tools.consumer.group.ConsumerGroupCommand;
+import org.apache.kafka.tools.consumer.group.ShareGroupCommand;
+import org.apache.kafka.tools.reassign.ReassignPartitionsCommand;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Test;
@@ -91,6 +97,64 @@ class ToolsTest extends Suite {
         shows(run(tool, "--describe --group GROUP"), "GROUP TOPIC 0 0 10 10 - - -");
         shows(run(tool, "--delete --group GROUP"), "Deletion of .*GROUP.* was successful\\.");
         assertFalse(run(tool, "--list").contains(group));
+    }
+
+    @Test
+    void consumerGroupsOfTheNewProtocol() throws Exception {
+        Tool tool = ConsumerGroupCommand::main;
+        create(1);
+        configureGroup("consumer.heartbeat.interval.ms=500");
+        send(0, numbers(0, 10));
+        var member = new Member(NEW_PROTOCOL, "enable.auto.commit=false", "client.id=watched");
+        settle(1, member);
+        member.client.commitSync(Map.of(first, new OffsetAndMetadata(4)));
+        shows(run(tool, "--list --type consumer"), "GROUP Consumer");
+        shows(run(tool, "--describe --group GROUP"), "GROUP TOPIC 0 4 10 6 \\S+ /127.0.0.1 watched");
+        shows(run(tool, "--describe --group GROUP --state"), "GROUP " + BOOTSTRAP + " \\(\\d+\\) uniform Stable 1");
+        shows(run(GroupsCommand::main, "--list"), "GROUP Consumer consumer");
+    }
+
+    @Test
+    void shareGroups() throws Exception {
+        Tool tool = ShareGroupCommand::main;
+        create(1);
+        configureGroup("share.auto.offset.reset=earliest", "share.heartbeat.interval.ms=500");
+        send(0, numbers(0, 10));
+        var consumer = shareConsumer("client.id=watched");
+        acquire(consumer);
+        shows(run(tool, "--list --state"), "GROUP Stable");
+        shows(run(GroupsCommand::main, "--list --share"), "GROUP Share share");
+        shows(run(tool, "--describe --group GROUP --members"), "GROUP \\S+ /127.0.0.1 watched 1 TOPIC:0");
+        shows(run(tool, "--describe --group GROUP --state"), "GROUP " + BOOTSTRAP + " \\(\\d+\\) Stable 1");
+
+        consumer.close();
+        eventually(true, () -> run(tool, "--list --state").contains(group + " Empty"));
+        shows(run(tool, "--reset-offsets --group GROUP --topic TOPIC --execute --to-earliest"), "GROUP TOPIC 0 0");
+        eventually(true, () -> run(tool, "--describe --group GROUP").contains(fill("GROUP TOPIC 0 0 10")));
+        shows(run(tool, "--delete --group GROUP"), "Deletion of .*GROUP.* was successful\\.");
+        assertFalse(run(tool, "--list").contains(group));
+    }
+
+    @Test
+    void logDirectoriesReassignmentsAndFeatures() throws Exception {
+        create(1);
+        send(0, numbers(0, 10));
+        shows(run(LogDirsCommand::main, "--describe --topic-list TOPIC"),
+                ".*\"partition\":\"TOPIC-0\",\"size\":[1-9].*");
+        shows(run(ReassignPartitionsCommand::main, "--list"), "No partition reassignments found\\.");
+        shows(run(FeatureCommand::main, "describe"), "Feature: group.version .* FinalizedVersionLevel: 1 .*");
+    }
+
+    @Test
+    void acls() throws Exception {
+        Tool tool = AclCommand::main;
+        create(1);
+        var binding = " --topic TOPIC --allow-principal User:GROUP --operation Write";
+        var entry = fill("(principal=User:GROUP, host=*, operation=WRITE, permissionType=ALLOW)");
+        run(tool, "--add" + binding);
+        eventually(true, () -> run(tool, "--list --topic TOPIC").contains(entry));
+        run(tool, "--remove --force" + binding);
+        eventually(false, () -> run(tool, "--list --topic TOPIC").contains(entry));
     }
 
     @Test
