@@ -93,6 +93,7 @@ impl Queue {
             dead_letters,
             drops_dead_letters: false,
             dead_letter_exchange: None,
+            earlier_expiries: Vec::new(),
             policy,
         };
         while world.describe(topic).subscriptions.is_empty() {

@@ -38,9 +38,11 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at("/queues/{vhost}").get(List, queues);
     routes.at("/queues/{vhost}/{topic}").get(See, queue);
     routes.at("/exchanges/{vhost}").get(List, exchanges);
+    routes.at("/policies").get(Login, policies::list);
     routes.at("/policies/{vhost}").get(List, policies::list);
     routes
         .at("/policies/{vhost}/{policy}")
+        .get(List, policies::get)
         .put(TenantAdmin, policies::put)
         .delete(TenantAdmin, policies::delete);
     routes.at("/aliveness-test/{vhost}").get(List, is_alive);
@@ -89,7 +91,10 @@ async fn overview(State(admin): State<Admin>) -> Json<Value> {
 }
 
 /// The path's namespace, or else all that the caller may list.
-fn namespaces(catalog: &Snapshot, target: &Target) -> Result<Vec<NamespaceName>, Refusal> {
+pub(super) fn namespaces(
+    catalog: &Snapshot,
+    target: &Target,
+) -> Result<Vec<NamespaceName>, Refusal> {
     if target.has("vhost") {
         return target
             .namespace()

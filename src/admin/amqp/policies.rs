@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 
 use super::change;
 use crate::admin::http::extract::{Body, Target, parse};
-use crate::admin::{Admin, Api, ApiError, DONE};
+use crate::admin::{Admin, Api, DONE};
 use crate::auth::{Author, Principal};
-use crate::catalog::queues::{Policy, PolicyChange, QueueChange, QueueRecord};
+use crate::catalog::queues::{Policy, PolicyChange, QueueChange, QueueRecord, virtual_host};
 use crate::catalog::{Placement, Snapshot};
 use crate::engine::AdminOp;
 use crate::types::error::quoted;
@@ -19,9 +19,32 @@ use crate::types::{ErrorCode, NamespaceName, Refusal, TopicName};
 const MAX_CONCURRENT: usize = 64;
 
 pub(super) async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
-    catalog.namespace(&namespace)?;
-    Ok(Json(json!(Vec::from_iter(catalog.queue_policies(&namespace).all()))))
+    let catalog = admin.catalog.snapshot();
+    let namespaces = super::management::namespaces(&catalog, &target)?;
+    Ok(Json(
+        namespaces
+            .iter()
+            .flat_map(|namespace| {
+                catalog.queue_policies(namespace).all().map(|policy| shown(namespace, policy))
+            })
+            .collect(),
+    ))
+}
+
+pub(super) async fn get(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, namespace, name) =
+        (admin.catalog.snapshot(), target.namespace()?, target.part("policy"));
+    let found = catalog.queue_policies(&namespace).all().find(|policy| policy.name == name);
+    Ok(Json(shown(
+        &namespace,
+        found.ok_or_else(|| Refusal::not_found(format!("there is no policy {}", quoted(name))))?,
+    )))
+}
+
+fn shown(namespace: &NamespaceName, policy: &Policy) -> Value {
+    let mut fields = json!(policy);
+    fields["vhost"] = virtual_host(namespace).into();
+    fields
 }
 
 pub(super) async fn put(
@@ -33,8 +56,12 @@ pub(super) async fn put(
     fields.insert("name".into(), target.part("policy").into());
     let policy: Policy = serde_json::from_value(fields.into())
         .map_err(|error| Refusal::malformed(format!("the policy cannot be read: {error}")))?;
-    if let Some(key) = policy.check()?.first() {
-        return Err(ApiError::refused(format!("a policy's key {} is not supported", quoted(key))));
+    if let Some(key) =
+        policy.check().map_err(|refusal| Refusal::malformed(refusal.message))?.first()
+    {
+        return Err(
+            Refusal::malformed(format!("a policy's key {} is not supported", quoted(key))).into()
+        );
     }
     target.caller.note(json!(policy));
     let namespace = target.namespace()?;

@@ -311,6 +311,11 @@ impl Steps {
             format!("queue-policies/{namespace}"),
             before.queue_policies(namespace).after(change)?,
         )]);
+        for (name, _) in super::BUILT_IN_EXCHANGES {
+            if self.next.queue_policies(namespace).alternate_exchange(name).is_some() {
+                self.stored_exchange(namespace, name, author)?;
+            }
+        }
         for name in before.routers(namespace) {
             let record = &before.router(name)?.record;
             let Some(exchange) = &record.exchange else { continue };

@@ -154,7 +154,12 @@ pub fn namespace_of(virtual_host: &str) -> Result<NamespaceName, Refusal> {
 }
 
 pub fn virtual_host(namespace: &NamespaceName) -> String {
-    if *namespace == NamespaceName::public_default() { "/".into() } else { namespace.to_string() }
+    let (default, full) = (NamespaceName::public_default(), namespace.to_string());
+    match full.split_once('/') {
+        _ if *namespace == default => "/".into(),
+        Some((tenant, name)) if tenant == default.tenant() => name.into(),
+        _ => full,
+    }
 }
 
 /// Names a queue or an exchange as RabbitMQ's errors do, which some clients parse.

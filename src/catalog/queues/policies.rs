@@ -62,23 +62,33 @@ pub struct Policy {
     pub definition: Arguments,
 }
 
+fn has_key(kind: QueueType, key: &str) -> bool {
+    let argument = QUEUE_ARGUMENTS.iter().find(|(name, _)| name.strip_prefix("x-") == Some(key));
+    argument.is_none_or(|(_, kinds)| kinds.contains(&kind))
+}
+
 impl Policy {
+    /// As in RabbitMQ, a policy is not for a queue whose type lacks one of its keys.
     fn is_for(&self, kind: Option<QueueType>) -> bool {
-        match self.applies_to {
-            AppliesTo::All => true,
-            AppliesTo::Exchanges => kind.is_none(),
-            AppliesTo::Queues => kind.is_some(),
-            AppliesTo::ClassicQueues => kind == Some(QueueType::Classic),
-            AppliesTo::QuorumQueues => kind == Some(QueueType::Quorum),
-            AppliesTo::Streams => kind == Some(QueueType::Stream),
-        }
+        let fits = |kind| self.definition.keys().all(|key| has_key(kind, key));
+        kind.is_none_or(fits)
+            && match self.applies_to {
+                AppliesTo::All => true,
+                AppliesTo::Exchanges => kind.is_none(),
+                AppliesTo::Queues => kind.is_some(),
+                AppliesTo::ClassicQueues => kind == Some(QueueType::Classic),
+                AppliesTo::QuorumQueues => kind == Some(QueueType::Quorum),
+                AppliesTo::Streams => kind == Some(QueueType::Stream),
+            }
     }
 
     /// Checks the pattern and the values, and returns the keys that are not supported.
     pub fn check(&self) -> Result<Vec<&str>, Refusal> {
         Pattern::new(&self.pattern)?;
-        if self.name.len() > 255 {
-            return Err(Refusal::bad_setting("a policy's name may have 255 bytes"));
+        if self.name.len() > 255 || self.definition.is_empty() {
+            return Err(Refusal::bad_setting(
+                "a policy needs a definition, and a name of at most 255 bytes",
+            ));
         }
         for kind in QueueType::ALL {
             let mut arguments = self.over(&Arguments::new(), kind);
@@ -97,13 +107,12 @@ impl Policy {
     /// A queue's arguments under the policy. Of two limits the lower applies, and otherwise the queue's own argument.
     fn over(&self, own: &Arguments, kind: QueueType) -> Arguments {
         let mut merged = own.clone();
-        for (key, value) in self.definition.iter().filter(|(key, _)| KEYS.contains(&key.as_str())) {
-            let name = format!("x-{key}");
-            if QUEUE_ARGUMENTS.iter().any(|(known, kinds)| *known == name && !kinds.contains(&kind))
-            {
-                continue;
-            }
-            let merged = merged.entry(name).or_insert_with(|| value.clone());
+        for (key, value) in self
+            .definition
+            .iter()
+            .filter(|(key, _)| KEYS.contains(&key.as_str()) && has_key(kind, key))
+        {
+            let merged = merged.entry(format!("x-{key}")).or_insert_with(|| value.clone());
             if value.as_u64().is_some_and(|limit| merged.as_u64().is_none_or(|own| limit < own)) {
                 *merged = value.clone();
             }

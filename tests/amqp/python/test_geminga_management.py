@@ -21,8 +21,7 @@ from harness import (
     wait_for,
 )
 from operators import attempt, geminga, request, secure_variables, token_for
-from pika.exceptions import ProbableAccessDeniedError
-from pika.exceptions import NackError
+from pika.exceptions import NackError, ProbableAccessDeniedError
 
 API = f"{os.environ['AMQP_MANAGEMENT_URL']}/api"
 SECURE_API = f"{os.environ['SECURE_ADMIN_URL']}/api"
@@ -230,7 +229,11 @@ def test_a_policy_changes_the_queues_that_exist_until_it_is_deleted(vhost):
     run_import(definitions(vhost, queues=[queue_item("jobs"), queue_item("letters")]))
     channel = open_channel(connect(virtual_host=vhost))
     publish(channel, "jobs", "aa", "bb", "cc")
-    limit = {"max-length-bytes": 4, "dead-letter-exchange": "", "dead-letter-routing-key": "letters"}
+    limit = {
+        "max-length-bytes": 4,
+        "dead-letter-exchange": "",
+        "dead-letter-routing-key": "letters",
+    }
     assert change_policy(vhost, "small", limit, pattern="^jobs$") == 201
     assert get(channel, "letters").text == "aa"
     assert call(f"queues/{vhost}/jobs")["policy"] == "small"
@@ -255,7 +258,7 @@ def test_a_policy_gives_an_exchange_that_exists_an_alternate(shop, vhost):
 @pytest.mark.parametrize("definition", [{"federation-upstream": "a"}, {"max-length": "many"}])
 def test_a_policy_that_cannot_be_honoured_is_refused(vhost, definition):
     run_import(definitions(vhost))
-    assert 400 <= change_policy(vhost, "bad", definition) < 500
+    assert change_policy(vhost, "bad", definition) == 400
     assert call(f"policies/{vhost}") == []
 
 
@@ -266,6 +269,45 @@ def test_an_import_applies_only_the_highest_policy_to_a_queue_that_exists(vhost)
     low, high = policy("low", ".*", {"max-length": 1}), policy("high", ".*", {"max-length": 3}, 1)
     run_import(definitions(vhost, policies=[low, high]))
     assert drain(channel, "jobs") == numbered(1, 4)
+
+
+def test_a_message_keeps_the_ttl_under_which_it_was_published(vhost):
+    run_import(definitions(vhost, queues=[queue_item("jobs")]))
+    channel = open_channel(connect(virtual_host=vhost))
+    publish(channel, "jobs", "before")
+    assert change_policy(vhost, "brief", {"message-ttl": 0}) == 201
+    assert call(f"policies/{vhost}/brief")["vhost"] == vhost
+    publish(channel, "jobs", "under")
+    assert change_policy(vhost, "brief") == 204
+    publish(channel, "jobs", "after")
+    assert drain(channel, "jobs") == ["before", "after"]
+
+
+def test_a_policy_can_be_deleted_while_its_dead_letters_wait(vhost):
+    full = queue_item("full", **{"x-max-length": 0, "x-overflow": "reject-publish"})
+    run_import(definitions(vhost, queues=[queue_item("jobs"), full]))
+    channel = open_channel(connect(virtual_host=vhost))
+    route = {"dead-letter-exchange": "", "dead-letter-routing-key": "full"}
+    assert change_policy(vhost, "letters", route, pattern="^jobs$") == 201
+    publish(channel, "jobs", "stuck")
+    channel.basic_reject(get(channel, "jobs", auto_ack=False).tag, requeue=False)
+    assert drain(channel, "jobs") == []
+    assert change_policy(vhost, "letters") == 204
+    assert call(f"queues/{vhost}/jobs")["policy"] is None
+
+
+def test_a_policy_gives_an_unused_built_in_exchange_an_alternate(shop, vhost):
+    run_import(shop | {"policies": []})
+    assert change_policy(vhost, "strays", {"alternate-exchange": "dead"}, pattern="^amq") == 201
+    channel = open_channel(connect(virtual_host=vhost))
+    publish(channel, "key", "caught", exchange="amq.topic")
+    assert drain(channel, "letters") == ["caught"]
+
+
+def test_a_policy_with_a_key_for_quorum_queues_leaves_classic_ones_alone(vhost):
+    run_import(definitions(vhost, queues=[queue_item("jobs")]))
+    assert change_policy(vhost, "mixed", {"max-length": 1, "delivery-limit": 3}) == 201
+    assert call(f"queues/{vhost}/jobs")["policy"] is None
 
 
 def test_a_default_queue_type_applies_to_durable_queues(vhost):

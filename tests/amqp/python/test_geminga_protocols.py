@@ -451,3 +451,12 @@ def test_commands_show_a_queues_arguments_and_a_bindings_headers(channel):
     assert '"colour=red" and "size"' in geminga("routers", "describe", f"exchange:{exchange}")
     described = geminga("subscriptions", "describe", queue, "amqp")
     assert re.search(f"dead-letter exchange +{exchange}", described)
+
+
+def test_dead_letters_pass_through_a_queue_that_is_smaller_than_they_are(channel):
+    letters = declare_queue(channel, max_length_bytes=10, overflow="reject-publish")
+    route = {"dead_letter_exchange": "", "dead_letter_routing_key": letters}
+    queue = declare_queue(channel, message_ttl=0, **route)
+    sent = ["x" * 20, *numbered(20)]
+    publish(channel, queue, *sent)
+    assert [get(channel, letters).text for _ in sent] == sent

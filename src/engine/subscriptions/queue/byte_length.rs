@@ -115,9 +115,11 @@ pub fn measure_backlog(scope: &mut SubscriptionScope) -> Option<Progress> {
     Some(Progress::More)
 }
 
-/// Refuses a batch that would take a subscription past its limit, if its overflow action is to refuse.
+/// Refuses a batch whose first message would take a subscription past its limit, if its overflow action is to refuse. A
+/// batch cannot be divided, and one that had to fit whole might never do so. Dead letters are sent again until they are
+/// taken, so for them any room is enough.
 #[inline]
-pub fn check(scope: &PartitionScope, batch: &Batch) -> Result<(), Refusal> {
+pub fn check(scope: &PartitionScope, batch: &Batch, is_dead_letter: bool) -> Result<(), Refusal> {
     let partition = &*scope.partition;
     for subscription in partition.limiters.iter().filter_map(|id| scope.subscriptions.get(id)) {
         let Some(state) = subscription.policy_state.as_ref().filter(|_| !partition.non_persistent)
@@ -136,7 +138,9 @@ pub fn check(scope: &PartitionScope, batch: &Batch) -> Result<(), Refusal> {
                 format!("{} is measuring its backlog; try again", name()),
             ));
         }
-        let new_bytes: u64 = batch.layout().payload_sizes(&batch.body, batch.count).sum();
+        let first_bytes =
+            batch.layout().payload_sizes(&batch.body, batch.count).next().unwrap_or(0);
+        let new_bytes = if is_dead_letter { 1 } else { first_bytes };
         let soon_taken =
             partition.committed..partition.committed + length::soon_taken(subscription, partition);
         let taken_bytes = state.sizes().map_or(0, |sizes| sizes.bytes_in(&soon_taken));

@@ -229,7 +229,13 @@ pub fn fail_overdue(scope: &mut SubscriptionScope) -> Option<()> {
         .trackers()
         .map(|(by, unacked, tracker)| (by, tracker.take_overdue(unacked, now_ms)));
     for (by, runs) in Vec::from_iter(overdue.filter(|(_, runs)| !runs.is_empty())) {
-        let tracker = scope.subscription.consumer(by)?.tracker.as_ref()?;
+        let consumer = scope.subscription.consumer(by)?;
+        // A consumer that locks messages has asked for each of them, so none was merely prefetched.
+        if consumer.takes_locks() {
+            fail(scope, by, &runs, Blame::Named);
+            continue;
+        }
+        let tracker = consumer.tracker.as_ref()?;
         if let Some(trial) = tracker.trial().or_else(|| tracker.passed_over(now_ms))
             && runs.iter().any(|run| run.contains(&trial.start))
         {

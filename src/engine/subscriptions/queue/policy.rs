@@ -1,5 +1,7 @@
 //! A subscription's settings: its filter, dead-letter topic and queue policy.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use crate::auth::Author;
@@ -7,13 +9,14 @@ use crate::filter::Filter;
 use crate::format::dead_letter::Reason;
 use crate::routing::Destination;
 use crate::types::name::check_label;
-use crate::types::{NamespaceName, Refusal, TopicName};
+use crate::types::{NamespaceName, Offset, Refusal, TopicName};
 
 /// A hundred years, so that no sum of times overflows.
 const MAX_MS: u64 = 100 * 366 * 24 * 3600 * 1000;
 const BAD_TIME: &str =
     "a back-off, an ack deadline and an expiry must be from 1 ms to 100 years, or off";
 const BAD_COUNT: &str = "a delivery limit and a maximum length must be at least 1, or off";
+const MAX_EARLIER_EXPIRIES: usize = 64;
 /// How many times a back-off doubles if no maximum back-off is set.
 const DOUBLINGS: u32 = 6;
 
@@ -87,9 +90,32 @@ pub struct Settings {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub drops_dead_letters: bool,
     pub policy: QueuePolicy,
+    /// The earlier values of the policy's `expire_after_ms`, in order, each with the offset below which it still applies.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_expiries: Vec<(Offset, Option<u64>)>,
 }
 
 impl Settings {
+    /// Where messages have expiry times of their own, each also keeps the time to live under which it was stored.
+    pub fn keep_expiries(&mut self, old: &Self, backlog: Range<Offset>) {
+        let mut earlier = old.earlier_expiries.clone();
+        if old.policy.expire_after_ms != self.policy.expire_after_ms
+            && earlier.last().is_none_or(|(end, _)| *end < backlog.end)
+        {
+            earlier.push((backlog.end, old.policy.expire_after_ms));
+        }
+        earlier.retain(|(end, _)| *end > backlog.start && self.policy.message_expiry);
+        self.earlier_expiries =
+            earlier.split_off(earlier.len().saturating_sub(MAX_EARLIER_EXPIRIES));
+    }
+
+    pub fn expire_after_ms(&self, offset: Offset) -> Option<u64> {
+        let earlier = self.earlier_expiries.iter().find(|(end, _)| offset < *end);
+        earlier.map_or(self.policy.expire_after_ms, |(_, span_ms)| {
+            span_ms.map(|span_ms| span_ms.min(MAX_MS))
+        })
+    }
+
     /// Whether the settings have no filter, dead-letter setting or queue policy.
     pub fn are_plain(&self) -> bool {
         self.filter.is_none()
@@ -180,6 +206,7 @@ mod tests {
             "awaits_filter": true,
             "dead_letters": { "to": { "topic": "persistent://a/b/c", "author": author }, "partitions": 2 },
             "drops_dead_letters": true,
+            "earlier_expiries": [[8, null], [9, 1]],
             "policy": {
                 "deliveryLimit": 1, "backoffMs": 2, "maxBackoffMs": 3, "ackDeadlineMs": 4,
                 "maxLength": 5, "maxLengthBytes": 7, "overflow": "drop-oldest", "expireAfterMs": 6, "expiryProperty": "ttl",

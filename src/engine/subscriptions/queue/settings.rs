@@ -109,10 +109,18 @@ pub fn configure(
         scope.cx.growth.check(&scope.cx.log)?;
     }
     let loses_its_topic = settings.dead_letters.is_none() && old.dead_letters.is_some();
-    // Letters that are sent again must be packed as before, or they would be stored twice.
-    let changes_exchange = settings.dead_letter_exchange != old.dead_letter_exchange;
-    let drops = settings.drops_dead_letters && settings.dead_letter_exchange.is_none();
-    if waiting > 0 && (loses_its_topic || changes_exchange || drops) {
+    // Letters that are sent again must be packed as before, or they would be stored twice. Those for an exchange follow it,
+    // as they follow its bindings, and go to the default dead-letter topic if there is no longer any.
+    let had_exchange = old.dead_letter_exchange.is_some() && old.dead_letters.is_none();
+    let is_refused = match had_exchange {
+        true => settings.dead_letters.is_some(),
+        false => {
+            loses_its_topic
+                || settings.dead_letter_exchange != old.dead_letter_exchange
+                || (settings.drops_dead_letters && !old.drops_dead_letters)
+        }
+    };
+    if waiting > 0 && is_refused {
         let message = format!(
             "{name} has {} on the way; wait for them, name another topic, or delete it",
             counted(waiting, "dead letter")
@@ -122,11 +130,12 @@ pub fn configure(
     if let Some((new, old)) = settings
         .dead_letters
         .as_mut()
-        .zip(old.dead_letters)
+        .zip(old.dead_letters.as_ref())
         .filter(|(new, old)| new.to.topic == old.to.topic)
     {
         new.partitions = old.partitions;
     }
+    settings.keep_expiries(&old, subscription.cursor.floor()..scope.partition.appended);
     settings.awaits_filter = old.awaits_filter && !sets_filter;
     if !sets_filter {
         settings.filter = old.filter;

@@ -234,7 +234,7 @@ impl EntryEvaluator<'_> {
         let first = verdicts.expiries.len().saturating_sub(1);
         let run = run.start..self.apply_settings(policy_state, run, verdicts);
         let policy = &policy_state.settings.policy;
-        if policy.expire_after_ms == Some(0) {
+        if policy_state.settings.expire_after_ms(run.start) == Some(0) {
             extend_runs(&mut verdicts.immediate, run.clone());
         }
         let layout = self.entry.header.layout;
@@ -294,7 +294,7 @@ impl EntryEvaluator<'_> {
         let by_ttl = own_ttl_ms(settings, self.partition)
             .and(self.partition.ttl_ms_at(header.first_offset))
             .map(after);
-        let expire_after_ms = settings.policy.expire_after_ms.filter(|span_ms| *span_ms > 0);
+        let expire_after_ms = settings.expire_after_ms(run.start).filter(|span_ms| *span_ms > 0);
         let common_ms = expire_after_ms.map(after).into_iter().chain(by_ttl).min();
         let filter = settings.filter.as_ref();
         let property = settings.policy.expiry_property.as_deref();

@@ -6,9 +6,9 @@ use std::ops::Range;
 
 use crate::types::Offset;
 
-/// Past this many blocks, each new block has `COARSE_MESSAGES` messages, whatever their sizes are.
+/// Past this many blocks, a block takes messages of any size, up to one part in `COARSE_PARTS` of the total.
 const MAX_EXACT_BLOCKS: usize = 4096;
-const COARSE_MESSAGES: u64 = 1024;
+const COARSE_PARTS: u64 = 1024;
 
 /// Consecutive messages that count as equally large.
 #[derive(Clone, Copy)]
@@ -65,7 +65,8 @@ impl MessageSizes {
             let count = self.end - block.start;
             block.earlier_bytes + block.size_bytes == self.added_bytes
                 && (block.size_bytes == count * size_bytes
-                    || (is_coarse && count < COARSE_MESSAGES))
+                    || (is_coarse
+                        && block.size_bytes + size_bytes <= self.total_bytes / COARSE_PARTS))
         };
         let last =
             self.blocks.last_entry().filter(|last| *last.key() == self.end && joins(last.get()));
@@ -160,9 +161,12 @@ mod tests {
     fn a_long_backlog_takes_few_blocks_and_its_total_stays_exact() {
         let mut sizes = MessageSizes::default();
         (0..200_000).for_each(|offset| sizes.push(offset % 2 * 100));
-        assert!(sizes.blocks.len() < MAX_EXACT_BLOCKS + 200);
+        assert!(sizes.blocks.len() < 3 * MAX_EXACT_BLOCKS);
         assert_eq!(sizes.total_bytes(), 10_000_000);
-        (0..200_000).step_by(7).for_each(|start| sizes.remove(&(start..start + 7)));
+        sizes.push(1_000_000);
+        sizes.push(1);
+        assert_eq!(sizes.bytes_in(&(200_000..200_001)), 1_000_000);
+        (0..200_002).step_by(7).for_each(|start| sizes.remove(&(start..start + 7)));
         assert_eq!((sizes.total_bytes(), sizes.blocks.len()), (0, 0));
     }
 }

@@ -140,6 +140,7 @@ impl Consumer {
             is_auto_delete: queue.record.is_auto_delete,
             is_no_ack: asked.is_no_ack,
             options: QueueConsumer {
+                takes_locks: false,
                 layout: LAYOUT,
                 priority,
                 is_exclusive: asked.is_exclusive,
