@@ -22,6 +22,7 @@ MIN_CONNECTIONS = 8
 SENDS_IN_FLIGHT = 5
 GROUPS = 32
 RECONNECTS = 10_000
+IDLE_CONSUMERS, IDLE_PARTITIONS = 20, 10_000
 
 
 @contextmanager
@@ -153,3 +154,28 @@ def reconnect_storm(trial: Trial) -> Round:
             figures["storm_s"] = time.monotonic() - began
             figures["storm_cpu_us"] = (cpu_seconds(trial.pid) - before) / count * 1e6
     return figures
+
+
+def idle_consumers(trial: Trial) -> Round:
+    """Each consumer has a fetch session of all the partitions, which stay empty."""
+    partitions = trial.scaled(IDLE_PARTITIONS)
+    trial.start(1024, cores=1)
+    trial.create_topic("t", partitions)
+    sessions, epochs = {trial.connect("kafka"): 0 for _ in range(IDLE_CONSUMERS)}, itertools.count()
+
+    def fetch() -> None:
+        epoch = next(epochs)
+        for peer, session in sessions.items():
+            peer.sendall(wires.kafka_session_fetch("t", partitions, session, epoch))
+            if not epoch:
+                sessions[peer] = int.from_bytes(wires.read_kafka(peer)[6:10])
+        for peer, session in sessions.items():
+            if not session or (epoch and int.from_bytes(wires.read_kafka(peer)[4:10]) != session):
+                raise RuntimeError("a consumer has no fetch session")
+
+    fetch()
+    fetch()
+    before, began = cpu_seconds(trial.pid), time.monotonic()
+    while time.monotonic() < began + trial.seconds(5):
+        fetch()
+    return {"idle_consumers": (cpu_seconds(trial.pid) - before) / (time.monotonic() - began)}

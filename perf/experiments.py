@@ -10,7 +10,7 @@ import loads
 from meter import Meter
 from rounds import Setup, table
 from schedule import JIT_WARM_UP, prepared, say
-from systems import GEMINGA_PULSAR, KAFKA, PULSAR, RABBITMQ, Server, System
+from systems import GEMINGA_KAFKA, GEMINGA_PULSAR, KAFKA, PULSAR, RABBITMQ, Server, System
 
 CONSUMERS = [1, 2, 4, 8, 16, 32]
 PULSAR_MODES = {
@@ -18,14 +18,16 @@ PULSAR_MODES = {
     "late": ["Exclusive"],
     "scale": ["Shared"],
 }
+KAFKA_MODES = {
+    "order": ["group", "share group"],
+    "late": ["group"],
+    "scale": ["group", "share group"],
+}
 # For each question, the ways of consuming that a user of the broker would try.
 MODES = {
     GEMINGA_PULSAR: PULSAR_MODES,
-    KAFKA: {
-        "order": ["group", "share group"],
-        "late": ["group"],
-        "scale": ["group", "share group"],
-    },
+    GEMINGA_KAFKA: KAFKA_MODES,
+    KAFKA: KAFKA_MODES,
     RABBITMQ: {
         "order": ["single active", "competing"],
         "late": ["competing", "stream"],

@@ -28,6 +28,7 @@ LOADS: dict[str, Callable[[Trial], Round]] = {
     f"{MANY_SHARDS} shards": partial(core_loads.forwarding, shards=MANY_SHARDS),
     "offset commits": core_loads.offset_commits,
     "reconnects": core_loads.reconnect_storm,
+    "idle consumers": core_loads.idle_consumers,
     "many topics": stall_loads.many_topics,
     "large commits": stall_loads.large_commits,
     **{
@@ -39,6 +40,7 @@ LOADS: dict[str, Callable[[Trial], Round]] = {
 }
 MOST_FORWARDED_CPU = 1.3
 MOST_READ_BEHIND = 1.2
+MOST_IDLE_PERCENT = 5
 # Ten times the size should cost about ten times as much in all, and so about the same for each item.
 MOST_GROWTH_IN_ALL = 12
 MOST_GROWTH_EACH = 1.5
@@ -89,7 +91,15 @@ def headline(rounds: list[Round]) -> list[Verdict]:
         "",
         MOST_READ_BEHIND,
     )
-    return [*forwarded(rounds, 2), behind]
+    idle = judge(
+        f"{core_loads.IDLE_CONSUMERS} idle Kafka consumers,"
+        f" each of {core_loads.IDLE_PARTITIONS:,} partitions",
+        f"{MOST_IDLE_PERCENT}% of one CPU",
+        values_of(rounds, "idle_consumers", 100),
+        "%",
+        MOST_IDLE_PERCENT,
+    )
+    return [*forwarded(rounds, 2), behind, idle]
 
 
 def growth(rounds: list[Round]) -> list[Verdict]:

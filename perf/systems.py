@@ -56,6 +56,7 @@ class System:
 
 GEMINGA = System("Geminga", "geminga", "native")
 GEMINGA_PULSAR = System("Geminga, Pulsar's client", "geminga", "pulsar")
+GEMINGA_KAFKA = System("Geminga, Kafka's client", "geminga", "kafka")
 TWO_SHARDS = System(
     "Geminga, two shards a CPU", "geminga", "native", shards_per_cpu=2, only=STANDARD
 )
@@ -73,6 +74,7 @@ ALL = [
     BARE_LOOP,
     TWO_SHARDS,
     GEMINGA_PULSAR,
+    GEMINGA_KAFKA,
     KAFKA,
     UNSYNCED_KAFKA,
     PULSAR,

@@ -152,6 +152,16 @@ def read_kafka_receipt(peer: socket.socket) -> None:
         raise ConnectionError(f"a send was refused with Kafka's code {code}")
 
 
+def kafka_session_fetch(topic: str, partitions: int, session: int, epoch: int) -> bytes:
+    """A fetch in a fetch session, with the clients' default wait. Only epoch 0 lists the partitions."""
+    head = struct.pack(">iiiibii", -1, 500, 1, 50 << 20, 0, session, epoch)
+    if epoch:
+        return kafka_frame(KAFKA_FETCH, 7, head + bytes(8))
+    parts = b"".join(struct.pack(">iqqi", index, 0, 0, 1 << 20) for index in range(partitions))
+    topics = struct.pack(">i", 1) + kafka_text(topic) + struct.pack(">i", partitions) + parts
+    return kafka_frame(KAFKA_FETCH, 7, head + topics + bytes(4))
+
+
 def kafka_fetch(topic: str, partitions: int, wait_ms: int, first: int = 0) -> bytes:
     head = struct.pack(">iiiibi", -1, wait_ms, 1, 50 << 20, 0, 1) + kafka_text(topic)
     parts = [struct.pack(">iqi", index, 0, 1 << 20) for index in range(first, first + partitions)]

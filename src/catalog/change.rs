@@ -101,6 +101,7 @@ pub enum Change {
     Bind(TopicName, Vec<Binding>),
     Unbind(TopicName, Vec<(TopicName, Rule)>),
     Queues(Box<QueueChange>),
+    Kafka(Box<super::kafka::KafkaChange>),
     /// Commits a partition's move. The target shard must already hold all of the partition.
     MovePartition(PartitionId, ShardId),
     /// A step of a move in a cluster.
@@ -187,6 +188,7 @@ impl Change {
                     set_grant(&mut topic.grants, role, grant)
                 })?
             }
+            Self::Kafka(change) => change.plan(now)?,
             Self::SetLimits(level, changes) => now.plan_limits(&level, changes)?,
             Self::SetPolicies(Scope::Namespace(name), edit) => {
                 now.edit_namespace(&name, |namespace| {

@@ -7,6 +7,7 @@ mod budgets;
 mod change;
 mod file_store;
 mod headroom;
+pub mod kafka;
 pub mod members;
 mod moves;
 mod owners;

@@ -20,7 +20,7 @@ use super::store::{Items, StoreError};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use super::topic_config::{DEFAULT_THRESHOLD_BYTES, TopicConfig};
 use super::topology::{TOPOLOGY_KEY, Topology};
-use super::{Change, MoveRecord};
+use super::{Change, MoveRecord, kafka};
 use crate::engine::queue::policy::Settings;
 use crate::quota::{Budget, Level, Limits, RateLimiter};
 use crate::types::error::quoted;
@@ -164,6 +164,7 @@ pub struct Snapshot {
     pub(super) pools: RedBlackTreeMapSync<String, Pool>,
     pub(super) namespaces: RedBlackTreeMapSync<NamespaceName, Namespace>,
     pub schemas: Schemas,
+    pub kafka: kafka::KafkaRecords,
     pub(super) routers: RedBlackTreeMapSync<TopicName, Router>,
     /// The routers whose tables must be rebuilt.
     pub(super) changed_routers: Vec<TopicName>,
@@ -468,6 +469,9 @@ impl Snapshot {
             ),
             (("queue-policies", name), None) => {
                 _ = self.queue_policies.remove_mut(&name.parse::<NamespaceName>()?)
+            }
+            ((kind @ (kafka::GROUPS | kafka::ROLES), key), value) => {
+                self.kafka.apply(kind, key, value)?
             }
             (("routers", name), value) => self.apply_router(name, value)?,
             (("bindings", key), value) => self.apply_binding(key, value)?,

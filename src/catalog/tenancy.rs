@@ -302,6 +302,7 @@ impl Snapshot {
             self.queue_policies.get(name).map(|_| (format!("queue-policies/{name}"), None)),
         );
         writes.extend(self.schemas.plan_delete_namespace(name));
+        writes.extend(self.kafka.plan_delete_namespace(name));
         Ok(writes)
     }
 }

@@ -1,10 +1,10 @@
 //! The membership of one consumer group under Kafka's classic protocol: all members join, the
 //! leader assigns the partitions, and each member receives its assignment. The clients choose eager
-//! or cooperative rebalancing. No membership state is stored.
+//! or cooperative rebalancing.
 //!
-//! So a group starts empty after a restart or a move of the coordinator, while its members are
-//! still running. Until the new group has its first generation, such a *returning* member may
-//! commit and is told to rejoin, as in any rebalance.
+//! The members are stored as each generation becomes stable. A group can still start empty while its members run: after
+//! an upgrade from a release that stored none, after a full disk, or when more shards place it elsewhere. Until such a
+//! group has its first generation, a *returning* member may commit and is told to rejoin, as in any rebalance.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Range, RangeInclusive};
@@ -13,6 +13,7 @@ use bytes::Bytes;
 
 use super::member::{CONSUMER, MEMBER_BYTES};
 use super::permissions::MemberGrant;
+use super::stored::StoredMember;
 use super::{
     GroupError, Joined, Member, MemberIdentity, MemberProfile, RequestId, Response, SyncRequest,
 };
@@ -22,7 +23,6 @@ pub(super) const SESSION_TIMEOUT_MS: RangeInclusive<u64> = 6000..=1_800_000;
 /// every 3 s.
 const INITIAL_REBALANCE_DELAY_MS: u64 = 4000;
 pub(super) const MAX_MEMBERS: usize = 2000;
-const MAX_PROTOCOLS: usize = 16;
 
 /// Where the member id of a request comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -63,9 +63,59 @@ pub struct ClassicGroup {
     protocol_name: String,
     leader: String,
     responses: Vec<(RequestId, Response)>,
+    /// The members whose stored record may be out of date.
+    changed: BTreeSet<String>,
 }
 
 impl ClassicGroup {
+    pub(super) fn stable(
+        members: BTreeMap<String, Member>,
+        generation: i32,
+        protocol_name: &str,
+        leader: &str,
+    ) -> Self {
+        let static_members = members
+            .iter()
+            .filter_map(|(id, one)| Some((one.profile.instance_id.clone()?, id.clone())))
+            .collect();
+        Self {
+            members,
+            static_members,
+            generation,
+            protocol_name: protocol_name.into(),
+            leader: leader.into(),
+            ..Self::default()
+        }
+    }
+
+    /// A group whose members are of `generation`, and are told to join again.
+    pub(super) fn rebalancing(
+        members: BTreeMap<String, Member>,
+        generation: i32,
+        now_ms: u64,
+    ) -> Self {
+        let mut group = Self::stable(members, generation, "", "");
+        group.rebalance(now_ms);
+        group
+    }
+
+    pub(super) fn generation(&self) -> i32 {
+        self.generation
+    }
+
+    /// During a rebalance, the members that stay keep their records of the last generation.
+    pub(super) fn take_changes(&mut self) -> Vec<(String, Option<StoredMember>)> {
+        let changed = std::mem::take(&mut self.changed).into_iter();
+        let record = |id: String| match self.members.get(&id) {
+            Some(_) if self.state != State::Stable => None,
+            member => Some((
+                id.clone(),
+                member.map(|one| StoredMember::of_classic(self, one, id == self.leader)),
+            )),
+        };
+        changed.filter_map(record).collect()
+    }
+
     pub fn members(&self) -> &BTreeMap<String, Member> {
         &self.members
     }
@@ -82,12 +132,6 @@ impl ClassicGroup {
 
     pub fn protocol_type(&self) -> &str {
         self.members.values().next().map_or(CONSUMER, |member| &member.profile.protocol_type)
-    }
-
-    /// A cheap copy, which shares the members' subscriptions and assignments. Those can be large,
-    /// so a worker thread parses them, and not the coordinator's core.
-    pub fn copy_members(&self) -> Vec<Member> {
-        self.members.values().cloned().collect()
     }
 
     /// The protocol of the current generation, unless the group is empty or rebalancing.
@@ -145,6 +189,7 @@ impl ClassicGroup {
     /// Removes a member, and fails its pending JoinGroup and SyncGroup with `error`.
     fn remove(&mut self, id: &str, error: GroupError) -> Option<Member> {
         let mut member = self.members.remove(id)?;
+        self.changed.insert(id.into());
         let pending = member.pending_join.take().into_iter().chain(member.pending_sync.take());
         self.responses.extend(pending.map(|request| (request, Response::Failed(error))));
         Some(member)
@@ -173,18 +218,8 @@ impl ClassicGroup {
             }
             IdSource::New | IdSource::Pending => self.static_member(instance_id).cloned(),
         };
-        let is_common = |(name, _): &(String, Bytes)| {
-            let mut others = self.members.iter().filter(|(id, _)| old_id.as_ref() != Some(id));
-            others.all(|(_, Member { profile: other, .. })| {
-                other.protocol_type == profile.protocol_type && other.metadata(name).is_some()
-            })
-        };
-        if profile.protocol_type.is_empty()
-            || profile.protocols.len() > MAX_PROTOCOLS
-            || !profile.protocols.iter().any(is_common)
-        {
-            return Err(GroupError::InconsistentGroupProtocol);
-        }
+        let others = self.members.iter().filter(|(id, _)| old_id.as_ref() != Some(id));
+        profile.check_protocols(others.map(|(_, other)| &other.profile))?;
         if old_id.is_none() && self.members.len() + self.pending_ids.len() >= MAX_MEMBERS {
             return Err(GroupError::GroupMaxSizeReached);
         }
@@ -242,6 +277,7 @@ impl ClassicGroup {
         let pending_join = (!keeps_assignment).then_some(request);
         let member = Member { profile, grant, seen_at_ms: now_ms, pending_join, ..old };
         self.members.insert(id.into(), member);
+        self.changed.insert(id.into());
         if !keeps_assignment {
             self.rebalance(now_ms);
             return Ok(());
@@ -306,8 +342,10 @@ impl ClassicGroup {
     /// A static member that has not joined keeps its place until its session ends.
     fn begin_generation(&mut self, now_ms: u64) {
         self.delayed_until_ms = None;
-        self.members
-            .retain(|_, one| one.pending_join.is_some() || one.profile.instance_id.is_some());
+        let absent = self.members.extract_if(.., |_, one| {
+            one.pending_join.is_none() && one.profile.instance_id.is_none()
+        });
+        self.changed.extend(absent.map(|(id, _)| id));
         let deadline_ms = self.rebalance_deadline_ms(now_ms);
         let mut joins = Vec::new();
         for (id, member) in &mut self.members {
@@ -381,6 +419,7 @@ impl ClassicGroup {
                 }
             }
             self.state = State::Stable;
+            self.changed.extend(self.members.keys().cloned());
         }
         if self.state == State::Stable {
             let protocol_type = self.protocol_type().to_owned();
@@ -461,11 +500,12 @@ impl ClassicGroup {
         let count = self.members.len();
         let is_sync_late =
             matches!(self.state, State::CompletingRebalance(at_ms) if at_ms <= now_ms);
-        self.members.retain(|_, one| {
+        let expired = self.members.extract_if(.., |_, one| {
             let ends_at_ms = one.seen_at_ms + one.profile.session_timeout_ms.min(max_session_ms);
             let is_waiting = one.pending_join.is_some() || one.pending_sync.is_some();
-            is_waiting || (now_ms < ends_at_ms && !is_sync_late)
+            !is_waiting && (ends_at_ms <= now_ms || is_sync_late)
         });
+        self.changed.extend(expired.map(|(id, _)| id));
         if self.members.len() < count || self.delayed_until_ms.is_some() {
             self.rebalance(now_ms);
         }

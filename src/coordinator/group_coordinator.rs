@@ -1,21 +1,29 @@
 //! The group coordinator of one shard. It checks each request's permissions and memory, hands the
 //! request to its group, and expires silent members.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::classic_group::MAX_MEMBERS;
-use super::classic_group::{IdSource, SESSION_TIMEOUT_MS};
+use bytes::Bytes;
+
+use super::classic_group::{IdSource, MAX_MEMBERS, SESSION_TIMEOUT_MS};
+use super::group::GroupOutputs;
 use super::member_memory::{Rejection, Reservation};
+use super::outputs::Outputs;
 use super::permissions::MemberGrant;
 use super::recent_groups::RecentGroups;
+use super::subscription::Sender;
 use super::term::Term;
 use super::{
-    ClassicGroup, GroupError, GroupId, JoinRequest, MemberIdentity, MemberMemory, Permissions,
-    Request, RequestId, RequestKind, Response, SyncRequest,
+    Group, GroupCatalog, GroupError, GroupId, GroupSummary, GroupType, Heartbeat, JoinRequest,
+    MemberIdentity, MemberMemory, ModernGroup, Output, Permissions, Request, RequestId,
+    RequestKind, Response, SyncRequest, Write, stored,
 };
 use crate::types::NamespaceName;
+use crate::types::name::check_label;
 
+/// No coordinator has issued a longer id.
+const MAX_MEMBER_ID_BYTES: usize = 1024;
 const TICK_MS: u64 = 250;
 /// A tick this late shows that the host was paused, as under SIGSTOP or in a paused VM.
 const PAUSE_MS: u64 = 500;
@@ -23,8 +31,8 @@ const PAUSE_MS: u64 = 500;
 /// The groups that are placed on one shard.
 ///
 /// Call [`Self::handle_request`] for each request, and [`Self::handle_timeout`] at
-/// [`Self::deadline_ms`]. After any `handle_*` call, call [`Self::poll_output`] until it returns
-/// `None`. Each request gets exactly one output, which for a join or a sync may come much later.
+/// [`Self::deadline_ms`]. After any `handle_*` call, call [`Self::poll_write`] once, and [`Self::poll_output`] until it returns
+/// `None`. Report each committed write with [`Self::handle_stored`]. Each request gets exactly one output, which for a join or a sync may come much later.
 pub struct GroupCoordinator {
     tenants: BTreeMap<String, TenantGroups>,
     recent: RecentGroups,
@@ -32,37 +40,13 @@ pub struct GroupCoordinator {
     memory: Arc<MemberMemory>,
     /// While there are groups, when the next tick is due.
     tick_at_ms: Option<u64>,
-    outputs: VecDeque<(RequestId, Output)>,
+    outputs: Outputs,
 }
 
 struct TenantGroups {
-    groups: BTreeMap<GroupId, ClassicGroup>,
+    groups: BTreeMap<GroupId, Group>,
     /// The groups' memory use as of the last tick, plus what requests have added since.
     memory: Reservation,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub enum Output {
-    Response(Response),
-    /// The tenant is short of memory for members. Call [`GroupCoordinator::handle_eviction`] with
-    /// this session timeout on every coordinator of the broker, and then pass the request in again.
-    Evict(u64),
-}
-
-/// What a listing shows of a group.
-#[derive(Clone)]
-pub struct GroupSummary {
-    pub state: &'static str,
-    pub protocol_type: String,
-    /// The grant of one of the members, or `None` if the group has no member.
-    pub grant: Option<MemberGrant>,
-}
-
-impl GroupSummary {
-    pub fn of(group: &ClassicGroup) -> Self {
-        let grant = group.members().values().next().map(|member| member.grant.clone());
-        Self { state: group.state(), protocol_type: group.protocol_type().into(), grant }
-    }
 }
 
 /// One attempt at a request.
@@ -70,22 +54,34 @@ impl GroupSummary {
 struct Attempt<'a> {
     id: RequestId,
     group: &'a GroupId,
-    sender: &'a dyn Permissions,
+    sender: Sender<'a>,
     eviction_timeout_ms: Option<u64>,
-    now_ms: u64,
 }
 
 impl GroupCoordinator {
-    /// Begins a term. `seed` must differ from the seeds of the shard's earlier terms.
-    pub fn new(memory: Arc<MemberMemory>, shard_count: u32, seed: u64, now_ms: u64) -> Self {
-        Self {
+    /// Begins a term with the members that the shard has stored. `seed` must differ from the seeds of the shard's earlier
+    /// terms.
+    pub fn new<'a>(
+        memory: Arc<MemberMemory>,
+        shard_count: u32,
+        records: impl Iterator<Item = (&'a String, &'a Bytes)>,
+        seed: u64,
+        now_ms: u64,
+    ) -> Self {
+        let (groups, useless_keys) = stored::decode(records, now_ms);
+        let mut coordinator = Self {
             tenants: BTreeMap::new(),
             recent: RecentGroups::new(shard_count),
             term: Term::new(seed, now_ms),
             memory,
             tick_at_ms: None,
-            outputs: VecDeque::new(),
+            outputs: Outputs::new(seed, useless_keys),
+        };
+        for (id, group) in groups {
+            coordinator.recent.note(&id, Some(group.kind()), now_ms);
+            coordinator.tenant(&id, now_ms).groups.insert(id, group);
         }
+        coordinator
     }
 
     /// `eviction_timeout_ms` is the session timeout of the request's last [`Output::Evict`], if it
@@ -93,28 +89,40 @@ impl GroupCoordinator {
     pub fn handle_request(
         &mut self,
         id: RequestId,
-        request: &Request,
-        sender: &dyn Permissions,
+        Request { group, kind }: &Request,
+        (permissions, catalog): (&dyn Permissions, &dyn GroupCatalog),
         eviction_timeout_ms: Option<u64>,
         now_ms: u64,
     ) {
         self.excuse_pause(now_ms);
-        let attempt = Attempt { id, group: &request.group, sender, eviction_timeout_ms, now_ms };
-        let output = match self.dispatch(attempt, &request.kind) {
-            Ok(response) => response.map(Output::Response),
-            Err(Rejection::Failed(error)) => Some(Output::Response(Response::Failed(error))),
-            Err(Rejection::NeedsEviction(timeout_ms)) => Some(Output::Evict(timeout_ms)),
+        let sender = Sender { namespace: &group.namespace, permissions, catalog, now_ms };
+        let response = match self.dispatch(Attempt { id, group, sender, eviction_timeout_ms }, kind)
+        {
+            Ok(response) => response,
+            Err(Rejection::Failed(error)) => Some(Response::Failed(error)),
+            Err(Rejection::NeedsEviction(timeout_ms)) => {
+                return self.outputs.ready.push_back((id, Output::Evict(timeout_ms)));
+            }
         };
-        self.outputs.extend(output.map(|output| (id, output)));
-        if let Some(group) = group_mut(&mut self.tenants, &request.group) {
-            collect_responses(group, &mut self.outputs);
+        if let Some(found) = group_mut(&mut self.tenants, group) {
+            self.outputs.add(group, found.take_outputs(now_ms));
         }
+        let responses = Vec::from_iter(response.map(|response| (id, response)));
+        self.outputs.add(group, GroupOutputs { records: Vec::new(), responses });
+    }
+
+    pub fn poll_write(&mut self) -> Option<Write> {
+        self.outputs.poll_write()
+    }
+
+    pub fn handle_stored(&mut self, ticket: u64) {
+        self.outputs.handle_stored(ticket);
     }
 
     /// Records that the group has committed an offset, so that it is listed for a while even if its
     /// offsets are deleted.
     pub fn handle_committed(&mut self, group: &GroupId, now_ms: u64) {
-        self.recent.note(group, now_ms);
+        self.recent.note(group, None, now_ms);
     }
 
     pub fn handle_deleted(&mut self, group: &GroupId) {
@@ -143,7 +151,7 @@ impl GroupCoordinator {
     }
 
     pub fn poll_output(&mut self) -> Option<(RequestId, Output)> {
-        self.outputs.pop_front()
+        self.outputs.ready.pop_front()
     }
 
     /// `None` while the coordinator has no group.
@@ -151,14 +159,14 @@ impl GroupCoordinator {
         self.tick_at_ms
     }
 
-    pub fn group(&self, id: &GroupId) -> Option<&ClassicGroup> {
+    pub fn group(&self, id: &GroupId) -> Option<&Group> {
         self.tenants.get(id.namespace.tenant())?.groups.get(id)
     }
 
     /// `None` unless the group has members, or has recently had a member or a commit.
     pub fn summary(&self, id: &GroupId, now_ms: u64) -> Option<GroupSummary> {
-        let summary = GroupSummary::of(self.group(id).unwrap_or(&ClassicGroup::default()));
-        (summary.grant.is_some() || self.recent.contains(id, now_ms)).then_some(summary)
+        let live = self.group(id).filter(|group| group.has_members()).map(Group::summary);
+        live.or_else(|| Some(Group::empty(self.recent.kind_of(id, now_ms)?).summary()))
     }
 
     /// The names and summaries of the namespace's groups.
@@ -190,69 +198,96 @@ impl GroupCoordinator {
         attempt: Attempt<'_>,
         kind: &RequestKind,
     ) -> Result<Option<Response>, Rejection> {
-        attempt.group.check_name()?;
-        let now_ms = attempt.now_ms;
-        match kind {
-            RequestKind::Join(join) => self.join(attempt, join).map(|()| None),
-            RequestKind::Sync(sync) => self.sync(attempt, sync).map(|()| None),
+        let Attempt { group: id, sender, .. } = attempt;
+        id.check_name()?;
+        sender.permissions.authorize_group(&id.name)?;
+        let accepted = |()| Some(Response::Accepted);
+        Ok(match kind {
+            RequestKind::Join(join) => self.join(attempt, join)?,
+            RequestKind::Sync(sync) => self.sync(attempt, sync)?,
+            RequestKind::ModernHeartbeat(beat) => Some(self.modern_heartbeat(attempt, beat)?),
             RequestKind::Heartbeat(who) => {
-                self.as_member(attempt, who, |group, source| group.heartbeat(who, source, now_ms))?;
-                Ok(Some(Response::Accepted))
+                accepted(self.as_member(attempt, &who.member_id, |group, source| match group {
+                    Group::Classic(group) => group.heartbeat(who, source, sender.now_ms),
+                    Group::Modern(group) => group.heartbeat_classic(who, sender),
+                })?)
+            }
+            RequestKind::ValidateCommit(_) if sender.catalog.is_share_group() => {
+                Some(Response::Failed(GroupError::GroupIdNotFound))
             }
             RequestKind::ValidateCommit(who) => {
-                self.as_member(attempt, who, |group, source| {
-                    group.validate_commit(who, source, now_ms)
-                })?;
-                Ok(Some(Response::Accepted))
+                accepted(self.as_member(attempt, &who.member_id, |group, source| match group {
+                    Group::Classic(group) => group.validate_commit(who, source, sender.now_ms),
+                    Group::Modern(group) => group.validate_commit(who),
+                })?)
             }
             RequestKind::Leave(members) if members.len() > MAX_MEMBERS => {
-                Err(GroupError::InvalidRequest.into())
+                Some(Response::Failed(GroupError::InvalidRequest))
             }
             RequestKind::Leave(members) => {
-                let leave = |who| self.as_member(attempt, who, |group, _| group.leave(who, now_ms));
-                Ok(Some(Response::Left(members.iter().map(leave).collect())))
+                let leave = |who: &MemberIdentity| {
+                    self.as_member(attempt, &who.member_id, |group, _| {
+                        group.leave(who, sender.now_ms)
+                    })
+                };
+                Some(Response::Left(members.iter().map(leave).collect()))
             }
-        }
+        })
     }
 
     /// Acts on a group on behalf of a member. A group that does not exist is treated as empty.
-    fn as_member(
+    fn as_member<T>(
         &mut self,
-        Attempt { group: id, sender, now_ms, .. }: Attempt<'_>,
-        who: &MemberIdentity,
-        act: impl FnOnce(&mut ClassicGroup, IdSource) -> Result<(), GroupError>,
-    ) -> Result<(), GroupError> {
-        let mut empty = ClassicGroup::default();
+        Attempt { group: id, sender: Sender { permissions, now_ms, .. }, .. }: Attempt<'_>,
+        member_id: &str,
+        act: impl FnOnce(&mut Group, IdSource) -> Result<T, GroupError>,
+    ) -> Result<T, GroupError> {
+        let mut empty = Group::empty(GroupType::Classic);
         let group = group_mut(&mut self.tenants, id).unwrap_or(&mut empty);
-        let named = group.members().get(&who.member_id);
-        if let Some(member) = named.or(group.members().values().next()) {
-            if !member.grant.is_held_by(sender) {
+        let named = group.member(member_id).map(|(grant, _)| grant);
+        if let Some(grant) = named.or_else(|| group.any_grant()) {
+            if !grant.is_held_by(permissions) {
                 // Only a sender that knows a member's id may learn that the group exists.
-                if named.is_none() && !sender.may_consume(None) {
+                if named.is_none() && !permissions.may_consume(None) {
                     return Err(GroupError::UnknownMemberId);
                 }
-                sender.authorize(None)?;
+                permissions.authorize(None)?;
             }
-            self.recent.note(id, now_ms);
+            self.recent.note(id, Some(group.kind()), now_ms);
         }
-        act(group, self.term.source_of(&who.member_id, now_ms))
+        act(group, self.term.source_of(member_id, now_ms))
     }
 
-    fn join(&mut self, attempt: Attempt<'_>, join: &JoinRequest) -> Result<(), Rejection> {
-        let Attempt { id: request, group: id, now_ms, .. } = attempt;
+    /// Authorizes a join by a member that subscribes to these topics.
+    fn admit<'a>(
+        &self,
+        Attempt { group: id, sender, .. }: Attempt<'_>,
+        topics: impl Iterator<Item = &'a str>,
+    ) -> Result<MemberGrant, GroupError> {
+        let grant = MemberGrant::for_join(&id.namespace, topics, sender.permissions)?;
+        if self.group(id).is_some_and(|group| !group.may_admit(&grant)) {
+            return Err(GroupError::GroupAuthorizationFailed);
+        }
+        Ok(grant)
+    }
+
+    fn join(
+        &mut self,
+        attempt: Attempt<'_>,
+        join: &JoinRequest,
+    ) -> Result<Option<Response>, Rejection> {
+        let Attempt { id: request, group: id, sender, .. } = attempt;
         let mut profile = join.profile.clone();
         profile.check_names()?;
-        let grant = MemberGrant::for_join(&id.namespace, &profile, attempt.sender)?;
-        let mut added_bytes = profile.size_bytes();
-        if let Some(members) = self.group(id).map(ClassicGroup::members) {
-            if !members.values().all(|other| other.grant.may_share_group_with(&grant)) {
-                return Err(GroupError::GroupAuthorizationFailed.into());
-            }
-            let old_bytes = members.get(&join.member_id).map_or(0, |old| old.profile.size_bytes());
-            added_bytes = added_bytes.saturating_sub(old_bytes);
+        let grant = self.admit(attempt, profile.topics())?;
+        if sender.catalog.is_share_group() {
+            return Err(GroupError::InconsistentGroupProtocol.into());
         }
+        let old = self.group(id).and_then(|group| group.member(&join.member_id));
+        let added_bytes =
+            profile.size_bytes().saturating_sub(old.map_or(0, |(_, size_bytes)| size_bytes));
         let mut member_id = join.member_id.clone();
-        let mut source = self.term.source_of(&member_id, now_ms);
+        let mut source = self.term.source_of(&member_id, sender.now_ms);
         if member_id.is_empty() {
             let prefix = profile.instance_id.as_ref().unwrap_or(&profile.client_id);
             member_id = self.term.new_member_id(prefix);
@@ -261,59 +296,131 @@ impl GroupCoordinator {
         }
         profile.client_id = profile.client_id.replace(char::is_control, "?");
         let group = self.reserve(attempt, added_bytes)?;
-        Ok(group.join(request, &member_id, source, profile, grant, now_ms)?)
+        if group.is_dead() {
+            *group = Group::empty(GroupType::Classic);
+        }
+        Ok(match group {
+            Group::Classic(group) => group
+                .join(request, &member_id, source, profile, grant, sender.now_ms)
+                .map(|()| None)?,
+            Group::Modern(_) if member_id.len() > MAX_MEMBER_ID_BYTES => {
+                Some(Response::Failed(GroupError::UnknownMemberId))
+            }
+            Group::Modern(group) => {
+                Some(group.join_classic(&member_id, source, profile, grant, sender)?)
+            }
+        })
     }
 
-    fn sync(&mut self, attempt: Attempt<'_>, sync: &SyncRequest) -> Result<(), Rejection> {
-        let Attempt { id: request, now_ms, .. } = attempt;
+    fn sync(
+        &mut self,
+        attempt: Attempt<'_>,
+        sync: &SyncRequest,
+    ) -> Result<Option<Response>, Rejection> {
+        let Attempt { id: request, sender, .. } = attempt;
         // Validation comes first, so that only a member can use up the tenant's memory.
-        self.as_member(attempt, &sync.member, |group, source| {
-            group.validate_sync(sync, source, now_ms)
-        })?;
+        let response =
+            self.as_member(attempt, &sync.member.member_id, |group, source| match group {
+                Group::Classic(group) => {
+                    group.validate_sync(sync, source, sender.now_ms).map(|()| None)
+                }
+                Group::Modern(group) => group.sync_classic(sync, sender).map(Some),
+            })?;
         let size_bytes = sync.assignments.iter().map(|(_, assignment)| assignment.len()).sum();
-        Ok(self.reserve(attempt, size_bytes)?.sync(request, sync, now_ms)?)
+        if response.is_none()
+            && let Group::Classic(group) = self.reserve(attempt, size_bytes)?
+        {
+            group.sync(request, sync, sender.now_ms)?;
+        }
+        Ok(response)
+    }
+
+    fn modern_heartbeat(
+        &mut self,
+        attempt: Attempt<'_>,
+        beat: &Heartbeat,
+    ) -> Result<Response, Rejection> {
+        let Attempt { group: id, sender, .. } = attempt;
+        beat.profile.check_names()?;
+        check_label("member", &beat.member_id).map_err(|_| GroupError::InvalidRequest)?;
+        let grant = if beat.epoch == 0 {
+            let pattern = beat.pattern.as_deref().filter(|_| !sender.permissions.may_consume(None));
+            let (matched, _) =
+                pattern.and_then(|pattern| sender.catalog.matching(pattern)).unwrap_or_default();
+            let matched =
+                matched.iter().map(|shape| &*shape.name).filter(|name| sender.may_consume(name));
+            let grant = self
+                .admit(attempt, beat.names.iter().flatten().map(String::as_str).chain(matched))?;
+            self.convert(attempt, beat.kind)?;
+            Some(grant)
+        } else {
+            self.as_member(attempt, &beat.member_id, |_, _| Ok(()))?;
+            None
+        };
+        let added_bytes = match self.group(id) {
+            Some(Group::Modern(group)) if group.kind() == beat.kind => group.added_bytes(beat),
+            _ => return Err(GroupError::UnknownMemberId.into()),
+        };
+        let Group::Modern(group) = self.reserve(attempt, added_bytes)? else {
+            unreachable!("it was just looked at")
+        };
+        let response = group.heartbeat(beat, grant, sender)?;
+        self.recent.note(id, Some(beat.kind), sender.now_ms);
+        Ok(response)
+    }
+
+    /// Gives the group the type that a joining member needs, if the group can change its type.
+    fn convert(&mut self, attempt: Attempt<'_>, kind: GroupType) -> Result<(), Rejection> {
+        if kind != GroupType::Share && attempt.sender.catalog.is_share_group() {
+            return Err(GroupError::GroupIdNotFound.into());
+        }
+        let group = self.reserve(attempt, 0)?;
+        match &*group {
+            same if same.kind() == kind => {}
+            other if !other.has_members() => *group = Group::empty(kind),
+            Group::Classic(classic) if kind == GroupType::Consumer => {
+                *group = Group::Modern(ModernGroup::from_classic(classic, attempt.sender)?)
+            }
+            _ => return Err(GroupError::GroupIdNotFound.into()),
+        }
+        Ok(())
+    }
+
+    fn tenant(&mut self, id: &GroupId, now_ms: u64) -> &mut TenantGroups {
+        self.tick_at_ms.get_or_insert(now_ms + TICK_MS);
+        self.tenants.entry(id.namespace.tenant().into()).or_insert_with_key(|name| TenantGroups {
+            groups: BTreeMap::new(),
+            memory: Reservation::new(&self.memory, name),
+        })
     }
 
     /// Reserves memory for the request, and returns its group, which is created if necessary.
     fn reserve(
         &mut self,
-        Attempt { group: id, eviction_timeout_ms, now_ms, .. }: Attempt<'_>,
+        Attempt { group: id, eviction_timeout_ms, sender, .. }: Attempt<'_>,
         size_bytes: usize,
-    ) -> Result<&mut ClassicGroup, Rejection> {
-        self.tick_at_ms.get_or_insert(now_ms + TICK_MS);
-        let tenant = self.tenants.entry(id.namespace.tenant().into()).or_insert_with_key(|name| {
-            TenantGroups { groups: BTreeMap::new(), memory: Reservation::new(&self.memory, name) }
-        });
-        tenant.memory.grow(size_bytes, eviction_timeout_ms, now_ms)?;
-        Ok(tenant.groups.entry(id.clone()).or_default())
+    ) -> Result<&mut Group, Rejection> {
+        let tenant = self.tenant(id, sender.now_ms);
+        tenant.memory.grow(size_bytes, eviction_timeout_ms, sender.now_ms)?;
+        Ok(tenant.groups.entry(id.clone()).or_insert_with(|| Group::empty(GroupType::Classic)))
     }
 }
 
 impl TenantGroups {
     /// Expires members, forgets the groups that have none left, and corrects the reservation.
-    fn expire(
-        &mut self,
-        max_session_ms: u64,
-        now_ms: u64,
-        outputs: &mut VecDeque<(RequestId, Output)>,
-    ) {
-        self.groups.retain(|_, group| {
+    fn expire(&mut self, max_session_ms: u64, now_ms: u64, outputs: &mut Outputs) {
+        self.groups.retain(|id, group| {
             group.expire(max_session_ms, now_ms);
-            collect_responses(group, outputs);
+            outputs.add(id, group.take_outputs(now_ms));
             !group.is_dead()
         });
-        self.memory.resize(self.groups.values().map(ClassicGroup::size_bytes).sum());
+        self.memory.resize(self.groups.values().map(Group::size_bytes).sum());
     }
 }
 
 fn group_mut<'a>(
     tenants: &'a mut BTreeMap<String, TenantGroups>,
     id: &GroupId,
-) -> Option<&'a mut ClassicGroup> {
+) -> Option<&'a mut Group> {
     tenants.get_mut(id.namespace.tenant())?.groups.get_mut(id)
-}
-
-fn collect_responses(group: &mut ClassicGroup, outputs: &mut VecDeque<(RequestId, Output)>) {
-    let responses = group.take_responses().into_iter();
-    outputs.extend(responses.map(|(request, response)| (request, Output::Response(response))));
 }

@@ -1,16 +1,17 @@
-//! A member of a classic group, and what the broker reads of a consumer's subscription and
-//! assignment. The metadata of any other protocol type is opaque.
+//! A member of a classic group. Its metadata is opaque unless it is a consumer.
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 
 use super::permissions::MemberGrant;
-use super::{GroupError, RequestId};
+use super::{GroupError, RequestId, consumer_protocol};
 use crate::types::name::check_label;
 
 /// The protocol type of consumers.
 pub(super) const CONSUMER: &str = "consumer";
 /// The memory that a member uses in addition to its protocols and its assignment.
 pub(super) const MEMBER_BYTES: usize = 2048;
+
+const MAX_PROTOCOLS: usize = 16;
 
 /// What a member says of itself when it joins.
 #[derive(Clone, Debug, Default)]
@@ -48,10 +49,32 @@ impl MemberProfile {
 
     /// The topics that the member subscribes to, if it is a consumer.
     pub fn topics(&self) -> impl Iterator<Item = &str> {
+        consumer_protocol::subscribed_topics(self.subscription())
+    }
+
+    /// Empty unless the member is a consumer.
+    pub(super) fn subscription(&self) -> &[u8] {
         let first = self.protocols.first().filter(|_| self.protocol_type == CONSUMER);
-        let (count, mut rest) =
-            first.and_then(|(_, metadata)| take_count(metadata)).unwrap_or_default();
-        (0..count).map_while(move |_| take_text(&mut rest))
+        first.map_or(&[], |(_, metadata)| metadata)
+    }
+
+    /// Checks that the member has a protocol that all `others` have too.
+    pub(super) fn check_protocols<'a>(
+        &self,
+        others: impl Iterator<Item = &'a Self> + Clone,
+    ) -> Result<(), GroupError> {
+        let is_common = |(name, _): &(String, Bytes)| {
+            others.clone().all(|other| {
+                other.protocol_type == self.protocol_type && other.metadata(name).is_some()
+            })
+        };
+        if self.protocol_type.is_empty()
+            || self.protocols.len() > MAX_PROTOCOLS
+            || !self.protocols.iter().any(is_common)
+        {
+            return Err(GroupError::InconsistentGroupProtocol);
+        }
+        Ok(())
     }
 
     pub(super) fn size_bytes(&self) -> usize {
@@ -67,29 +90,13 @@ impl MemberProfile {
     }
 }
 
-/// A consumer's subscription and its assignment both start with a version and a list of topics.
-fn take_count(bytes: &[u8]) -> Option<(u32, &[u8])> {
-    let mut rest = bytes.get(2..)?;
-    Some((rest.try_get_u32().ok()?, rest))
-}
-
-fn take_text<'a>(bytes: &mut &'a [u8]) -> Option<&'a str> {
-    let size_bytes = bytes.try_get_u16().ok()?;
-    str::from_utf8(bytes.split_off(..size_bytes.into())?).ok()
-}
-
 impl Member {
     /// The indexes of the topic's partitions that are assigned to this member.
     pub fn partitions_of(&self, topic: &str) -> Vec<u32> {
-        let (count, mut rest) = take_count(&self.assignment)
-            .filter(|_| self.profile.protocol_type == CONSUMER)
-            .unwrap_or_default();
-        let mut all = (0..count).map_while(|_| {
-            let name = take_text(&mut rest)?;
-            let count = rest.try_get_u32().ok()?;
-            Some((name, rest.split_off(..4 * count as usize)?))
-        });
-        let indexes = all.find(|(name, _)| *name == topic).map_or(&[][..], |(_, indexes)| indexes);
-        indexes.as_chunks().0.iter().map(|index| u32::from_be_bytes(*index)).collect()
+        let (all, _) = consumer_protocol::assigned_partitions(&self.assignment);
+        let found = all
+            .into_iter()
+            .find(|(name, _)| *name == topic && self.profile.protocol_type == CONSUMER);
+        found.map(|(_, indexes)| indexes).unwrap_or_default()
     }
 }

@@ -1,9 +1,11 @@
 //! The group coordinator's requests and responses. They are the same for every version of Kafka's
 //! protocol.
 
+use std::collections::BTreeSet;
+
 use bytes::Bytes;
 
-use super::MemberProfile;
+use super::{Assignment, Assignor, GroupType, MemberProfile};
 use crate::types::name::check_label;
 use crate::types::{NamespaceName, ShardId, key_hash};
 
@@ -43,6 +45,8 @@ pub enum RequestKind {
     Sync(SyncRequest),
     Heartbeat(MemberIdentity),
     Leave(Vec<MemberIdentity>),
+    /// The one request of the members of a modern group.
+    ModernHeartbeat(Box<Heartbeat>),
     /// Asks whether the client may commit offsets for the group.
     ValidateCommit(MemberIdentity),
 }
@@ -64,6 +68,21 @@ pub struct JoinRequest {
     pub profile: MemberProfile,
 }
 
+/// A field that is `None` has not changed since the member's last heartbeat.
+#[derive(Clone, Default)]
+pub struct Heartbeat {
+    pub kind: GroupType,
+    pub member_id: String,
+    /// Zero to join, and negative to leave.
+    pub epoch: i32,
+    pub profile: MemberProfile,
+    pub rack: Option<String>,
+    pub names: Option<BTreeSet<String>>,
+    pub pattern: Option<String>,
+    pub assignor: Option<Assignor>,
+    pub owned: Option<Assignment>,
+}
+
 pub struct SyncRequest {
     pub member: MemberIdentity,
     pub protocol_type: Option<String>,
@@ -81,6 +100,13 @@ pub enum Response {
         protocol_type: String,
         protocol_name: String,
         assignment: Bytes,
+    },
+    /// Answers a [`Heartbeat`]. The assignment is left out if the member knows it.
+    Assigned {
+        member_id: String,
+        epoch: i32,
+        interval_ms: u64,
+        assignment: Option<Assignment>,
     },
     /// The outcome for each member of the request.
     Left(Vec<Result<(), GroupError>>),
@@ -109,15 +135,21 @@ pub struct Joined {
 pub enum GroupError {
     CoordinatorLoadInProgress,
     FencedInstanceId,
+    FencedMemberEpoch,
     GroupAuthorizationFailed,
+    GroupIdNotFound,
     GroupMaxSizeReached,
     IllegalGeneration,
     InconsistentGroupProtocol,
     InvalidGroupId,
+    InvalidRegularExpression,
     InvalidRequest,
     InvalidSessionTimeout,
     NotCoordinator,
     PolicyViolation,
     RebalanceInProgress,
+    StaleMemberEpoch,
+    TopicAuthorizationFailed,
     UnknownMemberId,
+    UnreleasedInstanceId,
 }

@@ -3,7 +3,7 @@
 //! Roles that may consume the whole namespace can share a group. Any other role's group is private
 //! to that role, since one member can keep the others from their partitions.
 
-use super::{GroupError, MemberProfile};
+use super::GroupError;
 use crate::types::{NamespaceName, TopicName};
 
 /// How many of a joining member's topics are checked for a grant.
@@ -20,28 +20,30 @@ pub trait Permissions {
     /// namespace.
     fn authorize(&self, topic: Option<&TopicName>) -> Result<(), GroupError>;
 
+    /// Refuses a group that the role's ACLs leave out, and audits that.
+    fn authorize_group(&self, name: &str) -> Result<(), GroupError>;
+
     fn namespace_exists(&self) -> bool;
 }
 
 /// The permission under which a member has joined.
 #[derive(Clone, Debug, Default)]
 pub struct MemberGrant {
-    role: String,
+    pub(super) role: String,
     /// The topic whose grant authorizes the member, unless a grant on the namespace does.
-    topic: Option<TopicName>,
+    pub(super) topic: Option<TopicName>,
 }
 
 impl MemberGrant {
     /// Authorizes a join, by a grant on the namespace or on a topic that the member subscribes to.
-    pub(super) fn for_join(
+    pub(super) fn for_join<'a>(
         namespace: &NamespaceName,
-        profile: &MemberProfile,
+        topics: impl Iterator<Item = &'a str>,
         sender: &dyn Permissions,
     ) -> Result<Self, GroupError> {
         let mut topic = None;
         if !sender.may_consume(None) {
-            topic = profile
-                .topics()
+            topic = topics
                 .take(MAX_CHECKED_TOPICS)
                 .filter_map(|local| TopicName::new(true, namespace.clone(), local).ok())
                 .find(|name| name.as_partition().is_none() && sender.may_consume(Some(name)));

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::GroupId;
+use super::{GroupId, GroupType};
 use crate::types::NamespaceName;
 
 /// How often Kafka looks for such groups by default, to remove them.
@@ -13,8 +13,8 @@ const KEEP_MS: u64 = 600_000;
 const MAX_GROUPS: u32 = 100_000;
 
 pub struct RecentGroups {
-    /// When each group is forgotten, by the steady clock.
-    until_ms: BTreeMap<GroupId, u64>,
+    /// When each group is forgotten, by the steady clock, and its last type.
+    until_ms: BTreeMap<GroupId, (u64, GroupType)>,
     sweep_at_ms: u64,
     capacity: usize,
 }
@@ -25,15 +25,16 @@ impl RecentGroups {
         Self { until_ms: BTreeMap::new(), sweep_at_ms: 0, capacity }
     }
 
-    pub fn note(&mut self, group: &GroupId, now_ms: u64) {
+    /// Without a `kind`, the group keeps its type.
+    pub fn note(&mut self, group: &GroupId, kind: Option<GroupType>, now_ms: u64) {
         if now_ms >= self.sweep_at_ms {
-            self.until_ms.retain(|_, until_ms| *until_ms > now_ms);
+            self.until_ms.retain(|_, (until_ms, _)| *until_ms > now_ms);
             self.sweep_at_ms = now_ms + KEEP_MS;
         }
-        if let Some(until_ms) = self.until_ms.get_mut(group) {
-            *until_ms = now_ms + KEEP_MS;
+        if let Some(known) = self.until_ms.get_mut(group) {
+            *known = (now_ms + KEEP_MS, kind.unwrap_or(known.1));
         } else if self.until_ms.len() < self.capacity {
-            self.until_ms.insert(group.clone(), now_ms + KEEP_MS);
+            self.until_ms.insert(group.clone(), (now_ms + KEEP_MS, kind.unwrap_or_default()));
         }
     }
 
@@ -41,8 +42,9 @@ impl RecentGroups {
         self.until_ms.remove(group);
     }
 
-    pub fn contains(&self, group: &GroupId, now_ms: u64) -> bool {
-        self.until_ms.get(group).is_some_and(|until_ms| *until_ms > now_ms)
+    /// `None` unless the group is recent.
+    pub fn kind_of(&self, group: &GroupId, now_ms: u64) -> Option<GroupType> {
+        self.until_ms.get(group).filter(|(until_ms, _)| *until_ms > now_ms).map(|(_, kind)| *kind)
     }
 
     /// The namespace's groups, including those that have expired since the last sweep.

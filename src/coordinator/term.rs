@@ -1,7 +1,7 @@
 //! A term is the life of one group coordinator. A restart, or a move of the coordinator's shard,
 //! begins a new term.
 //!
-//! Members are not stored, so a member id records the term that issued it. A new coordinator can
+//! A member id records the term that issued it. A new coordinator that has no record of a group can
 //! then tell a member of the previous coordinator from a member that it has removed itself.
 
 use super::classic_group::IdSource;

@@ -9,6 +9,7 @@ mod broker;
 mod compaction;
 mod context;
 mod fetches;
+mod members;
 mod moves;
 mod partition;
 mod persistence;
@@ -44,7 +45,7 @@ pub use producers::relay::RouterCounts;
 pub use producers::{internal, routes};
 pub use request::admin::AdminOp;
 pub use request::entries;
-pub use request::queues::{QueueConsumer, QueueOp, QueueStatus};
+pub use request::queues::{Acquire, Acquired, QueueConsumer, QueueOp, QueueStatus, Settlement};
 pub use request::{
     Batch, Call, Delivery, Event, EventKind, FetchRequest, Op, Request, SessionId, Subscribe,
 };

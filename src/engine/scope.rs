@@ -12,6 +12,7 @@ use foldhash::{HashMap, HashSet};
 use crate::engine::context::Context;
 use crate::engine::context::growth::ITEM_BYTES;
 use crate::engine::context::scheduler::Task;
+use crate::engine::members::MemberRecords;
 use crate::engine::moves::{Movement, being_moved};
 use crate::engine::partition::Partition;
 use crate::engine::persistence::checkpoint_writer::{CheckpointPiece, CheckpointWriter};
@@ -41,6 +42,7 @@ pub struct ShardState {
     pub subscriptions: Subscriptions,
     /// Partitions that have moved to another shard since startup.
     pub departed: HashSet<PartitionId>,
+    pub members: MemberRecords,
     pub cx: Context,
     checkpoint: Option<Box<CheckpointWriter>>,
     checkpoints_begun: u64,
@@ -71,6 +73,7 @@ impl ShardState {
             ids,
             subscriptions,
             departed,
+            members: MemberRecords::new(),
             cx,
             checkpoint: None,
             checkpoints_begun: 0,
@@ -101,8 +104,10 @@ impl ShardState {
     /// Begins a checkpoint of the present state. No other may be in progress.
     pub fn begin_checkpoint(&mut self, stamp: Option<Stamp>) {
         self.checkpoints_begun += 1;
-        self.checkpoint =
-            Some(CheckpointWriter::new(self.checkpoints_begun, &self.cx, stamp).into());
+        self.checkpoint = Some(
+            CheckpointWriter::new(self.checkpoints_begun, &self.cx, self.members.clone(), stamp)
+                .into(),
+        );
     }
 
     /// Does one step of the checkpoint in progress. `visit` is called once for each partition.

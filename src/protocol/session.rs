@@ -307,12 +307,16 @@ pub struct Settings {
     pub watchers: Arc<()>,
     /// The memory limit for all topic watchers together.
     pub watcher_bytes: usize,
+    /// The memory that is left for fetch sessions.
+    pub fetch_session_bytes: Arc<std::sync::atomic::AtomicUsize>,
 }
 
 /// What a session may ask about its connection. The answers are computed only on demand, since most
 /// frames need none of them.
 pub trait Driver {
     fn is_secure(&self) -> bool;
+    /// The number of the connection's core.
+    fn core(&self) -> usize;
     /// Whether the shard runs on the connection's core.
     fn is_local(&self, shard: ShardId) -> bool;
     /// Whether no shard has state for the connection, and its socket has nothing left to send.

@@ -36,7 +36,7 @@ impl Config {
     }
 
     /// The memory limit that applies separately to each of: large HTTP bodies and responses, a
-    /// role's large Kafka admin calls, a tenant's group members, and topic watchers.
+    /// role's large Kafka admin calls, a tenant's group members, topic watchers, and fetch sessions.
     pub fn control_bytes(&self) -> usize {
         self.memory_bytes() as usize / 8
     }

@@ -128,6 +128,7 @@ impl Shared {
                 started_ms: clock::now().unix_ms,
                 watchers: Arc::default(),
                 watcher_bytes: config.control_bytes(),
+                fetch_session_bytes: Arc::new(config.control_bytes().into()),
             },
             places: ConnectionLimiter::new(config.descriptors, config.cores.len()).into(),
             prefetch_queues: PrefetchQueues::new(catalog.snapshot().is_clustered()).into(),

@@ -25,6 +25,10 @@ use crate::types::{Now, PartitionId, Refusal, ShardId, TopicName};
 struct OnlyCore<'a>(&'a Snapshot);
 
 impl Driver for OnlyCore<'_> {
+    fn core(&self) -> usize {
+        0
+    }
+
     fn is_secure(&self) -> bool {
         false
     }

@@ -26,7 +26,7 @@ use super::{Call, each, error_code};
 use crate::admin::kafka::lag;
 use crate::catalog::{Placement, Right, Use};
 use crate::coordinator::{
-    ClassicGroup, GroupCoordinator, GroupError, MemberIdentity, Request, RequestKind, Response,
+    Group, GroupCoordinator, GroupError, MemberIdentity, Request, RequestKind, Response,
 };
 use crate::engine::AdminOp;
 use crate::engine::transactions::{JoinRule, Membership, TransactionOp};
@@ -127,6 +127,9 @@ async fn validate_commit(
             if is_transactional && is_anonymous && may_share() =>
         {
             Ok(guard)
+        }
+        Response::Failed(GroupError::StaleMemberEpoch) if is_transactional => {
+            Err(Code::IllegalGeneration)
         }
         Response::Failed(error) => Err(error.into()),
         _ => Ok(guard),
@@ -248,7 +251,7 @@ pub(super) async fn delete_commits(
     let members = async {
         groups::visible_group(call, name).await?.ok_or(Code::GroupIdNotFound)?;
         let paused = call.admin.commit_order.pause_commits(&call.group_id(name)).await;
-        Ok::<_, Code>((call.read_group(name, ClassicGroup::copy_members).await?, paused))
+        Ok::<_, Code>((call.read_group(name, Group::copy_members).await?, paused))
     };
     let (members, _paused) = match members.await {
         Ok(found) => found,

@@ -90,6 +90,9 @@ async fn commits_of(
     partition_count: &mut usize,
 ) -> OffsetFetchResponseGroup {
     let response = OffsetFetchResponseGroup::default().with_group_id(group.clone());
+    if let Err(error) = call.with_permissions(|caller| caller.authorize_group(group)) {
+        return response.with_error_code(Code::from(error).code());
+    }
     // A partition's new owner must see the last commit of its previous owner.
     drop(call.admin.commit_order.pause_commits(&call.group_id(group)).await);
     let mut wanted = BTreeMap::<_, Vec<_>>::new();

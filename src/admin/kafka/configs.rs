@@ -1,5 +1,4 @@
-//! Kafka's calls that describe and change a topic's settings. `catalog::topic_config` has the
-//! rules.
+//! Kafka's calls that describe and change the settings of a topic or a group. The catalog has the rules.
 
 use std::collections::HashSet;
 
@@ -8,16 +7,18 @@ use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
 use kafka_protocol::messages::incremental_alter_configs_request::AlterableConfig;
+use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
-    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
-    incremental_alter_configs_response,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, ListConfigResourcesRequest,
+    ListConfigResourcesResponse, alter_configs_response, incremental_alter_configs_response,
 };
 use serde_json::json;
 
-use super::{Call, Failure, code_and_message, each};
+use super::{Call, Failure, code_and_message, each, metadata};
+use crate::catalog::kafka::{GROUP_SETTINGS, KafkaChange};
 use crate::catalog::topic_config::{Definition, Described, Edit, Kind, Operation};
-use crate::catalog::{Change, Topic, Use};
+use crate::catalog::{Change, Right, Topic, Use};
 use crate::protocol::kafka::{Code, text};
 use crate::types::Refusal;
 use crate::types::error::quoted;
@@ -25,6 +26,7 @@ use crate::types::error::quoted;
 /// The types of resource.
 const TOPIC: i8 = 2;
 const BROKER: i8 = 4;
+const GROUP: i8 = 32;
 /// The operations of an incremental change.
 const SET: i8 = 0;
 const DELETE: i8 = 1;
@@ -33,6 +35,7 @@ const SUBTRACT: i8 = 3;
 /// Where a value comes from.
 const FROM_TOPIC: i8 = 1;
 const FROM_DEFAULT: i8 = 5;
+const FROM_GROUP: i8 = 8;
 
 static BROKER_MESSAGE_LIMIT: Definition =
     Definition { name: "message.max.bytes", kind: Kind::Int(0, i32::MAX), default: "" };
@@ -53,9 +56,13 @@ fn type_of(kind: Kind) -> i8 {
     }
 }
 
-fn entry(setting: &Described, with_synonyms: bool) -> DescribeConfigsResourceResult {
+fn entry(
+    setting: &Described,
+    own_source: i8,
+    with_synonyms: bool,
+) -> DescribeConfigsResourceResult {
     let name = setting.definition.name;
-    let own = setting.own.iter().map(|value| (value, FROM_TOPIC));
+    let own = setting.own.iter().map(|value| (value, own_source));
     let levels = own.chain([(&setting.default, FROM_DEFAULT)]).filter(|_| with_synonyms);
     let synonyms = levels.map(|(value, source)| {
         DescribeConfigsSynonym::default()
@@ -66,7 +73,7 @@ fn entry(setting: &Described, with_synonyms: bool) -> DescribeConfigsResourceRes
     DescribeConfigsResourceResult::default()
         .with_name(name.into())
         .with_value(Some(text(setting.value())))
-        .with_config_source(source_of(setting))
+        .with_config_source(if setting.own.is_some() { own_source } else { FROM_DEFAULT })
         .with_config_type(type_of(setting.definition.kind))
         .with_synonyms(synonyms.collect())
 }
@@ -74,7 +81,7 @@ fn entry(setting: &Described, with_synonyms: bool) -> DescribeConfigsResourceRes
 fn only_topics() -> Failure {
     Failure(
         Code::InvalidRequest,
-        "only a topic's settings can be had here; the broker's are read when it starts".into(),
+        "only a topic's settings can be changed here, or with IncrementalAlterConfigs a group's; the broker's are read when it starts".into(),
     )
 }
 
@@ -146,6 +153,22 @@ fn settings(call: &Call<'_>, asked: &DescribeConfigsResource) -> Result<Vec<Desc
             let name = call.topic(&asked.resource_name, Use::See)?;
             Ok(settings_of(call, call.admin.catalog.snapshot().topic(&name)?))
         }
+        GROUP => {
+            call.with_permissions(|caller| {
+                caller.authorize(None).and_then(|()| caller.authorize_group(&asked.resource_name))
+            })
+            .map_err(Code::from)?;
+            let catalog = call.admin.catalog.snapshot();
+            let own = &catalog.kafka.group(&call.group_id(&asked.resource_name)).settings;
+            Ok(GROUP_SETTINGS
+                .iter()
+                .map(|definition| Described {
+                    definition,
+                    own: own.get(definition.name).cloned(),
+                    default: definition.default.into(),
+                })
+                .collect())
+        }
         BROKER => Ok(vec![Described {
             definition: &BROKER_MESSAGE_LIMIT,
             own: None,
@@ -172,7 +195,9 @@ pub(super) async fn describe_configs(
             keys.is_empty() || keys.iter().any(|key| &**key == setting.definition.name)
         });
         let configs = chosen.map(|setting| {
-            entry(&setting, request.include_synonyms).with_read_only(asked.resource_type != TOPIC)
+            let own_source = if asked.resource_type == GROUP { FROM_GROUP } else { FROM_TOPIC };
+            entry(&setting, own_source, request.include_synonyms)
+                .with_read_only(asked.resource_type == BROKER)
         });
         let result = DescribeConfigsResult::default()
             .with_resource_type(asked.resource_type)
@@ -206,6 +231,53 @@ async fn edit(
     Ok(())
 }
 
+async fn edit_group(
+    call: &Call<'_>,
+    name: &str,
+    settings: &[AlterableConfig],
+    only_checks: bool,
+) -> Result<(), Failure> {
+    call.check_admin().map_err(|Failure(_, why)| Failure(Code::GroupAuthorizationFailed, why))?;
+    check_distinct(settings.iter().map(|one| &*one.name))?;
+    let edits = settings.iter().map(|one| match one.config_operation {
+        SET => Ok((one.name.to_string(), Some(required(&one.name, one.value.as_deref())?))),
+        DELETE => Ok((one.name.to_string(), None)),
+        _ => Err(Refusal::bad_setting("a group's settings can only be set or deleted")),
+    });
+    let change = Change::Kafka(
+        KafkaChange::ConfigureGroup(call.group_id(name), edits.collect::<Result<_, _>>()?).into(),
+    );
+    if only_checks {
+        return Ok(change.check(&call.admin.catalog.snapshot())?);
+    }
+    let catalog = call.admin.change(change).await?;
+    call.record(name, json!(catalog.kafka.group(&call.group_id(name)).settings)).await;
+    Ok(())
+}
+
+/// Version 0 asks only for subscriptions to client metrics, of which there are none.
+pub(super) async fn list_resources(
+    call: &Call<'_>,
+    request: ListConfigResourcesRequest,
+) -> ListConfigResourcesResponse {
+    let (catalog, kinds) = (call.admin.catalog.snapshot(), &request.resource_types);
+    let is_wanted =
+        |kind: i8| call.frame.head.version > 0 && (kinds.is_empty() || kinds.contains(&kind));
+    let topics = metadata::visible_topics(call, &catalog).map(|(name, _)| (TOPIC, name.local()));
+    let sees_groups = call.may(Right::Namespace(&call.caller.namespace, Use::Consume));
+    let groups = catalog.kafka.groups(&call.caller.namespace).filter(|(name, record)| {
+        sees_groups
+            && !record.settings.is_empty()
+            && catalog.authorize_group(&call.caller.principal, &call.caller.namespace, name).is_ok()
+    });
+    let all =
+        topics.chain(groups.map(|(name, _)| (GROUP, &**name))).filter(|(kind, _)| is_wanted(*kind));
+    let resources = all.map(|(kind, name)| {
+        ConfigResource::default().with_resource_type(kind).with_resource_name(text(name))
+    });
+    ListConfigResourcesResponse::default().with_config_resources(resources.collect())
+}
+
 pub(super) async fn replace_configs(
     call: &Call<'_>,
     request: AlterConfigsRequest,
@@ -233,11 +305,13 @@ pub(super) async fn change_configs(
     request: IncrementalAlterConfigsRequest,
 ) -> IncrementalAlterConfigsResponse {
     let results = each(&request.resources, async |asked| {
-        let edits = incremental_edits(call, &asked.configs);
-        let (code, message) = code_and_message(
-            &edit(call, asked.resource_type, &asked.resource_name, edits, request.validate_only)
-                .await,
-        );
+        let (name, only_checks) = (&asked.resource_name, request.validate_only);
+        let (code, message) = code_and_message(&match asked.resource_type {
+            GROUP => edit_group(call, name, &asked.configs, only_checks).await,
+            kind => {
+                edit(call, kind, name, incremental_edits(call, &asked.configs), only_checks).await
+            }
+        });
         let result = incremental_alter_configs_response::AlterConfigsResourceResponse::default()
             .with_error_code(code)
             .with_error_message(message);

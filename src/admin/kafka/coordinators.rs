@@ -4,7 +4,7 @@
 use super::Call;
 use crate::admin::{Admin, answer};
 use crate::coordinator::{
-    ClassicGroup, GroupCoordinator, GroupError, GroupId, Permissions, Request, Response,
+    Group, GroupCoordinator, GroupError, GroupId, GroupType, Permissions, Request, Response,
 };
 use crate::protocol::kafka::Code;
 use crate::types::ShardId;
@@ -49,10 +49,10 @@ impl Call<'_> {
     pub(super) async fn read_group<T: Send + 'static>(
         &self,
         name: &str,
-        read: impl FnOnce(&ClassicGroup) -> T + Send + 'static,
+        read: impl FnOnce(&Group) -> T + Send + 'static,
     ) -> Result<T, Code> {
         self.on_coordinator_of(name, |coordinator, id, _| {
-            read(coordinator.group(id).unwrap_or(&ClassicGroup::default()))
+            read(coordinator.group(id).unwrap_or(&Group::empty(GroupType::Classic)))
         })
         .await
     }

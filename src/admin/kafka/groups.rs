@@ -1,4 +1,5 @@
-//! Listing, describing and deleting groups. A group exists while it has members or commits.
+//! Listing, describing and deleting groups. A group exists while it has members or commits, and a share group until it is
+//! deleted.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -14,15 +15,13 @@ use serde_json::Value;
 
 use super::commits;
 use super::commits::CommittedPartitions;
-use super::{Call, each, error_code};
+use super::{Call, each, error_code, share_offsets};
 use crate::admin::kafka::coordinators;
-use crate::coordinator::{ClassicGroup, GroupSummary};
-use crate::protocol::kafka::{Code, text};
+use crate::catalog::kafka::{GroupRecord, KafkaChange};
+use crate::coordinator::{ClassicGroup, Group, GroupSummary, GroupType};
+use crate::protocol::kafka::{Code, text, topic_name};
 use crate::types::ShardId;
 use crate::types::error::quoted;
-
-/// The type of every group. The broker does not implement the other types' protocols.
-const CLASSIC: &str = "classic";
 
 fn describe(group: &ClassicGroup, version: i16) -> DescribedGroup {
     let protocol = group.stable_protocol();
@@ -64,7 +63,7 @@ fn sees(
     })
 }
 
-fn check_visible(
+pub(super) fn check_visible(
     call: &Call<'_>,
     summary: Option<&GroupSummary>,
     committed: Option<&CommittedPartitions>,
@@ -75,21 +74,40 @@ fn check_visible(
     Ok(())
 }
 
-/// Checks that the caller may see the group, and returns the partitions on which it has
-/// commits. Returns `None` if the group does not exist.
+/// The partitions on which a share group may have its subscription.
+fn shared_partitions(call: &Call<'_>, record: &GroupRecord) -> CommittedPartitions {
+    let catalog = call.admin.catalog.snapshot();
+    let names =
+        record.topics.iter().filter_map(|local| topic_name(&call.caller.namespace, local).ok());
+    names
+        .filter_map(|name| Some((name.clone(), catalog.topic(&name).ok()?.partitions().collect())))
+        .collect()
+}
+
+/// Checks that the caller may see the group. Returns its type, and the partitions on which it has commits or its
+/// subscription, or `None` if the group does not exist.
 pub(super) async fn visible_group(
     call: &Call<'_>,
     name: &str,
-) -> Result<Option<CommittedPartitions>, Code> {
+) -> Result<Option<(GroupType, CommittedPartitions)>, Code> {
     if !is_coordinator_of(call, name) {
         return Err(Code::NotCoordinator);
     }
-    call.group_id(name).check_name()?;
-    let committed = commits::find_groups(call, Some(name)).await?.into_values().next();
+    let (id, catalog) = (call.group_id(name), call.admin.catalog.snapshot());
+    id.check_name()?;
+    call.with_permissions(|caller| caller.authorize_group(name))?;
+    let record = catalog.kafka.group(&id);
+    let committed = match record.is_share {
+        true => Some(shared_partitions(call, record)),
+        false => commits::find_groups(call, Some(name)).await?.into_values().next(),
+    };
     let summary =
         call.on_coordinator_of(name, |found, id, now_ms| found.summary(id, now_ms)).await?;
     check_visible(call, summary.as_ref(), committed.as_ref())?;
-    Ok(committed.or(summary.map(|_| CommittedPartitions::new())))
+    let kind =
+        if record.is_share { Some(GroupType::Share) } else { summary.map(|summary| summary.kind) };
+    Ok((kind.is_some() || committed.is_some())
+        .then(|| (kind.unwrap_or_default(), committed.unwrap_or_default())))
 }
 
 fn is_coordinator_of(call: &Call<'_>, name: &str) -> bool {
@@ -114,10 +132,18 @@ async fn summaries(call: &Call<'_>) -> BTreeMap<String, GroupSummary> {
 pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> ListGroupsResponse {
     let found = commits::find_groups(call, None).await;
     let response = ListGroupsResponse::default().with_error_code(error_code(&found));
-    let committed = found.unwrap_or_default();
+    let (mut committed, catalog) = (found.unwrap_or_default(), call.admin.catalog.snapshot());
     let mut all = summaries(call).await;
     for name in committed.keys().filter(|name| is_coordinator_of(call, name)) {
-        all.entry(name.clone()).or_insert_with(|| GroupSummary::of(&ClassicGroup::default()));
+        all.entry(name.clone()).or_insert_with(|| Group::empty(GroupType::Classic).summary());
+    }
+    for (name, record) in catalog
+        .kafka
+        .groups(&call.caller.namespace)
+        .filter(|(name, record)| record.is_share && is_coordinator_of(call, name))
+    {
+        all.entry(name.clone()).or_insert_with(|| Group::empty(GroupType::Share).summary());
+        committed.insert(name.clone(), shared_partitions(call, record));
     }
     let lower =
         |filter: &[StrBytes]| filter.iter().map(|one| one.to_lowercase()).collect::<HashSet<_>>();
@@ -130,11 +156,16 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
     let listed = all
         .into_iter()
         .filter(|(name, summary)| sees_all || sees(call, Some(summary), committed.get(name)))
-        .filter(|(_, summary)| passes(&states, summary.state) && passes(&types, CLASSIC))
+        .filter(|(name, _)| {
+            catalog.authorize_group(&call.caller.principal, &call.caller.namespace, name).is_ok()
+        })
+        .filter(|(_, summary)| {
+            passes(&states, summary.state) && passes(&types, summary.kind.name())
+        })
         .map(|(name, summary)| {
             ListedGroup::default()
                 .with_group_id(StrBytes::from(name).into())
-                .with_group_type(CLASSIC.into())
+                .with_group_type(summary.kind.name().into())
                 .with_protocol_type(summary.protocol_type.into())
                 .with_group_state(summary.state.into())
         });
@@ -144,8 +175,17 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
 async fn describe_group(call: &Call<'_>, name: &str) -> Result<DescribedGroup, Code> {
     let version = call.frame.head.version;
     Ok(match visible_group(call, name).await? {
-        Some(committed) => {
-            let read = move |group: &_| (GroupSummary::of(group), describe(group, version));
+        Some((kind, committed))
+            if kind == GroupType::Classic || (kind == GroupType::Consumer && version < 6) =>
+        {
+            let read = move |group: &Group| {
+                let described = match group {
+                    Group::Classic(classic) => describe(classic, version),
+                    // Tools that predate the new protocol then still see its groups.
+                    Group::Modern(modern) => describe(&modern.to_described(), version),
+                };
+                (group.summary(), described)
+            };
             let (summary, described) = call.read_group(name, read).await?;
             // Another role's members may have joined since the first check.
             if summary.grant.is_some() {
@@ -153,10 +193,10 @@ async fn describe_group(call: &Call<'_>, name: &str) -> Result<DescribedGroup, C
             }
             described
         }
-        None if version >= 6 => DescribedGroup::default()
+        _ if version >= 6 => DescribedGroup::default()
             .with_error_code(Code::GroupIdNotFound.code())
-            .with_error_message(Some(format!("there is no group {}", quoted(name)).into())),
-        None => DescribedGroup::default().with_group_state("Dead".into()),
+            .with_error_message(Some(format!("there is no classic group {}", quoted(name)).into())),
+        _ => DescribedGroup::default().with_group_state("Dead".into()),
     })
 }
 
@@ -176,21 +216,33 @@ pub(super) async fn describe_groups(
 }
 
 async fn delete_group(call: &Call<'_>, name: &str) -> Result<(), Code> {
-    let committed = visible_group(call, name).await?.ok_or(Code::GroupIdNotFound)?;
+    let (kind, committed) = visible_group(call, name).await?.ok_or(Code::GroupIdNotFound)?;
     call.with_permissions(|caller| {
         committed.keys().try_for_each(|topic| caller.authorize(Some(topic)))
     })?;
     let _paused = call.admin.commit_order.pause_commits(&call.group_id(name)).await;
-    if call.read_group(name, |group| !group.members().is_empty()).await? {
+    if call.read_group(name, Group::has_members).await? {
         return Err(Code::NonEmptyGroup);
     }
-    let deleted = each(committed.into_values().flatten(), async |partition| {
-        commits::put_commit(call, name, Ok(partition), None).await
+    let deleted = each(committed.into_values().flatten(), async |partition| match kind {
+        GroupType::Share => share_offsets::delete_subscription(call, name, partition)
+            .await
+            .map_err(|failure| failure.0),
+        _ => commits::put_commit(call, name, Ok(partition), None).await,
     })
     .await;
+    deleted
+        .into_iter()
+        .filter(|outcome| *outcome != Err(Code::UnknownTopicOrPartition))
+        .collect::<Result<(), _>>()?;
+    if *call.admin.catalog.snapshot().kafka.group(&call.group_id(name)) != GroupRecord::default() {
+        call.change(KafkaChange::DeleteGroup(call.group_id(name)))
+            .await
+            .map_err(commits::code_for_group)?;
+    }
     call.on_coordinator_of(name, |coordinator, id, _| coordinator.handle_deleted(id)).await?;
     call.record(name, Value::Null).await;
-    deleted.into_iter().filter(|outcome| *outcome != Err(Code::UnknownTopicOrPartition)).collect()
+    Ok(())
 }
 
 pub(super) async fn delete_groups(

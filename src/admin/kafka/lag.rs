@@ -16,7 +16,7 @@ use crate::catalog::members::between_brokers;
 use crate::catalog::{Placement, Resolved};
 use crate::cluster::PeerRequest;
 use crate::cluster::messages::Readers;
-use crate::coordinator::{ClassicGroup, GroupId, Member};
+use crate::coordinator::{Group, GroupId, Member};
 use crate::engine::entries::ClientInfo;
 use crate::engine::{AdminOp, ConsumerStats, PartitionStats, SubscriptionStats};
 use crate::types::error::quoted;
@@ -150,7 +150,7 @@ pub(in crate::admin) async fn local_readers(
     let shard = group_shard(admin, topic, first);
     let ids = Vec::from_iter(names.iter().map(|name| GroupId::new(topic.namespace(), name)));
     let found = coordinators::on_coordinator(admin, shard, move |coordinator, _| {
-        Vec::from_iter(ids.iter().map(|id| coordinator.group(id).map(ClassicGroup::copy_members)))
+        Vec::from_iter(ids.iter().map(|id| coordinator.group(id).map(Group::copy_members)))
     });
     let members = found.await.map_err(|_| between_brokers(shard))?;
     let readers =

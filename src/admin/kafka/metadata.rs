@@ -7,12 +7,16 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use kafka_protocol::messages::describe_cluster_response::DescribeClusterBroker;
+use kafka_protocol::messages::list_partition_reassignments_response::{
+    OngoingPartitionReassignment, OngoingTopicReassignment,
+};
 use kafka_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use kafka_protocol::messages::{
     BrokerId, DescribeClusterRequest, DescribeClusterResponse, FindCoordinatorRequest,
-    FindCoordinatorResponse, MetadataRequest, MetadataResponse,
+    FindCoordinatorResponse, ListPartitionReassignmentsRequest, ListPartitionReassignmentsResponse,
+    MetadataRequest, MetadataResponse,
 };
 use kafka_protocol::protocol::StrBytes;
 
@@ -179,16 +183,63 @@ pub(super) async fn describe_cluster(
         .with_brokers(brokers.collect())
 }
 
+pub(super) fn visible_topics<'a>(
+    call: &'a Call<'_>,
+    catalog: &'a Snapshot,
+) -> impl Iterator<Item = (&'a TopicName, &'a Topic)> {
+    let (namespace, who) = (&call.caller.namespace, &call.caller.principal);
+    let served =
+        catalog.check_served(namespace).into_iter().flat_map(|()| catalog.topics(namespace));
+    served.filter(move |(name, _)| {
+        name.is_persistent()
+            && !catalog.is_router(name)
+            && catalog.authorize(who, Right::Topic(name, Use::See)).is_ok()
+    })
+}
+
 fn all_topics(call: &Call<'_>) -> Vec<MetadataResponseTopic> {
     let catalog = call.admin.catalog.snapshot();
-    let is_served = catalog.check_served(&call.caller.namespace).is_ok();
-    let stored = catalog
-        .topics(&call.caller.namespace)
-        .filter(|(name, _)| is_served && name.is_persistent() && !catalog.is_router(name));
-    let seen = stored.filter(|(name, _)| {
-        catalog.authorize(&call.caller.principal, Right::Topic(name, Use::See)).is_ok()
-    });
-    seen.map(|(name, topic)| described_topic(call, name, topic)).collect()
+    visible_topics(call, &catalog).map(|(name, topic)| described_topic(call, name, topic)).collect()
+}
+
+/// Lists the partitions whose shards are gaining or losing a replica, which happens only in a replicated cluster.
+pub(super) async fn list_reassignments(
+    call: &Call<'_>,
+    request: ListPartitionReassignmentsRequest,
+) -> ListPartitionReassignmentsResponse {
+    let catalog = call.admin.catalog.snapshot();
+    let table = catalog.owner_table().unwrap_or_default();
+    let asked = request
+        .topics
+        .as_ref()
+        .map(|all| all.iter().map(|one| (&**one.name, &one.partition_indexes[..])));
+    let topics =
+        super::log_dirs::wanted(call, &catalog, asked).into_iter().map(|(name, partitions)| {
+            let moving = partitions.into_iter().filter_map(|one| {
+                let replicas = &table.groups.get(&one.shard)?.replicas;
+                let nodes = |state: Option<ReplicaState>| {
+                    let chosen = replicas
+                        .iter()
+                        .filter(|replica| state.is_none_or(|state| replica.state == state));
+                    Vec::from_iter(
+                        chosen.map(|replica| BrokerId((replica.broker * IDS_PER_MEMBER) as i32)),
+                    )
+                };
+                let described = OngoingPartitionReassignment::default()
+                    .with_partition_index(one.index as i32)
+                    .with_replicas(nodes(None))
+                    .with_adding_replicas(nodes(Some(ReplicaState::Rebuilding)))
+                    .with_removing_replicas(nodes(Some(ReplicaState::Leaving)));
+                (described.adding_replicas.len() + described.removing_replicas.len() > 0)
+                    .then_some(described)
+            });
+            OngoingTopicReassignment::default()
+                .with_name(text(name.local()).into())
+                .with_partitions(moving.collect())
+        });
+    ListPartitionReassignmentsResponse::default()
+        .with_error_message(None)
+        .with_topics(topics.filter(|topic| !topic.partitions.is_empty()).collect())
 }
 
 /// Auto-creates a topic. The topic is partitioned even if its namespace's default is not, so
@@ -206,7 +257,7 @@ async fn create_at_first_use(call: &Call<'_>, name: &TopicName) -> Result<Arc<Sn
     }
 }
 
-async fn one_topic(
+pub(super) async fn one_topic(
     call: &Call<'_>,
     asked: TopicRef<'_>,
     may_create: bool,

@@ -1,6 +1,7 @@
 //! Kafka's requests other than sends, fetches and group membership, which the cores handle
 //! themselves. A connection has only one of these requests in progress at a time.
 
+mod acls;
 mod commit_order;
 mod commits;
 mod committed;
@@ -8,9 +9,14 @@ mod configs;
 mod coordinators;
 mod groups;
 pub mod lag;
+mod log_dirs;
 mod metadata;
+mod modern_groups;
 mod offsets;
+mod quotas;
+mod share_offsets;
 mod time_search;
+mod topic_pages;
 mod topics;
 mod transaction_states;
 mod transactions;
@@ -30,7 +36,8 @@ use tokio::sync::mpsc;
 
 use super::turns::WorkPermit;
 use super::{Admin, answer};
-use crate::catalog::{Placement, Right, Use};
+use crate::catalog::kafka::KafkaChange;
+use crate::catalog::{Change, Placement, Right, Use};
 use crate::protocol::kafka::ControlCall;
 use crate::protocol::kafka::{
     Code, Frame, TopicRef, code_of, partition_of, shape, text, topic_name,
@@ -55,11 +62,18 @@ struct Call<'a> {
 }
 
 /// Why one item of a request has failed.
+#[derive(Clone)]
 struct Failure(Code, String);
 
 impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         Self(code_of(&refusal), refusal.message)
+    }
+}
+
+impl From<Code> for Failure {
+    fn from(code: Code) -> Self {
+        Self(code, code.to_string())
     }
 }
 
@@ -165,12 +179,14 @@ impl Call<'_> {
                 match frame.head.api {
                     $(ApiKey::$api => frame.head.put(&mut out, &Box::pin($handler(self, frame.request()?)).await),)*
                     ApiKey::EndTxn => frame.head.put(&mut out, &Box::pin(transactions::end(self, frame.request()?)).await?),
+                    ApiKey::DescribeShareGroupOffsets => return Ok(Box::pin(share_offsets::describe(self, frame.request()?)).await),
                     other => unreachable!("{other:?} is answered on the cores"),
                 }
             };
         }
         answers! {
             Metadata => metadata::metadata,
+            DescribeTopicPartitions => topic_pages::describe,
             DescribeCluster => metadata::describe_cluster,
             FindCoordinator => metadata::find_coordinator,
             ListOffsets => offsets::list_offsets,
@@ -181,6 +197,18 @@ impl Call<'_> {
             ListGroups => groups::list_groups,
             DescribeGroups => groups::describe_groups,
             DeleteGroups => groups::delete_groups,
+            ConsumerGroupDescribe => modern_groups::describe_consumer_groups,
+            ShareGroupDescribe => modern_groups::describe_share_groups,
+            AlterShareGroupOffsets => share_offsets::alter,
+            DeleteShareGroupOffsets => share_offsets::delete,
+            DescribeAcls => acls::describe,
+            CreateAcls => acls::create,
+            DeleteAcls => acls::delete,
+            DescribeClientQuotas => quotas::describe,
+            AlterClientQuotas => quotas::alter,
+            DescribeLogDirs => log_dirs::describe,
+            ListPartitionReassignments => metadata::list_reassignments,
+            ListConfigResources => configs::list_resources,
             CreateTopics => topics::create_topics,
             CreatePartitions => topics::grow_topics,
             DeleteTopics => topics::delete_topics,
@@ -218,6 +246,16 @@ impl Call<'_> {
         let name = topic.name(&self.caller.namespace, &self.admin.catalog.snapshot())?;
         self.authorize(Right::Topic(&name, wanted)).map_err(|refusal| topic.disguise(refusal))?;
         Ok(name)
+    }
+
+    /// Checks that the caller is an admin of its namespace's tenant, which is as near as it comes to Kafka's cluster.
+    fn check_admin(&self) -> Result<(), Failure> {
+        self.authorize(Right::Administer(self.caller.namespace.tenant()))
+            .map_err(|refusal| Failure(Code::ClusterAuthorizationFailed, refusal.message))
+    }
+
+    async fn change(&self, change: KafkaChange) -> Result<(), Refusal> {
+        self.admin.change(Change::Kafka(change.into())).await.map(drop)
     }
 
     fn administered(&self, local: &str) -> Result<TopicName, Refusal> {

@@ -20,7 +20,7 @@ use super::{Call, Failure, code_and_message, each};
 use crate::admin::api::topics;
 use crate::catalog::{Change, Right, Snapshot, Topic};
 use crate::engine::replication::cluster_of;
-use crate::protocol::kafka::{Code, TopicRef, text, topic_id};
+use crate::protocol::kafka::{Code, TopicRef, text, topic_id, topic_name};
 use crate::types::error::quoted;
 use crate::types::{ErrorCode, Refusal, TopicName};
 
@@ -81,7 +81,12 @@ async fn create_topic(
     asked: &CreatableTopic,
     only_checks: bool,
 ) -> Result<(Uuid, u32, Topic), Failure> {
-    let name = call.administered(&asked.name)?;
+    let name = match topic_name(&call.caller.namespace, &asked.name) {
+        Ok(name) if call.admin.catalog.snapshot().has_create_acl(&call.caller.principal, &name) => {
+            name
+        }
+        _ => call.administered(&asked.name)?,
+    };
     let catalog = call.admin.catalog.snapshot();
     check_legal(&asked.name)?;
     if !asked.assignments.is_empty() {

@@ -1,32 +1,12 @@
 use std::sync::Arc;
 
-use super::{member, profile};
+use super::{SuperUser, Topics, member, profile};
 use crate::coordinator::GroupError::*;
 use crate::coordinator::*;
+use crate::types::NamespaceName;
 use crate::types::units::{KIB, MIB};
-use crate::types::{NamespaceName, TopicName};
 
 const SHARDS: u32 = 4;
-
-struct SuperUser;
-
-impl Permissions for SuperUser {
-    fn role(&self) -> &str {
-        "admin"
-    }
-
-    fn may_consume(&self, _: Option<&TopicName>) -> bool {
-        true
-    }
-
-    fn authorize(&self, _: Option<&TopicName>) -> Result<(), GroupError> {
-        Ok(())
-    }
-
-    fn namespace_exists(&self) -> bool {
-        true
-    }
-}
 
 /// The coordinators of a broker that gives one tenant's members 8 MiB, and all members 16 MiB.
 struct Broker {
@@ -41,7 +21,9 @@ fn group(tenant: &str, name: impl ToString) -> GroupId {
 impl Broker {
     fn new() -> Self {
         let memory = Arc::new(MemberMemory::new(0));
-        let new = |seed: u32| GroupCoordinator::new(memory.clone(), SHARDS, seed.into(), 0);
+        let new = |seed: u32| {
+            GroupCoordinator::new(memory.clone(), SHARDS, std::iter::empty(), seed.into(), 0)
+        };
         Self { coordinators: (0..SHARDS).map(new).collect(), now_ms: 0 }
     }
 
@@ -60,10 +42,13 @@ impl Broker {
             self.coordinators[shard].handle_request(
                 0,
                 &request,
-                &SuperUser,
+                (&SuperUser, &Topics::default()),
                 eviction_timeout_ms,
                 self.now_ms,
             );
+            if let Some(write) = self.coordinators[shard].poll_write() {
+                self.coordinators[shard].handle_stored(write.ticket);
+            }
             let timeout_ms = match self.coordinators[shard].poll_output().unwrap().1 {
                 Output::Response(response) => return response,
                 Output::Evict(timeout_ms) => timeout_ms,

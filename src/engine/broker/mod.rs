@@ -256,6 +256,11 @@ impl Broker {
         self.usages.all()
     }
 
+    /// The records of the members of the shard's groups, as of the last [`Op::StoreMembers`](crate::engine::Op).
+    pub fn member_records(&self) -> impl Iterator<Item = (&String, &bytes::Bytes)> {
+        self.state.members.iter()
+    }
+
     pub fn counters(&self) -> BrokerCounters {
         let Context { events, cache, counters, .. } = &self.state.cx;
         BrokerCounters {

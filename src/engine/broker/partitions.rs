@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::Broker;
 use crate::engine::context::usage::Usages;
+use crate::engine::fetches::watches;
 use crate::engine::moves::{self, Export, Movement, being_moved};
 use crate::engine::partition::groups;
 use crate::engine::persistence::journal::Change;
@@ -154,6 +155,7 @@ impl Broker {
             self.fail_task(task, reason);
         }
         let scope = &mut self.state.partition_or_new(id);
+        watches::wake(scope.partition, scope.cx);
         self.producers.evict_all(scope, reason, |_| true);
         participant::stop_joining(scope.partition);
         scope.partition.coordinator.iter_mut().for_each(|one| one.stop(reason, scope.cx));

@@ -4,13 +4,13 @@ use super::admin;
 use super::{Broker, deferred};
 use crate::engine::context::Context;
 use crate::engine::context::handles::{Charge, Handle};
-use crate::engine::fetches::locate;
+use crate::engine::fetches::{locate, watches};
 use crate::engine::producers::internal::{self, InternalPublish};
 use crate::engine::scope::ShardState;
 use crate::engine::subscriptions::queue::failures;
 use crate::engine::subscriptions::{acks, lifecycle, seek, work_queue};
 use crate::engine::{
-    AdminOp, Call, Event, EventKind, Op, Request, SessionId, transactions, unknown_handle,
+    AdminOp, Call, Event, EventKind, Op, Request, SessionId, members, transactions, unknown_handle,
 };
 use crate::quota::fair::Share;
 use crate::types::{Now, Refusal};
@@ -171,6 +171,14 @@ impl Broker {
                 self.polls.hurry(state, call.session);
                 Ok(())
             }
+            Op::Watch(parts, isolation) => {
+                watches::start(state, call.session, parts, isolation);
+                Ok(())
+            }
+            Op::StoreMembers(records) => {
+                members::store(state, call, records);
+                Ok(())
+            }
             Op::Admin(id, AdminOp::Move(step)) => self.move_step(call, id, step),
             Op::Admin(id, op) => {
                 admin::run(&mut state.partition(id)?, producers, &mut self.compactions, call, op)
@@ -252,6 +260,7 @@ impl Broker {
         while let Some(handle) = self.state.cx.handles.last_of(session) {
             self.release(Call::unasked(session, handle));
         }
+        watches::remove_session(&mut self.state, session);
         self.deferred.remove_session(&mut self.state, session);
         for id in self.state.cx.events.remove_session(session) {
             self.fetches.remove(&mut self.state, id);
@@ -281,7 +290,7 @@ fn route_to_consumer(state: &mut ShardState, call: Call, op: Op) -> Result<(), R
         }
         Op::AckInTransaction(ack) => transactions::acks::ack(scope, call, by, ack)?,
         Op::AckEntries(entries) => acks::ack_entries(scope, call, by, entries)?,
-        Op::Queue(op) => work_queue::handle(scope, call, by, op),
+        Op::Queue(op) => work_queue::handle(scope, call, by, op)?,
         Op::Redeliver(ids) => acks::redeliver(scope, call, by, &ids),
         Op::Positions(found) => {
             scope.partition.check_stored()?;

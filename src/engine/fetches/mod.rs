@@ -3,6 +3,7 @@
 
 pub mod locate;
 pub mod poll;
+pub mod watches;
 
 use foldhash::HashMap;
 

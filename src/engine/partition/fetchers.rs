@@ -21,6 +21,8 @@ pub struct Fetchers {
     positions: Vec<Position>,
     /// Until this time, there are readers that `positions` had no room for.
     crowded_until_ms: u64,
+    /// The sessions that will fetch once they are told of a change.
+    pub watchers: Vec<SessionId>,
 }
 
 impl Fetchers {
@@ -37,6 +39,14 @@ impl Fetchers {
                 self.positions.push(new);
             }
             None => self.crowded_until_ms = self.crowded_until_ms.max(new.until_ms),
+        }
+    }
+
+    /// Keeps a new entry cached for the watchers that it is about to wake.
+    #[inline]
+    pub fn expect_watchers(&mut self, offset: Offset, now_ms: u64) {
+        for place in 0..self.watchers.len() {
+            self.note(self.watchers[place], offset, offset, now_ms, now_ms);
         }
     }
 

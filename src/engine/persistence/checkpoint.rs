@@ -18,6 +18,7 @@ const STAMP: u64 = 1;
 pub const PARTITION: u64 = 2;
 /// A Kafka group's commit on a partition whose section came earlier.
 pub const COMMIT: u64 = 3;
+const MEMBER: u64 = 4;
 
 /// The layout of a stored state. Only the latest format is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +37,10 @@ pub fn begin(cx: &Context, stamp: Option<Stamp>) -> Encoder {
     out
 }
 
+pub fn encode_member(out: &mut Encoder, key: &str, value: &[u8]) {
+    out.section(MEMBER, |out| out.text(key).bytes.extend_from_slice(value));
+}
+
 /// Encodes a whole checkpoint in one call.
 pub fn encode(state: &ShardState, stamp: Option<Stamp>) -> Vec<u8> {
     let (mut out, wall_ms) = (begin(&state.cx, stamp), state.cx.clock.wall_ms());
@@ -45,6 +50,7 @@ pub fn encode(state: &ShardState, stamp: Option<Stamp>) -> Vec<u8> {
             sections::encode(out, partition, &state.subscriptions, &partition.groups, wall_ms)
         });
     }
+    state.members.iter().for_each(|(key, value)| encode_member(&mut out, key, value));
     out.end_sections();
     out.bytes
 }
@@ -95,6 +101,12 @@ impl Loader {
             COMMIT => {
                 let scope = &mut state.partition(PartitionId(input.number()?)).ok()?;
                 groups::put(scope, input.text()?, Some(Commit::decode(input)?));
+                Some(())
+            }
+            MEMBER => {
+                state
+                    .members
+                    .insert_mut(input.text()?, std::mem::take(&mut input.0).to_vec().into());
                 Some(())
             }
             _ => None,

@@ -12,6 +12,7 @@ use super::encoding::Encoder;
 use super::{checkpoint, sections};
 use crate::engine::Stamp;
 use crate::engine::context::Context;
+use crate::engine::members::MemberRecords;
 use crate::engine::partition::Partition;
 use crate::engine::partition::groups::Groups;
 use crate::engine::scope::Subscriptions;
@@ -38,16 +39,19 @@ pub struct CheckpointWriter {
     pub from: Bound<PartitionId>,
     wall_ms: u64,
     unwritten: VecDeque<UnwrittenGroups>,
+    /// The members' records that have yet to be encoded.
+    members: MemberRecords,
     out: Encoder,
 }
 
 impl CheckpointWriter {
-    pub fn new(number: u64, cx: &Context, stamp: Option<Stamp>) -> Self {
+    pub fn new(number: u64, cx: &Context, members: MemberRecords, stamp: Option<Stamp>) -> Self {
         Self {
             number,
             from: Bound::Unbounded,
             wall_ms: cx.clock.wall_ms(),
             unwritten: VecDeque::new(),
+            members,
             out: checkpoint::begin(cx, stamp),
         }
     }
@@ -74,7 +78,7 @@ impl CheckpointWriter {
         }
     }
 
-    /// Encodes commits until [`Self::size_bytes`] reaches `max_bytes`. Returns whether none is left.
+    /// Encodes commits and members until [`Self::size_bytes`] reaches `max_bytes`. Returns whether none is left.
     pub fn add_commits(&mut self, max_bytes: usize) -> bool {
         while let Some(UnwrittenGroups { partition, groups, from }) = self.unwritten.front_mut() {
             for (name, commit) in groups.range((from.clone(), Bound::Unbounded)) {
@@ -88,7 +92,13 @@ impl CheckpointWriter {
             }
             self.unwritten.pop_front();
         }
-        true
+        while let Some((key, value)) =
+            self.members.first().filter(|_| self.out.bytes.len() < max_bytes.max(1))
+        {
+            checkpoint::encode_member(&mut self.out, key, value);
+            self.members.remove_mut(&key.clone());
+        }
+        self.members.is_empty()
     }
 
     pub fn take_piece(&mut self, is_last: bool) -> CheckpointPiece {

@@ -50,6 +50,7 @@ const HISTORY: u64 = 35;
 const CLOCK_STEP: u64 = 36;
 const FORGET_TRACK: u64 = 37;
 const DROP_PARTITION: u64 = 38;
+const MEMBER: u64 = 39;
 
 /// A state change, as recorded in the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -164,6 +165,11 @@ pub enum Change {
         name: String,
         commit: Option<Commit>,
     },
+    /// A group member's record, or with `None` its deletion.
+    Member {
+        key: String,
+        value: Option<bytes::Bytes>,
+    },
     /// Changes the partition's transaction coordinator.
     Coordinate {
         partition: PartitionId,
@@ -213,6 +219,11 @@ impl From<Change> for Record {
                 out.numbers([GROUP, partition.0]).text(&name).numbers([commit.is_some().into()]);
                 commit.inspect(|commit| commit.encode(&mut out));
             }
+            Change::Member { key, value } => out
+                .numbers([MEMBER, value.is_some().into()])
+                .text(&key)
+                .bytes
+                .extend(value.unwrap_or_default()),
             Change::Coordinate { partition, steps } => {
                 out.numbers([COORDINATE, partition.0]);
                 steps.iter().for_each(|step| step.encode(&mut out));
@@ -299,6 +310,10 @@ impl Change {
                 partition: PartitionId(id),
                 name: input.text()?,
                 commit: if input.number()? != 0 { Some(Commit::decode(&mut input)?) } else { None },
+            },
+            (MEMBER, has_value) => Self::Member {
+                key: input.text()?,
+                value: (has_value != 0).then(|| std::mem::take(&mut input.0).to_vec().into()),
             },
             (COORDINATE, id) => Self::Coordinate {
                 partition: PartitionId(id),

@@ -188,6 +188,9 @@ impl<F: Fn(PartitionId) -> bool> Restore<F> {
                 checkpoint::load_partition(state, &mut Decoder(&encoded), format, false)?
             }
             Change::ClockStep(step) => state.cx.clock.apply_step(step, &mut state.partitions),
+            Change::Member { key, value } => {
+                crate::engine::members::put(&mut state.members, key, value)
+            }
             Change::Stamp(stamp) => self.stamp = Some(stamp),
             Change::ForgetTrack(track) => {
                 self.commands.iter_mut().for_each(|all| all.push(LogCommand::Forget(track)))

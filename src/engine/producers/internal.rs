@@ -366,7 +366,7 @@ fn store_entry(
         footprint,
         body,
     };
-    byte_length::check(scope, &batch)?;
+    byte_length::check(scope, &batch, producer.is_of_dead_letters())?;
     store::append(scope, histories, batch, numbers)
 }
 

@@ -272,8 +272,8 @@ impl Producers {
                 let first_offset = scope.partition.appended;
                 let may_reject = batch.layout().allows_rejecting_one_batch();
                 let numbers = numbers.map(|numbers| (producer, numbers));
-                let checked =
-                    backlog_quota::check(scope).and_then(|()| byte_length::check(scope, &batch));
+                let checked = backlog_quota::check(scope)
+                    .and_then(|()| byte_length::check(scope, &batch, false));
                 match checked.map(|()| store::append(scope, &mut self.histories, batch, numbers)) {
                     // Report no offset if only part of the batch was stored. The client would
                     // mistake positions in the stored part for positions in its original batch.

@@ -3,6 +3,7 @@
 use super::deduplication::histories::Histories;
 use crate::engine::context::Context;
 use crate::engine::context::log_queue::AfterCommit;
+use crate::engine::fetches::watches;
 use crate::engine::partition::Partition;
 use crate::engine::partition::delays::{ASSURED_DELAYED, Delay, MAX_DELAYED_BATCH};
 use crate::engine::request::entries::EntryShape;
@@ -100,6 +101,7 @@ pub fn publish(
     partition.committed = entry.header.offsets().end;
     partition.last = Some(EntryShape::of(&entry.header));
     cx.backlog_checks.grew(partition, size_bytes, entry.header.timeline_ms(), cx.clock.wall_ms());
+    partition.fetchers.expect_watchers(entry.header.first_offset, now.steady_ms);
     if !partition.tasks.is_empty() || partition.fetchers.lowest_needed(now.steady_ms).is_some() {
         cx.cache.insert(partition.share(), entry);
     }
@@ -113,6 +115,7 @@ pub fn wake_readers(partition: &mut Partition, cx: &mut Context) {
     if partition.rules.replicas != 0 {
         cx.unreplicated.insert(partition.id);
     }
+    watches::wake(partition, cx);
     let share = partition.share();
     partition.tasks.iter().for_each(|task| cx.scheduler.wake(share, *task));
 }

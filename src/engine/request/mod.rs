@@ -9,9 +9,11 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use crate::engine::fetches::poll::{PollRequest, Polled};
+use crate::engine::fetches::poll::{PollPart, PollRequest, Polled};
 use crate::engine::producers::internal::{InternalPublish, PublishOutcome};
-use crate::engine::transactions::{Membership, TransactionOp, TransactionReply, TransactionalAck};
+use crate::engine::transactions::{
+    Isolation, Membership, TransactionOp, TransactionReply, TransactionalAck,
+};
 use crate::engine::{Commit, PartitionStats, SubscriptionStats, Why};
 use crate::format::{Entry, Footprint, Layout};
 use crate::log::Record;
@@ -158,13 +160,18 @@ pub enum Op {
     Poll(PollRequest),
     /// Tells the session's polls on this partition's shard to stop waiting for more data.
     Hurry(PartitionId),
+    /// Asks for one [`EventKind::Woken`] for each of these partitions of one shard, as soon as a poll from its offset may
+    /// find something new.
+    Watch(Vec<PollPart>, Isolation),
+    /// Puts or deletes records of group members, by their keys. Only the shard's group coordinator sends this.
+    StoreMembers(Vec<(String, Option<Bytes>)>),
     Admin(PartitionId, AdminOp),
     InternalPublish(InternalPublish),
     Transaction(PartitionId, Box<TransactionOp>),
 }
 
 impl Op {
-    /// Whether the operation can create or enlarge a subscription, a Kafka commit or a transaction.
+    /// Whether the operation can create or enlarge a subscription, a Kafka group or a transaction.
     pub fn may_add_state(&self) -> bool {
         if let Self::Transaction(_, op) = self {
             return matches!(
@@ -178,6 +185,7 @@ impl Op {
         matches!(
             self,
             Self::Subscribe(_)
+                | Self::StoreMembers(_)
                 | Self::Admin(_, Commit { .. } | Configure { .. } | CreateSubscription { .. })
         )
     }
@@ -201,7 +209,10 @@ impl Op {
 
     /// Every partition that the operation names, including all the partitions of a poll.
     pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
-        let polled = if let Self::Poll(poll) = self { &poll.parts[..] } else { &[] };
+        let polled = match self {
+            Self::Poll(PollRequest { parts, .. }) | Self::Watch(parts, _) => &parts[..],
+            _ => &[],
+        };
         self.partition().into_iter().chain(polled.iter().map(|part| part.partition))
     }
 
@@ -315,6 +326,9 @@ pub enum EventKind {
     },
     Deliver(Delivery),
     DeliverWhole(WholeEntry),
+    Acquired(Box<queues::Acquired>),
+    /// Something has happened to a partition of an [`Op::Watch`].
+    Woken(PartitionId),
     /// Whether a failover consumer of entries is the active consumer.
     Active(bool),
     /// The topic is terminated, and the subscription has acked every message.

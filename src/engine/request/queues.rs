@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::format::Layout;
+use crate::format::{Layout, WholeBatch};
 use crate::types::Offset;
 
 /// The options of a work queue's consumer.
@@ -16,6 +16,8 @@ pub struct QueueConsumer {
     pub is_exclusive: bool,
     /// Whether the consumer only asks for messages with [`QueueOp::Get`].
     pub is_polling: bool,
+    /// Whether the consumer asks for messages with [`QueueOp::Acquire`], and gets them in record batches.
+    pub takes_locks: bool,
 }
 
 #[derive(Debug)]
@@ -26,6 +28,42 @@ pub enum QueueOp {
     Get,
     /// Returns messages that the client has not seen, so their deliveries have not failed.
     GiveBack(Range<Offset>),
+    /// Asks for some messages, which are sent as [`Acquired`] events. The answer follows those, once there is any
+    /// message or the wait is over.
+    Acquire(Acquire),
+    /// Ends the wait of the consumer's `Acquire`.
+    StopWaiting,
+    /// Says what has become of messages, and is answered once that is committed. It is refused whole unless the consumer
+    /// holds them all.
+    Settle(Vec<(Range<Offset>, Settlement)>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Acquire {
+    pub max_messages: u32,
+    pub max_bytes: u32,
+    pub wait_ms: u32,
+    /// A delivery fails if the consumer holds its message for this long.
+    pub lock_ms: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Settlement {
+    Accept,
+    /// The delivery has failed.
+    Release,
+    /// The message must not be delivered again.
+    Reject,
+    /// The lock starts again.
+    Renew,
+}
+
+/// Messages that a consumer has locked, and a batch that has them among others.
+#[derive(Debug)]
+pub struct Acquired {
+    pub offsets: Range<Offset>,
+    pub redelivery_count: u32,
+    pub batch: WholeBatch,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

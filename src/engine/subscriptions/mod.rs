@@ -9,6 +9,7 @@ pub mod entry_ids;
 pub mod holes;
 pub mod join;
 pub mod lifecycle;
+mod locks;
 pub mod pending_acks;
 pub mod queue;
 pub mod replication;

@@ -1,14 +1,19 @@
 //! Serves a shared subscription as a classic work queue, whose consumers can stop without giving up what they hold, or
 //! ask for one message at a time.
 
-use super::acks;
 use super::dispatch::Consumer;
+use super::{acks, locks};
 use crate::engine::request::queues::{QueueOp, QueueStatus};
 use crate::engine::scope::SubscriptionScope;
 use crate::engine::{Call, EventKind};
-use crate::types::Offset;
+use crate::types::{Offset, Refusal};
 
-pub fn handle(scope: &mut SubscriptionScope, call: Call, by: u64, op: QueueOp) {
+pub fn handle(
+    scope: &mut SubscriptionScope,
+    call: Call,
+    by: u64,
+    op: QueueOp,
+) -> Result<(), Refusal> {
     note_use(scope);
     match op {
         QueueOp::Cancel => {
@@ -18,20 +23,29 @@ pub fn handle(scope: &mut SubscriptionScope, call: Call, by: u64, op: QueueOp) {
                 scope.cx.answer(call, EventKind::Done);
             }
         }
-        QueueOp::Get => scope.dispatcher().begin_get(by, call),
+        QueueOp::Get => scope.dispatcher().begin_get(by, call, (1, u32::MAX), 0),
         QueueOp::GiveBack(offsets) => drop(scope.dispatcher().nack(by, &offsets)),
+        QueueOp::Acquire(acquire) => locks::acquire(scope, call, by, acquire),
+        QueueOp::StopWaiting => scope.dispatcher().stop_waiting(by),
+        QueueOp::Settle(settled) => locks::settle(scope, call, by, settled)?,
     }
     scope.wake();
+    Ok(())
 }
 
-/// Answers the requests for one message that have got it. With `is_idle`, also answers those that have found none.
+/// Answers the requests for messages that have got some. With `is_idle`, also answers those whose wait is over.
 #[inline]
 pub fn finish_gets(scope: &mut SubscriptionScope, is_idle: bool) {
-    let (task, events) = (scope.task(), &scope.cx.events);
+    let (task, now_ms, events) = (scope.task(), scope.cx.now().steady_ms, &scope.cx.events);
     let Some(dispatcher) = &mut scope.subscription.dispatcher else { return };
-    for call in dispatcher.end_gets(|call| is_idle && !events.is_blocked(call.session, task)) {
+    let ended =
+        dispatcher.end_gets(now_ms, |call| is_idle && !events.is_blocked(call.session, task));
+    if let Some(at_ms) = dispatcher.take_get_deadline(now_ms) {
+        scope.cx.scheduler.set_timer(at_ms, task);
+    }
+    if !ended.is_empty() {
         let status = status(scope);
-        scope.cx.answer(call, EventKind::QueueStatus(status));
+        ended.into_iter().for_each(|call| scope.cx.answer(call, EventKind::QueueStatus(status)));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Translates JoinGroup, SyncGroup, Heartbeat and LeaveGroup into the group coordinator's requests,
+//! Translates the requests of group members into the group coordinator's requests,
 //! and the coordinator's responses into frames. A request holds copies, so that it keeps no frame
 //! alive while it waits for a rebalance.
 
@@ -13,7 +13,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::protocol::StrBytes;
 
-use super::{Code, Frame, Head, PART_BYTES, text};
+use super::{Code, Frame, Head, PART_BYTES, heartbeat, text};
 use crate::coordinator::{
     GroupError, GroupId, JoinRequest, Joined, MemberIdentity, MemberProfile, Request, RequestKind,
     Response, SyncRequest,
@@ -51,13 +51,14 @@ pub fn identity(member_id: &str, instance_id: Option<&str>, generation: i32) -> 
     }
 }
 
-/// Returns `None` if the frame is not one of the four membership requests.
+/// Returns `None` if the frame is not a membership request.
 pub(super) fn decode(
     frame: &Frame,
     namespace: &NamespaceName,
     from: Option<SocketAddr>,
     now: Now,
 ) -> Result<Option<MembershipCall>, Refusal> {
+    let client = || client_profile(frame, from, now);
     let head = frame.head;
     let mut pending = PendingResponse { head, member_id: StrBytes::default(), members: Vec::new() };
     let (name, kind) = match head.api {
@@ -67,7 +68,7 @@ pub(super) fn decode(
             let request = JoinRequest {
                 member_id: join.member_id.to_string(),
                 supports_member_id_required: head.version >= FIRST_JOIN_WITH_MEMBER_ID_REQUIRED,
-                profile: profile(&join, frame, from, now),
+                profile: profile(&join, head, client()),
             };
             (join.group_id, RequestKind::Join(request.into()))
         }
@@ -108,6 +109,10 @@ pub(super) fn decode(
             }
             (leave.group_id, RequestKind::Leave(pending.members.clone()))
         }
+        ApiKey::ConsumerGroupHeartbeat | ApiKey::ShareGroupHeartbeat => {
+            let (name, beat) = heartbeat::decode(frame, client())?;
+            (name, RequestKind::ModernHeartbeat(beat.into()))
+        }
         _ => return Ok(None),
     };
     let request = Request { group: GroupId::new(namespace, &name), kind };
@@ -115,27 +120,29 @@ pub(super) fn decode(
     Ok(Some(MembershipCall { request, response: pending, size_bytes }))
 }
 
-fn profile(
-    join: &JoinGroupRequest,
-    frame: &Frame,
-    from: Option<SocketAddr>,
-    now: Now,
-) -> MemberProfile {
-    let client_id = &frame.client[..frame.client.len().min(MAX_NAME_BYTES)];
+fn client_profile(frame: &Frame, from: Option<SocketAddr>, now: Now) -> MemberProfile {
+    MemberProfile {
+        client_id: String::from_utf8_lossy(&frame.client[..frame.client.len().min(MAX_NAME_BYTES)])
+            .into(),
+        client_host: from.map(|from| format!("/{}", from.ip())).unwrap_or_default(),
+        joined_at_ms: now.unix_ms,
+        ..MemberProfile::default()
+    }
+}
+
+fn profile(join: &JoinGroupRequest, head: Head, client: MemberProfile) -> MemberProfile {
     let session_timeout_ms = join.session_timeout_ms.max(0) as u64;
     let protocols = join.protocols.iter();
     MemberProfile {
         instance_id: join.group_instance_id.as_deref().map(Into::into),
-        client_id: String::from_utf8_lossy(client_id).into(),
         protocol_type: join.protocol_type.to_string(),
         protocols: protocols
             .map(|one| (one.name.to_string(), Bytes::copy_from_slice(&one.metadata)))
             .collect(),
         session_timeout_ms,
         rebalance_timeout_ms: join.rebalance_timeout_ms.try_into().unwrap_or(session_timeout_ms),
-        can_skip_assignment: frame.head.version >= FIRST_JOIN_WITH_SKIP_ASSIGNMENT,
-        client_host: from.map(|from| format!("/{}", from.ip())).unwrap_or_default(),
-        joined_at_ms: now.unix_ms,
+        can_skip_assignment: head.version >= FIRST_JOIN_WITH_SKIP_ASSIGNMENT,
+        ..client
     }
 }
 
@@ -169,6 +176,18 @@ impl PendingResponse {
                         .with_error_code(error_code(outcome))
                 });
                 head.put(out, &LeaveGroupResponse::default().with_members(members.collect()))
+            }
+            Response::Assigned { member_id, epoch, interval_ms, assignment } => {
+                heartbeat::put_assigned(
+                    head,
+                    out,
+                    (member_id, epoch),
+                    interval_ms,
+                    assignment.as_ref(),
+                )
+            }
+            Response::Failed(error) if heartbeat::is_modern(head.api) => {
+                heartbeat::put_error(head, out, error.into())
             }
             Response::Accepted => self.put_outcome(out, Ok(())),
             Response::Failed(error) => self.put_outcome(out, Err(error)),
@@ -229,17 +248,23 @@ impl From<GroupError> for Code {
         match error {
             GroupError::CoordinatorLoadInProgress => Self::CoordinatorLoadInProgress,
             GroupError::FencedInstanceId => Self::FencedInstanceId,
+            GroupError::FencedMemberEpoch => Self::FencedMemberEpoch,
             GroupError::GroupAuthorizationFailed => Self::GroupAuthorizationFailed,
+            GroupError::GroupIdNotFound => Self::GroupIdNotFound,
             GroupError::GroupMaxSizeReached => Self::GroupMaxSizeReached,
             GroupError::IllegalGeneration => Self::IllegalGeneration,
             GroupError::InconsistentGroupProtocol => Self::InconsistentGroupProtocol,
             GroupError::InvalidGroupId => Self::InvalidGroupId,
+            GroupError::InvalidRegularExpression => Self::InvalidRegularExpression,
             GroupError::InvalidRequest => Self::InvalidRequest,
             GroupError::InvalidSessionTimeout => Self::InvalidSessionTimeout,
             GroupError::NotCoordinator => Self::NotCoordinator,
             GroupError::PolicyViolation => Self::PolicyViolation,
             GroupError::RebalanceInProgress => Self::RebalanceInProgress,
+            GroupError::StaleMemberEpoch => Self::StaleMemberEpoch,
+            GroupError::TopicAuthorizationFailed => Self::TopicAuthorizationFailed,
             GroupError::UnknownMemberId => Self::UnknownMemberId,
+            GroupError::UnreleasedInstanceId => Self::UnreleasedInstanceId,
         }
     }
 }

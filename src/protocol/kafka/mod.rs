@@ -1,20 +1,24 @@
 //! Kafka's protocol. A frame is a length, a header and a request. The session handles logins,
-//! Produce and Fetch. It hands a group's membership requests to the group's coordinator, and every
+//! Produce and both kinds of fetch. It hands a group's membership requests to the group's coordinator, and every
 //! other request to a worker thread.
 
 pub mod batch_rules;
 pub mod coordinator;
 mod fetch;
 mod framing;
+mod heartbeat;
 mod login;
 pub mod membership;
 mod produce;
+mod quotas;
 mod session;
 pub mod shape;
+mod share;
 mod software;
 #[cfg(test)]
 mod tests;
 mod topics;
+pub mod writer;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 #[cfg(any(test, feature = "fuzzing"))]
@@ -23,7 +27,7 @@ pub use kafka_protocol::ResponseError as Code;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Decodable, Encodable, StrBytes};
 pub use session::{ControlCall, PROTOCOL};
-pub use topics::{TopicRef, partition_of, topic_id, topic_name};
+pub use topics::{TopicRef, partition_of, topic_id, topic_id_of, topic_name};
 use uuid::Uuid;
 
 use crate::engine::transactions::Isolation;
@@ -68,11 +72,13 @@ impl Head {
 }
 
 /// The version in which `kafka-protocol` decodes a request. That crate lacks the newest version of
-/// three requests, which only adds a special timestamp or replaces topic names with ids.
+/// some requests, which only adds a special timestamp or fields that are not needed, or replaces topic names with ids.
 fn codec_version(head: Head) -> i16 {
     match head.api {
         ApiKey::ListOffsets => head.version.min(10),
         ApiKey::OffsetCommit | ApiKey::OffsetFetch => head.version.min(9),
+        ApiKey::ShareFetch | ApiKey::ShareAcknowledge => 1,
+        ApiKey::DescribeShareGroupOffsets => 0,
         _ => head.version,
     }
 }
@@ -128,7 +134,7 @@ impl Frame {
         if codec_version(head) == version {
             decoded.body = frame.slice_ref(body);
         } else {
-            let (named, ids) = known.without_ids(version, body);
+            let (named, ids) = known.downgrade(version, body);
             decoded.body = named.into();
             decoded.topic_ids = ids.into_iter().map(Uuid::from_u128).collect();
         }

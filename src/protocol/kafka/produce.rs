@@ -344,7 +344,9 @@ impl Sends {
         if let Some(handle) = partition_producer.handle {
             return Ok(handle);
         }
-        self.last_handle = self.last_handle.checked_add(1).ok_or_else(Refusal::too_many_handles)?;
+        self.last_handle = Some(self.last_handle + 1)
+            .filter(|next| *next < super::share::FIRST_HANDLE)
+            .ok_or_else(Refusal::too_many_handles)?;
         let handle = *partition_producer.handle.insert(self.last_handle);
         self.keys.insert(handle, key);
         let producer =

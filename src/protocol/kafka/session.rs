@@ -9,7 +9,6 @@ use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, ApiVersionsResponse, FetchRequest, FindCoordinatorRequest,
     InitProducerIdRequest, InitProducerIdResponse, ProduceRequest,
 };
-use kafka_protocol::protocol::StrBytes;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::fetch::Fetches;
@@ -17,10 +16,13 @@ use super::framing::{Cut, Framing, Piece, Position};
 use super::login::Login;
 use super::partition_of;
 use super::produce::Sends;
+use super::share::{self, Shares};
 use super::software::Software;
 use super::{
     Action, Code, Context, Frame, Head, PART_BYTES, TopicRef, coordinator, membership, shape,
 };
+use super::{heartbeat, quotas};
+use crate::catalog::kafka::Quota;
 use crate::engine::Event;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
@@ -79,6 +81,7 @@ struct KafkaSession {
     is_draining: bool,
     sends: Sends,
     fetches: Fetches,
+    shares: Shares,
 }
 
 impl Session for KafkaSession {
@@ -121,15 +124,18 @@ impl Session for KafkaSession {
         self.login.finish(outcome, cx)
     }
 
-    fn handle_event(&mut self, _: Option<ShardId>, event: Event, cx: &mut Context<'_>) {
-        if event.handle == 0 {
-            self.fetches.handle_event(event, cx)
-        } else {
-            self.sends.handle_event(event, cx)
+    fn handle_event(&mut self, shard: Option<ShardId>, event: Event, cx: &mut Context<'_>) {
+        match event.handle {
+            0 => self.fetches.handle_event(event, self.login.namespace(), cx),
+            share::FIRST_HANDLE.. => self.shares.handle_event(shard, event, cx),
+            _ => self.sends.handle_event(event, cx),
         }
     }
 
     fn handle_reply(&mut self, _: u64, reply: CallReply, cx: &mut Context<'_>) {
+        if self.shares.is_registering {
+            return self.shares.handle_registered(reply.map(drop));
+        }
         self.awaits_reply = false;
         match reply {
             Ok(frame) => cx.out.push_answer(frame),
@@ -141,7 +147,9 @@ impl Session for KafkaSession {
     /// as it has written.
     fn handle_hang_up(&mut self, next_frames: &[u8], cx: &mut Context<'_>) -> bool {
         self.fetches.hurry(cx);
+        self.shares.hurry(cx);
         self.fetches.is_waiting()
+            || self.shares.is_busy()
             || !self.sends.is_empty()
             || next_frames.get(4..6) == Some(&(ApiKey::Produce as i16).to_be_bytes())
     }
@@ -168,6 +176,7 @@ impl Session for KafkaSession {
             is_logged_in: self.login.is_logged_in(),
             is_busy: self.awaits_reply
                 || self.fetches.is_waiting()
+                || self.shares.is_busy()
                 || self.sends.is_full()
                 || (self.is_draining && !self.sends.is_empty()),
             is_inside_frame: self.sends.is_inside_frame(),
@@ -177,7 +186,9 @@ impl Session for KafkaSession {
     }
 
     fn unanswered_bytes(&self) -> usize {
-        self.sends.unanswered_bytes() + self.fetches.unanswered_bytes()
+        self.sends.unanswered_bytes()
+            + self.fetches.unanswered_bytes()
+            + self.shares.unanswered_bytes()
     }
 }
 
@@ -195,6 +206,7 @@ impl KafkaSession {
             is_draining: false,
             sends: Sends::default(),
             fetches: Fetches::default(),
+            shares: Shares::default(),
         }
     }
 
@@ -265,6 +277,7 @@ impl KafkaSession {
                 if let Some(shard) = self.steer(partitions, cx) {
                     return Ok(Step::Move(shard));
                 }
+                quotas::charge(Quota::Produce, frame.body.len(), self.login.namespace(), cx);
                 self.sends.add_request(head, request, self.login.namespace(), cx);
                 return self.sends.continue_frame(footprint, cx);
             }
@@ -281,6 +294,14 @@ impl KafkaSession {
                 }
                 self.fetches.begin(head, &request, self.login.namespace(), may_wait, cx);
             }
+            ApiKey::ShareFetch | ApiKey::ShareAcknowledge => {
+                return self.shares.handle_request(&frame, self.login.namespace(), cx);
+            }
+            api if heartbeat::is_modern(api)
+                && let Some(code) = heartbeat::problem(&frame)? =>
+            {
+                heartbeat::put_error(head, cx.out.headers(), code)?
+            }
             ApiKey::InitProducerId
                 if frame.request::<InitProducerIdRequest>()?.transactional_id.is_none() =>
             {
@@ -295,7 +316,10 @@ impl KafkaSession {
                         .contains(&request.key_type) =>
             {
                 let refused = |_: &str| {
-                    Err((Code::UnsupportedVersion, "this broker does not support share groups"))
+                    Err((
+                        Code::UnsupportedVersion,
+                        "only groups and transactions have coordinators here",
+                    ))
                 };
                 head.put(cx.out.headers(), &coordinator::answer(head, request, refused))?;
             }
@@ -342,7 +366,10 @@ impl KafkaSession {
                 }
                 self.sends.add_partition(index, batch_bytes, self.login.namespace(), cx);
             }
-            Piece::Batch => self.sends.add_batch(bytes.clone()),
+            Piece::Batch => {
+                quotas::charge(Quota::Produce, bytes.len(), self.login.namespace(), cx);
+                self.sends.add_batch(bytes.clone())
+            }
             Piece::Ignored => {}
         }
         self.position = cut.after;
@@ -396,19 +423,23 @@ impl KafkaSession {
     }
 }
 
-/// Offers version 2 of transactions (KIP-890). Clients that do not know it use the older one.
+/// Offers version 2 of transactions (KIP-890), and both modern kinds of group. Older clients ignore these.
 fn with_features(response: ApiVersionsResponse) -> ApiVersionsResponse {
-    let name = StrBytes::from("transaction.version");
-    let supported = SupportedFeatureKey::default()
-        .with_name(name.clone())
-        .with_min_version(1)
-        .with_max_version(2);
-    let finalized = FinalizedFeatureKey::default()
-        .with_name(name)
-        .with_min_version_level(2)
-        .with_max_version_level(2);
+    let features = [("group.version", 1), ("share.version", 1), ("transaction.version", 2)];
+    let supported = features.map(|(name, level)| {
+        SupportedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version(1)
+            .with_max_version(level)
+    });
+    let finalized = features.map(|(name, level)| {
+        FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    });
     response
-        .with_supported_features(vec![supported])
+        .with_supported_features(supported.into())
         .with_finalized_features_epoch(0)
-        .with_finalized_features(vec![finalized])
+        .with_finalized_features(finalized.into())
 }

@@ -4,7 +4,9 @@
 
 use std::ops::RangeInclusive;
 
-use Field::{Blob, Fixed, List, Since, Struct, Tagged, Text, TopicId, Until, Values};
+use Field::{
+    Blob, Fixed, List, Nullable, Since, Struct, Tagged, Text, TopicId, Unread, Until, Values,
+};
 use bytes::Buf;
 use kafka_protocol::messages::ApiKey;
 
@@ -22,7 +24,11 @@ pub enum Field {
     Blob,
     /// The id that later versions have in place of a topic's name.
     TopicId,
+    /// Bytes that the decoder does not know, and that the broker does not need.
+    Unread(usize),
     Struct(&'static [Field]),
+    /// A structure after a byte that says whether it is there.
+    Nullable(&'static [Field]),
     /// A list of structures. In a compact version, each ends with its tagged fields.
     List(&'static [Field]),
     /// A list of plain values.
@@ -45,6 +51,9 @@ const fn api(api: ApiKey, versions: RangeInclusive<i16>, fields: &'static [Field
 }
 
 const NAMES: Field = Values(&Text);
+const ACL: &[Field] = &[Fixed(1), Text, Fixed(1), Text, Text, Fixed(2)];
+const ACKNOWLEDGED: Field =
+    List(&[Fixed(ID_BYTES), List(&[Fixed(4), List(&[Fixed(16), Values(&Fixed(1))])])]);
 const NUMBERS: Field = Values(&Fixed(4));
 
 /// The versions are those of Kafka 4.2, without those that only brokers send.
@@ -114,6 +123,28 @@ pub const APIS: &[Api] = &[
     api(ApiKey::DescribeProducers, 0..=0, &[List(&[Text, NUMBERS])]),
     api(ApiKey::DescribeTransactions, 0..=0, &[NAMES]),
     api(ApiKey::ListTransactions, 0..=2, &[NAMES, Values(&Fixed(8)), Since(1, &Fixed(8)), Since(2, &Text)]),
+    api(ApiKey::ConsumerGroupHeartbeat, 0..=1, &[
+        Text, Text, Fixed(4), Text, Text, Fixed(4), NAMES, Since(1, &Text), Text, List(&[TopicId, NUMBERS]),
+    ]),
+    api(ApiKey::ConsumerGroupDescribe, 0..=1, &[NAMES, Fixed(1)]),
+    api(ApiKey::ShareGroupHeartbeat, 1..=1, &[Text, Text, Fixed(4), Text, NAMES]),
+    api(ApiKey::ShareGroupDescribe, 1..=1, &[NAMES, Fixed(1)]),
+    api(ApiKey::ShareFetch, 1..=2, &[
+        Text, Text, Fixed(24), Since(2, &Unread(2)), ACKNOWLEDGED, List(&[Fixed(ID_BYTES), NUMBERS]),
+    ]),
+    api(ApiKey::ShareAcknowledge, 1..=2, &[Text, Text, Fixed(4), Since(2, &Unread(1)), ACKNOWLEDGED]),
+    api(ApiKey::DescribeShareGroupOffsets, 0..=1, &[List(&[Text, List(&[Text, NUMBERS])])]),
+    api(ApiKey::AlterShareGroupOffsets, 0..=0, &[Text, List(&[Text, List(&[Fixed(12)])])]),
+    api(ApiKey::DeleteShareGroupOffsets, 0..=0, &[Text, List(&[Text])]),
+    api(ApiKey::DescribeAcls, 1..=3, ACL),
+    api(ApiKey::CreateAcls, 1..=3, &[List(ACL)]),
+    api(ApiKey::DeleteAcls, 1..=3, &[List(ACL)]),
+    api(ApiKey::DescribeClientQuotas, 0..=1, &[List(&[Text, Fixed(1), Text]), Fixed(1)]),
+    api(ApiKey::AlterClientQuotas, 0..=1, &[List(&[List(&[Text, Text]), List(&[Text, Fixed(9)])]), Fixed(1)]),
+    api(ApiKey::DescribeLogDirs, 1..=4, &[List(&[Text, NUMBERS])]),
+    api(ApiKey::ListPartitionReassignments, 0..=0, &[Fixed(4), List(&[Text, NUMBERS])]),
+    api(ApiKey::DescribeTopicPartitions, 0..=0, &[List(&[Text]), Fixed(4), Nullable(&[Text, Fixed(4)])]),
+    api(ApiKey::ListConfigResources, 0..=1, &[Since(1, &Values(&Fixed(1)))]),
 ];
 
 /// A cursor over a request. Each method returns `None` if the bytes end too soon or the lists are
@@ -123,8 +154,9 @@ pub(super) struct Walk<'a> {
     pub items: usize,
     version: i16,
     is_compact: bool,
-    /// The number of bytes remaining at each topic id, if the caller asked to record them.
-    ids: Option<Vec<usize>>,
+    /// The number of bytes remaining at each topic id and each unread field, and its size, if the caller asked to record
+    /// them.
+    ids: Option<Vec<(usize, usize)>>,
 }
 
 impl<'a> Walk<'a> {
@@ -162,16 +194,21 @@ impl<'a> Walk<'a> {
         self.length(4).and_then(|count| self.count(count))
     }
 
+    fn note(&mut self, size_bytes: usize) -> usize {
+        self.ids.iter_mut().for_each(|ids| ids.push((self.rest.len(), size_bytes)));
+        size_bytes
+    }
+
     fn field(&mut self, field: &Field) -> Option<()> {
         let size_bytes = match *field {
             Fixed(size_bytes) => size_bytes,
             Text => self.length(2)?,
             Blob => self.length(4)?,
-            TopicId => {
-                self.ids.iter_mut().for_each(|ids| ids.push(self.rest.len()));
-                ID_BYTES
-            }
+            TopicId => self.note(ID_BYTES),
+            Unread(size_bytes) => self.note(size_bytes),
             Struct(fields) => return self.structure(fields),
+            Nullable(fields) if self.take(1)? == [1] => return self.structure(fields),
+            Nullable(_) => 0,
             List(fields) => {
                 return (0..self.list_length()?).try_for_each(|_| self.structure(fields));
             }
@@ -241,19 +278,22 @@ impl Api {
         }
     }
 
-    /// Returns a checked body with an empty name in place of each topic id, and those ids in their
-    /// order.
-    pub fn without_ids(&self, version: i16, body: &[u8]) -> (Vec<u8>, Vec<u128>) {
+    /// Returns a checked body without its unread fields and with an empty name in place of each topic id, and those ids in
+    /// their order.
+    pub fn downgrade(&self, version: i16, body: &[u8]) -> (Vec<u8>, Vec<u128>) {
         const EMPTY_NAME: u8 = 1;
         let mut walk = Walk { ids: Some(Vec::new()), ..Walk::new(self.api, version, body) };
         walk.structure(self.fields);
         let (mut rest, mut named, mut ids) = (body, Vec::with_capacity(body.len()), Vec::new());
-        for left_bytes in walk.ids.into_iter().flatten() {
+        for (left_bytes, size_bytes) in walk.ids.into_iter().flatten() {
             let (before, from_id) = rest.split_at(rest.len() - left_bytes);
             named.extend_from_slice(before);
-            named.push(EMPTY_NAME);
-            rest = from_id;
-            ids.push(rest.get_u128());
+            let mut field;
+            (field, rest) = from_id.split_at(size_bytes);
+            if let Ok(id) = field.try_get_u128() {
+                named.push(EMPTY_NAME);
+                ids.push(id);
+            }
         }
         named.extend_from_slice(rest);
         (named, ids)
@@ -292,13 +332,17 @@ pub mod examples {
 
         fn field(&mut self, field: &Field) {
             match *field {
-                Fixed(size_bytes) => self.out.put_bytes(0, size_bytes),
+                Fixed(size_bytes) | Unread(size_bytes) => self.out.put_bytes(0, size_bytes),
                 TopicId => self.out.put_bytes(7, ID_BYTES),
                 Text | Blob => {
                     self.length(1, if matches!(field, Text) { 2 } else { 4 });
                     self.out.push(b't');
                 }
                 Struct(fields) => self.structure(fields),
+                Nullable(fields) => {
+                    self.out.push(1);
+                    self.structure(fields)
+                }
                 List(fields) => {
                     self.length(2, 4);
                     (0..2).for_each(|_| self.structure(fields));
@@ -371,6 +415,11 @@ pub mod examples {
             OffsetDeleteRequest DescribeClusterRequest
             AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest
             DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
+            ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest ShareGroupHeartbeatRequest ShareGroupDescribeRequest
+            ShareFetchRequest ShareAcknowledgeRequest DescribeShareGroupOffsetsRequest AlterShareGroupOffsetsRequest
+            DeleteShareGroupOffsetsRequest DescribeAclsRequest CreateAclsRequest DeleteAclsRequest DescribeClientQuotasRequest
+            AlterClientQuotasRequest DescribeLogDirsRequest ListPartitionReassignmentsRequest ListConfigResourcesRequest
+            DescribeTopicPartitionsRequest
         }
         panic!("{:?} has no decoder here", frame.head.api)
     }

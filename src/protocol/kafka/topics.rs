@@ -41,13 +41,12 @@ impl<'a> TopicRef<'a> {
             Self::Name(local) => return topic_name(namespace, local),
             Self::Id(id) => id,
         };
-        let (prefix, first) = id.as_u64_pair();
-        let found = catalog.partition(PartitionId(first)).filter(|found| {
-            prefix == ID_PREFIX
-                && found.index.unwrap_or(0) == 0
-                && found.topic.namespace() == namespace
-                && found.topic.is_persistent()
-        });
+        let found =
+            first_partition(id).and_then(|first| catalog.partition(first)).filter(|found| {
+                found.index.unwrap_or(0) == 0
+                    && found.topic.namespace() == namespace
+                    && found.topic.is_persistent()
+            });
         found
             .map(|found| TopicName::clone(&found.topic))
             .ok_or_else(|| Refusal::not_found(format!("no topic has the id {id}")))
@@ -89,7 +88,17 @@ impl<'a> TopicRef<'a> {
 
 /// The topic's Kafka id. A topic that is recreated under the same name gets a new id.
 pub fn topic_id(topic: &Topic) -> Uuid {
-    topic.partition(0).map_or(Uuid::nil(), |first| Uuid::from_u64_pair(ID_PREFIX, first.id.0))
+    topic.partition(0).map_or(Uuid::nil(), |first| topic_id_of(first.id))
+}
+
+/// The id of the topic that has this first partition.
+pub fn topic_id_of(first: PartitionId) -> Uuid {
+    Uuid::from_u64_pair(ID_PREFIX, first.0)
+}
+
+pub(super) fn first_partition(topic: Uuid) -> Option<PartitionId> {
+    let (prefix, first) = topic.as_u64_pair();
+    (prefix == ID_PREFIX).then_some(PartitionId(first))
 }
 
 /// The full name of a topic in the client's namespace. The name of a single partition is refused.

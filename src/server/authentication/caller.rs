@@ -79,6 +79,15 @@ impl Permissions for CallerPermissions<'_> {
         })
     }
 
+    fn authorize_group(&self, name: &str) -> Result<(), GroupError> {
+        let allowed =
+            self.catalog.authorize_group(&self.caller.principal, &self.caller.namespace, name);
+        allowed.map_err(|refusal| {
+            self.gatekeeper.note_refusal(&refusal, || self.caller.origin());
+            GroupError::GroupAuthorizationFailed
+        })
+    }
+
     fn namespace_exists(&self) -> bool {
         self.catalog.namespace(&self.caller.namespace).is_ok()
     }

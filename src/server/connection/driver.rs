@@ -89,6 +89,10 @@ impl<S: Stream> Driver for View<'_, S> {
         self.socket.is_secure()
     }
 
+    fn core(&self) -> usize {
+        self.core
+    }
+
     fn is_local(&self, shard: ShardId) -> bool {
         self.addresses.shared.core_of(shard) == self.core
     }

@@ -243,7 +243,7 @@ impl MemoryCore {
             Default::default(),
         );
         let mut router = RequestRouter::new(0, shared, vec![shard]);
-        router.coordinators.start(ShardId(0), router.catalog.latest(), 0);
+        router.coordinators.start(&router.shards[0], router.catalog.latest(), 0);
         Self {
             idle_references: Arc::strong_count(&router.shared),
             services: CoreServices {
@@ -404,8 +404,17 @@ impl MemoryCore {
             Some(Message::Call { shard, op, reply }) => services.router.call(shard, op, reply, now),
             Some(Message::ToCoordinator(call)) => {
                 let router = &mut services.router;
-                router.coordinators.handle_call(call, router.catalog.latest(), now.steady_ms)
+                router.coordinators.handle_call(
+                    call,
+                    router.catalog.latest_with_revision(),
+                    now.steady_ms,
+                )
             }
+            Some(Message::OnCoordinator(shard, work)) => {
+                let router = &mut services.router;
+                router.coordinators.work_on(shard, work, router.catalog.latest(), now.steady_ms)
+            }
+            Some(Message::OnCore(work)) => work(&mut services.router),
             Some(Message::EvictMembers(eviction)) => {
                 services.router.coordinators.handle_eviction(&eviction, now.steady_ms)
             }

@@ -54,6 +54,8 @@ fn use_of(op: &Op) -> Use {
         | Op::Fetch(_)
         | Op::Poll(_)
         | Op::Hurry(_)
+        | Op::Watch(..)
+        | Op::StoreMembers(_)
         | Op::Admin(..) => Use::Consume,
     }
 }

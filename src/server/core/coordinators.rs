@@ -6,9 +6,14 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slab::Slab;
 
+use super::group_view::GroupView;
 use super::message::Message;
 use crate::catalog::Snapshot;
-use crate::coordinator::{GroupCoordinator, GroupError, Output, Request, RequestId, Response};
+use crate::coordinator::{
+    GroupCoordinator, GroupError, Output, Request, RequestId, Response, Write,
+};
+use crate::engine::{EventKind, Op};
+use crate::server::shard::LocalShard;
 use crate::server::{Caller, Shared};
 use crate::types::ShardId;
 
@@ -75,18 +80,23 @@ impl Coordinators {
         Self { shared, by_shard: HashMap::default(), calls: Slab::new(), deadline_ms: None }
     }
 
-    /// Starts the shard's coordinator with no members. The shards of storage pools host no groups.
-    pub fn start(&mut self, shard: ShardId, catalog: &Snapshot, now_ms: u64) {
-        if shard.pool() == 0 {
+    /// Starts the shard's coordinator with the members that it has stored. The shards of storage pools host no groups.
+    pub fn start(&mut self, shard: &LocalShard, catalog: &Snapshot, now_ms: u64) {
+        if shard.id.pool() == 0 {
             let memory = self.shared.member_memory.clone();
-            let new =
-                GroupCoordinator::new(memory, catalog.broker.shards, fastrand::u64(..), now_ms);
-            self.by_shard.insert(shard, new);
+            let new = GroupCoordinator::new(
+                memory,
+                catalog.broker.shards,
+                shard.broker.member_records(),
+                fastrand::u64(..),
+                now_ms,
+            );
+            self.by_shard.insert(shard.id, new);
+            self.poll(shard.id);
         }
     }
 
-    /// Forgets the groups of a shard that has left. Even if the shard returns, the members have
-    /// joined elsewhere meanwhile, and a static member would be fenced here by its own old id.
+    /// Forgets the groups of a shard that has left. If the shard returns, its records say what has become of them.
     pub fn stop(&mut self, shard: ShardId) {
         self.by_shard.remove(&shard);
         let waiting = self.calls.iter().filter(|(_, call)| call.shard == shard);
@@ -99,7 +109,12 @@ impl Coordinators {
         self.deadline_ms
     }
 
-    pub fn handle_call(&mut self, call: Box<GroupCall>, catalog: &Snapshot, now_ms: u64) {
+    pub fn handle_call(
+        &mut self,
+        call: Box<GroupCall>,
+        (catalog, revision): (&Snapshot, u64),
+        now_ms: u64,
+    ) {
         let shard = call.shard;
         let Some(coordinator) = self.by_shard.get_mut(&shard).filter(|_| catalog.serves(shard))
         else {
@@ -108,7 +123,14 @@ impl Coordinators {
         let id = self.calls.insert(call);
         let GroupCall { request, caller, eviction_timeout_ms, .. } = &*self.calls[id];
         let permissions = caller.permissions(catalog, &self.shared.gatekeeper);
-        coordinator.handle_request(id, request, &permissions, *eviction_timeout_ms, now_ms);
+        let view = GroupView { catalog, revision, group: &request.group };
+        coordinator.handle_request(
+            id,
+            request,
+            (&permissions, &view),
+            *eviction_timeout_ms,
+            now_ms,
+        );
         self.poll(shard);
     }
 
@@ -144,6 +166,9 @@ impl Coordinators {
 
     /// Carries out the outputs of the shard's coordinator, and notes its deadline.
     fn poll(&mut self, shard: ShardId) {
+        if let Some(write) = self.by_shard.get_mut(&shard).and_then(GroupCoordinator::poll_write) {
+            self.store(shard, write);
+        }
         while let Some(coordinator) = self.by_shard.get_mut(&shard) {
             let Some((id, output)) = coordinator.poll_output() else {
                 self.deadline_ms =
@@ -152,6 +177,27 @@ impl Coordinators {
             };
             self.carry_out(id, output);
         }
+    }
+
+    fn store(&self, shard: ShardId, Write { ticket, records }: Write) {
+        let (shared, core) = (self.shared.clone(), self.shared.core_of(shard));
+        let reply = move |answer| {
+            shared.inboxes[core].push(match answer {
+                EventKind::Done => Message::OnCoordinator(
+                    shard,
+                    Box::new(move |found, _| {
+                        found.into_iter().for_each(|one| one.handle_stored(ticket))
+                    }),
+                ),
+                // The coordinator is now ahead of its shard, which is usually about to leave.
+                _ => Message::OnCore(Box::new(move |router| router.restart_coordinator(shard))),
+            })
+        };
+        self.shared.inboxes[core].push(Message::Call {
+            shard,
+            op: Op::StoreMembers(records),
+            reply: Box::new(reply),
+        });
     }
 
     fn carry_out(&mut self, id: RequestId, output: Output) {

@@ -127,9 +127,11 @@ impl Core {
                 Message::Left(shard) => self.handle_left(shard, now),
                 Message::OnCore(work) => work(router),
                 Message::OnShard(shard, work) => router.work_on(shard, work, now),
-                Message::ToCoordinator(call) => {
-                    router.coordinators.handle_call(call, router.catalog.latest(), now.steady_ms)
-                }
+                Message::ToCoordinator(call) => router.coordinators.handle_call(
+                    call,
+                    router.catalog.latest_with_revision(),
+                    now.steady_ms,
+                ),
                 Message::OnCoordinator(shard, work) => {
                     router.coordinators.work_on(shard, work, router.catalog.latest(), now.steady_ms)
                 }

@@ -6,6 +6,7 @@
 
 pub mod coordinators;
 pub mod forwarder;
+mod group_view;
 pub mod guests;
 mod inbox;
 pub mod message;

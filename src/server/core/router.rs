@@ -114,7 +114,7 @@ impl RequestRouter {
     /// The shard follows the catalog's changes from now on. Call [`RequestRouter::introduce_some`] before it serves.
     pub fn add_unintroduced(&mut self, mut shard: LocalShard) {
         shard.begin_introductions();
-        self.coordinators.start(shard.id, self.catalog.latest(), clock::steady_ms());
+        self.coordinators.start(&shard, self.catalog.latest(), clock::steady_ms());
         self.shards.push(shard);
         self.divide_resources();
     }
@@ -129,7 +129,19 @@ impl RequestRouter {
     /// Starts the group coordinators of the shards that the core has opened at its start.
     pub fn start_coordinators(&mut self) {
         for shard in &self.shards {
-            self.coordinators.start(shard.id, self.catalog.latest(), clock::steady_ms());
+            self.coordinators.start(shard, self.catalog.latest(), clock::steady_ms());
+        }
+    }
+
+    /// Takes a shard's groups back to what the shard has stored.
+    pub fn restart_coordinator(&mut self, id: ShardId) {
+        self.coordinators.stop(id);
+        if let Some(index) = self.shard_indexes.get(&id) {
+            self.coordinators.start(
+                &self.shards[*index],
+                self.catalog.latest(),
+                clock::steady_ms(),
+            );
         }
     }
 

@@ -345,6 +345,8 @@ fn every_pulsar_command_lets_in_exactly_the_roles_of_its_rule() {
     }
 }
 
+const ANY_ACL: &[u8] = &[1, 0xff, 0xff, 1, 0xff, 0xff, 0xff, 0xff, 1, 1];
+
 /// The request that tries an API on the topic `t`, and what it needs. `None` if it names nothing of a tenant's.
 fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
     let (none, topic) = (Fields::default(), Fields::default().topic("t"));
@@ -402,6 +404,42 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         ApiKey::DescribeProducers => {
             (none.raw(&[0, 2, 2, b't', 2, 0, 0, 0, 0, 0, 0]).frame(api, 0), "Consume")
         }
+        ApiKey::ConsumerGroupHeartbeat => {
+            // A member `m` joins the group `c` for the topic `t`.
+            let member = none.raw(&[0, 2, b'c', 2, b'm']).int(4, 0).raw(&[0, 0]).int(4, 9000);
+            (member.raw(&[2, 2, b't', 0, 0, 1, 0]).frame(api, 1), "Consume")
+        }
+        ApiKey::ShareGroupHeartbeat => (
+            none.raw(&[0, 2, b's', 2, b'm']).int(4, 0).raw(&[0, 2, 2, b't', 0]).frame(api, 1),
+            "Consume",
+        ),
+        ApiKey::ConsumerGroupDescribe | ApiKey::ShareGroupDescribe => {
+            (none.raw(&[0, 2, 2, b'g', 0, 0]).frame(api, 1), "Consume")
+        }
+        ApiKey::DescribeShareGroupOffsets => {
+            (none.raw(&[0, 2, 2, b'g', 0, 0, 0]).frame(api, 0), "Consume")
+        }
+        ApiKey::AlterShareGroupOffsets | ApiKey::DeleteShareGroupOffsets => {
+            (none.raw(&[0, 2, b'g', 1, 0]).frame(api, 0), "Consume")
+        }
+        ApiKey::DescribeTopicPartitions => {
+            (none.raw(&[0, 2, 2, b't', 0]).int(4, 9).raw(&[0xff, 0]).frame(api, 0), "See")
+        }
+        ApiKey::DescribeAcls => (none.raw(ANY_ACL).frame(api, 1), "TenantAdmin"),
+        // The ACL is refused, and the filter matches nothing, after the role has been checked.
+        ApiKey::CreateAcls | ApiKey::DeleteAcls => {
+            (none.int(4, 1).raw(&[2, 0, 0, 3, 0, 0, 0, 0, 3, 3]).frame(api, 1), "TenantAdmin")
+        }
+        ApiKey::DescribeClientQuotas => (none.int(5, 0).frame(api, 0), "TenantAdmin"),
+        ApiKey::AlterClientQuotas => {
+            (none.int(4, 1).int(8, 0).int(1, 0).frame(api, 0), "TenantAdmin")
+        }
+        // They name topics by their ids, and have a test of their own.
+        ApiKey::ShareFetch | ApiKey::ShareAcknowledge => return None,
+        // They list the topics that a Metadata response would.
+        ApiKey::DescribeLogDirs
+        | ApiKey::ListPartitionReassignments
+        | ApiKey::ListConfigResources => return None,
         ApiKey::ApiVersions
         | ApiKey::SaslHandshake
         | ApiKey::SaslAuthenticate
@@ -409,6 +447,17 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         | ApiKey::FindCoordinator => return None,
         other => panic!("{other:?} has no rule"),
     })
+}
+
+/// Opens a share session on the topic's first partition, and does not wait.
+fn share_fetch(topic_id: &[u8]) -> Vec<u8> {
+    let limits = Fields::default()
+        .raw(&[0, 2, b's', 2, b'm'])
+        .raw(&[0; 12])
+        .int(4, 9000)
+        .int(4, 9)
+        .int(4, 9);
+    limits.raw(&[2]).raw(topic_id).raw(&[2, 0, 0, 0, 0, 1, 0, 0, 1, 0]).frame(ApiKey::ShareFetch, 1)
 }
 
 /// As a consumer of `t`.
@@ -437,10 +486,15 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             owner.call(&kafka::commit("g", "t", 0));
             let answer = |namespace| Kafka::logged_in(&broker, namespace, token).call(&trial);
             let own = answer("a/n");
+            // The member leaves, so that the next role finds no group of this role's.
+            if let Some(place) = trial.windows(6).position(|bytes| bytes == b"\x02m\0\0\0\0") {
+                let leave = [&trial[..place + 2], &[0xff; 4], &trial[place + 6..]].concat();
+                owner.call(&leave);
+            }
             // Where an answer that allows has a code, it has nothing else that looks like these.
             let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
             let is_denied =
-                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 53]));
+                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 31 | 53]));
             assert_eq!(is_denied, !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =
@@ -454,16 +508,33 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
         }
     }
     owner.call(&kafka::commit("g", "t", 0));
+    let described = owner.call(&kafka_trial(ApiKey::DescribeTopicPartitions).unwrap().0);
+    let topic_id = described[described.windows(7).position(|bytes| bytes == b"geminga").unwrap()..]
+        [..16]
+        .to_vec();
     for (role, token, has) in &roles {
         let mut kafka = Kafka::logged_in(&broker, "a/n", token);
         let lists = |answer: &[u8], name: &[u8; 3]| answer.windows(3).any(|found| found == name);
         let groups = kafka.call(&Fields::default().frame(ApiKey::ListGroups, 0));
         let topics = kafka.call(&Fields::default().int(4, 0).frame(ApiKey::Metadata, 0));
+        let sizes = kafka.call(&Fields::default().int(4, -1).frame(ApiKey::DescribeLogDirs, 1));
+        let settings =
+            kafka.call(&Fields::default().raw(&[0, 2, 2, 0]).frame(ApiKey::ListConfigResources, 1));
+        let shared = kafka.call(&share_fetch(&topic_id));
         assert_eq!(
-            [lists(&groups, b"\0\x01g"), lists(&topics, b"\0\x01t")],
-            ["Consume", "See"].map(|need| allows(has, need)),
+            [
+                lists(&groups, b"\0\x01g"),
+                lists(&topics, b"\0\x01t"),
+                lists(&sizes, b"\0\x01t"),
+                lists(&settings, b"\x02t\x02")
+            ],
+            ["Consume", "See", "See", "See"].map(|need| allows(has, need)),
             "{role}"
         );
+        // The code follows the topic's id, the count of its partitions and the partition's index.
+        let code =
+            shared.windows(16).position(|bytes| bytes == topic_id).map(|place| shared[place + 22]);
+        assert_eq!(code, Some(if allows(has, "Consume") { 0 } else { 29 }), "{role}");
     }
 }
 

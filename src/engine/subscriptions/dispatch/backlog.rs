@@ -192,11 +192,15 @@ impl Backlog {
             source.deliver_whole(to, entry, &runs);
             return Ok(());
         }
-        let readable = source.readable_by(to, entry)?;
         let same_until = source.cursor.redeliveries_at(run.start).1;
         let run =
             run.start..run.end.min(same_until).min(run.start + max.min(MAX_BATCH_MESSAGES.into()));
-        source.deliver(to, readable, run.clone(), self.bookmark.slice(readable, run.clone()));
+        if to.takes_locks() {
+            source.deliver_locked(to, entry, run.clone())?;
+        } else {
+            let readable = source.readable_by(to, entry)?;
+            source.deliver(to, readable, run.clone(), self.bookmark.slice(readable, run.clone()));
+        }
         self.remove(run);
         Ok(())
     }

@@ -75,7 +75,7 @@ pub struct Consumer {
     /// Whether the consumer was active at the last election, if its subscription serves one at a time.
     pub(super) is_active: Option<bool>,
     pub(super) knows_of_end: bool,
-    messages_out: u64,
+    pub(super) messages_out: u64,
     bytes_out: u64,
 }
 
@@ -138,6 +138,15 @@ impl Consumer {
     /// Whether the consumer waits for messages to be sent to it.
     pub fn is_listening(&self) -> bool {
         !self.is_cancelled && !self.queue_options.is_some_and(|options| options.is_polling)
+    }
+
+    pub fn takes_locks(&self) -> bool {
+        self.queue_options.is_some_and(|options| options.takes_locks)
+    }
+
+    /// Takes away the permits for messages and for bytes.
+    pub(super) fn reset_permits(&mut self) {
+        (self.permits, self.permit_bytes) = (0, 0);
     }
 
     pub(super) fn is_exclusive(&self) -> bool {
@@ -284,7 +293,7 @@ impl Consumer {
         self.unacked > 0
     }
 
-    pub(super) fn holds_all(&self, range: &Range<Offset>) -> bool {
+    pub fn holds_all(&self, range: &Range<Offset>) -> bool {
         self.pending.get(&range.start).is_some_and(|held| range.end <= held.end)
     }
 

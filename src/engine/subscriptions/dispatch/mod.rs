@@ -85,8 +85,18 @@ pub struct Dispatcher {
     reported_unacked: u64,
     /// Whether a shared subscription serves only the consumer that has listened for longest.
     has_single_active: bool,
-    /// The consumers that have asked for one message, each with its request.
-    gets: Vec<(u64, Call)>,
+    gets: Vec<Get>,
+    /// The time of the timer that has been set for the `gets`.
+    get_timer_ms: Option<u64>,
+}
+
+/// A consumer's request for some messages.
+struct Get {
+    consumer: u64,
+    call: Call,
+    /// How many messages the consumer had been sent before.
+    sent_before: u64,
+    until_ms: u64,
 }
 
 impl Dispatcher {
@@ -117,6 +127,7 @@ impl Dispatcher {
             reported_unacked: 0,
             has_single_active: false,
             gets: Vec::new(),
+            get_timer_ms: None,
         }
     }
 
@@ -159,21 +170,44 @@ impl Dispatcher {
         self.consumers().filter(|one| one.is_listening()).count()
     }
 
-    pub fn begin_get(&mut self, id: u64, call: Call) {
-        self.grant(id, 1, 0);
-        self.gets.push((id, call));
+    pub fn begin_get(
+        &mut self,
+        id: u64,
+        call: Call,
+        (messages, size_bytes): (u32, u32),
+        until_ms: u64,
+    ) {
+        let Some(consumer) = self.consumers.get_mut(&id) else { return };
+        consumer.reset_permits();
+        self.gets.push(Get { consumer: id, call, sent_before: consumer.messages_out, until_ms });
+        self.grant(id, messages, size_bytes);
     }
 
-    /// Ends the requests for one message that have got it or that `gives_up` selects, and returns them.
+    pub fn stop_waiting(&mut self, id: u64) {
+        self.gets.iter_mut().filter(|get| get.consumer == id).for_each(|get| get.until_ms = 0);
+    }
+
+    /// Ends the requests that have got a message, and those whose wait is over if `gives_up` agrees. Returns them.
     #[inline]
-    pub fn end_gets(&mut self, gives_up: impl Fn(Call) -> bool) -> Vec<Call> {
-        let ended = self.gets.extract_if(.., |(id, call)| {
-            let consumer = self.consumers.get_mut(id).expect("a consumer's request leaves with it");
-            (!consumer.has_permits() || gives_up(*call))
-                .then(|| consumer.revoke_permits())
-                .is_some()
+    pub fn end_gets(&mut self, now_ms: u64, gives_up: impl Fn(Call) -> bool) -> Vec<Call> {
+        let ended = self.gets.extract_if(.., |get| {
+            let consumer =
+                self.consumers.get_mut(&get.consumer).expect("a consumer's request leaves with it");
+            let is_over = consumer.messages_out > get.sent_before
+                || (get.until_ms <= now_ms && gives_up(get.call));
+            is_over.then(|| consumer.revoke_permits()).is_some()
         });
-        ended.map(|(_, call)| call).collect()
+        ended.map(|get| get.call).collect()
+    }
+
+    /// When the first wait ends, unless a timer has been set for that time or an earlier one.
+    #[inline]
+    pub fn take_get_deadline(&mut self, now_ms: u64) -> Option<u64> {
+        let at_ms =
+            self.gets.iter().map(|get| get.until_ms).filter(|at_ms| *at_ms > now_ms).min()?;
+        let is_covered =
+            self.get_timer_ms.is_some_and(|set_ms| (now_ms + 1..=at_ms).contains(&set_ms));
+        (!is_covered).then(|| *self.get_timer_ms.insert(at_ms))
     }
 
     pub fn takes_acks(&self) -> bool {
@@ -219,7 +253,7 @@ impl Dispatcher {
     /// Starts tracking the deliveries of every consumer. The messages that they hold get a new ack
     /// deadline.
     pub fn watch(&mut self, deadline_ms: Option<u64>, now_ms: u64) {
-        for one in self.consumers.values_mut() {
+        for one in self.consumers.values_mut().filter(|one| !one.takes_locks()) {
             let held = Vec::from_iter(one.held_in(0..Offset::MAX));
             one.tracker.get_or_insert_default().set_deadline(deadline_ms, held, now_ms);
         }
@@ -306,7 +340,7 @@ impl Dispatcher {
         self.nack(id, &(0..Offset::MAX));
         let consumer = self.consumers.remove(&id)?;
         consumer.reserved.iter().for_each(|run| self.backlog.put_back(run.clone()));
-        self.gets.retain(|(by, _)| *by != id);
+        self.gets.retain(|get| get.consumer != id);
         self.elect();
         match &mut self.rule {
             Rule::Single(single) => single.unsettle(),

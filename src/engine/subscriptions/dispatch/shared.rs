@@ -96,7 +96,9 @@ impl Shared {
             let max = source.most(consumer, entry).min(dividing.1);
             // Convert the entry first, because the chunk's assignment to a consumer cannot be
             // repeated.
-            if !consumer.takes_entries() {
+            if consumer.takes_locks() && source.cache.has_converted_enough() {
+                return Err(Progress::More);
+            } else if !consumer.takes_entries() && !consumer.takes_locks() {
                 source.readable_by(consumer, entry)?;
             }
             if let Some(owner_id) = self.chunk_owner(entry, id)
@@ -148,6 +150,8 @@ fn deliver_reserved(to: &mut Consumer, source: &mut Source<'_>) -> Result<(), Pr
     {
         if to.takes_entries() {
             source.deliver_whole(to, entry, std::slice::from_ref(&chunk));
+        } else if to.takes_locks() {
+            source.deliver_locked(to, entry, chunk.clone())?;
         } else {
             let readable = source.readable(entry)?;
             source.deliver(to, readable, chunk.clone(), readable.entry.body.clone());

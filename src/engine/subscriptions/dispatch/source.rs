@@ -15,7 +15,7 @@ use crate::engine::request::entries::{EntryShape, WholeEntry};
 use crate::engine::subscriptions::allowance::Allowance;
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::queue::schedule::Schedule;
-use crate::engine::{Event, EventKind};
+use crate::engine::{Acquired, Event, EventKind};
 use crate::format::ChunkMark;
 use crate::format::Entry;
 use crate::format::batch::{self, MessageView};
@@ -181,6 +181,30 @@ impl<'a> Source<'a> {
                 self.event_queue.charge_copy(to.session, delivery.body.len() + frames_bytes);
         }
         self.tell(to, EventKind::Deliver(delivery), cost_bytes);
+    }
+
+    /// Sends the messages `run`, which have one redelivery count, as their entry's record batch.
+    pub(super) fn deliver_locked(
+        &mut self,
+        to: &mut Consumer,
+        entry: &Cached,
+        run: Range<Offset>,
+    ) -> Result<(), Progress> {
+        if self.cache.has_converted_enough() {
+            return Err(Progress::More);
+        }
+        let ((batch, footprint), count) = (self.cache.whole_batch(entry, 0), run.end - run.start);
+        to.take(run.clone(), batch.size_bytes(), self.now_ms);
+        let own_bytes = batch.size_bytes() * count as usize / entry.header.count as usize;
+        self.allowance.spend(count, own_bytes);
+        let cost_bytes = self.event_queue.charge(to.session, count, own_bytes, footprint);
+        let acquired = Acquired {
+            redelivery_count: self.cursor.redeliveries_at(run.start).0,
+            offsets: run,
+            batch,
+        };
+        self.tell(to, EventKind::Acquired(acquired.into()), cost_bytes);
+        Ok(())
     }
 
     /// Sends an entry as stored, with a mask that selects the messages `runs`. `runs` must not be

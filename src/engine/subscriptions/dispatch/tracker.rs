@@ -172,6 +172,14 @@ impl DeliveryTracker {
             .for_each(|at_ms| self.due.insert(run.clone(), at_ms));
     }
 
+    /// Starts the ack deadline of messages that the consumer holds again.
+    pub fn renew(&mut self, run: Range<Offset>, now_ms: u64) {
+        self.due.remove(&run);
+        self.deadline_from(now_ms)
+            .into_iter()
+            .for_each(|at_ms| self.due.insert(run.clone(), at_ms));
+    }
+
     pub fn release(&mut self, run: &Range<Offset>) {
         self.due.remove(run);
         let overlaps = |own: &Range<Offset>| own.start < run.end && run.start < own.end;

@@ -148,6 +148,7 @@ class ClusterAdminTest extends Suite {
 
     @Test
     void aclsOnATopicAreCreatedFilteredAndDeleted() throws Exception {
+        useBrokerWithAcls();
         create(1);
         var read = allow(ResourceType.TOPIC, topic, AclOperation.READ);
         var write = allow(ResourceType.TOPIC, topic, AclOperation.WRITE);
@@ -169,6 +170,7 @@ class ClusterAdminTest extends Suite {
 
     @Test
     void wildcardAclsAreFoundByAMatchFilterButNotByALiteralName() throws Exception {
+        useBrokerWithAcls();
         create(1);
         var topics = allow(ResourceType.TOPIC, "*", AclOperation.READ);
         var groups = allow(ResourceType.GROUP, "*", AclOperation.READ);

@@ -5,6 +5,9 @@ import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.time.Duration;
 import java.time.Instant;
 import java.util.ArrayDeque;
@@ -48,6 +51,7 @@ import org.apache.kafka.common.MetricName;
 import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.UnknownTopicOrPartitionException;
+import org.apache.kafka.common.security.plain.PlainLoginModule;
 import org.apache.kafka.common.serialization.StringDeserializer;
 import org.apache.kafka.common.serialization.StringSerializer;
 import org.junit.jupiter.api.AfterEach;
@@ -63,7 +67,7 @@ abstract class Suite {
     /** Neither exists at first. */
     final String topic = unique(), group = unique();
     final TopicPartition first = partition(0);
-    final Admin admin;
+    Admin admin;
     private final Deque<AutoCloseable> open = new ArrayDeque<>();
 
     Suite() {
@@ -94,6 +98,21 @@ abstract class Suite {
             all.put(parts[0], parts[1]);
         }
         return all;
+    }
+
+    /** The settings of a client that logs in to the broker of tests/suites/secured.py with a role's token. */
+    static Map<String, Object> securedAs(String role) throws IOException {
+        var token = Files.readString(Path.of(variable("SECURE_DIR"), role + ".token"));
+        return with(Map.of(), "bootstrap.servers=" + variable("SECURE_KAFKA_PLAIN"), "security.protocol=SASL_PLAINTEXT",
+                "sasl.mechanism=PLAIN", "sasl.jaas.config=%s required username=\"secure/ns\" password=\"%s\";"
+                        .formatted(PlainLoginModule.class.getName(), token));
+    }
+
+    /** Geminga has ACLs only with authentication. Returns the settings that the test's admin client now has. */
+    Map<String, Object> useBrokerWithAcls() throws IOException {
+        var settings = variable("BROKER_KIND").equals("kafka") ? with(Map.of()) : securedAs("owner");
+        admin = admin(settings);
+        return settings;
     }
 
     final Admin admin(Map<String, Object> settings) {

@@ -7,9 +7,13 @@ import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.io.OutputStream;
 import java.io.PrintStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.List;
 import java.util.Map;
 import java.util.Objects;
+import java.util.Properties;
+import java.util.stream.Stream;
 import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.common.utils.Exit;
@@ -26,6 +30,7 @@ import org.apache.kafka.tools.reassign.ReassignPartitionsCommand;
 import org.junit.jupiter.api.AfterAll;
 import org.junit.jupiter.api.BeforeAll;
 import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.io.TempDir;
 
 /** Runs Kafka's command-line tools in this JVM, with each thread's output and exit status kept apart. */
 class ToolsTest extends Suite {
@@ -146,10 +151,20 @@ class ToolsTest extends Suite {
     }
 
     @Test
-    void acls() throws Exception {
-        Tool tool = AclCommand::main;
+    void acls(@TempDir Path directory) throws Exception {
+        var login = new Properties();
+        login.putAll(useBrokerWithAcls());
+        var file = directory.resolve("login.properties");
+        try (var out = Files.newOutputStream(file)) {
+            login.store(out, null);
+        }
+        Tool tool = words -> {
+            words[1] = login.getProperty("bootstrap.servers");
+            AclCommand.main(Stream.concat(Stream.of(words), Stream.of("--command-config", file.toString()))
+                    .toArray(String[]::new));
+        };
         create(1);
-        var binding = " --topic TOPIC --allow-principal User:GROUP --operation Write";
+        var binding = " --topic TOPIC --group GROUP --allow-principal User:GROUP --producer --consumer";
         var entry = fill("(principal=User:GROUP, host=*, operation=WRITE, permissionType=ALLOW)");
         run(tool, "--add" + binding);
         eventually(true, () -> run(tool, "--list --topic TOPIC").contains(entry));

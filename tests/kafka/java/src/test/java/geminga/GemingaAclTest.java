@@ -1,0 +1,99 @@
+package geminga;
+
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.util.List;
+import java.util.Map;
+import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.acl.AccessControlEntry;
+import org.apache.kafka.common.acl.AclBinding;
+import org.apache.kafka.common.acl.AclBindingFilter;
+import org.apache.kafka.common.acl.AclOperation;
+import org.apache.kafka.common.acl.AclPermissionType;
+import org.apache.kafka.common.errors.ClusterAuthorizationException;
+import org.apache.kafka.common.errors.GroupAuthorizationException;
+import org.apache.kafka.common.errors.InvalidRequestException;
+import org.apache.kafka.common.errors.SecurityDisabledException;
+import org.apache.kafka.common.errors.TopicAuthorizationException;
+import org.apache.kafka.common.quota.ClientQuotaAlteration;
+import org.apache.kafka.common.quota.ClientQuotaEntity;
+import org.apache.kafka.common.resource.PatternType;
+import org.apache.kafka.common.resource.ResourcePattern;
+import org.apache.kafka.common.resource.ResourceType;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.CsvSource;
+
+/** What ACLs and quotas do to the role `guest` of tests/suites/secured.py, which has no grant of its own. */
+class GemingaAclTest extends Suite {
+    private static final String GUEST = "guest";
+
+    @Test
+    void aclsLetARoleWriteAndReadWithItsGroupsUntilTheyAreDeleted() throws Exception {
+        useBrokerWithAcls();
+        create(1);
+        var write = acl(ResourceType.TOPIC, topic, PatternType.LITERAL, AclOperation.WRITE);
+        var groups = acl(ResourceType.GROUP, group, PatternType.PREFIXED, AclOperation.READ);
+        admin.createAcls(List.of(write, groups, acl(ResourceType.TOPIC, topic, PatternType.LITERAL, AclOperation.READ)))
+                .all().get();
+        var producer = producer(securedAs(GUEST));
+        producer.send(new ProducerRecord<>(topic, "hello")).get();
+        for (var protocol : List.of("classic", "consumer")) {
+            assertEquals(List.of("hello"), values(member(group + protocol, protocol), 1));
+            assertThrows(GroupAuthorizationException.class, () -> member("other", protocol).poll(DEADLINE));
+        }
+
+        admin.deleteAcls(List.of(write.toFilter(), groups.toFilter())).all().get();
+        refused(TopicAuthorizationException.class, producer.send(new ProducerRecord<>(topic, "no")));
+        assertThrows(GroupAuthorizationException.class, () -> member(group, "classic").poll(DEADLINE));
+    }
+
+    @ParameterizedTest
+    @CsvSource({"TOPIC,PREFIXED,READ,ALLOW,*", "TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1",
+        "TOPIC,LITERAL,ALL,ALLOW,*", "TOPIC,LITERAL,DESCRIBE,ALLOW,*", "TRANSACTIONAL_ID,LITERAL,WRITE,ALLOW,*"})
+    void anAclThatCannotBeEnforcedExactlyIsRefused(ResourceType type, PatternType pattern, AclOperation operation,
+            AclPermissionType permission, String host) throws Exception {
+        useBrokerWithAcls();
+        create(1);
+        var acl = new AclBinding(new ResourcePattern(type, topic, pattern),
+                new AccessControlEntry("User:" + GUEST, host, operation, permission));
+        refused(InvalidRequestException.class, admin.createAcls(List.of(acl)).all());
+        assertTrue(admin.describeAcls(AclBindingFilter.ANY).values().get().stream()
+                .noneMatch(one -> one.pattern().name().equals(topic)));
+    }
+
+    @Test
+    void aclsNeedAuthenticationAndAnAdmin() throws Exception {
+        refused(SecurityDisabledException.class, admin.describeAcls(AclBindingFilter.ANY).values());
+        refused(ClusterAuthorizationException.class,
+                admin(securedAs("reader")).describeAcls(AclBindingFilter.ANY).values());
+    }
+
+    @Test
+    void aRoleOverItsQuotaIsThrottled() throws Exception {
+        useBrokerWithAcls();
+        create(1);
+        admin.createAcls(List.of(acl(ResourceType.TOPIC, topic, PatternType.LITERAL, AclOperation.WRITE))).all().get();
+        var entity = new ClientQuotaEntity(Map.of(ClientQuotaEntity.USER, GUEST));
+        var rate = new ClientQuotaAlteration.Op("producer_byte_rate", 200_000.0);
+        admin.alterClientQuotas(List.of(new ClientQuotaAlteration(entity, List.of(rate)))).all().get();
+        var producer = producer(securedAs(GUEST));
+        producer.send(new ProducerRecord<>(topic, "x".repeat(800_000))).get();
+        assertTrue(metric(producer.metrics(), "produce-throttle-time-max") > 0);
+    }
+
+    private KafkaConsumer<String, String> member(String name, String protocol) throws Exception {
+        var consumer = consumer(
+                with(securedAs(GUEST), "group.id=" + name, "group.protocol=" + protocol, "auto.offset.reset=earliest"));
+        consumer.subscribe(List.of(topic));
+        return consumer;
+    }
+
+    private static AclBinding acl(ResourceType type, String name, PatternType pattern, AclOperation operation) {
+        return new AclBinding(new ResourcePattern(type, name, pattern),
+                new AccessControlEntry("User:" + GUEST, "*", operation, AclPermissionType.ALLOW));
+    }
+}
