@@ -34,6 +34,7 @@ pub use amqp::definitions::MAX_BYTES as MAX_DEFINITIONS_BYTES;
 pub use http::starting::answer_while_starting;
 pub use security::key_source::{KeySource, shown_path};
 pub use security::keys::{Security, read_file, read_identity, read_pem};
+pub use security::oidc::{OidcSettings, check_issuer};
 pub use workers::Worker;
 
 use crate::catalog::{Catalog, Change, Scope, Snapshot};
@@ -166,12 +167,15 @@ pub async fn serve(
         left_overs_cleared: Arc::default(),
         commit_order: kafka::CommitOrder::new(64 * workers.len()).into(),
     };
-    let guarding = admin.clone();
+    let (guarding, negotiating) = (admin.clone(), admin.clone());
     let router = router
         .route_layer(axum::middleware::from_fn(move |request, next| {
             http::guard::guard(guarding.clone(), request, next)
         }))
         .fallback(async || ApiError::no_such_path())
+        .layer(axum::middleware::from_fn(move |request, next| {
+            http::kerberos::negotiate(negotiating.clone(), request, next)
+        }))
         .with_state(admin.clone());
     for (core, worker) in workers.into_iter().enumerate() {
         workers::start(core, worker, &admin, &handshakes);
@@ -180,6 +184,7 @@ pub async fn serve(
         never = http::listener::serve(listeners, router, handshakes, places) => never,
         never = self::cluster::peers::serve(&admin) => never,
         never = amqp::lifetimes::enforce(&admin) => never,
+        never = security::oidc::keep_current(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }
 }

@@ -1,25 +1,32 @@
-//! Authentication: identifies a client by a token, a password or a certificate. Authorization
-//! belongs to the catalog. No error message here repeats a secret.
+//! Authentication: identifies a client by a token, a password, a certificate or a Kerberos ticket.
+//! Authorization belongs to the catalog. No error message here repeats a secret.
 
+mod attempts;
+mod authenticator;
 mod authorities;
 mod certificate;
 mod credentials;
+pub mod kerberos;
+pub mod oidc;
 mod password;
 pub mod pem;
+pub mod sasl;
+pub mod scram;
 pub mod token;
+pub mod users;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use authenticator::{Authenticator, Cost};
 pub use authorities::Authorities;
 pub use certificate::Certificate;
 pub use credentials::Credentials;
 pub use password::Passwords;
 
-use crate::types::name::check_label;
 use crate::types::units::format_time;
-use crate::types::{ErrorCode, Refusal};
+use crate::types::{ErrorCode, NamespaceName, Refusal};
 
 /// An authenticated client.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -27,11 +34,13 @@ pub struct Principal {
     pub role: String,
     pub is_super: bool,
     pub expires_ms: Option<u64>,
+    /// The namespace that the login's user name has chosen, where the role cannot tell.
+    pub namespace: Option<NamespaceName>,
     /// The `domain` claim of the client's token.
     domains: Vec<String>,
     /// The DNS names in the client's certificate.
     hosts: Vec<String>,
-    /// A fingerprint of the token key or password hash that authenticated the client.
+    /// A fingerprint of the key, password hash or verifier that authenticated the client.
     credential_fingerprint: Option<u64>,
     /// Whether the client gave no credentials.
     pub is_anonymous: bool,
@@ -63,9 +72,18 @@ impl Author {
 }
 
 impl Principal {
+    fn of_credential(role: &str, fingerprint: u64) -> Self {
+        Self { role: role.into(), credential_fingerprint: Some(fingerprint), ..Self::default() }
+    }
+
     /// The principal of every client when the broker has no authentication.
     pub fn unchecked() -> Arc<Self> {
-        Self { is_super: true, is_anonymous: true, ..Self::default() }.into()
+        Self::unchecked_in(None)
+    }
+
+    /// Like `unchecked`, for a client whose user name has a namespace in its record.
+    pub fn unchecked_in(namespace: Option<NamespaceName>) -> Arc<Self> {
+        Self { is_super: true, is_anonymous: true, namespace, ..Self::default() }.into()
     }
 
     /// Whether the principal belongs to `domain`, by its token's claim, by the part of its role
@@ -90,24 +108,6 @@ impl Principal {
     }
 }
 
-/// The kinds of credential check that are too slow to run on a core.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SlowCheck {
-    Signature,
-    Password,
-}
-
-/// The broker's authentication settings, against which credentials are checked.
-#[derive(Default)]
-pub struct Authenticator {
-    pub keys: Vec<token::Key>,
-    /// If set, a token's `aud` claim must include this audience.
-    pub audience: Option<String>,
-    pub passwords: Passwords,
-    pub anonymous_role: Option<String>,
-    pub super_users: Vec<String>,
-}
-
 pub fn unauthenticated(message: impl Into<String>) -> Refusal {
     Refusal::new(ErrorCode::Unauthenticated, message)
 }
@@ -116,67 +116,15 @@ fn fingerprint(bytes: &[u8]) -> u64 {
     mur3::murmurhash3_x64_128(bytes, 0).0
 }
 
-impl Authenticator {
-    pub fn slow_check(&self, credentials: &Credentials) -> Option<SlowCheck> {
-        match credentials {
-            Credentials::Token(token) if token::is_signed_publicly(token) => {
-                Some(SlowCheck::Signature)
-            }
-            Credentials::Password { user, password }
-                if self.passwords.recall(user, password).is_none() =>
-            {
-                Some(SlowCheck::Password)
-            }
-            _ => None,
-        }
-    }
+/// The one answer for an unknown user and for a wrong password.
+pub fn wrong_password() -> Refusal {
+    unauthenticated("the user name or the password is wrong")
+}
 
-    /// `certificate` is one that the connection's handshake has verified.
-    pub fn authenticate(
-        &self,
-        credentials: &Credentials,
-        certificate: Option<&Certificate>,
-        now_ms: u64,
-    ) -> Result<Arc<Principal>, Refusal> {
-        let principal = match (credentials, certificate, &self.anonymous_role) {
-            (Credentials::Token(token), ..) => {
-                token::verify(token, &self.keys, self.audience.as_deref(), now_ms)?
-            }
-            (Credentials::Password { user, password }, ..) => {
-                self.passwords.verify(user, password)?
-            }
-            (_, Some(certificate), _) => certificate.principal(),
-            (Credentials::Certificate, None, _) => {
-                return Err(unauthenticated(
-                    "the connection has no client certificate; use a TLS port, and one that the broker's authority has signed",
-                ));
-            }
-            (Credentials::None, None, Some(role)) => {
-                Principal { role: role.clone(), is_anonymous: true, ..Principal::default() }
-            }
-            (Credentials::None, None, None) => {
-                return Err(unauthenticated(
-                    "this broker needs credentials; give a token (--token), a password or a client certificate",
-                ));
-            }
-        };
-        check_label("role", &principal.role).map_err(|refusal| {
-            unauthenticated(format!("the credentials name no role that can be used: {refusal}"))
-        })?;
-        principal.check_expiry(now_ms)?;
-        Ok(Arc::new(Principal {
-            is_super: self.super_users.contains(&principal.role),
-            ..principal
-        }))
-    }
-
-    /// Whether the key or password that authenticated the principal is still configured.
-    pub fn vouches_for(&self, principal: &Principal) -> bool {
-        principal.credential_fingerprint.is_none_or(|credential_fingerprint| {
-            self.keys.iter().any(|key| key.fingerprint == credential_fingerprint)
-                || self.passwords.fingerprint_of(&principal.role) == Some(credential_fingerprint)
-        })
-    }
+fn random<const SIZE: usize>() -> [u8; SIZE] {
+    let mut bytes = [0; SIZE];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel gives random bytes");
+    bytes
 }
 
 #[cfg(test)]

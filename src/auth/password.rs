@@ -1,45 +1,31 @@
 //! A password file as `htpasswd` writes it, with bcrypt or with the MD5 scheme that Pulsar's files
 //! have.
 
-use std::collections::{BTreeMap, HashSet};
-use std::sync::{Mutex, OnceLock};
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
-use aws_lc_rs::hmac;
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use md5::{Digest, Md5};
 
-use super::{Principal, fingerprint, unauthenticated};
+use super::attempts::{AttemptTag, FailedAttempts};
+use super::{Principal, fingerprint};
 use crate::types::error::quoted;
 use crate::types::name::check_label;
-use crate::types::{Refusal, lock};
 
 const APR1: &str = "$apr1$";
 /// The longest password that `htpasswd` accepts.
-const MAX_PASSWORD_BYTES: usize = 255;
-/// The capacity of each of the two sets of remembered failed attempts.
-const REMEMBERED_FAILURES: usize = 8192;
+pub(super) const MAX_PASSWORD_BYTES: usize = 255;
 
 struct User {
     hash: String,
-    /// A fast hash of the password, cached once verified, since HTTP clients send the password with
-    /// every request.
-    seen: OnceLock<hmac::Tag>,
+    /// The attempt that has been verified, since HTTP clients send the password with every request.
+    seen: OnceLock<AttemptTag>,
 }
 
+#[derive(Default)]
 pub struct Passwords {
     users: BTreeMap<String, User>,
-    seen_key: hmac::Key,
-    /// Fast hashes of failed attempts, the newer set first. A client that keeps retrying a stale
-    /// password costs only one slow check.
-    failures: Mutex<[HashSet<u128>; 2]>,
-}
-
-impl Default for Passwords {
-    fn default() -> Self {
-        let random = aws_lc_rs::rand::SystemRandom::new();
-        let seen_key = hmac::Key::generate(hmac::HMAC_SHA256, &random);
-        let seen_key = seen_key.expect("the kernel gives random bytes");
-        Self { users: BTreeMap::new(), seen_key, failures: Mutex::default() }
-    }
+    failures: FailedAttempts,
 }
 
 impl Passwords {
@@ -64,69 +50,48 @@ impl Passwords {
         Ok(passwords)
     }
 
-    pub(super) fn fingerprint_of(&self, user: &str) -> Option<u64> {
-        self.users.get(user).map(|known| fingerprint(known.hash.as_bytes()))
+    pub fn has(&self, user: &str) -> bool {
+        self.users.contains_key(user)
     }
 
-    fn attempt_tag(&self, user: &str, password: &str) -> u128 {
-        let attempt = [&user.len().to_le_bytes(), user.as_bytes(), password.as_bytes()].concat();
-        let tag = hmac::sign(&self.seen_key, &attempt);
-        u128::from_le_bytes(*tag.as_ref().first_chunk().expect("it has 32 bytes"))
+    pub(super) fn fingerprint_of(&self, user: &str) -> Option<u64> {
+        self.users.get(user).map(|known| fingerprint(known.hash.as_bytes()))
     }
 
     /// The cached result, if this exact user and password were checked before. A new guess always
     /// needs the slow check.
     pub(super) fn recall(&self, user: &str, password: &str) -> Option<bool> {
-        let seen = self.users.get(user).and_then(|known| known.seen.get());
-        let is_seen = |tag: &hmac::Tag| {
-            hmac::verify(&self.seen_key, password.as_bytes(), tag.as_ref()).is_ok()
-        };
-        if seen.is_some_and(is_seen) {
+        let tag = AttemptTag::of(&[user.as_bytes(), password.as_bytes()]);
+        if self.users.get(user).and_then(|known| known.seen.get()) == Some(&tag) {
             return Some(true);
         }
-        let tag = self.attempt_tag(user, password);
-        lock(&self.failures).iter().any(|tags| tags.contains(&tag)).then_some(false)
+        (self.users.is_empty() || self.failures.contains(tag)).then_some(false)
     }
 
-    fn remember_failure(&self, user: &str, password: &str) {
-        let tag = self.attempt_tag(user, password);
-        let [newer, older] = &mut *lock(&self.failures);
-        if newer.len() >= REMEMBERED_FAILURES {
-            *older = std::mem::take(newer);
-        }
-        newer.insert(tag);
-    }
-
-    pub(super) fn verify(&self, user: &str, password: &str) -> Result<Principal, Refusal> {
+    pub(super) fn verify(&self, user: &str, password: &str) -> Option<Principal> {
         let known = self.users.get(user);
-        // An unknown user takes as long to check as a known user, and gets the same error.
+        // An unknown user takes as long to check as a known user.
         let is_right = self.recall(user, password).unwrap_or_else(|| {
             let checked = known.or(self.users.values().next());
-            checked.is_some_and(|one| self.matches(&one.hash, password)) && known.is_some()
+            checked.is_some_and(|one| matches(&one.hash, password))
         });
-        if !is_right {
-            self.remember_failure(user, password);
-        }
-        let known = known
-            .filter(|_| is_right)
-            .ok_or_else(|| unauthenticated("the user name or the password is wrong"))?;
-        known.seen.get_or_init(|| hmac::sign(&self.seen_key, password.as_bytes()));
-        Ok(Principal {
-            role: user.into(),
-            credential_fingerprint: self.fingerprint_of(user),
-            ..Principal::default()
-        })
+        let tag = AttemptTag::of(&[user.as_bytes(), password.as_bytes()]);
+        let Some(known) = known.filter(|_| is_right) else {
+            self.failures.insert(tag);
+            return None;
+        };
+        known.seen.get_or_init(|| tag);
+        Some(Principal::of_credential(user, fingerprint(known.hash.as_bytes())))
     }
+}
 
-    fn matches(&self, hash: &str, password: &str) -> bool {
-        match apr1_salt(hash) {
-            _ if password.len() > MAX_PASSWORD_BYTES => false,
-            None => bcrypt::verify(password, hash).unwrap_or(false),
-            Some(salt) => {
-                // Compare HMAC tags, so that the comparison takes constant time.
-                let made = hmac::sign(&self.seen_key, apr1(password.as_bytes(), salt).as_bytes());
-                hmac::verify(&self.seen_key, hash.as_bytes(), made.as_ref()).is_ok()
-            }
+fn matches(hash: &str, password: &str) -> bool {
+    match apr1_salt(hash) {
+        _ if password.len() > MAX_PASSWORD_BYTES => false,
+        None => bcrypt::verify(password, hash).unwrap_or(false),
+        Some(salt) => {
+            verify_slices_are_equal(apr1(password.as_bytes(), salt).as_bytes(), hash.as_bytes())
+                .is_ok()
         }
     }
 }
@@ -178,7 +143,7 @@ mod tests {
             for (user, password) in
                 [("a", ""), ("a", "second"), ("c", "a password over sixteen bytes")]
             {
-                assert!(passwords.verify(user, password).is_err());
+                assert!(passwords.verify(user, password).is_none());
             }
         }
     }
@@ -194,7 +159,7 @@ mod tests {
             ("a", "new", false),
         ] {
             assert_eq!(passwords.recall(user, password), None);
-            assert_eq!(passwords.verify(user, password).is_ok(), is_right);
+            assert_eq!(passwords.verify(user, password).is_some(), is_right);
             assert_eq!(passwords.recall(user, password), Some(is_right));
         }
     }

@@ -43,6 +43,10 @@ fn check_secret(bytes: &[u8]) -> Result<(), String> {
 }
 
 impl Key {
+    pub(super) fn new(key: DecodingKey, fingerprint: u64) -> Self {
+        Self { key, fingerprint }
+    }
+
     pub fn secret(bytes: &[u8]) -> Result<Self, String> {
         check_secret(bytes)?;
         let key = DecodingKey::from_secret(bytes).map_err(|error| error.to_string())?;
@@ -126,12 +130,14 @@ pub(super) fn is_signed_publicly(token: &str) -> bool {
         .is_ok_and(|header| header.alg.family() != AlgorithmFamily::Hmac)
 }
 
-pub(super) fn verify(
+/// Returns the token's principal and all its claims. The token must name one of `audiences`, unless
+/// there are none.
+pub(super) fn verify<'a>(
     token: &str,
-    keys: &[Key],
-    audience: Option<&str>,
+    keys: impl IntoIterator<Item = &'a Key>,
+    audiences: &[String],
     now_ms: u64,
-) -> Result<Principal, Refusal> {
+) -> Result<(Principal, serde_json::Value), Refusal> {
     let token = token.trim();
     let header = jsonwebtoken::decode_header(token)
         .map_err(|_| unauthenticated("the token is not a signed JWT; check that it is whole"))?;
@@ -140,8 +146,8 @@ pub(super) fn verify(
     validation.validate_exp = false;
     validation.validate_aud = false;
     validation.required_spec_claims.clear();
-    let mut suitable = keys.iter().filter(|key| key.key.family() == header.alg.family());
-    let (key, claims) = suitable
+    let mut suitable = keys.into_iter().filter(|key| key.key.family() == header.alg.family());
+    let (key, all_claims) = suitable
         .find_map(|key| {
             let decoded = jsonwebtoken::decode::<serde_json::Value>(token, &key.key, &validation);
             Some((key, decoded.ok()?.claims))
@@ -149,7 +155,7 @@ pub(super) fn verify(
         .ok_or_else(|| {
             unauthenticated("the token is not signed with any of this broker's keys; get another")
         })?;
-    let claims = Claims::deserialize(claims).map_err(|_| {
+    let claims = Claims::deserialize(&all_claims).map_err(|_| {
         unauthenticated("the token's sub, exp, nbf, aud or domain is of the wrong type")
     })?;
     let millis = |seconds: f64| (seconds * 1000.0) as u64;
@@ -159,15 +165,14 @@ pub(super) fn verify(
             format_time(from_ms)
         )));
     }
-    let audiences = Texts::all(claims.aud);
-    if let Some(ours) = audience.filter(|ours| !audiences.iter().any(|one| one == ours)) {
-        return Err(unauthenticated(format!("the token's audience must include {}", quoted(ours))));
+    if !audiences.is_empty() && !Texts::all(claims.aud).iter().any(|one| audiences.contains(one)) {
+        let ours = Vec::from_iter(audiences.iter().map(|one| quoted(one))).join(" or ");
+        return Err(unauthenticated(format!("the token's audience must include {ours}")));
     }
-    Ok(Principal {
-        role: claims.sub.unwrap_or_default(),
+    let principal = Principal {
         expires_ms: claims.exp.map(millis),
         domains: Texts::all(claims.domain),
-        credential_fingerprint: Some(key.fingerprint),
-        ..Principal::default()
-    })
+        ..Principal::of_credential(&claims.sub.unwrap_or_default(), key.fingerprint)
+    };
+    Ok((principal, all_claims))
 }

@@ -15,7 +15,7 @@ use super::snapshot::{BROKER_KEY, BrokerRecord, Labels, POLICIES_KEY, Snapshot, 
 use super::store::{Writes, put};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use super::topology::{TOPOLOGY_KEY, Topology};
-use super::{MoveChange, topic_config};
+use super::{MoveChange, UserChange, topic_config};
 use crate::auth::Author;
 use crate::catalog::topics;
 use crate::engine::queue::policy::Settings;
@@ -69,6 +69,7 @@ pub enum Change {
     DeleteTenant(String),
     CreateNamespace(NamespaceName, Box<Namespace>),
     SetClusters(NamespaceName, Vec<String>),
+    User(String, Box<UserChange>),
     SetGrant(Scope, String, Grant),
     SetLimits(Level, LimitChanges),
     SetPolicies(Scope, Edit<Policies>),
@@ -187,6 +188,7 @@ impl Change {
                     set_grant(&mut topic.grants, role, grant)
                 })?
             }
+            Self::User(name, change) => now.plan_user(&name, *change)?,
             Self::SetLimits(level, changes) => now.plan_limits(&level, changes)?,
             Self::SetPolicies(Scope::Namespace(name), edit) => {
                 now.edit_namespace(&name, |namespace| {

@@ -25,9 +25,10 @@ pub mod topic_config;
 mod topics;
 pub mod topology;
 mod transactions;
+mod users;
 mod writer;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
 pub use budgets::{LimitChanges, change_limits};
@@ -46,6 +47,7 @@ pub use tenancy::{Cluster, Namespace, Tenant};
 pub use topic_changes::{TopicChange, TopicChanges};
 pub use topics::MAX_PARTITIONS;
 pub use transactions::{coordinator_of, is_coordinator_topic};
+pub use users::UserChange;
 
 use crate::quota::Level;
 use crate::types::{Refusal, lock};
@@ -63,6 +65,7 @@ struct Published {
     watchers: Mutex<Vec<Watcher>>,
     /// The levels that other brokers have changed, kept until [`Catalog::take_foreign`].
     foreign: Mutex<Vec<Level>>,
+    has_foreign_users: AtomicBool,
 }
 
 #[derive(Clone)]
@@ -97,6 +100,7 @@ impl Catalog {
             revision: revision.into(),
             watchers: Mutex::default(),
             foreign: Mutex::default(),
+            has_foreign_users: false.into(),
         });
         let (changes, inbox) = mpsc::channel();
         let shared = published.clone();
@@ -143,6 +147,11 @@ impl Catalog {
     /// call.
     pub fn take_foreign(&self) -> Vec<Level> {
         std::mem::take(&mut lock(&self.published.foreign))
+    }
+
+    /// Whether other brokers have changed any user since the last call.
+    pub fn take_foreign_users(&self) -> bool {
+        self.published.has_foreign_users.swap(false, Ordering::AcqRel)
     }
 
     pub fn view(&self) -> View {

@@ -20,7 +20,9 @@ use super::store::{Items, StoreError};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use super::topic_config::{DEFAULT_THRESHOLD_BYTES, TopicConfig};
 use super::topology::{TOPOLOGY_KEY, Topology};
+use super::users::DECOY_KEY;
 use super::{Change, MoveRecord};
+use crate::auth::users::Users;
 use crate::engine::queue::policy::Settings;
 use crate::quota::{Budget, Level, Limits, RateLimiter};
 use crate::types::error::quoted;
@@ -164,6 +166,7 @@ pub struct Snapshot {
     pub(super) pools: RedBlackTreeMapSync<String, Pool>,
     pub(super) namespaces: RedBlackTreeMapSync<NamespaceName, Namespace>,
     pub schemas: Schemas,
+    pub users: Users,
     pub(super) routers: RedBlackTreeMapSync<TopicName, Router>,
     /// The routers whose tables must be rebuilt.
     pub(super) changed_routers: Vec<TopicName>,
@@ -469,6 +472,8 @@ impl Snapshot {
             (("queue-policies", name), None) => {
                 _ = self.queue_policies.remove_mut(&name.parse::<NamespaceName>()?)
             }
+            (("users", name), value) => self.apply_user(name, value)?,
+            ((DECOY_KEY, ""), Some(value)) => self.apply_decoy_key(value)?,
             (("routers", name), value) => self.apply_router(name, value)?,
             (("bindings", key), value) => self.apply_binding(key, value)?,
             (("schemas", name), value) => self.schemas.apply(name, value)?,

@@ -35,6 +35,7 @@ fn level_of(key: &str, before: &Snapshot) -> Option<Level> {
 fn effect_of(writes: &[(String, Option<Json>)], before: &Snapshot) -> Effect {
     let is_new = |key: &String| match key.split_once('/') {
         Some(("tenants" | "namespaces" | "topics", _)) => level_of(key, before).is_none(),
+        Some(("users", name)) => before.user(name).is_err(),
         Some(("schemas" | "bindings" | "pools", _)) => true,
         _ => false,
     };
@@ -89,6 +90,9 @@ impl Published {
             deleted.retain(|id| next.partition(*id).is_none());
             self.publish(next, revision, &deleted);
             lock(&self.foreign).extend(writes.iter().filter_map(|(key, _)| level_of(key, &before)));
+            if writes.iter().any(|(key, _)| key.starts_with("users/")) {
+                self.has_foreign_users.store(true, Ordering::Release);
+            }
         }
         Ok(())
     }

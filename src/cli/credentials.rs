@@ -17,7 +17,7 @@ pub struct Credentials {
     /// A token, or file:PATH for a file that is read at each connection
     #[arg(long, global = true, env = "GEMINGA_TOKEN", hide_env_values = true)]
     pub(super) token: Option<String>,
-    /// A user of the broker's password file, in place of a token
+    /// A user to log in as, in place of a token
     #[arg(long, global = true, env = "GEMINGA_USER")]
     user: Option<String>,
     /// The password for --user

@@ -38,6 +38,10 @@ tenants update shop --publish-rate 20k --max-storage 100G
 tenants list
 tenants describe shop
 tenants delete shop
+users create web --namespace shop/eu --password-file web.password
+users update web --password-file -
+users list
+users delete web
 namespaces create shop/eu --backlog-quota 10G --message-ttl 7d
 namespaces update shop/eu --retention-time 24h
 namespaces list shop

@@ -10,6 +10,7 @@ mod doctor;
 mod endpoints;
 mod examples;
 mod filter;
+mod initial_admin;
 mod input;
 mod join;
 mod lines;

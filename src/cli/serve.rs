@@ -18,7 +18,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use super::config::{self, Flags, Machine, Settings};
 use super::join::{Joined, Membership};
 use super::output::{counted, print};
-use super::{Failure, block_on, join, stop_signal, stored_policies};
+use super::{Failure, block_on, initial_admin, join, stop_signal, stored_policies};
 use crate::admin::{self, BrokerSettings, Loaded, Ports, Worker};
 use crate::auth::Authenticator;
 use crate::catalog::{Catalog, Snapshot};
@@ -87,6 +87,7 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
         .then(|| security.load_authenticator())
         .transpose()
         .map_err(Failure::usage)?;
+    let first_user = security.load_initial_admin().map_err(Failure::usage)?;
     let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
     let cores = settings.site.config.cores.len();
     quota::set_core_count(cores);
@@ -97,8 +98,15 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
             "using the portable runtime, which is as durable and takes more CPU, since {why}"
         );
     }
+    let opening = async {
+        let opened = open(&mut settings).await?;
+        if let Some((name, user)) = first_user {
+            initial_admin::create(&opened.catalog, name, user).await?;
+        }
+        Ok::<_, Failure>(opened)
+    };
     let Opened { catalog, joined, tier, _pool_locks } = tokio::select! {
-            opened = open(&mut settings) => opened?,
+        opened = opening => opened?,
         never = admin::answer_while_starting(listeners.http[0].as_ref()) => match never {},
         () = &mut stop => return Ok(()),
     };
@@ -281,6 +289,9 @@ fn warn_of_flags_left_out(site: &BrokerSettings, catalog: &Snapshot) {
             site.config.cluster_name
         );
     }
+    if !site.security.authenticates() && !catalog.users.by_name.is_empty() {
+        tracing::warn!("there are users, whose passwords nobody is asked for; give --auth-users");
+    }
     if !site.security.authenticates()
         && let Some((name, _)) =
             catalog.all_namespaces().find(|(_, found)| !found.grants.is_empty())
@@ -438,7 +449,11 @@ fn banner(site: &BrokerSettings, catalog: &Snapshot, store: Option<&str>) -> Str
         .replace("[::]", "[::1]");
     let first = native.split(' ').next().filter(|url| *url != super::endpoints::DEFAULT_URL);
     let url = first.map(|url| format!(" --url {url}")).unwrap_or_default()
-        + if site.security.authenticates() { " --token TOKEN" } else { "" };
+        + match &site.security {
+            security if security.requires_users => " --user USER --password PASSWORD",
+            security if security.authenticates() => " --token TOKEN",
+            _ => "",
+        };
     format!(
         "Geminga {} is serving\n  \
            native  {native}\n  \

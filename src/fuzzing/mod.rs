@@ -7,6 +7,7 @@ mod entries;
 mod filters;
 mod frames;
 mod kafka;
+mod logins;
 mod schemas;
 mod segments;
 
@@ -27,6 +28,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "filters", run: filters::filters, seeds: filters::seeds },
     Target { name: "frames", run: frames::frames, seeds: frames::seeds },
     Target { name: "kafka", run: kafka::kafka, seeds: kafka::seeds },
+    Target { name: "logins", run: logins::logins, seeds: logins::seeds },
     Target { name: "schemas", run: schemas::schemas, seeds: schemas::seeds },
     Target { name: "segments", run: segments::segments, seeds: segments::seeds },
 ];

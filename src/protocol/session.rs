@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::native::shipment::Shipment;
 use super::outbox::Outbox;
 use super::{amqp, kafka};
-use crate::auth::{Credentials, Principal};
+use crate::auth::{Credentials, Principal, sasl};
 use crate::catalog::members::between_brokers;
 use crate::catalog::{Change, Snapshot, TopicChanges, Use};
 use crate::engine::internal::{Directory, InternalPublish, PublishOutcome};
@@ -90,6 +90,20 @@ pub trait Session: Send {
         outcome: Result<(), Refusal>,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal>;
+
+    /// Completes a [`Step::Sasl`].
+    fn handle_sasl(
+        &mut self,
+        _outcome: Result<SaslReply, Refusal>,
+        _cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        unreachable!("the protocol has no login with challenges")
+    }
+
+    /// Called when users have changed. An error closes the connection.
+    fn recheck_login(&self, _principal: &Principal, _catalog: &Snapshot) -> Result<(), Refusal> {
+        Ok(())
+    }
 
     /// Handles a shard's event, or without a shard the driver's refusal to route a request. The
     /// session must have the event's cost refunded, through the outbox or an [`Action::Refund`].
@@ -204,6 +218,20 @@ pub enum Step {
         credentials: Credentials,
         may_change_role: bool,
     },
+    /// Check the next message of a login with challenges, and call [`Session::handle_sasl`]. The
+    /// driver keeps the state of the exchange, and first passes the frame in again.
+    Sasl {
+        mechanism: sasl::Mechanism,
+        message: Vec<u8>,
+        may_change_role: bool,
+    },
+}
+
+/// The broker's next message in a SASL login.
+pub enum SaslReply {
+    Challenge(Vec<u8>),
+    /// The context holds the new principal. The message may be empty.
+    Accepted(Vec<u8>),
 }
 
 /// Something for the driver to do.
@@ -307,6 +335,8 @@ pub struct Settings {
     pub watchers: Arc<()>,
     /// The memory limit for all topic watchers together.
     pub watcher_bytes: usize,
+    /// The logins with challenges that the broker accepts.
+    pub sasl_mechanisms: Vec<sasl::Mechanism>,
 }
 
 /// What a session may ask about its connection. The answers are computed only on demand, since most

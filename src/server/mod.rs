@@ -17,7 +17,7 @@ use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 pub use authentication::caller::Caller;
-pub use authentication::gatekeeper::{Gatekeeper, Origin};
+pub use authentication::gatekeeper::{Gatekeeper, Origin, Verdict};
 pub use config::{Config, CoreConfig};
 pub use connection::driver::KafkaRequest;
 #[cfg(any(test, feature = "fuzzing"))]
@@ -128,6 +128,10 @@ impl Shared {
                 started_ms: clock::now().unix_ms,
                 watchers: Arc::default(),
                 watcher_bytes: config.control_bytes(),
+                sasl_mechanisms: gatekeeper
+                    .authenticator()
+                    .map(|one| one.mechanisms())
+                    .unwrap_or_default(),
             },
             places: ConnectionLimiter::new(config.descriptors, config.cores.len()).into(),
             prefetch_queues: PrefetchQueues::new(catalog.snapshot().is_clustered()).into(),

@@ -163,7 +163,9 @@ impl Link {
                 Step::Done => {}
                 Step::LogIn { .. } => self.log_in(now),
                 Step::Again => continue,
-                Step::NeedsRoom | Step::Move(_) => unreachable!("the driver gives no cause"),
+                Step::NeedsRoom | Step::Move(_) | Step::Sasl { .. } => {
+                    unreachable!("the driver gives no cause")
+                }
             }
             self.unread[0].0.advance(size);
             self.unread.pop_front_if(|(frames, _)| frames.is_empty());

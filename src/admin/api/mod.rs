@@ -23,4 +23,5 @@ pub mod subscriptions;
 pub mod tenants;
 pub mod topics;
 pub mod transactions;
+pub mod users;
 pub mod why;

@@ -97,6 +97,9 @@ impl Admin {
         for tenant in BTreeSet::from_iter(levels.iter().map(Level::tenant)) {
             _ = self.recheck(tenant).await;
         }
+        if self.catalog.take_foreign_users() {
+            _ = self.recheck(None).await;
+        }
     }
 
     async fn answer_peer(

@@ -17,13 +17,16 @@ use tokio::sync::oneshot;
 
 use super::extract::Target;
 use super::http_places::HttpConnection;
+use super::kerberos::ROLE_TOKEN;
 use super::routes::Need;
 use crate::admin::turns::WorkPermit;
 use crate::admin::{Admin, Api, ApiError, answer};
+use crate::auth::sasl::{Attempt, Outcome};
 use crate::auth::{Certificate, Credentials, Principal, unauthenticated};
 use crate::catalog::{Right, Use, is_coordinator_topic};
 use crate::engine::replication::cluster_of;
-use crate::server::Origin;
+use crate::runtime::clock;
+use crate::server::{Origin, Verdict};
 use crate::types::error::quoted;
 use crate::types::{ErrorCode, Refusal};
 
@@ -42,6 +45,8 @@ pub struct Client {
 pub struct Caller {
     pub principal: Arc<Principal>,
     pub is_secure: bool,
+    /// The existing user that a failed login has named.
+    claimed_user: Option<String>,
     /// What the request has set, for the audit log. A raw body is never recorded, since it may hold
     /// a secret.
     detail: Arc<OnceLock<Value>>,
@@ -54,7 +59,10 @@ impl Caller {
     }
 }
 
-fn text(headers: &HeaderMap, name: impl axum::http::header::AsHeaderName) -> Option<&str> {
+pub(super) fn text(
+    headers: &HeaderMap,
+    name: impl axum::http::header::AsHeaderName,
+) -> Option<&str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
@@ -134,20 +142,43 @@ fn check_host(admin: &Admin, headers: &HeaderMap) -> Result<(), Refusal> {
     Err(Refusal::new(ErrorCode::Forbidden, message))
 }
 
+pub(super) async fn check(admin: &Admin, attempt: Attempt, client: &Client) -> Verdict {
+    let (later, verdict) = oneshot::channel();
+    let (certificate, from) = (client.certificate.as_ref(), Some(client.address));
+    let later = |verdict| _ = later.send(verdict);
+    let gatekeeper = admin.cores.gatekeeper();
+    let quick =
+        gatekeeper.log_in(attempt, certificate, &admin.catalog.snapshot().users, from, later);
+    match quick {
+        Some(verdict) => verdict,
+        None => verdict.await.unwrap_or_else(|_| Err(Refusal::shutting_down())),
+    }
+}
+
 async fn log_in(
     admin: &Admin,
     headers: &HeaderMap,
     client: &Client,
-) -> Result<Arc<Principal>, Refusal> {
+    caller: &mut Caller,
+) -> Result<(), Refusal> {
     let gatekeeper = admin.cores.gatekeeper();
-    let credentials =
-        gatekeeper.authenticator().map_or(Ok(Credentials::None), |_| credentials(headers))?;
-    let (later, verdict) = oneshot::channel();
-    let (certificate, from) = (client.certificate.as_ref(), Some(client.address));
-    match gatekeeper.log_in(credentials, certificate, from, |verdict| _ = later.send(verdict)) {
-        Some(verdict) => verdict,
-        None => verdict.await.unwrap_or_else(|_| Err(Refusal::shutting_down())),
+    let Some(authenticator) = gatekeeper.authenticator() else {
+        caller.principal = Principal::unchecked();
+        return Ok(());
+    };
+    if let Some(token) = text(headers, ROLE_TOKEN) {
+        caller.principal = authenticator.check_role_token(token, clock::now().unix_ms)?;
+        return Ok(());
     }
+    let attempt = Attempt::Credentials(credentials(headers)?);
+    caller.claimed_user = gatekeeper.known_user(&attempt, &admin.catalog.snapshot().users);
+    let Outcome::Accepted(principal, _) = check(admin, attempt, client).await? else {
+        unreachable!("only a SASL login has challenges")
+    };
+    // The key or password may have been revoked during the check.
+    gatekeeper.check_vouched(&principal, &admin.catalog.snapshot().users)?;
+    (caller.principal, caller.claimed_user) = (principal, None);
+    Ok(())
 }
 
 async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts) -> Api<()> {
@@ -206,7 +237,7 @@ async fn admit(
         return Ok(());
     }
     check_site(&parts.headers)?;
-    caller.principal = log_in(admin, &parts.headers, client).await?;
+    log_in(admin, &parts.headers, client, caller).await?;
     if caller.principal.is_anonymous {
         check_host(admin, &parts.headers)?;
     }
@@ -217,7 +248,8 @@ async fn admit(
 
 fn audited(parts: &Parts, client: &Client, caller: &Caller) -> Value {
     let (address, principal) = (Some(client.address), Some(&*caller.principal));
-    let mut fields = Origin { protocol: "http", address, principal }.to_json();
+    let mut fields = Origin { protocol: "http", address, principal }
+        .to_json_with(caller.claimed_user.as_deref());
     // The query is left out, like the body.
     fields["path"] = parts.uri.path().chars().take(MAX_AUDITED_CHARS).collect::<String>().into();
     fields["method"] = parts.method.as_str().into();

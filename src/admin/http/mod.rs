@@ -4,6 +4,7 @@
 pub mod extract;
 pub mod guard;
 pub mod http_places;
+pub mod kerberos;
 pub mod listener;
 pub mod routes;
 pub mod starting;

@@ -76,6 +76,7 @@ impl Routes {
             crate::admin::cluster::routes,
             crate::admin::api::clusters::routes,
             crate::admin::api::grants::routes,
+            crate::admin::api::users::routes,
             crate::admin::api::limits::routes,
             crate::admin::api::pulsar_limits::routes,
             crate::admin::api::policies::routes,

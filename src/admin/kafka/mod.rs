@@ -14,6 +14,7 @@ mod time_search;
 mod topics;
 mod transaction_states;
 mod transactions;
+mod users;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -187,6 +188,8 @@ impl Call<'_> {
             DescribeConfigs => configs::describe_configs,
             AlterConfigs => configs::replace_configs,
             IncrementalAlterConfigs => configs::change_configs,
+            DescribeUserScramCredentials => users::describe,
+            AlterUserScramCredentials => users::alter,
             InitProducerId => transactions::init_producer,
             AddPartitionsToTxn => transactions::add_partitions,
             AddOffsetsToTxn => transactions::add_offsets,

@@ -15,9 +15,12 @@ use rustls::ServerConfig;
 use rustls::server::WebPkiClientVerifier;
 use tokio::sync::watch;
 
-use crate::admin::{Admin, KeySource, shown_path};
+use crate::admin::{Admin, KeySource, OidcSettings, shown_path};
+use crate::auth::kerberos::{Acceptor, Rules};
 use crate::auth::token::Key;
+use crate::auth::users::{self, User};
 use crate::auth::{Authenticator, Authorities, Passwords, pem};
+use crate::runtime::clock;
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// How often the files are polled. A change counts only once two polls agree, so that a
@@ -33,6 +36,12 @@ pub struct Security {
     pub public_keys: Vec<KeySource>,
     pub audience: Option<String>,
     pub password_file: Option<PathBuf>,
+    /// Turns authentication on. The catalog's users can log in whenever it is on.
+    pub requires_users: bool,
+    pub initial_admin_password_file: Option<PathBuf>,
+    pub oidc: Option<OidcSettings>,
+    /// A keytab, and the rules that map principals to roles.
+    pub kerberos: Option<(PathBuf, Rules)>,
     pub anonymous_role: Option<String>,
     pub super_users: Vec<String>,
     /// A certificate chain, and its key.
@@ -102,7 +111,25 @@ impl Security {
     }
 
     pub fn authenticates(&self) -> bool {
-        self.takes_tokens() || self.password_file.is_some() || self.client_ca.is_some()
+        self.takes_tokens()
+            || self.password_file.is_some()
+            || self.client_ca.is_some()
+            || self.requires_users
+            || self.oidc.is_some()
+            || self.kerberos.is_some()
+    }
+
+    /// The name and the record of the user to create if there are no users.
+    pub fn load_initial_admin(&self) -> Result<Option<(String, User)>, String> {
+        let given = self.initial_admin_password_file.as_ref().zip(self.super_users.first());
+        let Some((path, name)) = given else { return Ok(None) };
+        users::check_name(name)
+            .map_err(|refusal| format!("the first super-user cannot be a user: {refusal}"))?;
+        let verifiers = read_file(path, |bytes| {
+            users::verifiers_of(users::password_in(pem::text(bytes)?))
+                .map_err(|refusal| refusal.message)
+        })?;
+        Ok(Some((name.clone(), User::new(None, verifiers))))
     }
 
     pub fn load_authenticator(&self) -> Result<Authenticator, String> {
@@ -117,7 +144,14 @@ impl Security {
             .password_file
             .as_ref()
             .map(|path| read_file(path, |bytes| Passwords::parse(pem::text(bytes)?)));
+        let kerberos = self.kerberos.as_ref().map(|(path, rules)| {
+            read_file(path, |bytes| Acceptor::new(bytes, rules.clone(), clock::now().unix_ms))
+        });
+        let providers = self.oidc.as_ref().map(OidcSettings::providers).transpose()?;
         Ok(Authenticator {
+            providers: providers.unwrap_or_default().into(),
+            kerberos: kerberos.transpose()?,
+            user_failures: Default::default(),
             keys,
             audience: self.audience.clone(),
             passwords: passwords.transpose()?.unwrap_or_default(),
@@ -201,7 +235,8 @@ impl Security {
             KeySource::Path(path) => Some(path),
             KeySource::Inline(_) => None,
         });
-        [files.chain(&self.password_file).fold(1, sum), tls.fold(1, sum)]
+        let keytab = self.kerberos.iter().map(|(path, _)| path);
+        [files.chain(&self.password_file).chain(keytab).fold(1, sum), tls.fold(1, sum)]
     }
 }
 

@@ -3,3 +3,4 @@
 pub mod handshake;
 pub mod key_source;
 pub mod keys;
+pub mod oidc;

@@ -20,6 +20,7 @@ mod subscriptions;
 mod tenants;
 pub mod topics;
 mod transactions;
+mod users;
 
 use clap::{Args, Subcommand};
 use serde_json::Value;
@@ -49,6 +50,8 @@ pub enum Command {
     Subscriptions(Group<subscriptions::Action>),
     /// List the open transactions, and abort one that holds readers back
     Transactions(Group<transactions::Action>),
+    /// Create, list, update and delete the users that log in with a password
+    Users(Group<users::Action>),
     Export(setup::Export),
     Apply(setup::Apply),
     Import(definitions::Import),
@@ -97,6 +100,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
         }
         Command::Topics(group) => group.run(topics::run),
         Command::Transactions(group) => group.run(transactions::run),
+        Command::Users(group) => group.run(users::run),
         Command::Subscriptions(group) => group.run(subscriptions::run),
     }
 }

@@ -1,13 +1,21 @@
 //! The settings for listeners and authentication. A setting that would have no effect is refused.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use super::{Sources, cluster, values};
-use crate::admin::{Ports, Security};
+use crate::admin::{OidcSettings, Ports, Security};
 use crate::types::native_url::{DEFAULT_PORT, DEFAULT_TLS_PORT};
 
 pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
+    let (auth_users, rules) =
+        (setting!(sources, auth_users, None), setting!(sources, kerberos_rules, None));
     let security = Security {
+        requires_users: auth_users == Some(true),
+        initial_admin_password_file: setting!(sources, initial_admin_password_file, None),
+        oidc: load_oidc(sources)?,
+        kerberos: setting!(sources, kerberos_keytab, None)
+            .map(|path| (path, rules.unwrap_or_default())),
         secret_keys: setting!(sources, auth_secret_key, None).unwrap_or_default(),
         public_keys: setting!(sources, auth_public_key, None).unwrap_or_default(),
         audience: setting!(sources, auth_audience, None),
@@ -38,9 +46,38 @@ pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
     sources.require(
         &["super_users", "anonymous_role"],
         security.authenticates(),
-        "this needs authentication, by auth_secret_key, auth_public_key, auth_password_file or tls_client_ca",
+        "this needs authentication, by auth_users, auth_secret_key, auth_public_key, auth_password_file, oidc_issuer, kerberos_keytab or tls_client_ca",
+    )?;
+    sources.require(
+        &["initial_admin_password_file"],
+        !security.super_users.is_empty(),
+        "this needs super_users, of which the first gets the password",
+    )?;
+    sources.require(
+        &["auth_users"],
+        security.requires_users || !security.authenticates(),
+        "this cannot be false, since users can log in whenever authentication is on",
+    )?;
+    sources.require(
+        &["kerberos_rules"],
+        security.kerberos.is_some(),
+        "this needs kerberos_keytab",
     )?;
     Ok(security)
+}
+
+fn load_oidc(sources: &Sources<'_>) -> Result<Option<OidcSettings>, String> {
+    let given = setting!(sources, oidc_issuer, None).zip(setting!(sources, oidc_audience, None));
+    let keys = ["oidc_issuer", "oidc_audience", "oidc_role_claim", "oidc_ca", "oidc_refresh"];
+    sources.require(&keys, given.is_some(), "this needs both oidc_issuer and oidc_audience")?;
+    let Some((issuers, audiences)) = given else { return Ok(None) };
+    Ok(Some(OidcSettings {
+        issuers,
+        audiences,
+        role_claim: setting!(sources, oidc_role_claim, None).unwrap_or_else(|| "sub".into()),
+        ca: setting!(sources, oidc_ca, None),
+        refresh: setting!(sources, oidc_refresh, None).unwrap_or(Duration::from_secs(300)),
+    }))
 }
 
 pub fn load_bind(sources: &Sources<'_>, security: &Security) -> Result<IpAddr, String> {

@@ -84,6 +84,15 @@ const KEYS: &[Key] = keys! {
     Broker auth_public_key "FILE,..." "Accept tokens that these RSA, ECDSA or Ed25519 public keys verify: files, directories of them, or data: URLs";
     Broker auth_audience "NAME" "Accept only tokens that name this audience";
     Broker auth_password_file "FILE" "Accept the users of this htpasswd file";
+    Broker auth_users "BOOL" "Turn authentication on, for the users that `geminga users` creates. They can also log in when any other flag turns it on";
+    Broker initial_admin_password_file "FILE" "If there are no users, create the first of super_users with the password in this file";
+    Broker oidc_issuer "URL,..." "Accept tokens from these OpenID Connect providers. It needs oidc_audience";
+    Broker oidc_audience "NAME,..." "A provider's token must name one of these audiences";
+    Broker oidc_role_claim "CLAIM" "The claim of a provider's token that is the role [default: sub]";
+    Broker oidc_ca "FILE" "The authorities that sign the providers' certificates, as PEM [default: the system's]";
+    Broker oidc_refresh "DURATION" "How often the providers' keys are fetched again [default: 5m]";
+    Broker kerberos_keytab "FILE" "Accept Kerberos tickets for the principals in this keytab";
+    Broker kerberos_rules "RULE,..." "Map principals to roles, as Kafka's sasl.kerberos.principal.to.local.rules do [default: DEFAULT]";
     Broker super_users "ROLE,..." "The roles that may do anything";
     Broker anonymous_role "ROLE" "The role of a client without credentials [default: the client is refused]";
     Broker audit_log "FILE" "Where admin changes and refusals are recorded, or off [default: audit.log in the data directory, with authentication]";

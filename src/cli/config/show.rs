@@ -48,6 +48,7 @@ pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
         return show(&settings).print(given.json);
     }
     security.load_tls().and_then(|_| security.load_authenticator()).map_err(Failure::usage)?;
+    security.load_initial_admin().map_err(Failure::usage)?;
     if let Some(cluster) = &settings.cluster {
         cluster.load_keys().map_err(Failure::usage)?;
     }
@@ -104,6 +105,15 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
         "auth_public_key" => list(&security.public_keys, ToString::to_string)?,
         "auth_audience" => security.audience.clone()?,
         "auth_password_file" => shown_path(security.password_file.as_ref()?),
+        "auth_users" => security.requires_users.then_some("true")?.into(),
+        "initial_admin_password_file" => shown_path(security.initial_admin_password_file.as_ref()?),
+        "oidc_issuer" => security.oidc.as_ref()?.issuers.join(","),
+        "oidc_audience" => security.oidc.as_ref()?.audiences.join(","),
+        "oidc_role_claim" => security.oidc.as_ref()?.role_claim.clone(),
+        "oidc_ca" => path(security.oidc.as_ref()?.ca.as_ref()?),
+        "oidc_refresh" => exact_duration(security.oidc.as_ref()?.refresh),
+        "kerberos_keytab" => shown_path(&security.kerberos.as_ref()?.0),
+        "kerberos_rules" => security.kerberos.as_ref()?.1.to_string(),
         "super_users" => list(&security.super_users, String::clone)?,
         "anonymous_role" => security.anonymous_role.clone()?,
         "audit_log" => or(settings.audit_log.as_ref().map(path), "off"),

@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::admin::KeySource;
+use crate::admin::{KeySource, check_issuer};
+use crate::auth::kerberos::Rules;
 use crate::catalog::{check_no_wildcard, check_pool_name};
 use crate::log::format::BLOCK_BYTES;
 use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
@@ -21,12 +22,13 @@ use crate::types::units::{
     GIB, KIB, MIB, format_size, parse_duration, parse_limit, parse_millis, parse_or_off, parse_size,
 };
 pub use crate::types::units::{
-    parse_switch as allow_unauthenticated, parse_switch as compact_etcd,
+    parse_switch as allow_unauthenticated, parse_switch as auth_users, parse_switch as compact_etcd,
 };
 
 type Parsed<T> = Result<T, String>;
 
 const MAX_CORES: usize = 1024;
+const MAX_ISSUERS: usize = 16;
 const MAX_MEMORY_BYTES: usize = 1 << 46;
 
 fn number<T: FromStr + PartialOrd + Display>(text: &str, range: RangeInclusive<T>) -> Parsed<T> {
@@ -180,6 +182,36 @@ pub fn super_users(text: &str) -> Parsed<Vec<String>> {
 
 pub fn auth_audience(text: &str) -> Parsed<String> {
     label("audience", text)
+}
+
+pub use {
+    data_dir as initial_admin_password_file, data_dir as kerberos_keytab, data_dir as oidc_ca,
+};
+
+pub fn oidc_issuer(text: &str) -> Parsed<Vec<String>> {
+    let mut issuers = list(text, check_issuer)?;
+    issuers.sort();
+    issuers.dedup();
+    if issuers.len() > MAX_ISSUERS {
+        return Err(format!("there may be {MAX_ISSUERS} issuers"));
+    }
+    Ok(issuers)
+}
+
+pub fn oidc_audience(text: &str) -> Parsed<Vec<String>> {
+    list(text, auth_audience)
+}
+
+pub fn oidc_role_claim(text: &str) -> Parsed<String> {
+    label("claim", text)
+}
+
+pub fn oidc_refresh(text: &str) -> Parsed<Duration> {
+    duration(text, Duration::from_secs(2)..=Duration::from_secs(86_400))
+}
+
+pub fn kerberos_rules(text: &str) -> Parsed<Rules> {
+    text.parse()
 }
 
 pub fn http_hosts(text: &str) -> Parsed<Vec<String>> {

@@ -7,30 +7,99 @@ use kafka_protocol::messages::{
 };
 
 use super::{Action, Code, Context, Frame, Head, Step, text};
-use crate::auth::{Credentials, unauthenticated};
+use crate::auth::sasl::{self, MAX_MESSAGE_BYTES};
+use crate::auth::{Principal, unauthenticated};
+use crate::catalog::Snapshot;
+use crate::protocol::session::{SaslReply, Settings};
 use crate::types::error::quoted;
-use crate::types::{NamespaceName, Refusal};
+use crate::types::{ErrorCode, NamespaceName, Refusal};
 
-const MECHANISM: &str = "PLAIN";
-const MAX_LOGIN_BYTES: usize = 64 << 10;
-/// The password that leaves the login to the connection's certificate, or to the anonymous role.
-const NO_PASSWORD: &str = "-";
+/// The challenge by which OAUTHBEARER refuses a token.
+const INVALID_TOKEN: &[u8] = br#"{"status":"invalid_token"}"#;
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Sasl {
-    #[default]
-    Idle,
-    Framed,
-    /// After version 0 of the handshake, the credentials come with no header.
-    Bare,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mechanism {
+    Plain,
+    Bearer,
+    WithChallenges(sasl::Mechanism),
+}
+
+impl Mechanism {
+    fn offered(settings: &Settings) -> impl Iterator<Item = Self> {
+        let others = settings.sasl_mechanisms.iter().copied().map(Self::WithChallenges);
+        [Self::Plain, Self::Bearer].into_iter().chain(others)
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Plain => "PLAIN",
+            Self::Bearer => "OAUTHBEARER",
+            Self::WithChallenges(mechanism) => mechanism.name(),
+        }
+    }
+}
+
+/// A login between its handshake and its last response.
+struct Sasl {
+    mechanism: Mechanism,
+    /// After version 0 of the handshake, messages have no header.
+    is_bare: bool,
+    /// The request that is being answered, unless messages are bare.
+    head: Option<Head>,
+    request: sasl::Request,
+    /// OAUTHBEARER gives the reason for a refusal only after the client has confirmed the refusal.
+    refusal: Option<Refusal>,
+}
+
+impl Sasl {
+    fn respond(
+        &self,
+        response: SaslAuthenticateResponse,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        let out = cx.out.headers();
+        match self.head {
+            Some(head) => return head.put(out, &response),
+            None if response.error_code == 0 => {
+                out.put_u32(response.auth_bytes.len() as u32);
+                out.put_slice(&response.auth_bytes);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn challenge(&self, message: Bytes, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        self.respond(SaslAuthenticateResponse::default().with_auth_bytes(message), cx)
+    }
+
+    fn put_failure(&self, refusal: &Refusal, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        let response = SaslAuthenticateResponse::default()
+            .with_error_code(Code::SaslAuthenticationFailed.code())
+            .with_error_message(Some(text(&refusal.message)));
+        self.respond(response, cx)
+    }
+
+    fn refuse(&mut self, refusal: Refusal, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        // Clients give up after a failed login, but retry if the connection is only closed.
+        if refusal.code.is_retryable() {
+            return Err(refusal);
+        }
+        if self.mechanism != Mechanism::Bearer {
+            return self.put_failure(&refusal, cx).and(Err(refusal));
+        }
+        cx.act(Action::Audit(refusal.clone()));
+        self.refusal = Some(refusal);
+        self.challenge(Bytes::from_static(INVALID_TOKEN), cx)
+    }
 }
 
 pub struct Login {
     namespace: NamespaceName,
+    /// Whether the login named the namespace. Otherwise it is the one in the user's record.
+    has_named_namespace: bool,
     is_logged_in: bool,
-    sasl: Sasl,
-    /// The request and the namespace of a login that is being checked.
-    pending: Option<(Option<Head>, NamespaceName)>,
+    sasl: Option<Box<Sasl>>,
     /// Whether the connection's role and namespace can no longer change.
     is_settled: bool,
 }
@@ -39,12 +108,20 @@ impl Default for Login {
     fn default() -> Self {
         Self {
             namespace: NamespaceName::public_default(),
+            has_named_namespace: false,
             is_logged_in: false,
-            sasl: Sasl::Idle,
-            pending: None,
+            sasl: None,
             is_settled: false,
         }
     }
+}
+
+fn recorded_namespace(principal: &Principal, catalog: &Snapshot) -> NamespaceName {
+    catalog
+        .users
+        .namespace_of(&principal.role)
+        .cloned()
+        .unwrap_or_else(NamespaceName::public_default)
 }
 
 impl Login {
@@ -56,14 +133,27 @@ impl Login {
         self.is_logged_in
     }
 
-    /// Whether a handshake has been made, and the login has yet to follow.
+    /// Whether a handshake has been made, and the login has yet to end.
     pub fn is_under_way(&self) -> bool {
-        self.sasl != Sasl::Idle
+        self.sasl.is_some()
     }
 
     /// Call when the connection has used its role and its namespace.
     pub fn settle(&mut self) {
         self.is_settled = true;
+    }
+
+    /// Refuses a connection whose user has been given another namespace. Its client would otherwise
+    /// use the old namespace on some connections, and the new one on others.
+    pub fn recheck(&self, principal: &Principal, catalog: &Snapshot) -> Result<(), Refusal> {
+        if self.is_logged_in
+            && !self.has_named_namespace
+            && self.namespace != recorded_namespace(principal, catalog)
+        {
+            let message = "the user has been given another namespace; connect again";
+            return Err(Refusal::new(ErrorCode::Unavailable, message));
+        }
+        Ok(())
     }
 
     /// Handles a frame that has no header, if the login expects one.
@@ -72,7 +162,8 @@ impl Login {
         bytes: &Bytes,
         cx: &mut Context<'_>,
     ) -> Result<Option<Step>, Refusal> {
-        (self.sasl == Sasl::Bare).then(|| self.begin_login(None, &bytes[4..], cx)).transpose()
+        let is_bare = self.sasl.as_ref().is_some_and(|sasl| sasl.is_bare);
+        is_bare.then(|| self.take_message(None, &bytes[4..], cx)).transpose()
     }
 
     /// Handles a request that is part of a login. Returns `None` for any other request that the client may make now.
@@ -82,20 +173,17 @@ impl Login {
         cx: &mut Context<'_>,
     ) -> Result<Option<Step>, Refusal> {
         match frame.head.api {
-            ApiKey::SaslAuthenticate if self.sasl == Sasl::Framed => {
-                let message = frame.request::<SaslAuthenticateRequest>()?.auth_bytes;
-                self.begin_login(Some(frame.head), &message, cx).map(Some)
-            }
             ApiKey::SaslAuthenticate => {
-                Err(Refusal::malformed("SaslAuthenticate must follow SaslHandshake"))
+                let message = frame.request::<SaslAuthenticateRequest>()?.auth_bytes;
+                self.take_message(Some(frame.head), &message, cx).map(Some)
             }
-            _ if self.sasl == Sasl::Framed => {
+            _ if self.is_under_way() => {
                 Err(Refusal::malformed("SaslHandshake must be followed by SaslAuthenticate"))
             }
             ApiKey::SaslHandshake => self.handshake(frame, cx).map(|()| Some(Step::Done)),
             api if api == ApiKey::ApiVersions || self.is_logged_in => Ok(None),
             _ => Err(unauthenticated(
-                "this broker needs credentials; use SASL PLAIN, with the namespace as user name and a token as password",
+                "this broker needs credentials; use SASL, with a user's password, a token or a Kerberos ticket",
             )),
         }
     }
@@ -106,103 +194,108 @@ impl Login {
         outcome: Result<(), Refusal>,
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
-        let Some((head, namespace)) = self.pending.take() else {
+        self.advance(outcome.map(|()| SaslReply::Accepted(Vec::new())), cx)
+    }
+
+    /// Completes a [`Step::Sasl`].
+    pub fn advance(
+        &mut self,
+        outcome: Result<SaslReply, Refusal>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        let Some(sasl) = &mut self.sasl else {
             // The broker needs no credentials, but the client may still send some.
-            return outcome.map(|()| self.is_logged_in = true);
+            self.namespace = recorded_namespace(cx.principal, cx.catalog);
+            return outcome.map(|_| self.is_logged_in = true);
         };
-        let mut response = SaslAuthenticateResponse::default();
-        match &outcome {
-            Ok(()) => {
-                self.namespace = namespace;
-                self.is_logged_in = true;
-                self.is_settled = true;
-                self.sasl = Sasl::Idle;
-                // The client then reauthenticates on this connection before its credentials expire.
-                let left_ms = cx
-                    .principal
-                    .expires_ms
-                    .map(|at_ms| at_ms.saturating_sub(cx.now.unix_ms).clamp(1, i32::MAX as u64));
-                response.session_lifetime_ms = left_ms.unwrap_or(0) as i64;
-            }
-            // Clients give up after a failed login, but retry if the connection is only closed.
-            Err(refusal) if refusal.code.is_retryable() => return outcome,
-            Err(refusal) => {
-                response.error_code = Code::SaslAuthenticationFailed.code();
-                response.error_message = Some(text(&refusal.message));
-            }
+        let message = match outcome {
+            Ok(SaslReply::Accepted(message)) => message,
+            Ok(SaslReply::Challenge(message)) => return sasl.challenge(message.into(), cx),
+            Err(refusal) => return sasl.refuse(refusal, cx),
+        };
+        if let Err(refusal) = sasl.request.check_role(cx.principal) {
+            return sasl.refuse(refusal, cx);
         }
-        match head {
-            Some(head) => head.put(cx.out.headers(), &response)?,
-            None if outcome.is_ok() => cx.out.headers().put_u32(0),
-            None => {}
+        let named = sasl.request.namespace.take().or_else(|| cx.principal.namespace.clone());
+        let has_named_namespace = named.is_some();
+        let namespace = named.unwrap_or_else(|| recorded_namespace(cx.principal, cx.catalog));
+        if self.is_settled && namespace != self.namespace {
+            let problem = "new credentials must be for the same namespace; open another connection";
+            return sasl.refuse(unauthenticated(problem), cx);
         }
-        outcome
+        // The client then reauthenticates on this connection before its credentials expire.
+        let left_ms = cx
+            .principal
+            .expires_ms
+            .map(|at_ms| at_ms.saturating_sub(cx.now.unix_ms).clamp(1, i32::MAX as u64));
+        let response = SaslAuthenticateResponse::default()
+            .with_auth_bytes(message.into())
+            .with_session_lifetime_ms(left_ms.unwrap_or(0) as i64);
+        // Bare GSSAPI ends with the client's message.
+        if !sasl.is_bare || sasl.mechanism != Mechanism::WithChallenges(sasl::Mechanism::Gssapi) {
+            sasl.respond(response, cx)?;
+        }
+        *self = Self {
+            namespace,
+            has_named_namespace,
+            is_logged_in: true,
+            sasl: None,
+            is_settled: true,
+        };
+        Ok(())
     }
 
     fn handshake(&mut self, frame: &Frame, cx: &mut Context<'_>) -> Result<(), Refusal> {
         let asked = frame.request::<SaslHandshakeRequest>()?.mechanism;
+        let names = Vec::from_iter(Mechanism::offered(cx.settings).map(Mechanism::name));
         let mut response = SaslHandshakeResponse::default();
-        response.mechanisms.push(text(MECHANISM));
-        if &*asked == MECHANISM {
-            self.sasl = if frame.head.version == 0 { Sasl::Bare } else { Sasl::Framed };
+        response.mechanisms.extend(names.iter().map(|name| text(name)));
+        if let Some(mechanism) = Mechanism::offered(cx.settings).find(|one| one.name() == &*asked) {
+            let (is_bare, request) = (frame.head.version == 0, sasl::Request::default());
+            self.sasl =
+                Some(Sasl { mechanism, is_bare, head: None, request, refusal: None }.into());
         } else {
             response.error_code = Code::UnsupportedSaslMechanism.code();
             cx.act(Action::Reject(unauthenticated(format!(
-                "there is no SASL mechanism {}; use {MECHANISM}",
-                quoted(&asked)
+                "there is no SASL mechanism {}; use one of {}",
+                quoted(&asked),
+                names.join(", ")
             ))));
         }
         frame.head.put(cx.out.headers(), &response)
     }
 
-    fn begin_login(
+    fn take_message(
         &mut self,
         head: Option<Head>,
         message: &[u8],
         cx: &mut Context<'_>,
     ) -> Result<Step, Refusal> {
-        let parsed = parse_plain(message).and_then(|(namespace, credentials)| {
-            if self.is_settled && namespace != self.namespace {
-                return Err(unauthenticated(
-                    "new credentials must be for the same namespace; open another connection",
-                ));
+        let Some(sasl) = &mut self.sasl else {
+            return Err(Refusal::malformed("SaslAuthenticate must follow SaslHandshake"));
+        };
+        sasl.head = head;
+        if let Some(refusal) = &sasl.refusal {
+            cx.act(Action::Close);
+            return sasl.put_failure(refusal, cx).map(|()| Step::Done);
+        }
+        let may_change_role = !self.is_settled;
+        let parsed = match sasl.mechanism {
+            _ if message.len() > MAX_MESSAGE_BYTES => {
+                Err(unauthenticated(format!("a SASL message may have {MAX_MESSAGE_BYTES} bytes")))
             }
-            Ok((namespace, credentials))
-        });
-        self.pending = Some((
-            head,
-            parsed.as_ref().map_or(&self.namespace, |(namespace, _)| namespace).clone(),
-        ));
+            Mechanism::Plain => sasl::parse_plain(message),
+            Mechanism::Bearer => sasl::parse_bearer(message),
+            Mechanism::WithChallenges(mechanism) => {
+                return Ok(Step::Sasl { mechanism, message: message.into(), may_change_role });
+            }
+        };
         match parsed {
-            Ok((_, credentials)) => {
-                Ok(Step::LogIn { credentials, may_change_role: !self.is_settled })
+            Ok((credentials, request)) => {
+                sasl.request = request;
+                Ok(Step::LogIn { credentials, may_change_role })
             }
-            Err(refusal) => self.finish(Err(refusal), cx).map(|()| Step::Done),
+            Err(refusal) => sasl.refuse(refusal, cx).map(|()| Step::Done),
         }
     }
-}
-
-/// Parses a SASL PLAIN message: the role to act as, the user name and the password, separated by
-/// zero bytes.
-fn parse_plain(message: &[u8]) -> Result<(NamespaceName, Credentials), Refusal> {
-    let whole = str::from_utf8(message)
-        .ok()
-        .filter(|whole| whole.len() <= MAX_LOGIN_BYTES)
-        .unwrap_or_default();
-    let [acts_as, user, password] = whole.splitn(3, '\0').collect::<Vec<_>>()[..] else {
-        return Err(unauthenticated("the credentials are not in the form of SASL PLAIN"));
-    };
-    // The error does not repeat the user name, in case it is the secret.
-    let namespace = user.parse().ok().filter(|_| acts_as.is_empty() || acts_as == user);
-    let namespace = namespace.ok_or_else(|| {
-        unauthenticated(
-            "the user name must be a namespace, such as public/default, and the password a token",
-        )
-    })?;
-    let credentials = match password.strip_prefix("token:") {
-        _ if password == NO_PASSWORD => Credentials::None,
-        None if password.contains(':') => Credentials::basic(password),
-        token => Credentials::Token(token.unwrap_or(password).into()),
-    };
-    Ok((namespace, credentials))
 }

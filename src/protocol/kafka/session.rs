@@ -21,11 +21,13 @@ use super::software::Software;
 use super::{
     Action, Code, Context, Frame, Head, PART_BYTES, TopicRef, coordinator, membership, shape,
 };
+use crate::auth::Principal;
+use crate::catalog::Snapshot;
 use crate::engine::Event;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    ALLOWANCE_BYTES, Call, CallReply, Notice, Protocol, Session, Settings, Status, Step,
+    ALLOWANCE_BYTES, Call, CallReply, Notice, Protocol, SaslReply, Session, Settings, Status, Step,
     TURN_BYTES, Throttling, WholeFrames,
 };
 use crate::quota::{Bound, Limit, RateLimiter};
@@ -119,6 +121,18 @@ impl Session for KafkaSession {
         cx: &mut Context<'_>,
     ) -> Result<(), Refusal> {
         self.login.finish(outcome, cx)
+    }
+
+    fn handle_sasl(
+        &mut self,
+        outcome: Result<SaslReply, Refusal>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        self.login.advance(outcome, cx)
+    }
+
+    fn recheck_login(&self, principal: &Principal, catalog: &Snapshot) -> Result<(), Refusal> {
+        self.login.recheck(principal, catalog)
     }
 
     fn handle_event(&mut self, _: Option<ShardId>, event: Event, cx: &mut Context<'_>) {

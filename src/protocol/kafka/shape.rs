@@ -110,6 +110,8 @@ pub const APIS: &[Api] = &[
     api(ApiKey::DeleteGroups, 0..=2, &[NAMES]),
     api(ApiKey::IncrementalAlterConfigs, 0..=1, &[List(&[Fixed(1), Text, List(&[Text, Fixed(1), Text])]), Fixed(1)]),
     api(ApiKey::OffsetDelete, 0..=0, &[Text, List(&[Text, NUMBERS])]),
+    api(ApiKey::DescribeUserScramCredentials, 0..=0, &[List(&[Text])]),
+    api(ApiKey::AlterUserScramCredentials, 0..=0, &[List(&[Text, Fixed(1)]), List(&[Text, Fixed(5), Blob, Blob])]),
     api(ApiKey::DescribeCluster, 0..=2, &[Fixed(1), Since(1, &Fixed(1)), Since(2, &Fixed(1))]),
     api(ApiKey::DescribeProducers, 0..=0, &[List(&[Text, NUMBERS])]),
     api(ApiKey::DescribeTransactions, 0..=0, &[NAMES]),
@@ -368,6 +370,7 @@ pub mod examples {
             DescribeGroupsRequest ListGroupsRequest SaslHandshakeRequest ApiVersionsRequest CreateTopicsRequest
             DeleteTopicsRequest DeleteRecordsRequest InitProducerIdRequest DescribeConfigsRequest AlterConfigsRequest
             SaslAuthenticateRequest CreatePartitionsRequest DeleteGroupsRequest IncrementalAlterConfigsRequest
+            DescribeUserScramCredentialsRequest AlterUserScramCredentialsRequest
             OffsetDeleteRequest DescribeClusterRequest
             AddPartitionsToTxnRequest AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest
             DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest

@@ -29,16 +29,18 @@ use prost::Message;
 pub use producers::check as check_send;
 pub use session::PROTOCOL;
 
-use crate::auth::Credentials;
+use crate::auth::{Credentials, sasl};
 use crate::catalog::{Right, Snapshot, Use};
 use crate::engine::entries::{Properties, size_of_properties};
-use crate::protocol::session::{Action, Context};
+use crate::protocol::session::{Action, Context, Settings, Step};
 use crate::types::name::check_label;
 use crate::types::units::{KIB, MIB, format_size};
 use crate::types::{ErrorCode, Refusal, ShardId, TopicName};
 use wire::Code;
 use wire::command::Body;
 
+/// Pulsar's name for a login with Kerberos.
+const SASL: &str = "sasl";
 /// What Pulsar's clients allow a frame beyond the largest message.
 const FRAME_SLACK_BYTES: usize = 10 * KIB;
 const GREETING_BYTES: usize = 64 * KIB;
@@ -156,12 +158,12 @@ impl Frame {
         matches!(self.body, Some(Body::ListTopics(_) | Body::WatchTopics(_) | Body::GetSchema(_)))
     }
 
-    /// The frame's credentials, if any. They must be accepted before the session is given the
-    /// frame.
-    fn credentials(&self, is_connected: bool) -> Option<Credentials> {
+    /// The check of the frame's credentials, if it has any. They must be accepted before the session
+    /// is given the frame. `is_connecting` says that a CONNECT has been answered with a challenge.
+    fn login(&self, is_connected: bool, is_connecting: bool, settings: &Settings) -> Option<Step> {
         let (method, data) = match self.body.as_ref()? {
             Body::Connect(connect) if !is_connected => (connect.auth_method(), connect.auth_data()),
-            Body::Response(answer) if is_connected => answer
+            Body::Response(answer) if is_connected || is_connecting => answer
                 .response
                 .as_ref()
                 .map_or(("", &[][..]), |given| (given.method(), given.data())),
@@ -169,14 +171,23 @@ impl Frame {
         };
         // Refreshed credentials have the same size limit as the first ones, since they may be
         // queued for checking.
-        let text = String::from_utf8_lossy(&data[..data.len().min(GREETING_BYTES)]);
-        Some(match method {
+        let data = &data[..data.len().min(GREETING_BYTES)];
+        let (text, mechanism) = (String::from_utf8_lossy(data), sasl::Mechanism::Gssapi);
+        let credentials = match method {
             "token" => Credentials::Token(text.into()),
             "basic" => Credentials::basic(&text),
             "tls" => Credentials::Certificate,
+            SASL if settings.sasl_mechanisms.contains(&mechanism) => {
+                return Some(Step::Sasl {
+                    mechanism,
+                    message: data.into(),
+                    may_change_role: false,
+                });
+            }
             // As in Pulsar, a method that the broker does not have counts as none.
             _ => Credentials::None,
-        })
+        };
+        Some(Step::LogIn { credentials, may_change_role: false })
     }
 
     /// The shard whose core the connection should move to.

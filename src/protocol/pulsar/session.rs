@@ -14,7 +14,7 @@ use super::wire;
 use super::wire::command::Body;
 use super::{Action, Context, Frame, lookup, need, properties, schemas, transactions};
 use super::{
-    FRAME_SLACK_BYTES, GREETING_BYTES, MAX_COMMAND_BYTES, NO_REQUEST, code_of, put_command,
+    FRAME_SLACK_BYTES, GREETING_BYTES, MAX_COMMAND_BYTES, NO_REQUEST, SASL, code_of, put_command,
 };
 use crate::catalog::{Change, TopicChanges};
 use crate::engine::entries::ClientInfo;
@@ -22,8 +22,8 @@ use crate::engine::{Event, EventKind, Op, Request};
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    Call, CallReply, Notice, Protocol, REQUEST_BYTES, Session, Settings, Status, Step, TURN_BYTES,
-    Throttling,
+    Call, CallReply, Notice, Protocol, REQUEST_BYTES, SaslReply, Session, Settings, Status, Step,
+    TURN_BYTES, Throttling,
 };
 use crate::schema::Schema;
 use crate::types::Now;
@@ -135,7 +135,8 @@ impl Session for PulsarSession {
         {
             return Ok(Step::Move(shard));
         }
-        let Some(credentials) = frame.credentials(self.is_connected()) else {
+        let Some(login) = frame.login(self.is_connected(), self.connecting.is_some(), cx.settings)
+        else {
             return self.handle_command(frame, footprint, cx).map(|()| Step::Done);
         };
         if let Some(Body::Connect(connect)) = frame.body {
@@ -147,7 +148,7 @@ impl Session for PulsarSession {
                 ..wire::Connect::default()
             });
         }
-        Ok(Step::LogIn { credentials, may_change_role: false })
+        Ok(login)
     }
 
     fn handle_login(
@@ -158,6 +159,17 @@ impl Session for PulsarSession {
         outcome?;
         // The protocol has no reply to refreshed credentials.
         self.connecting.take().map_or(Ok(()), |connect| self.connect(connect, cx))
+    }
+
+    fn handle_sasl(
+        &mut self,
+        outcome: Result<SaslReply, Refusal>,
+        cx: &mut Context<'_>,
+    ) -> Result<(), Refusal> {
+        let SaslReply::Challenge(message) = outcome? else { return self.handle_login(Ok(()), cx) };
+        let challenge = wire::AuthData { method: Some(SASL.into()), data: Some(message) };
+        cx.send(Body::Challenge(wire::Challenge { challenge }));
+        Ok(())
     }
 
     fn handle_event(&mut self, shard: Option<ShardId>, event: Event, cx: &mut Context<'_>) {

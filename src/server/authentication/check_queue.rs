@@ -17,13 +17,13 @@ use crate::types::units::{KIB, MIB};
 const CPUS_PER_THREAD: usize = 4;
 const MAX_BYTES: usize = 4 * MIB;
 /// The memory that a queued check uses in addition to its credentials.
-const CHECK_BYTES: usize = KIB / 2;
+pub const CHECK_BYTES: usize = KIB / 2;
 /// No user has a longer name.
 const MAX_NAME_BYTES: usize = 255;
 
 /// Called once: with `true` when the check is to run, or with `false` if it was dropped from the
 /// queue.
-type Check = Box<dyn FnOnce(bool) + Send>;
+pub type Check = Box<dyn FnOnce(bool) + Send>;
 
 /// The address and the user that a login comes from.
 #[derive(Clone, PartialEq, Eq, Hash)]

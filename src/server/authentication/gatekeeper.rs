@@ -3,28 +3,23 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::check_queue::{CheckQueue, CheckSource};
-use crate::auth::{Authenticator, Author, Certificate, Credentials, Principal, SlowCheck};
+use super::checks::Checks;
+pub use super::checks::Verdict;
+use crate::auth::sasl::{Attempt, Outcome};
+use crate::auth::users::Users;
+use crate::auth::{Authenticator, Author, Certificate, Credentials, Principal};
 use crate::runtime::{Audit, clock};
 use crate::types::{ErrorCode, Refusal};
 
-pub type Verdict = Result<Arc<Principal>, Refusal>;
-
-struct Checks {
-    authenticator: RwLock<Arc<Authenticator>>,
-    signatures: CheckQueue,
-    passwords: CheckQueue,
-    /// This list is never reloaded, so a core can read it without a lock.
-    super_users: Vec<String>,
-}
-
 pub struct Gatekeeper {
     /// Absent on a broker without authentication.
-    checks: Option<Checks>,
+    checks: Option<Arc<Checks>>,
+    /// This list is never reloaded, so a core can read it without a lock.
+    super_users: Vec<String>,
     pub audit: Option<Audit>,
 }
 
@@ -40,37 +35,31 @@ impl Origin<'_> {
         let role = self.principal.map(|who| &who.role).filter(|role| !role.is_empty());
         json!({ "protocol": self.protocol, "address": self.address, "role": role })
     }
+
+    /// Also names the user of a failed login.
+    pub fn to_json_with(&self, claimed_user: Option<&str>) -> Value {
+        let mut fields = self.to_json();
+        if let Some(user) = claimed_user {
+            fields["user"] = user.into();
+        }
+        fields
+    }
 }
 
 impl Gatekeeper {
     pub fn new(authenticator: Option<Authenticator>, audit: Option<Audit>) -> io::Result<Self> {
-        let checks = authenticator.map(|authenticator| {
-            let super_users = authenticator.super_users.clone();
-            io::Result::Ok(Checks {
-                super_users,
-                authenticator: RwLock::new(authenticator.into()),
-                signatures: CheckQueue::start("signatures")?,
-                passwords: CheckQueue::start("passwords")?,
-            })
-        });
-        Ok(Self { checks: checks.transpose()?, audit })
+        let super_users = authenticator.iter().flat_map(|one| one.super_users.clone()).collect();
+        Ok(Self { checks: authenticator.map(Checks::start).transpose()?, super_users, audit })
     }
 
     pub fn authenticator(&self) -> Option<Arc<Authenticator>> {
-        Some(
-            self.checks
-                .as_ref()?
-                .authenticator
-                .read()
-                .unwrap_or_else(PoisonError::into_inner)
-                .clone(),
-        )
+        self.checks.as_ref().map(|checks| checks.authenticator())
     }
 
     /// The rights that an author has now.
     pub fn principal_of(&self, author: &Author) -> Principal {
         match &self.checks {
-            Some(checks) => author.principal(&checks.super_users),
+            Some(_) => author.principal(&self.super_users),
             None => Author::default().principal(&[]),
         }
     }
@@ -78,57 +67,54 @@ impl Gatekeeper {
     /// Installs a new authenticator. Call [`crate::server::Cores::recheck`] afterwards.
     pub fn replace(&self, authenticator: Authenticator) {
         if let Some(checks) = &self.checks {
-            *checks.authenticator.write().unwrap_or_else(PoisonError::into_inner) =
-                authenticator.into();
+            checks.replace(authenticator);
         }
     }
 
-    /// Checks credentials. A slow check returns `None`, and passes its verdict to `later`, usually
-    /// on another thread.
+    /// Checks an attempt. A slow check and a delayed refusal return `None`, and pass their verdict to
+    /// `later`, usually on another thread. An attempt without credentials is always answered at once.
     pub fn log_in(
         &self,
-        credentials: Credentials,
+        attempt: Attempt,
         certificate: Option<&Certificate>,
+        users: &Users,
         from: Option<SocketAddr>,
         later: impl FnOnce(Verdict) + Send + 'static,
     ) -> Option<Verdict> {
-        let (Some(checks), Some(authenticator)) = (&self.checks, self.authenticator()) else {
-            return Some(Ok(Principal::unchecked()));
-        };
-        let Some(kind) = authenticator.slow_check(&credentials) else {
-            return Some(authenticator.authenticate(
-                &credentials,
-                certificate,
-                clock::now().unix_ms,
-            ));
-        };
-        let (user, size_bytes) = match &credentials {
-            Credentials::Password { user, password } => (&user[..], user.len() + password.len()),
-            Credentials::Token(token) => ("", token.len()),
-            Credentials::None | Credentials::Certificate => ("", 0),
-        };
-        let source = CheckSource::of(from, user);
-        let check = move |has_turn: bool| {
-            let busy = "too many logins are being checked; try again";
-            later(match has_turn {
-                true => authenticator.authenticate(&credentials, None, clock::now().unix_ms),
-                false => Err(Refusal::new(ErrorCode::Unavailable, busy)),
-            })
-        };
-        match kind {
-            SlowCheck::Signature => checks.signatures.push(source, size_bytes, Box::new(check)),
-            SlowCheck::Password => checks.passwords.push(source, size_bytes, Box::new(check)),
+        match (&self.checks, &attempt) {
+            (None, _) => {
+                let namespace = attempt.user().and_then(|user| users.namespace_of(user)).cloned();
+                Some(Ok(Outcome::Accepted(Principal::unchecked_in(namespace), Vec::new())))
+            }
+            (Some(checks), Attempt::Credentials(Credentials::None | Credentials::Certificate)) => {
+                Some(checks.authenticator().check(
+                    attempt,
+                    certificate,
+                    users,
+                    clock::now().unix_ms,
+                ))
+            }
+            (Some(checks), _) => checks.check(attempt, users, from, later),
         }
-        None
+    }
+
+    /// The user that an attempt names, for the audit log. An unknown name is left out, since it may
+    /// be a password that was typed in the wrong place.
+    pub fn known_user(&self, attempt: &Attempt, users: &Users) -> Option<String> {
+        let user = attempt.user()?;
+        let is_in_file = self.authenticator()?.passwords.has(user);
+        (is_in_file || users.by_name.contains_key(user)).then(|| user.into())
     }
 
     /// Refuses a principal whose key or password has been taken away since it logged in.
-    pub fn check_vouched(&self, principal: &Principal) -> Result<(), Refusal> {
+    pub fn check_vouched(&self, principal: &Principal, users: &Users) -> Result<(), Refusal> {
         match self.authenticator() {
-            Some(authenticator) if !authenticator.vouches_for(principal) => Err(Refusal::new(
-                ErrorCode::Unauthenticated,
-                "the key or the password that this connection logged in with has been withdrawn",
-            )),
+            Some(authenticator) if !authenticator.vouches_for(principal, users) => {
+                Err(Refusal::new(
+                    ErrorCode::Unauthenticated,
+                    "the key or the password that this connection logged in with has been withdrawn",
+                ))
+            }
             _ => Ok(()),
         }
     }

@@ -2,4 +2,7 @@
 
 pub mod caller;
 pub mod check_queue;
+mod checks;
+mod delay_queue;
 pub mod gatekeeper;
+mod throttle;

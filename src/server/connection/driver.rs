@@ -9,6 +9,7 @@ use bytes::{Bytes, BytesMut};
 use super::frame_reader::Received;
 use super::throttle::Mute;
 use super::{Connection, CoreServices, Next, Phase};
+use crate::auth::sasl::{Attempt, Exchange};
 use crate::auth::{Credentials, Principal};
 use crate::catalog::TopicChanges;
 use crate::catalog::members::between_brokers;
@@ -301,7 +302,7 @@ impl<S: Stream> Connection<S> {
 
     /// Logs in a client that sends no greeting, if the broker needs no credentials from it.
     pub(super) fn log_in_without_greeting(&mut self, services: &mut CoreServices, now: Now) {
-        if self.log_in(Credentials::None, services, now) == Ok(true)
+        if let Ok(Some(_)) = self.log_in(Attempt::Credentials(Credentials::None), services, now)
             && self
                 .drive(None, services, now, |session, cx| session.handle_login(Ok(()), cx))
                 .is_ok()
@@ -338,11 +339,22 @@ impl<S: Stream> Connection<S> {
                 if may_change_role {
                     self.login.forget();
                 }
-                let outcome = match self.log_in(credentials, services, now) {
-                    Ok(false) => return Ok(Some(Next::Wait)),
-                    outcome => outcome.map(drop),
-                };
-                self.drive(None, services, now, |session, cx| session.handle_login(outcome, cx))?;
+                let outcome =
+                    self.log_in(Attempt::Credentials(credentials), services, now).transpose();
+                let Some(outcome) = outcome else { return Ok(Some(Next::Wait)) };
+                self.drive(None, services, now, |session, cx| {
+                    session.handle_login(outcome.map(drop), cx)
+                })?;
+                None
+            }
+            Step::Sasl { mechanism, message, may_change_role } => {
+                if may_change_role {
+                    self.login.forget();
+                }
+                let attempt = Attempt::Sasl(Exchange::Start(mechanism), message);
+                let outcome = self.log_in(attempt, services, now).transpose();
+                let Some(outcome) = outcome else { return Ok(Some(Next::Wait)) };
+                self.drive(None, services, now, |session, cx| session.handle_sasl(outcome, cx))?;
                 None
             }
         })

@@ -7,8 +7,10 @@ use foldhash::HashSet;
 use crate::runtime::Stream;
 
 use super::{Connection, CoreServices};
-use crate::auth::{Certificate, Credentials, Principal, unauthenticated};
+use crate::auth::sasl::{Attempt, Exchange, Outcome};
+use crate::auth::{Certificate, Principal, unauthenticated};
 use crate::catalog::{Snapshot, Use};
+use crate::protocol::session::SaslReply;
 use crate::quota::{Budgets, CountedAccounts};
 
 use crate::server::authentication::gatekeeper::{Origin, Verdict};
@@ -26,6 +28,10 @@ pub struct Login {
     /// A frame is waiting for its credentials to be checked.
     pub is_checking: bool,
     verdict: Option<Verdict>,
+    /// A SASL login that waits for the client's next message.
+    exchange: Option<Exchange>,
+    /// The existing user that a login has named, until the login succeeds.
+    claimed_user: Option<String>,
     /// When the client was asked for new credentials, if it has not yet sent them.
     pub challenged_at_ms: Option<u64>,
     /// The topics that the connection has been authorized to use, each identified by its first
@@ -64,26 +70,41 @@ impl Login {
 }
 
 impl<S: Stream> Connection<S> {
-    /// Checks the credentials of a greeting or a later refresh. `false` means that the check is
-    /// still running, and the frame must be processed again later.
+    /// Checks the credentials of a greeting or a later refresh. `None` means that the check is still
+    /// running, and the frame must be processed again later.
     pub(super) fn log_in(
         &mut self,
-        credentials: Credentials,
+        mut attempt: Attempt,
         services: &mut CoreServices,
         now: Now,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<Option<SaslReply>, Refusal> {
         let (shared, session) = (&services.router.shared, self.session);
+        let users = &services.router.catalog.latest().users;
         let verdict = self.login.verdict.take().or_else(|| {
+            if let (Some(earlier), Attempt::Sasl(exchange, _)) =
+                (self.login.exchange.take(), &mut attempt)
+            {
+                *exchange = earlier;
+            }
+            self.login.claimed_user = shared.gatekeeper.known_user(&attempt, users);
             let way_back = shared.clone();
             let (certificate, from) = (self.login.certificate.as_ref(), self.socket.peer());
-            shared.gatekeeper.log_in(credentials, certificate, from, move |verdict| {
+            shared.gatekeeper.log_in(attempt, certificate, users, from, move |verdict| {
                 way_back.inboxes[session.core as usize].push(Message::Checked { session, verdict });
             })
         });
         self.login.is_checking = verdict.is_none();
-        let Some(principal) = verdict.transpose()? else { return Ok(false) };
+        let (principal, message) = match verdict.transpose()? {
+            None => return Ok(None),
+            Some(Outcome::Challenge(exchange, message)) => {
+                self.login.exchange = Some(exchange);
+                return Ok(Some(SaslReply::Challenge(message)));
+            }
+            Some(Outcome::Accepted(principal, message)) => (principal, message),
+        };
         // The key or password may have been revoked during the check.
-        shared.gatekeeper.check_vouched(&principal)?;
+        shared.gatekeeper.check_vouched(&principal, users)?;
+        self.login.claimed_user = None;
         if std::mem::replace(&mut self.login.is_logged_in, true)
             && principal.role != self.login.principal.role
         {
@@ -97,7 +118,8 @@ impl<S: Stream> Connection<S> {
             self.claim_place(now.steady_ms)?;
         }
         // The new credentials may be for other domains.
-        self.check_uses(services.router.catalog.latest()).map(|()| true)
+        self.check_uses(services.router.catalog.latest())?;
+        Ok(Some(SaslReply::Accepted(message)))
     }
 
     /// Counts this connection as logged in, if the broker's connection limit allows it.
@@ -125,12 +147,14 @@ impl<S: Stream> Connection<S> {
         Ok(())
     }
 
-    /// Call when grants, limits or keys have changed. A connection that has lost any right that it
+    /// Call when grants, limits, keys or users have changed. A connection that has lost any right that it
     /// has used is closed, which also ends its pending requests. The client then reopens whatever
     /// it is still allowed to use.
     pub(in crate::server) fn recheck(&mut self, services: &mut CoreServices, now: Now) {
-        let vouched = services.router.shared.gatekeeper.check_vouched(&self.login.principal);
-        match vouched.and_then(|()| self.check_uses(services.router.catalog.latest())) {
+        let (catalog, principal) = (services.router.catalog.latest(), &self.login.principal);
+        let vouched = services.router.shared.gatekeeper.check_vouched(principal, &catalog.users);
+        let valid = vouched.and_then(|()| self.protocol_session.recheck_login(principal, catalog));
+        match valid.and_then(|()| self.check_uses(catalog)) {
             Ok(()) => {
                 self.refresh_rate_limiters(services.router.catalog.latest());
                 self.refresh_weight(services);
@@ -153,7 +177,7 @@ impl<S: Stream> Connection<S> {
         services.router.shared.gatekeeper.note_refusal(refusal, || {
             let principal = Some(&*self.login.principal);
             Origin { protocol: self.protocol.name, address: self.socket.peer(), principal }
-                .to_json()
+                .to_json_with(self.login.claimed_user.as_deref())
         });
     }
 }

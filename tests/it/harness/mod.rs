@@ -2,7 +2,9 @@
 
 pub mod kafka;
 pub mod preload;
+pub mod provider;
 pub mod pulsar;
+pub mod sasl;
 pub mod wire;
 
 use std::fs::{self, File};

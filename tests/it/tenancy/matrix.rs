@@ -1,5 +1,7 @@
 //! Every role against every route and every command of each protocol. One that is added without a row here fails.
 
+mod mechanisms;
+
 use std::collections::BTreeSet;
 
 use super::{start_secured, token};
@@ -402,6 +404,10 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         ApiKey::DescribeProducers => {
             (none.raw(&[0, 2, 2, b't', 2, 0, 0, 0, 0, 0, 0]).frame(api, 0), "Consume")
         }
+        ApiKey::DescribeUserScramCredentials => (none.raw(&[0, 0, 0]).frame(api, 0), "SuperUser"),
+        ApiKey::AlterUserScramCredentials => {
+            (none.raw(&[0, 2, 2, b'u', 1, 0, 1, 0]).frame(api, 0), "SuperUser")
+        }
         ApiKey::ApiVersions
         | ApiKey::SaslHandshake
         | ApiKey::SaslAuthenticate
@@ -409,6 +415,12 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         | ApiKey::FindCoordinator => return None,
         other => panic!("{other:?} has no rule"),
     })
+}
+
+/// Where an answer that allows has a code, it has nothing else that looks like these.
+fn is_denial(api: ApiKey, answer: &[u8]) -> bool {
+    let start = if api == ApiKey::Metadata { answer.len() - 9 } else { 0 };
+    answer[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 31 | 53]))
 }
 
 /// As a consumer of `t`.
@@ -437,11 +449,7 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             owner.call(&kafka::commit("g", "t", 0));
             let answer = |namespace| Kafka::logged_in(&broker, namespace, token).call(&trial);
             let own = answer("a/n");
-            // Where an answer that allows has a code, it has nothing else that looks like these.
-            let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
-            let is_denied =
-                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 53]));
-            assert_eq!(is_denied, !allows(has, need), "{role}: {api:?}: {own:?}");
+            assert_eq!(is_denial(api, &own), !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =
                     |answer: &[u8], tenant| String::from_utf8_lossy(answer).replace(tenant, "?");

@@ -7,10 +7,12 @@ mod http;
 mod limits;
 mod login;
 mod matrix;
+mod oidc;
 mod pools;
 mod quota;
 mod tls;
 mod transactions;
+mod users;
 
 use std::path::PathBuf;
 

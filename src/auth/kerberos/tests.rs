@@ -1,0 +1,68 @@
+//! The refusals that a real KDC and real clients cannot easily be made to cause. `tests/logins`
+//! has the rest.
+
+use super::examples::{Login, NOW_MS, choice, keytab, request};
+use super::*;
+
+fn acceptor() -> Acceptor {
+    Acceptor::new(&keytab(), Rules::default(), NOW_MS).unwrap()
+}
+
+fn message(login: Login) -> Vec<u8> {
+    let [ticket, authenticator] = login.parts();
+    request(&ticket, &authenticator)
+}
+
+fn challenge(progress: Result<Progress, Refusal>) -> (Box<Negotiation>, Vec<u8>) {
+    match progress.unwrap() {
+        Progress::Challenge(negotiation, message) => (negotiation, message),
+        Progress::Done(_) => panic!("the login has ended early"),
+    }
+}
+
+/// Logs in up to the broker's offer.
+fn offered() -> (Box<Negotiation>, Vec<u8>) {
+    challenge(challenge(acceptor().accept(&message(Login::VALID), NOW_MS)).0.advance(&[]))
+}
+
+#[test]
+fn a_login_ends_only_with_the_clients_own_signed_choice() {
+    let Ok(Progress::Done(principal)) = offered().0.advance(&choice(1)) else { panic!("refused") };
+    assert_eq!((&*principal.role, principal.expires_ms), ("alice", Some(NOW_MS + 3_600_000)));
+    let mut forged = choice(4);
+    forged[16] = 1;
+    for bad in [choice(4), forged, offered().1, Vec::new()] {
+        assert!(offered().0.advance(&bad).is_err());
+    }
+}
+
+#[test]
+fn each_fault_of_a_ticket_is_refused_with_its_cause() {
+    let valid = Login::VALID;
+    for (login, now_ms, cause) in [
+        (Login { claimed: "admin", ..valid }, NOW_MS, "another principal"),
+        (Login { client: "WELLKNOWN", claimed: "WELLKNOWN", ..valid }, NOW_MS, "anonymous"),
+        (Login { transited: "BETWEEN", ..valid }, NOW_MS, "has not checked"),
+        (Login { flags: flag(7), ..valid }, NOW_MS, "not valid yet"),
+        (Login { starts: "000501", ..valid }, NOW_MS, "not valid yet"),
+        (Login { ends: "000010", ..valid }, NOW_MS + 10_000, "expired"),
+        (Login { sent: "000501", ..valid }, NOW_MS, "clock"),
+        (valid, NOW_MS + MAX_SKEW_MS + 1, "clock"),
+        (Login { realm: "OTHER", ..valid }, NOW_MS, "no rule"),
+    ] {
+        let refusal = acceptor().accept(&message(login), now_ms).err().unwrap();
+        assert!(refusal.message.contains(cause), "{cause}: {refusal}");
+    }
+}
+
+#[test]
+fn a_replay_is_refused_after_a_reload_and_after_a_restart() {
+    let (first, message) = (acceptor(), message(Login::VALID));
+    challenge(first.accept(&message, NOW_MS));
+    let mut reloaded = acceptor();
+    reloaded.succeed(&first);
+    let restarted = Acceptor::new(&keytab(), Rules::default(), NOW_MS + 1).unwrap();
+    for acceptor in [first, reloaded, restarted] {
+        assert!(acceptor.accept(&message, NOW_MS + 2).err().unwrap().message.contains("replay"));
+    }
+}
