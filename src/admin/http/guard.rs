@@ -203,6 +203,9 @@ async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts
     let is_copying =
         target.has("subscription") && cluster_of(target.part("subscription")).is_some();
     Ok(match wanted.filter(|_| !is_copying || parts.method.is_safe()) {
+        None if target.has("vhost") => {
+            catalog.authorize(who, Right::Administer(target.namespace()?.tenant()))
+        }
         None => catalog.authorize(who, Right::Administer(target.part("tenant"))),
         Some(wanted) if need == Need::List || !target.has("topic") => {
             catalog.authorize(who, Right::Namespace(&target.namespace()?, wanted))
