@@ -103,7 +103,7 @@ impl Authenticator {
                 return Ok(Outcome::Accepted(principal, answer.into()));
             }
             Exchange::Start(Mechanism::Gssapi) => self.acceptor()?.accept(&message, now_ms)?,
-            Exchange::Gssapi(negotiation) => negotiation.advance(&message)?,
+            Exchange::Gssapi(negotiation) => negotiation.advance(&message, now_ms)?,
         };
         Ok(match progress {
             Progress::Challenge(negotiation, message) => {

@@ -149,10 +149,12 @@ pub(super) async fn check(admin: &Admin, attempt: Attempt, client: &Client) -> V
     let gatekeeper = admin.cores.gatekeeper();
     let quick =
         gatekeeper.log_in(attempt, certificate, &admin.catalog.snapshot().users, from, later);
-    match quick {
+    let verdict = match quick {
         Some(verdict) => verdict,
         None => verdict.await.unwrap_or_else(|_| Err(Refusal::shutting_down())),
-    }
+    };
+    let origin = Origin { protocol: "http", address: from, principal: None };
+    verdict.inspect_err(|refusal| gatekeeper.note_deferred_login(refusal, || origin.to_json()))
 }
 
 async fn log_in(

@@ -24,7 +24,7 @@ pub use rules::Rules;
 use super::{Principal, token, unauthenticated};
 use crate::types::error::quoted;
 use crate::types::units::format_time;
-use crate::types::{Refusal, lock};
+use crate::types::{ErrorCode, Refusal, lock};
 use key::{Key, SUPPORTED_TYPES, Usage};
 use messages::{Authenticator, Request, Ticket, flag};
 use name::Name;
@@ -152,6 +152,16 @@ impl Acceptor {
     }
 }
 
+/// Refuses a ticket that was still valid by the client's clock. Clients reuse a ticket until its last
+/// moment, and give up after a failed login, so this refusal only has them try again.
+fn check_expiry(ends_ms: u64, now_ms: u64) -> Result<(), Refusal> {
+    if ends_ms <= now_ms {
+        let message = format!("the Kerberos ticket expired at {}; try again", format_time(ends_ms));
+        return Err(Refusal::new(ErrorCode::Unavailable, message));
+    }
+    Ok(())
+}
+
 /// The checks of section 3.2.3 of RFC 4120, other than for a replay.
 fn check_ticket(
     ticket: &Ticket<'_>,
@@ -168,12 +178,12 @@ fn check_ticket(
         "has come through realms that the KDC has not checked".into()
     } else if ticket.flags & INVALID != 0 || ticket.starts_ms > now_ms + MAX_SKEW_MS {
         "is not valid yet".into()
-    } else if ticket.ends_ms <= now_ms {
+    } else if ticket.ends_ms <= now_ms.min(authenticator.time_ms) {
         format!("expired at {}; get a new one", format_time(ticket.ends_ms))
     } else if authenticator.time_ms.abs_diff(now_ms) > MAX_SKEW_MS {
         format!("comes from a clock that is over {} s from the broker's", MAX_SKEW_MS / 1000)
     } else {
-        return Ok(());
+        return check_expiry(ticket.ends_ms, now_ms);
     };
     Err(unauthenticated(format!("the Kerberos ticket {problem}")))
 }

@@ -4,6 +4,7 @@
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 
+use super::check_expiry;
 use super::key::{CHECKSUM_BYTES, Key, Usage};
 use crate::auth::{Principal, unauthenticated};
 use crate::types::Refusal;
@@ -43,7 +44,8 @@ impl Negotiation {
         Progress::Challenge(self, offer)
     }
 
-    pub fn advance(self: Box<Self>, message: &[u8]) -> Result<Progress, Refusal> {
+    pub fn advance(self: Box<Self>, message: &[u8], now_ms: u64) -> Result<Progress, Refusal> {
+        check_expiry(self.principal.expires_ms.unwrap_or(0), now_ms)?;
         if !self.has_offered && message.is_empty() {
             return Ok(self.offer());
         }

@@ -22,17 +22,19 @@ fn challenge(progress: Result<Progress, Refusal>) -> (Box<Negotiation>, Vec<u8>)
 
 /// Logs in up to the broker's offer.
 fn offered() -> (Box<Negotiation>, Vec<u8>) {
-    challenge(challenge(acceptor().accept(&message(Login::VALID), NOW_MS)).0.advance(&[]))
+    challenge(challenge(acceptor().accept(&message(Login::VALID), NOW_MS)).0.advance(&[], NOW_MS))
 }
 
 #[test]
 fn a_login_ends_only_with_the_clients_own_signed_choice() {
-    let Ok(Progress::Done(principal)) = offered().0.advance(&choice(1)) else { panic!("refused") };
+    let Ok(Progress::Done(principal)) = offered().0.advance(&choice(1), NOW_MS) else {
+        panic!("refused")
+    };
     assert_eq!((&*principal.role, principal.expires_ms), ("alice", Some(NOW_MS + 3_600_000)));
     let mut forged = choice(4);
     forged[16] = 1;
     for bad in [choice(4), forged, offered().1, Vec::new()] {
-        assert!(offered().0.advance(&bad).is_err());
+        assert!(offered().0.advance(&bad, NOW_MS).is_err());
     }
 }
 
@@ -53,6 +55,18 @@ fn each_fault_of_a_ticket_is_refused_with_its_cause() {
         let refusal = acceptor().accept(&message(login), now_ms).err().unwrap();
         assert!(refusal.message.contains(cause), "{cause}: {refusal}");
     }
+}
+
+#[test]
+fn only_a_client_that_could_not_know_of_its_tickets_expiry_is_told_to_try_again() {
+    let (ending, now_ms) = (Login { ends: "000010", ..Login::VALID }, NOW_MS + 11_000);
+    for (sent, code) in [("000009", ErrorCode::Unavailable), ("000010", ErrorCode::Unauthenticated)]
+    {
+        let refusal = acceptor().accept(&message(Login { sent, ..ending }), now_ms).err();
+        assert_eq!(refusal.unwrap().code, code);
+    }
+    let late = offered().0.advance(&choice(1), NOW_MS + 3_600_000).err();
+    assert_eq!(late.unwrap().code, ErrorCode::Unavailable);
 }
 
 #[test]

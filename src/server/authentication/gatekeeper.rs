@@ -11,7 +11,7 @@ use super::checks::Checks;
 pub use super::checks::Verdict;
 use crate::auth::sasl::{Attempt, Outcome};
 use crate::auth::users::Users;
-use crate::auth::{Authenticator, Author, Certificate, Credentials, Principal};
+use crate::auth::{Authenticator, Author, Certificate, Credentials, Principal, unauthenticated};
 use crate::runtime::{Audit, clock};
 use crate::types::{ErrorCode, Refusal};
 
@@ -116,6 +116,13 @@ impl Gatekeeper {
                 ))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Audits a failed login that the client is told to repeat, which `note_refusal` leaves out.
+    pub fn note_deferred_login(&self, refusal: &Refusal, fields: impl FnOnce() -> Value) {
+        if refusal.code.is_retryable() {
+            self.note_refusal(&unauthenticated(&refusal.message), fields);
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use foldhash::HashSet;
+use serde_json::Value;
 
 use crate::runtime::Stream;
 
@@ -94,6 +95,9 @@ impl<S: Stream> Connection<S> {
             })
         });
         self.login.is_checking = verdict.is_none();
+        if let Some(Err(refusal)) = &verdict {
+            shared.gatekeeper.note_deferred_login(refusal, || self.origin());
+        }
         let (principal, message) = match verdict.transpose()? {
             None => return Ok(None),
             Some(Outcome::Challenge(exchange, message)) => {
@@ -174,10 +178,12 @@ impl<S: Stream> Connection<S> {
     }
 
     pub(in crate::server) fn audit(&self, refusal: &Refusal, services: &CoreServices) {
-        services.router.shared.gatekeeper.note_refusal(refusal, || {
-            let principal = Some(&*self.login.principal);
-            Origin { protocol: self.protocol.name, address: self.socket.peer(), principal }
-                .to_json_with(self.login.claimed_user.as_deref())
-        });
+        services.router.shared.gatekeeper.note_refusal(refusal, || self.origin());
+    }
+
+    fn origin(&self) -> Value {
+        let principal = Some(&*self.login.principal);
+        Origin { protocol: self.protocol.name, address: self.socket.peer(), principal }
+            .to_json_with(self.login.claimed_user.as_deref())
     }
 }

@@ -21,8 +21,7 @@ from harness import (
     wait_for,
 )
 from operators import attempt, geminga, request, secure_variables, token_for
-from pika.exceptions import ProbableAccessDeniedError
-from pika.exceptions import NackError
+from pika.exceptions import NackError, ProbableAccessDeniedError
 
 API = f"{os.environ['AMQP_MANAGEMENT_URL']}/api"
 SECURE_API = f"{os.environ['SECURE_ADMIN_URL']}/api"
@@ -230,7 +229,11 @@ def test_a_policy_changes_the_queues_that_exist_until_it_is_deleted(vhost):
     run_import(definitions(vhost, queues=[queue_item("jobs"), queue_item("letters")]))
     channel = open_channel(connect(virtual_host=vhost))
     publish(channel, "jobs", "aa", "bb", "cc")
-    limit = {"max-length-bytes": 4, "dead-letter-exchange": "", "dead-letter-routing-key": "letters"}
+    limit = {
+        "max-length-bytes": 4,
+        "dead-letter-exchange": "",
+        "dead-letter-routing-key": "letters",
+    }
     assert change_policy(vhost, "small", limit, pattern="^jobs$") == 201
     assert get(channel, "letters").text == "aa"
     assert call(f"queues/{vhost}/jobs")["policy"] == "small"

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Names the jars of the Java clients and of Kafka's tools. Nothing is built from this. -->
+<!-- Names the jars of Pulsar's Java clients. Nothing is built from this. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>geminga</groupId>
@@ -7,7 +7,6 @@
   <version>0</version>
   <packaging>pom</packaging>
   <properties>
-    <kafka.version>4.2.1</kafka.version>
     <pulsar.version>4.2.4</pulsar.version>
   </properties>
   <dependencyManagement>
@@ -19,35 +18,9 @@
         <type>pom</type>
         <scope>import</scope>
       </dependency>
-      <dependency>
-        <groupId>org.apache.kafka</groupId>
-        <artifactId>kafka-clients</artifactId>
-        <version>${kafka.version}</version>
-      </dependency>
     </dependencies>
   </dependencyManagement>
   <dependencies>
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>kafka-tools</artifactId>
-      <version>${kafka.version}</version>
-      <!-- Kafka Connect with its web server, and a second logger. The tools under test use neither. -->
-      <exclusions>
-        <exclusion>
-          <groupId>org.apache.kafka</groupId>
-          <artifactId>connect-runtime</artifactId>
-        </exclusion>
-        <exclusion>
-          <groupId>org.apache.logging.log4j</groupId>
-          <artifactId>*</artifactId>
-        </exclusion>
-      </exclusions>
-    </dependency>
-    <dependency>
-      <groupId>org.apache.kafka</groupId>
-      <artifactId>kafka_2.13</artifactId>
-      <version>${kafka.version}</version>
-    </dependency>
     <dependency>
       <groupId>org.apache.pulsar</groupId>
       <artifactId>pulsar-client-admin-original</artifactId>
@@ -56,7 +29,7 @@
     <dependency>
       <groupId>org.apache.pulsar</groupId>
       <artifactId>pulsar-client-auth-sasl</artifactId>
-      <version>${pulsar.version}</version>
+      <version>4.0.8</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>
