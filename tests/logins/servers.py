@@ -84,6 +84,7 @@ class SecuredKafka(Kafka):
         with self.config.open("a") as config:
             config.write(f"""
 listeners={plain},CONTROLLER://{HOST}:{self.own_port},SASL_PLAINTEXT://{HOST}:{port}
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_PLAINTEXT:SASL_PLAINTEXT
 advertised.listeners={plain},SASL_PLAINTEXT://{self.bootstrap}
 sasl.enabled.mechanisms=PLAIN,SCRAM-SHA-256,SCRAM-SHA-512,OAUTHBEARER,GSSAPI
 sasl.kerberos.service.name=kafka

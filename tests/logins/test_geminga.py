@@ -86,11 +86,14 @@ def test_a_users_password_works_for_amqp_until_the_user_is_deleted(broker):
 
 
 def test_pulsars_client_logs_in_with_a_password_and_with_a_providers_token(broker, provider):
+    grant = {"issuer_url": provider.issuer, "client_id": "app", "client_secret": "unchecked"}
     for login in (
+        pulsar.AuthenticationOauth2(json.dumps(grant | {"audience": "geminga"})),
         pulsar.AuthenticationBasic("app", PASSWORD),
         pulsar.AuthenticationToken(provider.token("app")),
     ):
-        client = pulsar.Client(f"pulsar://{HOST}:{broker.pulsar_port}", login)
+        url = f"pulsar://{HOST}:{broker.pulsar_port}"
+        client = pulsar.Client(url, login, tls_trust_certs_file_path=str(provider.ca))
         assert client.create_producer(f"shop/eu/{unique()}").send(b"x").entry_id() == 0
         client.close()
 

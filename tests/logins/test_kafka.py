@@ -144,8 +144,6 @@ def test_a_replayed_ticket_and_one_for_another_service_are_refused(broker, kdc):
     kdc.kinit("app")
     message = first_message("kafka")
     assert first_answer(broker, "GSSAPI", message)[0] == 0
-    # Kafka only closes the connection after a replay.
-    replayed = first_answer(broker, "GSSAPI", message)
-    assert replayed is None if broker.kind == "kafka" else "replay" in replayed[1]
     refused = ck.KafkaError.SASL_AUTHENTICATION_FAILED
+    assert first_answer(broker, "GSSAPI", message)[0] == refused
     assert first_answer(broker, "GSSAPI", first_message("elsewhere"))[0] == refused
