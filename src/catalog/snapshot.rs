@@ -20,7 +20,9 @@ use super::store::{Items, StoreError};
 use super::tenancy::{Cluster, Namespace, Tenant};
 use super::topic_config::{DEFAULT_THRESHOLD_BYTES, TopicConfig};
 use super::topology::{TOPOLOGY_KEY, Topology};
+use super::users::DECOY_KEY;
 use super::{Change, MoveRecord, kafka};
+use crate::auth::users::Users;
 use crate::engine::queue::policy::Settings;
 use crate::quota::{Budget, Level, Limits, RateLimiter};
 use crate::types::error::quoted;
@@ -165,6 +167,7 @@ pub struct Snapshot {
     pub(super) namespaces: RedBlackTreeMapSync<NamespaceName, Namespace>,
     pub schemas: Schemas,
     pub kafka: kafka::KafkaRecords,
+    pub users: Users,
     pub(super) routers: RedBlackTreeMapSync<TopicName, Router>,
     /// The routers whose tables must be rebuilt.
     pub(super) changed_routers: Vec<TopicName>,
@@ -473,6 +476,8 @@ impl Snapshot {
             ((kind @ (kafka::GROUPS | kafka::ROLES), key), value) => {
                 self.kafka.apply(kind, key, value)?
             }
+            (("users", name), value) => self.apply_user(name, value)?,
+            ((DECOY_KEY, ""), Some(value)) => self.apply_decoy_key(value)?,
             (("routers", name), value) => self.apply_router(name, value)?,
             (("bindings", key), value) => self.apply_binding(key, value)?,
             (("schemas", name), value) => self.schemas.apply(name, value)?,

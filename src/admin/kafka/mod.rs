@@ -20,6 +20,7 @@ mod topic_pages;
 mod topics;
 mod transaction_states;
 mod transactions;
+mod users;
 
 use std::convert::Infallible;
 use std::sync::{Arc, Mutex};
@@ -215,6 +216,8 @@ impl Call<'_> {
             DescribeConfigs => configs::describe_configs,
             AlterConfigs => configs::replace_configs,
             IncrementalAlterConfigs => configs::change_configs,
+            DescribeUserScramCredentials => users::describe,
+            AlterUserScramCredentials => users::alter,
             InitProducerId => transactions::init_producer,
             AddPartitionsToTxn => transactions::add_partitions,
             AddOffsetsToTxn => transactions::add_offsets,

@@ -1,5 +1,7 @@
 //! Every role against every route and every command of each protocol. One that is added without a row here fails.
 
+mod mechanisms;
+
 use std::collections::BTreeSet;
 
 use super::{start_secured, token};
@@ -440,6 +442,10 @@ fn kafka_trial(api: ApiKey) -> Option<(Vec<u8>, &'static str)> {
         ApiKey::DescribeLogDirs
         | ApiKey::ListPartitionReassignments
         | ApiKey::ListConfigResources => return None,
+        ApiKey::DescribeUserScramCredentials => (none.raw(&[0, 0, 0]).frame(api, 0), "SuperUser"),
+        ApiKey::AlterUserScramCredentials => {
+            (none.raw(&[0, 2, 2, b'u', 1, 0, 1, 0]).frame(api, 0), "SuperUser")
+        }
         ApiKey::ApiVersions
         | ApiKey::SaslHandshake
         | ApiKey::SaslAuthenticate
@@ -458,6 +464,12 @@ fn share_fetch(topic_id: &[u8]) -> Vec<u8> {
         .int(4, 9)
         .int(4, 9);
     limits.raw(&[2]).raw(topic_id).raw(&[2, 0, 0, 0, 0, 1, 0, 0, 1, 0]).frame(ApiKey::ShareFetch, 1)
+}
+
+/// Where an answer that allows has a code, it has nothing else that looks like these.
+fn is_denial(api: ApiKey, answer: &[u8]) -> bool {
+    let start = if api == ApiKey::Metadata { answer.len() - 9 } else { 0 };
+    answer[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 31 | 53]))
 }
 
 /// As a consumer of `t`.
@@ -491,11 +503,7 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
                 let leave = [&trial[..place + 2], &[0xff; 4], &trial[place + 6..]].concat();
                 owner.call(&leave);
             }
-            // Where an answer that allows has a code, it has nothing else that looks like these.
-            let start = if api == ApiKey::Metadata { own.len() - 9 } else { 0 };
-            let is_denied =
-                own[start..].windows(2).take(28).any(|pair| matches!(pair, [0, 29 | 30 | 31 | 53]));
-            assert_eq!(is_denied, !allows(has, need), "{role}: {api:?}: {own:?}");
+            assert_eq!(is_denial(api, &own), !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =
                     |answer: &[u8], tenant| String::from_utf8_lossy(answer).replace(tenant, "?");
