@@ -123,6 +123,72 @@ def test_a_deposed_leader_gives_no_stale_offset(cluster, is_paused):
     assert fetch_error != OFFSET_OUT_OF_RANGE
 
 
+class Member:
+    """A consumer that counts the changes to its assignment, and commits only when it is told to."""
+
+    def __init__(self, cluster, topic, protocol):
+        settings = {"group_id": topic, "group_protocol": protocol, "auto_offset_reset": "earliest"}
+        settings |= {"enable_auto_commit": False, "reconnect_backoff_max_ms": 200}
+        self.consumer = ck.Consumer(kafka_settings(*cluster.nodes, **settings))
+        self.changes, self.seen = 0, []
+        self.consumer.subscribe([topic], on_assign=self.change, on_revoke=self.change)
+
+    def change(self, *_):
+        self.changes += 1
+
+    def poll(self):
+        self.seen += [one.value() for one in self.consumer.consume(100, 0.05) if not one.error()]
+        return self
+
+    def commit(self):
+        """Returns whether the coordinator was reached. A member that it has forgotten fails."""
+        try:
+            return not any(one.error for one in self.consumer.commit(asynchronous=False))
+        except ck.KafkaException as error:
+            if "COORD" not in error.args[0].name():
+                raise
+            return False
+
+    def close(self):
+        self.consumer.close()
+
+
+@pytest.mark.parametrize("protocol", ["classic", "consumer"])
+def test_a_group_survives_a_failover_and_a_restart_without_a_rebalance(cluster, protocol):
+    topic = spread_topic(cluster.nodes[0], f"steady-{protocol}")
+    with Connection(cluster.nodes[0], DEADLINE_S) as connection:
+        _, coordinator = connection.coordinator(topic)()
+    victim = cluster.settle().by_number[coordinator // NODES_PER_BROKER]
+    with ExitStack() as stack:
+        members = [stack.enter_context(closing(Member(cluster, topic, protocol))) for _ in range(2)]
+        wait_for(
+            "a share for each member",
+            lambda: [len(one.poll().consumer.assignment()) for one in members],
+            lambda counts: all(counts) and sum(counts) == SHARDS,
+        )
+        changes, sent = [one.changes for one in members], []
+        faults = [([victim], signal.SIGKILL)]
+        faults += [(cluster.nodes, signal.SIGKILL), (cluster.nodes, signal.SIGTERM)]
+        for number, (nodes, how) in enumerate(faults):
+            for node in nodes:
+                node.stop(how)
+            if others := [node for node in cluster.nodes if node not in nodes]:
+                cluster.await_leaders(others)
+            else:
+                cluster.start()
+            lines = numbered(f"after-{number}", SHARDS)
+            sent += kafka_send(cluster.others(victim)[0], topic, lines, SHARDS)
+            wait_for(
+                "the new messages",
+                lambda: sorted(value for one in members for value in one.poll().seen),
+                lambda seen: seen == sorted(record.value() for record in sent),
+            )
+            for member in members:
+                wait_for("a commit", member.commit)
+            cluster.start()
+        assert [one.poll().changes for one in members] == changes
+
+
 def test_a_topic_that_asks_for_another_rule_than_the_majority_is_refused(cluster):
     admin = AdminClient(kafka_settings(cluster.nodes[0]))
 

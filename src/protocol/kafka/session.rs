@@ -22,9 +22,9 @@ use super::{
     Action, Code, Context, Frame, Head, PART_BYTES, TopicRef, coordinator, membership, shape,
 };
 use super::{heartbeat, quotas};
-use crate::catalog::kafka::Quota;
 use crate::auth::Principal;
 use crate::catalog::Snapshot;
+use crate::catalog::kafka::Quota;
 use crate::engine::Event;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
