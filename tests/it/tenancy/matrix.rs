@@ -466,6 +466,13 @@ fn share_fetch(topic_id: &[u8]) -> Vec<u8> {
     limits.raw(&[2]).raw(topic_id).raw(&[2, 0, 0, 0, 0, 1, 0, 0, 1, 0]).frame(ApiKey::ShareFetch, 1)
 }
 
+/// If the trial was a heartbeat, its member leaves, so that the next role finds no group of this role's.
+fn undo_join(owner: &mut Kafka, trial: &[u8]) {
+    if let Some(place) = trial.windows(6).position(|bytes| bytes == b"\x02m\0\0\0\0") {
+        owner.call(&[&trial[..place + 2], &[0xff; 4], &trial[place + 6..]].concat());
+    }
+}
+
 /// Where an answer that allows has a code, it has nothing else that looks like these.
 fn is_denial(api: ApiKey, answer: &[u8]) -> bool {
     let start = if api == ApiKey::Metadata { answer.len() - 9 } else { 0 };
@@ -498,11 +505,7 @@ fn every_kafka_request_lets_in_exactly_the_roles_of_its_rule() {
             owner.call(&kafka::commit("g", "t", 0));
             let answer = |namespace| Kafka::logged_in(&broker, namespace, token).call(&trial);
             let own = answer("a/n");
-            // The member leaves, so that the next role finds no group of this role's.
-            if let Some(place) = trial.windows(6).position(|bytes| bytes == b"\x02m\0\0\0\0") {
-                let leave = [&trial[..place + 2], &[0xff; 4], &trial[place + 6..]].concat();
-                owner.call(&leave);
-            }
+            undo_join(&mut owner, &trial);
             assert_eq!(is_denial(api, &own), !allows(has, need), "{role}: {api:?}: {own:?}");
             if is_stranger(role) {
                 let blanked =

@@ -43,6 +43,7 @@ fn every_mechanism_gives_each_role_exactly_the_requests_of_its_rule() {
             {
                 owner.call(&kafka::commit("g", "t", 0));
                 let answer = kafka.call(&trial);
+                undo_join(&mut owner, &trial);
                 assert_eq!(
                     is_denial(api, &answer),
                     !allows(has, need),
