@@ -177,7 +177,7 @@ def test_a_group_survives_a_failover_and_a_restart_without_a_rebalance(cluster, 
             else:
                 cluster.start()
             lines = numbered(f"after-{number}", SHARDS)
-            sent += kafka_send(cluster.others(victim)[0], topic, lines, SHARDS)
+            sent.extend(kafka_send(cluster.others(victim)[0], topic, lines, SHARDS))
             wait_for(
                 "the new messages",
                 lambda: sorted(value for one in members for value in one.poll().seen),

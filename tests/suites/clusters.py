@@ -139,7 +139,9 @@ class Cluster:
         *,
         has_links: bool = False,
         cpus: list[int] | None = None,
+        token: str = "",
     ) -> None:
+        self.token = token
         self.directory, self.binary, self.etcd, self.store = directory, binary, etcd, store
         self.name, self.flags, self.has_links, self.cpus = name, flags, has_links, cpus
         self.nodes: list[Node] = []
@@ -173,6 +175,7 @@ class Cluster:
             ]
             cpus = self.cpus or [allowed[number % len(allowed)]]
             node = Node(self.directory / f"broker-{number}", self.binary, flags, store_port, cpus)
+            node.token = self.token
             self.nodes.append(node)
             if links:
                 self.etcd_links[node], self.store_links[node] = links
