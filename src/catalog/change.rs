@@ -182,12 +182,17 @@ impl Change {
             {
                 return Err(refusal);
             }
-            Self::SetGrant(Scope::Namespace(name), role, grant) => now
-                .edit_namespace(&name, |namespace| set_grant(&mut namespace.grants, role, grant))?,
+            Self::SetGrant(Scope::Namespace(name), role, grant) => {
+                let writes = now.edit_namespace(&name, |namespace| {
+                    set_grant(&mut namespace.grants, role.clone(), grant)
+                })?;
+                now.plan_pruning(&name, &role, writes)?
+            }
             Self::SetGrant(Scope::Topic(name), role, grant) => {
-                topics::try_edit_topic(now, &name, |topic| {
-                    set_grant(&mut topic.grants, role, grant)
-                })?
+                let writes = topics::try_edit_topic(now, &name, |topic| {
+                    set_grant(&mut topic.grants, role.clone(), grant)
+                })?;
+                now.plan_pruning(name.namespace(), &role, writes)?
             }
             Self::Kafka(change) => change.plan(now)?,
             Self::User(name, change) => now.plan_user(&name, *change)?,

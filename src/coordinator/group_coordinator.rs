@@ -265,7 +265,9 @@ impl GroupCoordinator {
         topics: impl Iterator<Item = &'a str>,
     ) -> Result<MemberGrant, GroupError> {
         let grant = MemberGrant::for_join(&id.namespace, topics, sender.permissions)?;
-        if self.group(id).is_some_and(|group| !group.may_admit(&grant)) {
+        if self.group(id).is_some_and(|group| !group.may_admit(&grant))
+            && !sender.permissions.has_group_acl(&id.name)
+        {
             return Err(GroupError::GroupAuthorizationFailed);
         }
         Ok(grant)
@@ -344,6 +346,11 @@ impl GroupCoordinator {
         beat.profile.check_names()?;
         check_label("member", &beat.member_id).map_err(|_| GroupError::InvalidRequest)?;
         let grant = if beat.epoch == 0 {
+            if sender.permissions.has_group_acl(&id.name)
+                && !beat.names.iter().flatten().all(|name| sender.may_consume(name))
+            {
+                return Err(GroupError::TopicAuthorizationFailed.into());
+            }
             let pattern = beat.pattern.as_deref().filter(|_| !sender.permissions.may_consume(None));
             let (matched, _) =
                 pattern.and_then(|pattern| sender.catalog.matching(pattern)).unwrap_or_default();

@@ -1,7 +1,8 @@
 //! Who may use a group.
 //!
-//! Roles that may consume the whole namespace can share a group. Any other role's group is private
-//! to that role, since one member can keep the others from their partitions.
+//! Roles that may consume the whole namespace can share a group, and a role may join any group that its
+//! ACLs name. Any other role's group is private to that role, since one member can keep the others from
+//! their partitions.
 
 use super::GroupError;
 use crate::types::{NamespaceName, TopicName};
@@ -22,6 +23,8 @@ pub trait Permissions {
 
     /// Refuses a group that the role's ACLs leave out, and audits that.
     fn authorize_group(&self, name: &str) -> Result<(), GroupError>;
+
+    fn has_group_acl(&self, name: &str) -> bool;
 
     fn namespace_exists(&self) -> bool;
 }

@@ -70,7 +70,7 @@ class Secured(Geminga):
         ]
 
     def set_up(self) -> None:
-        for role in ("admin", "owner", "writer", "reader", "nobody", "guest"):
+        for role in ("admin", "owner", "writer", "reader", "nobody", "guest", "blue", "green"):
             token = self.run(
                 self.binary, "tokens", "create", "--secret-key=secret", f"--subject={role}"
             )

@@ -204,7 +204,7 @@ async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts
     // A consumer may not skip messages that geo-replication has yet to send.
     let is_copying =
         target.has("subscription") && cluster_of(target.part("subscription")).is_some();
-    Ok(match wanted.filter(|_| !is_copying || parts.method.is_safe()) {
+    match wanted.filter(|_| !is_copying || parts.method.is_safe()) {
         None if target.has("vhost") => {
             catalog.authorize(who, Right::Administer(target.namespace()?.tenant()))
         }
@@ -213,7 +213,12 @@ async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts
             catalog.authorize(who, Right::Namespace(&target.namespace()?, wanted))
         }
         Some(wanted) => catalog.authorize(who, Right::Topic(&target.topic()?, wanted)),
-    }?)
+    }?;
+    if need == Need::Consume && !parts.method.is_safe() {
+        let name = target.has("subscription").then(|| target.part("subscription"));
+        catalog.authorize_subscription(who, &target.namespace()?, name)?;
+    }
+    Ok(())
 }
 
 /// Waits for the tenant's work limit, since a call about a topic may query all its partitions.

@@ -49,26 +49,28 @@ fn describe(group: &ClassicGroup, version: i16) -> DescribedGroup {
 }
 
 /// Whether a role that may not consume the whole namespace may see the group. Either the
-/// members belong to the role, or there are no members and the role may consume a topic that
+/// members belong to the role or its ACL names the group, or there are no members and the role may consume a topic that
 /// the group has read.
 fn sees(
     call: &Call<'_>,
+    name: &str,
     summary: Option<&GroupSummary>,
     committed: Option<&CommittedPartitions>,
 ) -> bool {
     let mut topics = committed.into_iter().flat_map(BTreeMap::keys);
     call.with_permissions(|caller| match summary.and_then(|one| one.grant.as_ref()) {
-        Some(grant) => grant.is_held_by(caller),
+        Some(grant) => grant.is_held_by(caller) || caller.has_group_acl(name),
         None => topics.any(|topic| caller.may_consume(Some(topic))),
     })
 }
 
 pub(super) fn check_visible(
     call: &Call<'_>,
+    name: &str,
     summary: Option<&GroupSummary>,
     committed: Option<&CommittedPartitions>,
 ) -> Result<(), Code> {
-    if !sees(call, summary, committed) {
+    if !sees(call, name, summary, committed) {
         call.with_permissions(|caller| caller.authorize(None))?;
     }
     Ok(())
@@ -103,7 +105,7 @@ pub(super) async fn visible_group(
     };
     let summary =
         call.on_coordinator_of(name, |found, id, now_ms| found.summary(id, now_ms)).await?;
-    check_visible(call, summary.as_ref(), committed.as_ref())?;
+    check_visible(call, name, summary.as_ref(), committed.as_ref())?;
     let kind =
         if record.is_share { Some(GroupType::Share) } else { summary.map(|summary| summary.kind) };
     Ok((kind.is_some() || committed.is_some())
@@ -155,7 +157,7 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
     let sees_all = call.with_permissions(|caller| caller.may_consume(None));
     let listed = all
         .into_iter()
-        .filter(|(name, summary)| sees_all || sees(call, Some(summary), committed.get(name)))
+        .filter(|(name, summary)| sees_all || sees(call, name, Some(summary), committed.get(name)))
         .filter(|(name, _)| {
             catalog.authorize_group(&call.caller.principal, &call.caller.namespace, name).is_ok()
         })
@@ -189,7 +191,7 @@ async fn describe_group(call: &Call<'_>, name: &str) -> Result<DescribedGroup, C
             let (summary, described) = call.read_group(name, read).await?;
             // Another role's members may have joined since the first check.
             if summary.grant.is_some() {
-                check_visible(call, Some(&summary), Some(&committed))?;
+                check_visible(call, name, Some(&summary), Some(&committed))?;
             }
             described
         }

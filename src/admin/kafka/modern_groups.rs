@@ -77,7 +77,7 @@ async fn describe(call: &Call<'_>, name: &str, kind: GroupType) -> Result<Descri
         call.read_group(name, read).await?.ok_or_else(missing)?;
     // Another role's members may have joined since the first check.
     if summary.grant.is_some() {
-        groups::check_visible(call, Some(&summary), Some(&committed))?;
+        groups::check_visible(call, name, Some(&summary), Some(&committed))?;
     }
     let catalog = call.admin.catalog.snapshot();
     Ok(DescribedGroup::default()

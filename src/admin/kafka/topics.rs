@@ -85,7 +85,12 @@ async fn create_topic(
         Ok(name) if call.admin.catalog.snapshot().has_create_acl(&call.caller.principal, &name) => {
             name
         }
-        _ => call.administered(&asked.name)?,
+        _ => call.administered(&asked.name).map_err(|mut refusal| {
+            if refusal.code == ErrorCode::Forbidden {
+                refusal.message += ", or give it a CREATE ACL for the topic";
+            }
+            refusal
+        })?,
     };
     let catalog = call.admin.catalog.snapshot();
     check_legal(&asked.name)?;

@@ -15,6 +15,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::kafka::setup::KafkaSetup;
 use super::topic_config::TopicConfig;
 use super::{Cluster, Grants, Labels, Snapshot};
 use crate::quota::{Level, Limits};
@@ -58,6 +59,7 @@ struct Section {
     config: TopicConfig,
     limits: Limits,
     grants: Grants,
+    kafka: KafkaSetup,
     properties: Labels,
     kind: Option<Kind>,
     key_hash: KeyHash,
@@ -136,7 +138,8 @@ impl Section {
             Object::Namespace(name) => {
                 let super::Namespace { policies, clusters, pool, grants, limits, budget: _ } =
                     now.namespaces.get(name)?.clone();
-                Self { policies, clusters, pool, grants, limits, ..none }
+                let kafka = KafkaSetup::of(name, now);
+                Self { policies, clusters, pool, grants, limits, kafka, ..none }
             }
             Object::Topic(name) if now.is_router(name) => return None,
             Object::Topic(name) => Self::of_topic(now.topics.get(name)?),

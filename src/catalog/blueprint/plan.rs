@@ -145,6 +145,10 @@ impl Trial<'_> {
                     }),
                 ))
             }
+            Object::Namespace(name) => {
+                self.writes.extend(section.kafka.plan(name, &mut self.next)?);
+                Ok(())
+            }
             Object::Router(name) => self.route(name, section),
             _ => Ok(()),
         }

@@ -7,6 +7,8 @@ use std::str::FromStr;
 use toml::de::{DeTable, DeValue};
 
 use super::{Blueprint, INHERIT, NOTHING, Object, Section};
+use crate::catalog::kafka::Quota;
+use crate::catalog::kafka::setup::KafkaSetup;
 use crate::catalog::topic_config::{Edit, Operation, TopicConfig};
 use crate::catalog::{Grant, Grants, MAX_PARTITIONS, change_limits, check_pool_name, set_grant};
 use crate::quota::Limit;
@@ -55,7 +57,7 @@ impl Object {
             Self::Cluster(_) => ["url service-url service-url-tls broker-url broker-url-tls", ""],
             Self::Tenant(_) => ["admin-roles allowed-domains allowed-clusters", ""],
             Self::Namespace(_) => [
-                "replication-clusters pool grants topic-creation encryption-required schema-updates",
+                "replication-clusters pool grants topic-creation encryption-required schema-updates kafka-acls kafka-quotas kafka-groups",
                 POLICIES,
             ],
             Self::Topic(_) => ["partitions grants properties kafka", POLICIES],
@@ -110,6 +112,32 @@ fn grants(value: &DeValue<'_>) -> Parsed<Grants> {
         set_grant(&mut grants, role.to_string(), grant).map_err(|refusal| refusal.message)?;
     }
     Ok(grants)
+}
+
+/// A table with a value for each role or group.
+fn by_name<T: Default + PartialEq>(
+    value: &DeValue<'_>,
+    parse: impl Fn(&DeValue<'_>) -> Parsed<T>,
+) -> Parsed<BTreeMap<String, T>> {
+    let mut all = BTreeMap::new();
+    for (name, value) in table(value)? {
+        let name = name.get_ref();
+        let parsed = parse(value.get_ref()).map_err(|problem| {
+            format!("{}: {problem}; a name with a dot goes in quotes", quoted(name))
+        })?;
+        all.extend((parsed != T::default()).then(|| (name.to_string(), parsed)));
+    }
+    Ok(all)
+}
+
+fn quotas(value: &DeValue<'_>) -> Parsed<BTreeMap<Quota, u64>> {
+    let one = |(name, rate): (String, String)| {
+        let quota = Quota::ALL.into_iter().find(|quota| normal(quota.name()) == normal(&name));
+        let quota = quota.ok_or("the quotas are producer_byte_rate and consumer_byte_rate")?;
+        let rate = Some(parse_size(&rate)?).filter(|rate| *rate > 0);
+        Ok((quota, rate.ok_or("a quota must be at least 1 byte a second")?))
+    };
+    labels(value)?.into_iter().map(one).collect()
 }
 
 fn partitions(text: &str) -> Parsed<u32> {
@@ -228,6 +256,16 @@ impl Draft {
             "partitions" => section.partitions = Some(partitions(&text()?)?),
             "properties" => section.properties = labels(value)?,
             "kafka" => section.config = topic_config(value)?,
+            "kafka-acls" => {
+                section.kafka.acls =
+                    by_name(value, |lines| names(lines)?.iter().map(|line| line.parse()).collect())?
+            }
+            "kafka-quotas" => section.kafka.quotas = by_name(value, quotas)?,
+            "kafka-groups" => {
+                section.kafka.groups = by_name(value, |given| {
+                    KafkaSetup::group_settings(labels(given)?).map_err(|refusal| refusal.message)
+                })?
+            }
             "grants" => section.grants = grants(value)?,
             "retention-time" => self.retention[0] = Some(given_limit(&text()?, parse_millis)?),
             "retention-size" => self.retention[1] = Some(given_limit(&text()?, parse_size)?),

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::{Blueprint, INHERIT, NOTHING, Object, Section, short};
+use crate::catalog::kafka::setup::KafkaSetup;
 use crate::routing::Rule;
 use crate::types::TopicName;
 use crate::types::document::{key, literal, string};
@@ -62,6 +63,24 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
         ("schema-required", switch(schema_required)),
         ("schema-updates", switch(schema_updates)),
     ]
+}
+
+fn kafka(KafkaSetup { acls, quotas, groups }: &KafkaSetup) -> impl Iterator<Item = String> {
+    let acls = acls.iter().map(|(role, lines)| {
+        let lines = Vec::from_iter(lines.iter().map(ToString::to_string));
+        format!("kafka-acls.{} = {}", key(role), array(&lines))
+    });
+    let quotas = quotas.iter().flat_map(|(role, rates)| {
+        rates.iter().map(|(quota, rate)| {
+            format!("kafka-quotas.{}.{} = {}", key(role), quota.name(), literal(&exact_size(*rate)))
+        })
+    });
+    let groups = groups.iter().flat_map(|(group, settings)| {
+        settings.iter().map(|(name, value)| {
+            format!("kafka-groups.{}.{} = {}", key(group), key(name), literal(value))
+        })
+    });
+    acls.chain(quotas).chain(groups)
 }
 
 pub(super) fn binding(
@@ -139,6 +158,7 @@ impl Section {
                     .iter()
                     .map(|(name, value)| format!("properties.{} = {}", key(name), string(value))),
             )
+            .chain(kafka(&self.kafka))
             .chain(bindings)
             .collect()
     }

@@ -1,7 +1,7 @@
 //! Kafka's ACLs, as far as they can be enforced exactly. All of them allow something, from any host.
 //!
 //! READ and WRITE on a topic are the grants `consume` and `produce`, and the topic `*` is the namespace. READ on a group
-//! confines the role to the groups that it names. Kafka's tools add a few more with those. They are accepted, and
+//! confines the role to the groups that it names, and reserves those for the roles that name them. Kafka's tools add a few more with those. They are accepted, and
 //! listed, only while the role's grants allow the same anyway.
 
 use std::collections::BTreeSet;
@@ -63,7 +63,7 @@ impl Rule {
         }
     }
 
-    fn is_grant(&self) -> bool {
+    pub(super) fn is_grant(&self) -> bool {
         self.resource == Resource::Topic
             && matches!(self.operation, Operation::Read | Operation::Write)
     }
@@ -159,9 +159,7 @@ impl Acl {
         check_label("resource", &rule.name)?;
         self.check(namespace, now)?;
         now.edit_role(namespace, &self.role, |record| {
-            record.acls.retain(|rule| {
-                Self { rule: rule.clone(), role: self.role.clone() }.check(namespace, now).is_ok()
-            });
+            record.prune(namespace, &self.role, now);
             record.has_named_groups |= rule.stands_alone();
             record.acls.insert(rule.clone());
             if record.acls.len() > MAX_RULES {
@@ -179,30 +177,35 @@ impl Acl {
         namespace: &NamespaceName,
         now: &Snapshot,
     ) -> Result<Writes, Refusal> {
-        let mut writes = if self.rule.is_grant() {
-            self.plan_grant(namespace, now, false)?
-        } else {
-            Writes::new()
-        };
-        let mut next = now.clone();
-        next.apply_plan(&writes, &mut Vec::new());
-        if next.kafka.role(namespace, &self.role).is_some() {
-            let mut grants = next
-                .topics(namespace)
-                .map(|(_, topic)| &topic.grants)
-                .chain([&next.namespace(namespace)?.grants]);
-            writes.extend(next.edit_role(namespace, &self.role, |record| {
-                record.acls.remove(&self.rule);
-                record.has_named_groups &= record.acls.iter().any(Rule::stands_alone)
-                    || grants.any(|grants| grants.contains_key(&self.role));
-                Ok(())
-            })?);
+        if self.rule.is_grant() {
+            return self.plan_grant(namespace, now, false);
         }
-        Ok(writes)
+        now.edit_role(namespace, &self.role, |record| {
+            record.acls.remove(&self.rule);
+            record.prune(namespace, &self.role, now);
+            Ok(())
+        })
     }
 }
 
 impl RoleRecord {
+    /// Drops what has lost its meaning, so that a later grant cannot bring it back.
+    pub(super) fn prune(&mut self, namespace: &NamespaceName, role: &str, now: &Snapshot) {
+        self.acls.retain(|rule| {
+            Acl { rule: rule.clone(), role: role.into() }.check(namespace, now).is_ok()
+        });
+        if self.has_named_groups && !self.acls.iter().any(Rule::stands_alone) {
+            let of_topics = now.topics(namespace).map(|(_, topic)| &topic.grants);
+            let mut all = of_topics.chain(now.namespace(namespace).map(|own| &own.grants));
+            self.has_named_groups = all.any(|grants| grants.contains_key(role));
+        }
+    }
+
+    /// The ACLs that keep other roles from groups. One for all groups does not.
+    pub(super) fn reservations(&self) -> impl Iterator<Item = &Rule> {
+        self.acls.iter().filter(|rule| rule.stands_alone() && rule.name != WILDCARD)
+    }
+
     fn allows(&self, resource: Resource, operation: Operation, name: &str) -> bool {
         self.acls.iter().any(|rule| {
             (rule.resource, rule.operation) == (resource, operation) && rule.covers(name)
@@ -243,21 +246,71 @@ impl Snapshot {
         Ok(all)
     }
 
-    /// Refuses a group that the role's ACLs leave out. The caller must still check the role's grants.
+    /// Adds to the writes that change a role's grant those that drop the ACLs which depended on a grant.
+    pub(in crate::catalog) fn plan_pruning(
+        &self,
+        namespace: &NamespaceName,
+        role: &str,
+        mut writes: Writes,
+    ) -> Result<Writes, Refusal> {
+        if self.kafka.role(namespace, role).is_some() {
+            let mut next = self.clone();
+            next.apply_plan(&writes, &mut Vec::new());
+            writes.extend(self.edit_role(namespace, role, |record| {
+                [self, &next].into_iter().for_each(|state| record.prune(namespace, role, state));
+                Ok(())
+            })?);
+        }
+        Ok(writes)
+    }
+
+    pub fn has_group_acl(&self, who: &Principal, namespace: &NamespaceName, group: &str) -> bool {
+        let record = self.kafka.role(namespace, &who.role);
+        record.is_some_and(|record| record.allows(Resource::Group, Operation::Read, group))
+    }
+
+    /// Refuses a group that the role's ACLs leave out, or that is reserved for other roles. The caller must still check
+    /// the role's grants.
     pub fn authorize_group(
         &self,
         who: &Principal,
         namespace: &NamespaceName,
         group: &str,
     ) -> Result<(), Refusal> {
-        let record = self.kafka.role(namespace, &who.role).filter(|record| record.has_named_groups);
-        if record.is_none_or(|record| record.allows(Resource::Group, Operation::Read, group))
+        if self.kafka.role(namespace, &who.role).is_some_and(|record| record.has_named_groups) {
+            return self.require_group_acl(who, namespace, Some(group));
+        }
+        self.authorize_subscription(who, namespace, Some(group))
+    }
+
+    /// Refuses, in every protocol, the name of a group that is reserved for other roles. `None` stands for all the
+    /// subscriptions of a topic or namespace.
+    pub fn authorize_subscription(
+        &self,
+        who: &Principal,
+        namespace: &NamespaceName,
+        name: Option<&str>,
+    ) -> Result<(), Refusal> {
+        match self.kafka.is_reserved(namespace, name) {
+            true => self.require_group_acl(who, namespace, name),
+            false => Ok(()),
+        }
+    }
+
+    fn require_group_acl(
+        &self,
+        who: &Principal,
+        namespace: &NamespaceName,
+        group: Option<&str>,
+    ) -> Result<(), Refusal> {
+        let group = group.unwrap_or(WILDCARD);
+        if self.has_group_acl(who, namespace, group)
             || self.authorize(who, Right::Administer(namespace.tenant())).is_ok()
         {
             return Ok(());
         }
         let message =
-            format!("role {} has no ACL for the group {}", quoted(&who.role), quoted(group));
+            format!("role {} has no ACL for the Kafka group {}", quoted(&who.role), quoted(group));
         Err(Refusal::new(ErrorCode::Forbidden, message))
     }
 

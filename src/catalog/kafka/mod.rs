@@ -3,6 +3,7 @@
 pub mod acls;
 mod groups;
 mod roles;
+pub(super) mod setup;
 
 pub use groups::{GROUP_SETTINGS, GroupRecord};
 pub use roles::{Quota, RoleRecord};
@@ -27,6 +28,8 @@ type Records<T> = RedBlackTreeMapSync<NamespaceName, RedBlackTreeMapSync<String,
 pub struct KafkaRecords {
     groups: Records<GroupRecord>,
     roles: Records<RoleRecord>,
+    /// For each group name or prefix in the roles' ACLs, how many ACLs have it as a name and how many as a prefix.
+    reserved: Records<[u32; 2]>,
 }
 
 #[derive(Clone)]
@@ -103,6 +106,16 @@ impl KafkaRecords {
         self.roles.get(namespace).into_iter().flatten()
     }
 
+    /// Whether some role's ACL names the group, or with `None` any group of the namespace.
+    fn is_reserved(&self, namespace: &NamespaceName, group: Option<&str>) -> bool {
+        let Some(own) = self.reserved.get(namespace) else { return false };
+        group.is_none_or(|group| {
+            let mut prefixes = group.char_indices().map(|(end, _)| &group[..end]);
+            own.contains_key(group)
+                || prefixes.any(|prefix| own.get(prefix).is_some_and(|[_, count]| *count > 0))
+        })
+    }
+
     /// `key` is what follows the kind: a tenant, a namespace and a name.
     pub(super) fn apply(
         &mut self,
@@ -124,6 +137,17 @@ impl KafkaRecords {
         } else {
             let record = json.map(serde_json::from_str::<RoleRecord>).transpose()?;
             let record = record.map(|record| record.with_limiters(self.role(&namespace, name)));
+            let old = self.role(&namespace, name).cloned();
+            for (counted, step) in [(&old, -1), (&record, 1)] {
+                for rule in counted.iter().flat_map(RoleRecord::reservations) {
+                    let own = self.reserved.get(&namespace).and_then(|own| own.get(&rule.name));
+                    let mut counts = own.copied().unwrap_or_default();
+                    let count = &mut counts[usize::from(rule.is_prefix)];
+                    *count = count.saturating_add_signed(step);
+                    let counts = (counts != [0; 2]).then_some(counts);
+                    apply_to(&mut self.reserved, namespace.clone(), &rule.name, counts);
+                }
+            }
             apply_to(&mut self.roles, namespace, name, record);
         }
         Ok(())

@@ -29,6 +29,10 @@ impl Permissions for SuperUser {
         Ok(())
     }
 
+    fn has_group_acl(&self, _: &str) -> bool {
+        false
+    }
+
     fn namespace_exists(&self) -> bool {
         true
     }

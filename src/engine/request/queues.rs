@@ -63,6 +63,8 @@ pub enum Settlement {
 pub struct Acquired {
     pub offsets: Range<Offset>,
     pub redelivery_count: u32,
+    /// If so, it is one message, which the client must get alone.
+    pub is_last_attempt: bool,
     pub batch: WholeBatch,
 }
 

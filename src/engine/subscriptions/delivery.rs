@@ -48,6 +48,9 @@ pub fn deliver(scope: &mut SubscriptionScope) -> Option<Progress> {
         allowance: given,
         retained: &partition.retained,
         compacted_since: None,
+        reads_as_poll: false,
+        last_attempt: policy_state
+            .and_then(|state| Some(state.settings.policy.delivery_limit? - 1)),
         end,
         stored: !partition.non_persistent,
         splits: subscription.splits,

@@ -20,7 +20,10 @@ pub fn acquire(scope: &mut SubscriptionScope, call: Call, by: u64, acquire: Acqu
     if !has_policy {
         let policy =
             QueuePolicy { delivery_limit: Some(DEFAULT_DELIVERY_LIMIT), ..QueuePolicy::default() };
-        settings::replace(scope, Settings { policy, ..scope.subscription.settings() });
+        let old = scope.subscription.settings();
+        // A default dead-letter topic could match the patterns of other consumers, which would then get messages twice.
+        let drops_dead_letters = old.dead_letters.is_none();
+        settings::replace(scope, Settings { policy, drops_dead_letters, ..old });
     }
     let (now_ms, dispatcher) = (scope.cx.now().steady_ms, scope.dispatcher());
     if let Some(consumer) = dispatcher.consumer_mut(by) {
@@ -40,8 +43,13 @@ pub fn settle(
     scope: &mut SubscriptionScope,
     call: Call,
     by: u64,
-    settled: Vec<(Range<Offset>, Settlement)>,
+    mut settled: Vec<(Range<Offset>, Settlement)>,
 ) -> Result<(), Refusal> {
+    // Messages may have been deleted while they were locked.
+    settled.retain_mut(|(run, _)| {
+        run.start = run.start.max(scope.partition.retained.earliest());
+        run.start < run.end
+    });
     let consumer = scope.subscription.consumer(by);
     if !settled.iter().all(|(run, _)| consumer.is_some_and(|one| one.holds_all(run))) {
         let message = format!(

@@ -88,6 +88,10 @@ impl Permissions for CallerPermissions<'_> {
         })
     }
 
+    fn has_group_acl(&self, name: &str) -> bool {
+        self.catalog.has_group_acl(&self.caller.principal, &self.caller.namespace, name)
+    }
+
     fn namespace_exists(&self) -> bool {
         self.catalog.namespace(&self.caller.namespace).is_ok()
     }

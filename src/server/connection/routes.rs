@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::throttle::{DelayedSend, LimitedSend};
 use super::{Connection, CoreServices};
 use crate::catalog::{Snapshot, Use};
-use crate::engine::{Event, EventKind, Op, Request, unknown_handle};
+use crate::engine::{Event, EventKind, Op, Request, Subscribe, unknown_handle};
 use crate::protocol::session::Throttling;
 use crate::quota::{Budgets, Level, RateLimiter};
 use crate::runtime::Stream;
@@ -136,6 +136,13 @@ impl<S: Stream> Connection<S> {
             return Err(Refusal::too_many_handles());
         }
         let found = catalog.admit_to(&self.login.principal, partition, wanted)?;
+        if let Op::Subscribe(Subscribe { subscription: Some(name), .. }) = &request.op {
+            catalog.authorize_subscription(
+                &self.login.principal,
+                found.topic.namespace(),
+                Some(name),
+            )?;
+        }
         let is_remote = !catalog.serves(found.shard);
         // A connection that has used the shard on this broker is about to be told that it has left.
         let may_forward =

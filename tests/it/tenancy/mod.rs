@@ -1,5 +1,6 @@
 //! Tenants: who may do what, their limits, and their pools.
 
+mod acls;
 mod clusters;
 mod copies;
 mod crowding;

@@ -2,14 +2,18 @@
 
 import pulsar
 import pytest
+from confluent_kafka import ShareConsumer
 from confluent_kafka.admin import OffsetSpec
 from harness import (
     DEADLINE_S,
     Error,
     Record,
     bounds,
+    configure_group,
+    configured,
     create_topic,
     eventually,
+    gather,
     now_ms,
     offset_at,
     read,
@@ -81,6 +85,19 @@ def test_only_kafkas_clients_get_the_tombstones_of_a_compacted_topic(wire):
         f"{topic}-partition-0", pulsar.MessageId.earliest, is_read_compacted=True
     )
     assert [reader.read_next(DEADLINE_S * 1000).data() for _ in range(2)] == [b"1", b"4"]
+
+
+def test_a_share_group_reads_a_compacted_topic_as_a_consumer_group_does(wire):
+    topic = create_topic(cleanup_policy="compact")
+    put(wire, topic, (b"a", b"1"), (b"b", b"2"), (b"a", b"3"), (b"b", None), (b"c", b"4"))
+    geminga(f"topics compact {topic}")
+    result(alter(topic, "retention.ms", "1"))
+    configure_group(topic, share_auto_offset_reset="earliest", share_heartbeat_interval_ms=500)
+    consumer = ShareConsumer(configured({"group_id": topic}))
+    consumer.subscribe([topic])
+    records = gather(lambda: [(one.key(), one.value()) for one in consumer.poll(0.1)], 3)
+    consumer.close()
+    assert records == [(b"a", b"3"), (b"b", None), (b"c", b"4")]
 
 
 @pytest.mark.parametrize("limit", [("retention.ms", "1"), ("retention.bytes", "1")])

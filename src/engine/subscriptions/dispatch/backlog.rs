@@ -126,8 +126,9 @@ impl Backlog {
             if let Some(entry) = entry {
                 return Ok((entry, run));
             }
-            let is_lost =
-                source.compacted_since.is_none() && !source.retained.aborted.contains(&run.start);
+            let is_compacted = source.compacted_since.is_some()
+                || (source.reads_as_poll && run.start < source.retained.horizon());
+            let is_lost = !is_compacted && !source.retained.aborted.contains(&run.start);
             self.dropped += if is_lost { run.end - run.start } else { 0 };
             self.skipped.push(run.clone());
             self.remove(run);
@@ -193,10 +194,10 @@ impl Backlog {
             return Ok(());
         }
         let same_until = source.cursor.redeliveries_at(run.start).1;
-        let run =
+        let mut run =
             run.start..run.end.min(same_until).min(run.start + max.min(MAX_BATCH_MESSAGES.into()));
         if to.takes_locks() {
-            source.deliver_locked(to, entry, run.clone())?;
+            run = source.deliver_locked(to, entry, run.clone())?;
         } else {
             let readable = source.readable_by(to, entry)?;
             source.deliver(to, readable, run.clone(), self.bookmark.slice(readable, run.clone()));

@@ -89,6 +89,7 @@ impl Shared {
             if !source.is_ready(consumer) {
                 continue;
             }
+            source.reads_as_poll = consumer.takes_locks();
             let (entry, run) = backlog.peek(source)?;
             if !dividing.0.contains(&run.start) {
                 dividing = (run.clone(), (run.end - run.start).div_ceil(ready.len() as u64 + 1));

@@ -15,6 +15,7 @@ use crate::engine::request::entries::{EntryShape, WholeEntry};
 use crate::engine::subscriptions::allowance::Allowance;
 use crate::engine::subscriptions::cursor::Cursor;
 use crate::engine::subscriptions::queue::schedule::Schedule;
+use crate::engine::transactions::Isolation;
 use crate::engine::{Acquired, Event, EventKind};
 use crate::format::ChunkMark;
 use crate::format::Entry;
@@ -33,6 +34,10 @@ pub struct Source<'a> {
     pub retained: &'a RetainedRanges,
     /// Set by a rule whose consumer reads compacted.
     pub compacted_since: Option<Offset>,
+    /// Set by a rule whose consumer sees a compacted topic as a poll does.
+    pub reads_as_poll: bool,
+    /// A message that has been redelivered this often is on its last attempt.
+    pub last_attempt: Option<u32>,
     /// The end of the deliverable messages, which are committed and, if necessary, sifted.
     pub end: Offset,
     /// Whether an entry that is not in memory can be read from disk.
@@ -66,7 +71,11 @@ impl<'a> Source<'a> {
         offset: Offset,
         until: impl FnOnce() -> Offset,
     ) -> Result<(Option<&'a Cached>, Offset), Progress> {
-        match self.retained.look(self.cache, offset, self.compacted_since) {
+        let found = match self.reads_as_poll {
+            true => self.retained.look_for_poll(self.cache, offset, Isolation::ReadCommitted),
+            false => self.retained.look(self.cache, offset, self.compacted_since),
+        };
+        match found {
             EntryLookup::Entry(entry, end) => Ok((Some(entry), end)),
             EntryLookup::Gone(end) => Ok((None, end)),
             EntryLookup::OnDisk(track) if self.stored => {
@@ -183,28 +192,31 @@ impl<'a> Source<'a> {
         self.tell(to, EventKind::Deliver(delivery), cost_bytes);
     }
 
-    /// Sends the messages `run`, which have one redelivery count, as their entry's record batch.
+    /// Sends the messages `run`, which have one redelivery count, as their entry's record batch. Returns those that it
+    /// has sent. A message's last attempt is sent alone, so that no other message's failure can use it up.
     pub(super) fn deliver_locked(
         &mut self,
         to: &mut Consumer,
         entry: &Cached,
         run: Range<Offset>,
-    ) -> Result<(), Progress> {
+    ) -> Result<Range<Offset>, Progress> {
         if self.cache.has_converted_enough() {
             return Err(Progress::More);
         }
+        let redelivery_count = self.cursor.redeliveries_at(run.start).0;
+        let is_last_attempt = self.last_attempt.is_some_and(|last| redelivery_count >= last.max(1));
+        let run = if is_last_attempt { run.start..run.start + 1 } else { run };
         let ((batch, footprint), count) = (self.cache.whole_batch(entry, 0), run.end - run.start);
         to.take(run.clone(), batch.size_bytes(), self.now_ms);
         let own_bytes = batch.size_bytes() * count as usize / entry.header.count as usize;
         self.allowance.spend(count, own_bytes);
         let cost_bytes = self.event_queue.charge(to.session, count, own_bytes, footprint);
-        let acquired = Acquired {
-            redelivery_count: self.cursor.redeliveries_at(run.start).0,
-            offsets: run,
-            batch,
-        };
+        if is_last_attempt {
+            to.revoke_permits();
+        }
+        let acquired = Acquired { offsets: run.clone(), redelivery_count, is_last_attempt, batch };
         self.tell(to, EventKind::Acquired(acquired.into()), cost_bytes);
-        Ok(())
+        Ok(run)
     }
 
     /// Sends an entry as stored, with a mask that selects the messages `runs`. `runs` must not be

@@ -442,12 +442,12 @@ impl ShareSession {
                 continue;
             };
             acquired.retain_mut(|one| {
-                let fits =
-                    size_bytes == 0 || size_bytes + one.batch.size_bytes() <= waiting.max_bytes;
+                let has_room = size_bytes + one.batch.size_bytes() <= waiting.max_bytes;
+                let fits = size_bytes == 0 || (has_room && !one.is_last_attempt);
                 let count = if fits { room.min(one.offsets.end - one.offsets.start) } else { 0 };
                 let rest = one.offsets.start + count
                     ..std::mem::replace(&mut one.offsets.end, one.offsets.start + count);
-                room = if fits { room - count } else { 0 };
+                room = if fits && !one.is_last_attempt { room - count } else { 0 };
                 size_bytes += if count > 0 { one.batch.size_bytes() } else { 0 };
                 cx.actions.extend((!rest.is_empty()).then_some(Action::Request(Request {
                     id: 0,

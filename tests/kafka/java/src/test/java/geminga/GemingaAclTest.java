@@ -51,6 +51,25 @@ class GemingaAclTest extends Suite {
         assertThrows(GroupAuthorizationException.class, () -> member(group, "classic").poll(DEADLINE));
     }
 
+    @Test
+    void aGroupBelongsToAllTheRolesThatItsAclsNameAndToNoOther() throws Exception {
+        useBrokerWithAcls();
+        create(2);
+        for (var role : List.of("blue", "green")) {
+            var read = new AccessControlEntry("User:" + role, "*", AclOperation.READ, AclPermissionType.ALLOW);
+            admin.createAcls(List.of(
+                    new AclBinding(new ResourcePattern(ResourceType.TOPIC, topic, PatternType.LITERAL), read),
+                    new AclBinding(new ResourcePattern(ResourceType.GROUP, group, PatternType.PREFIXED), read)))
+                    .all().get();
+        }
+        var members = List.of(member("blue", group + "-1", "consumer"), member("green", group + "-1", "consumer"));
+        eventually(true, () -> {
+            members.forEach(one -> one.poll(TICK));
+            return members.stream().allMatch(one -> one.assignment().size() == 1);
+        });
+        assertThrows(GroupAuthorizationException.class, () -> member("reader", group + "-2", "classic").poll(DEADLINE));
+    }
+
     @ParameterizedTest
     @CsvSource({"TOPIC,PREFIXED,READ,ALLOW,*", "TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1",
         "TOPIC,LITERAL,ALL,ALLOW,*", "TOPIC,LITERAL,DESCRIBE,ALLOW,*", "TRANSACTIONAL_ID,LITERAL,WRITE,ALLOW,*"})
@@ -86,8 +105,12 @@ class GemingaAclTest extends Suite {
     }
 
     private KafkaConsumer<String, String> member(String name, String protocol) throws Exception {
+        return member(GUEST, name, protocol);
+    }
+
+    private KafkaConsumer<String, String> member(String role, String name, String protocol) throws Exception {
         var consumer = consumer(
-                with(securedAs(GUEST), "group.id=" + name, "group.protocol=" + protocol, "auto.offset.reset=earliest"));
+                with(securedAs(role), "group.id=" + name, "group.protocol=" + protocol, "auto.offset.reset=earliest"));
         consumer.subscribe(List.of(topic));
         return consumer;
     }
