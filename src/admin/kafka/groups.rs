@@ -212,7 +212,9 @@ pub(super) async fn describe_groups(
     for name in request.groups.iter().filter(|name| seen.insert(*name)) {
         let failed = |code: Code| DescribedGroup::default().with_error_code(code.code());
         let described = describe_group(call, name).await.unwrap_or_else(failed);
-        groups.push(described.with_group_id(name.clone()));
+        let is_wanted = request.include_authorized_operations && described.error_code == 0;
+        let allowed = super::operations::of_group(call, is_wanted);
+        groups.push(described.with_group_id(name.clone()).with_authorized_operations(allowed));
     }
     DescribeGroupsResponse::default().with_groups(groups)
 }

@@ -21,7 +21,7 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::topics::check_legal;
-use super::{Call, each, host_and_port};
+use super::{Call, each, host_and_port, operations};
 use crate::catalog::members::{KAFKA, Member, ReplicaState, ReplicaView};
 use crate::catalog::{Change, Labels, Right, Snapshot, Topic, Use, coordinator_of};
 use crate::protocol::kafka::{Code, TopicRef, coordinator, text, topic_id};
@@ -121,7 +121,7 @@ fn described_topic(call: &Call<'_>, name: &TopicName, topic: &Topic) -> Metadata
 }
 
 pub(super) async fn metadata(call: &Call<'_>, request: MetadataRequest) -> MetadataResponse {
-    let topics =
+    let mut topics =
         match request.topics.filter(|named| !named.is_empty() || call.frame.head.version > 0) {
             None => all_topics(call),
             Some(named) => {
@@ -136,6 +136,13 @@ pub(super) async fn metadata(call: &Call<'_>, request: MetadataRequest) -> Metad
                 .await
             }
         };
+    if request.include_topic_authorized_operations {
+        for topic in &mut topics {
+            let name = topic.name.as_deref().map_or("", |name| name);
+            topic.topic_authorized_operations =
+                operations::of_topic(call, name, topic.error_code == 0);
+        }
+    }
     let catalog = call.admin.catalog.snapshot();
     let nodes = nodes(call, &catalog);
     let controller = controller(call, &catalog);
@@ -150,6 +157,10 @@ pub(super) async fn metadata(call: &Call<'_>, request: MetadataRequest) -> Metad
         .with_brokers(nodes.into_iter().map(broker).collect())
         .with_cluster_id(Some(text(call.admin.cluster_name())))
         .with_controller_id(controller)
+        .with_cluster_authorized_operations(operations::of_cluster(
+            call,
+            request.include_cluster_authorized_operations,
+        ))
         .with_topics(topics)
 }
 
@@ -180,6 +191,10 @@ pub(super) async fn describe_cluster(
     response
         .with_cluster_id(text(call.admin.cluster_name()))
         .with_controller_id(controller(call, &catalog))
+        .with_cluster_authorized_operations(operations::of_cluster(
+            call,
+            request.include_cluster_authorized_operations,
+        ))
         .with_brokers(brokers.collect())
 }
 

@@ -13,6 +13,7 @@ mod log_dirs;
 mod metadata;
 mod modern_groups;
 mod offsets;
+mod operations;
 mod quotas;
 mod share_offsets;
 mod time_search;

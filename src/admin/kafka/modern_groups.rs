@@ -109,8 +109,12 @@ pub(super) async fn describe_consumer_groups(
     call: &Call<'_>,
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
-    ConsumerGroupDescribeResponse::default()
-        .with_groups(describe_all(call, &request.group_ids, GroupType::Consumer).await)
+    let mut groups = describe_all(call, &request.group_ids, GroupType::Consumer).await;
+    for group in &mut groups {
+        let is_wanted = request.include_authorized_operations && group.error_code == 0;
+        group.authorized_operations = super::operations::of_group(call, is_wanted);
+    }
+    ConsumerGroupDescribeResponse::default().with_groups(groups)
 }
 
 fn share_member(one: consumer::Member) -> share::Member {
@@ -136,7 +140,9 @@ pub(super) async fn describe_share_groups(
 ) -> ShareGroupDescribeResponse {
     let groups =
         describe_all(call, &request.group_ids, GroupType::Share).await.into_iter().map(|group| {
+            let is_wanted = request.include_authorized_operations && group.error_code == 0;
             share::DescribedGroup::default()
+                .with_authorized_operations(super::operations::of_group(call, is_wanted))
                 .with_error_code(group.error_code)
                 .with_error_message(group.error_message)
                 .with_group_id(group.group_id)

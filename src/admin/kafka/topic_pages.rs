@@ -58,6 +58,11 @@ pub(super) async fn describe(
         if !partitions.is_empty() || response.next_cursor.is_none() {
             let described = DescribeTopicPartitionsResponseTopic::default()
                 .with_error_code(topic.error_code)
+                .with_topic_authorized_operations(super::operations::of_topic(
+                    call,
+                    name,
+                    topic.error_code == 0,
+                ))
                 .with_name(topic.name);
             response
                 .topics

@@ -4,6 +4,7 @@ import confluent_kafka as ck
 import kafka
 import pytest
 from confluent_kafka.admin import (
+    AclOperation,
     AlterConfigOpType,
     ConfigEntry,
     ConfigResource,
@@ -46,6 +47,16 @@ def alter(topic, name, value, operation=AlterConfigOpType.SET):
     entry = ConfigEntry(name, value, incremental_operation=operation)
     resource = ConfigResource("topic", topic, incremental_configs=[entry])
     return admin().incremental_alter_configs([resource])
+
+
+def test_descriptions_list_the_authorized_operations_on_request():
+    topics = ck.TopicCollection([create_topic()])
+    described = result(admin().describe_topics(topics, include_authorized_operations=True))
+    names = "READ WRITE CREATE DELETE ALTER DESCRIBE DESCRIBE_CONFIGS ALTER_CONFIGS"
+    assert [one.name for one in described.authorized_operations] == names.split()
+    assert result(admin().describe_topics(topics)).authorized_operations is None
+    cluster = admin().describe_cluster(include_authorized_operations=True)
+    assert AclOperation.ALTER in result({"": cluster}).authorized_operations
 
 
 def test_a_topic_is_described_and_grown_and_keeps_its_records():

@@ -255,6 +255,9 @@ impl Shares {
             waiting.outcomes.entry(key).or_default().settle_error =
                 match (settled, partition.handle) {
                     (Ok(settled), _) if settled.is_empty() => None,
+                    (Ok(_), _) if TopicRef::Id(key.0).name(namespace, cx.catalog).is_err() => {
+                        Some((Code::UnknownTopicId, "the topic has been deleted".into()))
+                    }
                     (Ok(settled), Some(handle)) => {
                         partition.locked_until_ms = locked_until_ms;
                         waiting.ask(handle, SETTLE, Op::Queue(QueueOp::Settle(settled)), cx);
