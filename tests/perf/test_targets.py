@@ -39,7 +39,7 @@ def results_at_their_targets(changes):
         kafka |= {f"ours_{case}_cold_read": 1.05}
         for name in ("consume_per_s", "consume_cpu"):
             kafka |= {f"ours_{case}_{name}": 1, f"theirs_{case}_{name}": 1}
-    scaling = {"behind_read": 1.2}
+    scaling = {"behind_read": 1.2, "idle_consumers": 0.05}
     for kind in ("send", "fetch"):
         scaling |= {f"{kind}_2_local_us": 10, f"{kind}_2_forwarded_us": 13}
     tenants = {"alone_us": 1, "draining_us": 3, "fio_us": 2}
@@ -71,6 +71,7 @@ def results_at_their_targets(changes):
         ({"tenants": {"draining_us": 3.1, "fio_us": 3.1}}, None),
         ({"scaling": {"send_2_forwarded_us": 13.1}}, "1.3 times"),
         ({"scaling": {"behind_read": 1.21}}, "1.2 bytes read"),
+        ({"scaling": {"idle_consumers": 0.051}}, "5% of one CPU"),
     ],
 )
 def test_each_headline_target_is_missed_just_beyond_its_threshold(changes, missed):
