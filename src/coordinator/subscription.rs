@@ -83,9 +83,14 @@ impl Sender<'_> {
     }
 }
 
+/// The memory that a subscription's topic names take.
+pub(super) fn names_bytes(names: &BTreeSet<String>) -> usize {
+    names.iter().map(|name| 64 + name.len()).sum()
+}
+
 impl Subscription {
     pub(super) fn size_bytes(&self) -> usize {
-        self.pattern.len() + self.names.iter().map(|name| 64 + name.len()).sum::<usize>()
+        self.pattern.len() + names_bytes(&self.names)
     }
 
     /// Checks a subscription that is to join those of `others`.

@@ -280,9 +280,13 @@ impl Call<'_> {
 
     /// Puts a change in the audit log, before it is answered.
     async fn record(&self, name: &str, detail: Value) {
+        self.record_path(format!("{}/{name}", self.caller.namespace), detail).await
+    }
+
+    async fn record_path(&self, path: String, detail: Value) {
         if let Some(audit) = &self.admin.cores.gatekeeper().audit {
             let mut fields = self.caller.origin();
-            fields["path"] = format!("{}/{name}", self.caller.namespace).into();
+            fields["path"] = path.into();
             fields["detail"] = detail;
             _ = answer(|written| audit.change(fields, written)).await;
         }

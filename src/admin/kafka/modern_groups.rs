@@ -88,16 +88,23 @@ async fn describe(call: &Call<'_>, name: &str, kind: GroupType) -> Result<Descri
         .with_members(members.iter().map(|(id, one)| member(id, one, &catalog)).collect()))
 }
 
-async fn describe_all(call: &Call<'_>, names: &[GroupId], kind: GroupType) -> Vec<DescribedGroup> {
+async fn describe_all(
+    call: &Call<'_>,
+    names: &[GroupId],
+    kind: GroupType,
+    lists_operations: bool,
+) -> Vec<DescribedGroup> {
     let (mut seen, mut groups) = (HashSet::new(), Vec::new());
     // One group at a time, since each makes every shard scan its partitions.
     for name in names.iter().filter(|name| seen.insert(*name)) {
         let described = describe(call, name, kind).await;
         let (code, message) = code_and_message(&described);
+        let allowed = super::operations::of_group(call, lists_operations && described.is_ok());
         groups.push(
             described
                 .unwrap_or_default()
                 .with_group_id(name.clone())
+                .with_authorized_operations(allowed)
                 .with_error_code(code)
                 .with_error_message(message),
         );
@@ -109,11 +116,9 @@ pub(super) async fn describe_consumer_groups(
     call: &Call<'_>,
     request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
-    let mut groups = describe_all(call, &request.group_ids, GroupType::Consumer).await;
-    for group in &mut groups {
-        let is_wanted = request.include_authorized_operations && group.error_code == 0;
-        group.authorized_operations = super::operations::of_group(call, is_wanted);
-    }
+    let lists_operations = request.include_authorized_operations;
+    let groups =
+        describe_all(call, &request.group_ids, GroupType::Consumer, lists_operations).await;
     ConsumerGroupDescribeResponse::default().with_groups(groups)
 }
 
@@ -138,19 +143,20 @@ pub(super) async fn describe_share_groups(
     call: &Call<'_>,
     request: ShareGroupDescribeRequest,
 ) -> ShareGroupDescribeResponse {
-    let groups =
-        describe_all(call, &request.group_ids, GroupType::Share).await.into_iter().map(|group| {
-            let is_wanted = request.include_authorized_operations && group.error_code == 0;
-            share::DescribedGroup::default()
-                .with_authorized_operations(super::operations::of_group(call, is_wanted))
-                .with_error_code(group.error_code)
-                .with_error_message(group.error_message)
-                .with_group_id(group.group_id)
-                .with_group_state(group.group_state)
-                .with_group_epoch(group.group_epoch)
-                .with_assignment_epoch(group.assignment_epoch)
-                .with_assignor_name(group.assignor_name)
-                .with_members(group.members.into_iter().map(share_member).collect())
-        });
+    let lists_operations = request.include_authorized_operations;
+    let described =
+        describe_all(call, &request.group_ids, GroupType::Share, lists_operations).await;
+    let groups = described.into_iter().map(|group| {
+        share::DescribedGroup::default()
+            .with_authorized_operations(group.authorized_operations)
+            .with_error_code(group.error_code)
+            .with_error_message(group.error_message)
+            .with_group_id(group.group_id)
+            .with_group_state(group.group_state)
+            .with_group_epoch(group.group_epoch)
+            .with_assignment_epoch(group.assignment_epoch)
+            .with_assignor_name(group.assignor_name)
+            .with_members(group.members.into_iter().map(share_member).collect())
+    });
     ShareGroupDescribeResponse::default().with_groups(groups.collect())
 }

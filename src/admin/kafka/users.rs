@@ -16,7 +16,6 @@ use kafka_protocol::messages::{
 use serde_json::json;
 
 use super::{Call, Failure, code_and_message, each};
-use crate::admin::answer;
 use crate::auth::scram::{ITERATIONS, MAX_SALT_BYTES, Mechanism, Verifier};
 use crate::auth::users::check_name;
 use crate::catalog::{Change, Right, UserChange};
@@ -136,11 +135,7 @@ async fn commit(call: &Call<'_>, name: &str, change: UserChange) -> Result<(), F
         ErrorCode::NotFound => Failure(Code::InvalidRequest, refusal.message),
         _ => refusal.into(),
     })?;
-    if let Some(audit) = &call.admin.cores.gatekeeper().audit {
-        let mut fields = call.caller.origin();
-        (fields["path"], fields["detail"]) = (format!("users/{name}").into(), detail);
-        _ = answer(|written| audit.change(fields, written)).await;
-    }
+    call.record_path(format!("users/{name}"), detail).await;
     Ok(())
 }
 
@@ -148,18 +143,16 @@ pub(super) async fn alter(
     call: &Call<'_>,
     request: AlterUserScramCredentialsRequest,
 ) -> AlterUserScramCredentialsResponse {
-    let denial = check_caller(call).err();
-    let allowed =
-        || denial.as_ref().map_or(Ok(()), |Failure(code, why)| Err(Failure(*code, why.clone())));
+    let allowed = check_caller(call);
     let deletions = request.deletions.iter().map(|asked| {
-        let mechanism = allowed().and_then(|()| mechanism_for(&asked.name, asked.mechanism));
+        let mechanism = allowed.clone().and_then(|()| mechanism_for(&asked.name, asked.mechanism));
         (&*asked.name, mechanism.map(UserChange::DeleteVerifier))
     });
     let upsertions = request.upsertions.iter().map(|asked| {
-        (&*asked.name, allowed().and_then(|()| upsertion(asked, &call.caller.namespace)))
+        (&*asked.name, allowed.clone().and_then(|()| upsertion(asked, &call.caller.namespace)))
     });
     let results = each(once_each(deletions.chain(upsertions)), async |(name, change)| {
-        let outcome = async { commit(call, name, allowed().and(change)?).await }.await;
+        let outcome = async { commit(call, name, allowed.clone().and(change)?).await }.await;
         let (code, message) = code_and_message(&outcome);
         AlterUserScramCredentialsResult::default()
             .with_user(text(name))

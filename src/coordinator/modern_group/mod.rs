@@ -136,7 +136,7 @@ impl ModernGroup {
 
     /// The memory that a heartbeat may add.
     pub(super) fn added_bytes(&self, beat: &Heartbeat) -> usize {
-        let names_bytes = beat.names.iter().flatten().map(|name| 64 + name.len()).sum::<usize>();
+        let names_bytes = beat.names.as_ref().map_or(0, super::subscription::names_bytes);
         match self.members.get(&beat.member_id) {
             Some(known) if beat.names.is_some() => {
                 names_bytes.saturating_sub(known.subscription.size_bytes())

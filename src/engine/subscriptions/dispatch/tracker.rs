@@ -153,6 +153,12 @@ impl DeliveryTracker {
         })
     }
 
+    fn start_deadline(&mut self, run: Range<Offset>, now_ms: u64) {
+        if let Some(at_ms) = self.deadline_from(now_ms) {
+            self.due.insert(run, at_ms);
+        }
+    }
+
     /// Records a delivery. `unacked` is the number of messages that the consumer held before it.
     pub fn take(&mut self, run: Range<Offset>, unacked: u64, now_ms: u64) {
         if let Some((count, until_ms)) = &mut self.window {
@@ -167,17 +173,13 @@ impl DeliveryTracker {
         if unacked == 0 {
             self.queue.iter_mut().for_each(|queue| queue.note_turn(None));
         }
-        self.deadline_from(now_ms)
-            .into_iter()
-            .for_each(|at_ms| self.due.insert(run.clone(), at_ms));
+        self.start_deadline(run, now_ms);
     }
 
     /// Starts the ack deadline of messages that the consumer holds again.
     pub fn renew(&mut self, run: Range<Offset>, now_ms: u64) {
         self.due.remove(&run);
-        self.deadline_from(now_ms)
-            .into_iter()
-            .for_each(|at_ms| self.due.insert(run.clone(), at_ms));
+        self.start_deadline(run, now_ms);
     }
 
     pub fn release(&mut self, run: &Range<Offset>) {
