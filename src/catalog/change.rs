@@ -186,13 +186,13 @@ impl Change {
                 let writes = now.edit_namespace(&name, |namespace| {
                     set_grant(&mut namespace.grants, role.clone(), grant)
                 })?;
-                now.plan_pruning(&name, &role, writes)?
+                now.plan_acls_after_grant(&name, None, &role, writes)?
             }
             Self::SetGrant(Scope::Topic(name), role, grant) => {
                 let writes = topics::try_edit_topic(now, &name, |topic| {
                     set_grant(&mut topic.grants, role.clone(), grant)
                 })?;
-                now.plan_pruning(name.namespace(), &role, writes)?
+                now.plan_acls_after_grant(name.namespace(), Some(&name), &role, writes)?
             }
             Self::Kafka(change) => change.plan(now)?,
             Self::User(name, change) => now.plan_user(&name, *change)?,

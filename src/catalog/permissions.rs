@@ -9,6 +9,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Tenant;
+use super::kafka::acls::{Operation, Resource};
 use super::snapshot::{PartitionRecord, Snapshot};
 use crate::auth::Principal;
 use crate::types::error::quoted;
@@ -22,6 +24,8 @@ const NEW_IDS: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Use {
+    /// Learn a topic's partitions and offsets from Kafka's calls. Either grant allows it, and so does a DESCRIBE ACL.
+    Describe,
     /// Look up, list, and read statistics and schemas. Either grant allows it.
     See,
     Produce,
@@ -65,9 +69,14 @@ impl Grant {
             .collect()
     }
 
+    /// Allows what either grant allows.
+    pub fn with(self, other: Self) -> Self {
+        Self { produce: self.produce || other.produce, consume: self.consume || other.consume }
+    }
+
     fn allows(self, wanted: Use) -> bool {
         match wanted {
-            Use::See => self.produce || self.consume,
+            Use::Describe | Use::See => self.produce || self.consume,
             Use::Produce => self.produce,
             Use::Consume => self.consume,
         }
@@ -116,7 +125,7 @@ pub fn set_grant(grants: &mut Grants, role: String, grant: Grant) -> Result<(), 
 impl fmt::Display for Use {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::See => "see",
+            Self::Describe | Self::See => "see",
             Self::Produce => "produce to",
             Self::Consume => "consume from",
         })
@@ -150,6 +159,14 @@ impl Right<'_> {
     }
 }
 
+impl Tenant {
+    /// Whether the client is of a domain that the tenant allows.
+    pub(super) fn admits(&self, who: &Principal) -> bool {
+        let domains = &self.allowed_domains;
+        domains.is_empty() || domains.iter().any(|domain| who.is_of(domain))
+    }
+}
+
 impl Snapshot {
     pub fn authorize(&self, who: &Principal, right: Right<'_>) -> Result<(), Refusal> {
         let name = match right {
@@ -161,10 +178,11 @@ impl Snapshot {
         };
         let tenant = self.tenants.get(name);
         let tenant = tenant
-            .filter(|tenant| tenant.admin_roles.contains(&who.role) || self.is_granted(who, right))
+            .filter(|tenant| {
+                tenant.admin_roles.contains(&who.role) || self.is_granted(&who.role, right)
+            })
             .ok_or_else(|| right.refusal(who))?;
-        let domains = &tenant.allowed_domains;
-        if domains.is_empty() || domains.iter().any(|domain| who.is_of(domain)) {
+        if tenant.admits(who) {
             return Ok(());
         }
         Err(forbidden(
@@ -177,29 +195,38 @@ impl Snapshot {
 
     /// Whether the role may use the namespace, or at least one of its topics.
     pub fn has_any_right_in(&self, who: &Principal, namespace: &NamespaceName) -> bool {
-        let mut granted =
-            self.topics(namespace).filter(|(_, topic)| topic.grants.contains_key(&who.role));
+        let mut granted = self
+            .topics(namespace)
+            .filter(|(name, _)| self.is_granted(&who.role, Right::Topic(name, Use::See)));
         self.authorize(who, Right::Namespace(namespace, Use::See)).is_ok()
             || granted
                 .next()
                 .is_some_and(|(name, _)| self.authorize(who, Right::Topic(name, Use::See)).is_ok())
     }
 
-    fn is_granted(&self, who: &Principal, right: Right<'_>) -> bool {
-        let allows = |grants: &Grants, wanted| {
-            grants.get(&who.role).is_some_and(|grant| grant.allows(wanted))
-        };
+    /// Whether a grant or an ACL gives the role the right. That leaves out admins, and the tenant's domains.
+    pub fn is_granted(&self, role: &str, right: Right<'_>) -> bool {
+        let allows =
+            |grants: &Grants, wanted| grants.get(role).is_some_and(|grant| grant.allows(wanted));
         match right {
             Right::Operate | Right::Administer(_) => false,
             Right::Namespace(name, wanted) => {
                 self.namespaces.get(name).is_some_and(|found| allows(&found.grants, wanted))
             }
             Right::Topic(name, wanted) => {
-                self.is_granted(who, Right::Namespace(name.namespace(), wanted))
-                    || self
-                        .topics
-                        .get(&name.whole())
-                        .is_some_and(|found| allows(&found.grants, wanted))
+                self.is_granted(role, Right::Namespace(name.namespace(), wanted)) || {
+                    let name = name.whole();
+                    self.topics.get(&name).is_some_and(|found| allows(&found.grants, wanted))
+                        || self.kafka.role(name.namespace(), role).is_some_and(|record| {
+                            record.grant_on(&name).allows(wanted)
+                                || (wanted == Use::Describe
+                                    && record.allows(
+                                        Resource::Topic,
+                                        Operation::Describe,
+                                        Some(name.local()),
+                                    ))
+                        })
+                }
             }
         }
     }

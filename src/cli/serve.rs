@@ -28,6 +28,7 @@ use crate::protocol::session::Protocol;
 use crate::quota;
 use crate::remote::Tier;
 use crate::runtime::{Audit, host};
+use crate::server::data_dir::replay_journal::JournalFiles;
 use crate::server::{Gatekeeper, Running, Storage, data_dir, worker_queues};
 use crate::types::identity::BrokerIdentity;
 use crate::types::units::{MIB, format_size};
@@ -89,6 +90,13 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
         .map_err(Failure::usage)?;
     let first_user = security.load_initial_admin().map_err(Failure::usage)?;
     let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
+    if let Some(acceptor) = authenticator.as_ref().and_then(|own| own.kerberos.as_ref()) {
+        let (files, earlier) =
+            JournalFiles::open(&settings.site.config.data_dir).map_err(|error| {
+                Failure::failed(format!("cannot read the Kerberos replay cache: {error}"))
+            })?;
+        acceptor.set_journal(Box::new(files), earlier);
+    }
     let cores = settings.site.config.cores.len();
     quota::set_core_count(cores);
     let listeners = listen_on_all(&mut settings.site, cores)?;

@@ -58,6 +58,11 @@ impl MemberGrant {
         Ok(Self { role: sender.role().into(), topic })
     }
 
+    /// The role, unless it may consume the whole namespace.
+    pub(super) fn limited_role(&self) -> Option<String> {
+        self.topic.as_ref().map(|_| self.role.clone())
+    }
+
     pub(super) fn may_share_group_with(&self, other: &Self) -> bool {
         self.role == other.role || (self.topic.is_none() && other.topic.is_none())
     }

@@ -190,6 +190,7 @@ impl StoredMember {
             subscription: Subscription {
                 names: self.topics.iter().cloned().collect(),
                 pattern: self.pattern.clone(),
+                limited_role: grant.limited_role(),
             },
             epoch: self.epoch,
             assigned: unpack(&self.assigned),

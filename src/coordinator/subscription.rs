@@ -45,6 +45,9 @@ pub trait GroupCatalog {
     /// The topics whose names match, and how many were looked at. Returns `None` if the pattern is invalid.
     fn matching(&self, pattern: &str) -> Option<(Vec<TopicShape>, usize)>;
 
+    /// Whether a grant or an ACL lets the role consume the topic.
+    fn is_granted(&self, role: &str, topic: &str) -> bool;
+
     fn times(&self, kind: GroupType) -> MemberTimes;
 
     /// Whether the name belongs to a share group that has read a topic.
@@ -56,6 +59,8 @@ pub struct Subscription {
     pub names: BTreeSet<String>,
     /// Empty for none.
     pub pattern: String,
+    /// The member's role, if that may consume only some of the namespace's topics.
+    pub limited_role: Option<String>,
 }
 
 /// Who has sent a request to a modern group, and when.
@@ -129,10 +134,10 @@ pub(super) struct SubscribedTopics {
 }
 
 impl SubscribedTopics {
-    /// All members of a group may consume the same topics, so any of them can be the `sender`.
+    /// A subscription comes to only those topics that its member's role may consume.
     pub fn resolve<'a>(
         subscriptions: impl Iterator<Item = &'a Subscription>,
-        sender: Sender<'_>,
+        catalog: &dyn GroupCatalog,
     ) -> Self {
         let (mut found, mut matches) = (Self::default(), BTreeMap::new());
         for subscription in subscriptions {
@@ -141,17 +146,18 @@ impl SubscribedTopics {
                 continue;
             }
             let matched = matches.entry(&subscription.pattern).or_insert_with_key(|pattern| {
-                let matching = (!pattern.is_empty()).then(|| sender.catalog.matching(pattern));
+                let matching = (!pattern.is_empty()).then(|| catalog.matching(pattern));
                 let (shapes, work) = matching.flatten().unwrap_or_default();
                 found.work += work;
                 shapes
             });
-            let named = subscription.names.iter().filter_map(|name| sender.catalog.topic(name));
-            let shapes = Vec::from_iter(
-                named
-                    .chain(matched.iter().cloned())
-                    .filter(|shape| sender.may_consume(&shape.name)),
-            );
+            let named = subscription.names.iter().filter_map(|name| catalog.topic(name));
+            let shapes = Vec::from_iter(named.chain(matched.iter().cloned()).filter(|shape| {
+                subscription
+                    .limited_role
+                    .as_ref()
+                    .is_none_or(|role| catalog.is_granted(role, &shape.name))
+            }));
             found.work += shapes.len();
             found
                 .by_subscription

@@ -61,18 +61,23 @@ fn many_large_admin_calls_at_once_take_no_more_memory_than_a_few() {
     let broker = Broker::start_with(2, &["--memory", "32M"]);
     broker.ok("topics create t --partitions 4000");
     broker.ok("subscriptions create t s");
-    let call_all = |count: usize| {
+    let call_all = |path: &str, count: usize| {
+        let path = format!("persistent/public/default/t/{path}");
         std::thread::scope(|scope| {
-            let paths = ["subscription/s/why", "subscriptions", "subscription/s/policy"];
-            for path in paths.into_iter().cycle().take(count) {
-                let (broker, path) = (&broker, format!("persistent/public/default/t/{path}"));
-                scope.spawn(move || assert_eq!(broker.http("GET", &path, "").0, 200));
+            for _ in 0..count {
+                scope.spawn(|| assert_eq!(broker.http("GET", &path, "").0, 200));
             }
         });
+    };
+    let peak_after = |count| {
+        for path in ["subscription/s/why", "subscriptions", "subscription/s/policy"] {
+            call_all(path, count);
+        }
         broker.peak_resident_mib()
     };
-    let (few_mib, many_mib) = (call_all(3), call_all(24));
-    assert!(many_mib < few_mib + 24, "{few_mib} and {many_mib} MiB");
+    // Three calls of this size run at once, and each takes up to 10 MiB. Without the bound, 24 would take 200 MiB more.
+    let (few_mib, many_mib) = (peak_after(3), peak_after(24));
+    assert!(many_mib < few_mib + 64, "{few_mib} and {many_mib} MiB");
 }
 
 #[test]

@@ -70,7 +70,8 @@ class Secured(Geminga):
         ]
 
     def set_up(self) -> None:
-        for role in ("admin", "owner", "writer", "reader", "nobody", "guest", "blue", "green"):
+        without_grants = ("nobody", "guest", "blue", "green", "watcher", "payer", "bystander")
+        for role in ("admin", "owner", "writer", "reader", *without_grants):
             token = self.run(
                 self.binary, "tokens", "create", "--secret-key=secret", f"--subject={role}"
             )

@@ -11,7 +11,7 @@ use crate::admin::http::extract::{Body, Target, is_unset, parse};
 use crate::admin::http::routes::Need::TenantAdmin;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, DONE};
-use crate::catalog::{Change, Grant, Grants, Scope, set_grant};
+use crate::catalog::{Change, Grant, Grants, Right, Scope, Use, set_grant};
 use crate::quota::Level;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
@@ -54,17 +54,18 @@ pub(super) fn from_json(policies: &Value) -> Api<Grants> {
         .map_or(Ok(grants), |(name, _)| Err(policies::not_supported(name)))
 }
 
-/// Lists grants. As in Pulsar, a topic's list includes its namespace's grants.
+/// Lists grants. As in Pulsar, a topic's list includes its namespace's grants. It also has what Kafka's ACLs allow.
 async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let ((scope, _), catalog) = (policies::stored(&admin, &target)?, admin.catalog.snapshot());
     let mut grants = catalog.namespace(&target.namespace()?)?.grants.clone();
     if let Scope::Topic(name) = scope {
-        for (role, own) in &catalog.topic(&name.whole())?.grants {
-            let both = grants.entry(role.clone()).or_default();
-            *both = Grant {
-                produce: both.produce || own.produce,
-                consume: both.consume || own.consume,
-            };
+        let name = name.whole();
+        let own = catalog.topic(&name)?.grants.iter().map(|(role, grant)| (role, *grant));
+        let roles = catalog.kafka.roles(name.namespace());
+        let by_acls = roles.map(|(role, record)| (role, record.grant_on(&name)));
+        for (role, grant) in own.chain(by_acls).filter(|(_, grant)| *grant != Grant::default()) {
+            let all = grants.entry(role.clone()).or_default();
+            *all = all.with(grant);
         }
     }
     Ok(Json(to_json(&grants)))
@@ -88,10 +89,10 @@ async fn revoke(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
     let (namespace, role) = (target.namespace()?, target.part("role"));
     set(&admin, &target, Grant::default()).await?;
     if target.has("topic")
-        && admin.catalog.snapshot().namespace(&namespace)?.grants.contains_key(role)
+        && admin.catalog.snapshot().is_granted(role, Right::Topic(&target.topic()?, Use::See))
     {
         return Err(ApiError::refused(format!(
-            "role {} has no grant on the topic now, and still has one on {namespace}; revoke that there",
+            "role {} has no grant on the topic now, and still has one on {namespace}, or an ACL for a prefix of topics there; revoke that too",
             crate::types::error::quoted(role)
         )));
     }

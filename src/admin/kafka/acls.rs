@@ -19,7 +19,6 @@ use super::{Call, Failure, code_and_message, each};
 use crate::catalog::kafka::KafkaChange;
 use crate::catalog::kafka::acls::{Acl, Operation, Resource, Rule};
 use crate::protocol::kafka::{Code, text};
-use crate::types::ErrorCode;
 
 /// The protocol's numbers. In a filter, `ANY` stands for every value of its field.
 const ANY: i8 = 1;
@@ -175,10 +174,6 @@ async fn change(call: &Call<'_>, acl: &Acl, is_on: bool) -> Result<(), Failure> 
     call.change(make(call.caller.namespace.clone(), acl.clone())).await.map_err(|refusal| {
         match refusal.code {
             code if code.is_retryable() => refusal.into(),
-            ErrorCode::NotFound => Failure(
-                Code::InvalidRequest,
-                format!("{refusal}; an ACL is stored with its topic, so create that first"),
-            ),
             _ => Failure(Code::InvalidRequest, refusal.message),
         }
     })?;
@@ -193,18 +188,11 @@ async fn recheck(call: &Call<'_>) -> Result<(), Failure> {
 
 pub(super) async fn create(call: &Call<'_>, request: CreateAclsRequest) -> CreateAclsResponse {
     let allowed = check(call);
-    let mut outcomes = Vec::from_iter(
-        request.creations.iter().map(|asked| allowed.clone().and_then(|()| parse(asked))),
-    );
-    for stands_alone in [true, false] {
-        outcomes = each(outcomes, async |outcome| match outcome {
-            Ok(acl) if acl.rule.stands_alone() == stands_alone => {
-                change(call, &acl, true).await.map(|()| acl)
-            }
-            other => other,
-        })
-        .await;
-    }
+    let outcomes = each(&request.creations, async |asked| {
+        allowed.clone()?;
+        change(call, &parse(asked)?, true).await
+    });
+    let outcomes = outcomes.await;
     let results = outcomes.iter().map(code_and_message).map(|(code, message)| {
         AclCreationResult::default().with_error_code(code).with_error_message(message)
     });

@@ -249,7 +249,9 @@ pub(super) async fn delete_commits(
 ) -> OffsetDeleteResponse {
     let name = &**request.group_id;
     let members = async {
-        groups::visible_group(call, name).await?.ok_or(Code::GroupIdNotFound)?;
+        groups::visible_group(call, name, groups::Purpose::Change)
+            .await?
+            .ok_or(Code::GroupIdNotFound)?;
         let paused = call.admin.commit_order.pause_commits(&call.group_id(name)).await;
         Ok::<_, Code>((call.read_group(name, Group::copy_members).await?, paused))
     };

@@ -9,10 +9,10 @@ use kafka_protocol::messages::offset_fetch_response::{
 };
 use kafka_protocol::messages::{GroupId, OffsetFetchRequest, OffsetFetchResponse};
 
-use super::commits;
 use super::commits::{MAX_METADATA_BYTES, check_id_known, code_for_group};
 use super::{Call, each, error_code};
-use crate::catalog::{Right, Use};
+use super::{commits, groups};
+use crate::catalog::Right;
 use crate::engine::{AdminOp, Commit, EventKind};
 use crate::protocol::kafka::{Code, TopicRef, text, topic_id};
 use crate::types::{ErrorCode, Refusal, TopicName};
@@ -58,7 +58,7 @@ async fn commits_on(
     indexes: Vec<i32>,
     requires_stable: bool,
 ) -> OffsetFetchResponseTopics {
-    let topic = call.find_topic(named, Use::Consume);
+    let topic = call.find_topic(named, groups::use_for_offsets(call, group));
     let partitions = each(indexes, async |index| {
         let found = async {
             check_id_known(named, &topic)?;
@@ -81,7 +81,7 @@ async fn commits_on(
 }
 
 /// Reads one group's commits. If `asked` is `None`, returns all its commits on topics that the
-/// role may consume. `partition_count` is a running total over the request's groups.
+/// role may read. `partition_count` is a running total over the request's groups.
 async fn commits_of(
     call: &Call<'_>,
     group: &GroupId,
@@ -90,7 +90,10 @@ async fn commits_of(
     partition_count: &mut usize,
 ) -> OffsetFetchResponseGroup {
     let response = OffsetFetchResponseGroup::default().with_group_id(group.clone());
-    if let Err(error) = call.with_permissions(|caller| caller.authorize_group(group)) {
+    let wanted_use = groups::use_for_offsets(call, group);
+    if !groups::has_describe_acl(call, group)
+        && let Err(error) = call.with_permissions(|caller| caller.authorize_group(group))
+    {
         return response.with_error_code(Code::from(error).code());
     }
     // A partition's new owner must see the last commit of its previous owner.
@@ -104,8 +107,7 @@ async fn commits_of(
         },
     };
     let committed = found.values().flatten();
-    for (name, partitions) in
-        committed.filter(|(name, _)| call.may(Right::Topic(name, Use::Consume)))
+    for (name, partitions) in committed.filter(|(name, _)| call.may(Right::Topic(name, wanted_use)))
     {
         let named = match call.admin.catalog.snapshot().topic(name) {
             Ok(topic) if call.frame.head.version >= FIRST_WITH_IDS => TopicRef::Id(topic_id(topic)),

@@ -16,9 +16,11 @@ use kafka_protocol::messages::{
 use serde_json::json;
 
 use super::{Call, Failure, code_and_message, each, metadata};
+use crate::catalog::kafka::acls::{self, Resource};
 use crate::catalog::kafka::{GROUP_SETTINGS, KafkaChange};
 use crate::catalog::topic_config::{Definition, Described, Edit, Kind, Operation};
 use crate::catalog::{Change, Right, Topic, Use};
+use crate::protocol::kafka::topic_name;
 use crate::protocol::kafka::{Code, text};
 use crate::types::Refusal;
 use crate::types::error::quoted;
@@ -150,7 +152,13 @@ pub(super) fn settings_of(call: &Call<'_>, topic: &Topic) -> Vec<Described> {
 fn settings(call: &Call<'_>, asked: &DescribeConfigsResource) -> Result<Vec<Described>, Failure> {
     match asked.resource_type {
         TOPIC => {
-            let name = call.topic(&asked.resource_name, Use::See)?;
+            let local = &*asked.resource_name;
+            let name = match call
+                .has_acl((Resource::Topic, acls::Operation::DescribeConfigs), Some(local))
+            {
+                true => topic_name(&call.caller.namespace, local)?,
+                false => call.topic(local, Use::See)?,
+            };
             Ok(settings_of(call, call.admin.catalog.snapshot().topic(&name)?))
         }
         GROUP => {

@@ -17,6 +17,8 @@ use super::commits;
 use super::commits::CommittedPartitions;
 use super::{Call, each, error_code, share_offsets};
 use crate::admin::kafka::coordinators;
+use crate::catalog::Use;
+use crate::catalog::kafka::acls::{Operation, Resource};
 use crate::catalog::kafka::{GroupRecord, KafkaChange};
 use crate::coordinator::{ClassicGroup, Group, GroupSummary, GroupType};
 use crate::protocol::kafka::{Code, text, topic_name};
@@ -64,12 +66,33 @@ fn sees(
     })
 }
 
+/// Why a request needs a group.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Describe,
+    Change,
+}
+
+/// Whether an ACL lets the caller describe the group and read its offsets, whoever its members are.
+pub(super) fn has_describe_acl(call: &Call<'_>, name: &str) -> bool {
+    call.has_acl((Resource::Group, Operation::Describe), Some(name))
+}
+
+/// The right that the caller needs on a topic, in order to read the group's offsets there.
+pub(super) fn use_for_offsets(call: &Call<'_>, name: &str) -> Use {
+    if has_describe_acl(call, name) { Use::Describe } else { Use::Consume }
+}
+
 pub(super) fn check_visible(
     call: &Call<'_>,
-    name: &str,
+    (name, purpose): (&str, Purpose),
     summary: Option<&GroupSummary>,
     committed: Option<&CommittedPartitions>,
 ) -> Result<(), Code> {
+    if purpose == Purpose::Describe && has_describe_acl(call, name) {
+        return Ok(());
+    }
+    call.with_permissions(|caller| caller.authorize_group(name))?;
     if !sees(call, name, summary, committed) {
         call.with_permissions(|caller| caller.authorize(None))?;
     }
@@ -91,13 +114,13 @@ fn shared_partitions(call: &Call<'_>, record: &GroupRecord) -> CommittedPartitio
 pub(super) async fn visible_group(
     call: &Call<'_>,
     name: &str,
+    purpose: Purpose,
 ) -> Result<Option<(GroupType, CommittedPartitions)>, Code> {
     if !is_coordinator_of(call, name) {
         return Err(Code::NotCoordinator);
     }
     let (id, catalog) = (call.group_id(name), call.admin.catalog.snapshot());
     id.check_name()?;
-    call.with_permissions(|caller| caller.authorize_group(name))?;
     let record = catalog.kafka.group(&id);
     let committed = match record.is_share {
         true => Some(shared_partitions(call, record)),
@@ -105,7 +128,7 @@ pub(super) async fn visible_group(
     };
     let summary =
         call.on_coordinator_of(name, |found, id, now_ms| found.summary(id, now_ms)).await?;
-    check_visible(call, name, summary.as_ref(), committed.as_ref())?;
+    check_visible(call, (name, purpose), summary.as_ref(), committed.as_ref())?;
     let kind =
         if record.is_share { Some(GroupType::Share) } else { summary.map(|summary| summary.kind) };
     Ok((kind.is_some() || committed.is_some())
@@ -157,9 +180,12 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
     let sees_all = call.with_permissions(|caller| caller.may_consume(None));
     let listed = all
         .into_iter()
-        .filter(|(name, summary)| sees_all || sees(call, name, Some(summary), committed.get(name)))
-        .filter(|(name, _)| {
-            catalog.authorize_group(&call.caller.principal, &call.caller.namespace, name).is_ok()
+        .filter(|(name, summary)| {
+            has_describe_acl(call, name)
+                || ((sees_all || sees(call, name, Some(summary), committed.get(name)))
+                    && catalog
+                        .authorize_group(&call.caller.principal, &call.caller.namespace, name)
+                        .is_ok())
         })
         .filter(|(_, summary)| {
             passes(&states, summary.state) && passes(&types, summary.kind.name())
@@ -176,7 +202,7 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
 
 async fn describe_group(call: &Call<'_>, name: &str) -> Result<DescribedGroup, Code> {
     let version = call.frame.head.version;
-    Ok(match visible_group(call, name).await? {
+    Ok(match visible_group(call, name, Purpose::Describe).await? {
         Some((kind, committed))
             if kind == GroupType::Classic || (kind == GroupType::Consumer && version < 6) =>
         {
@@ -191,7 +217,7 @@ async fn describe_group(call: &Call<'_>, name: &str) -> Result<DescribedGroup, C
             let (summary, described) = call.read_group(name, read).await?;
             // Another role's members may have joined since the first check.
             if summary.grant.is_some() {
-                check_visible(call, name, Some(&summary), Some(&committed))?;
+                check_visible(call, (name, Purpose::Describe), Some(&summary), Some(&committed))?;
             }
             described
         }
@@ -213,14 +239,15 @@ pub(super) async fn describe_groups(
         let failed = |code: Code| DescribedGroup::default().with_error_code(code.code());
         let described = describe_group(call, name).await.unwrap_or_else(failed);
         let is_wanted = request.include_authorized_operations && described.error_code == 0;
-        let allowed = super::operations::of_group(call, is_wanted);
+        let allowed = super::operations::of_group(call, name, is_wanted);
         groups.push(described.with_group_id(name.clone()).with_authorized_operations(allowed));
     }
     DescribeGroupsResponse::default().with_groups(groups)
 }
 
 async fn delete_group(call: &Call<'_>, name: &str) -> Result<(), Code> {
-    let (kind, committed) = visible_group(call, name).await?.ok_or(Code::GroupIdNotFound)?;
+    let (kind, committed) =
+        visible_group(call, name, Purpose::Change).await?.ok_or(Code::GroupIdNotFound)?;
     call.with_permissions(|caller| {
         committed.keys().try_for_each(|topic| caller.authorize(Some(topic)))
     })?;

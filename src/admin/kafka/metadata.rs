@@ -208,7 +208,7 @@ pub(super) fn visible_topics<'a>(
     served.filter(move |(name, _)| {
         name.is_persistent()
             && !catalog.is_router(name)
-            && catalog.authorize(who, Right::Topic(name, Use::See)).is_ok()
+            && catalog.authorize(who, Right::Topic(name, Use::Describe)).is_ok()
     })
 }
 
@@ -279,9 +279,13 @@ pub(super) async fn one_topic(
 ) -> MetadataResponseTopic {
     let is_named = matches!(asked, TopicRef::Name(_));
     let found = async {
-        let name = call.find_topic(asked, Use::See)?;
+        let name = call.find_topic(asked, Use::Describe)?;
         let mut catalog = call.admin.catalog.snapshot();
-        if may_create && is_named && catalog.topic(&name).is_err() {
+        if may_create
+            && is_named
+            && catalog.topic(&name).is_err()
+            && call.may(Right::Topic(&name, Use::See))
+        {
             catalog = create_at_first_use(call, &name).await?;
         }
         Ok::<_, Refusal>(described_topic(call, &name, catalog.topic(&name)?))
@@ -310,7 +314,7 @@ pub(super) async fn find_coordinator(
     let is_transactional = request.key_type == coordinator::TRANSACTION;
     let prepared = async {
         if is_transactional {
-            call.authorize_transactions(Use::See)?;
+            call.authorize_transactions(Use::See, None)?;
             call.admin.transaction_coordinator(0).await?;
         }
         Ok(())

@@ -39,6 +39,7 @@ use tokio::sync::mpsc;
 use super::turns::WorkPermit;
 use super::{Admin, answer};
 use crate::catalog::kafka::KafkaChange;
+use crate::catalog::kafka::acls::{Operation, Resource};
 use crate::catalog::{Change, Placement, Right, Use};
 use crate::protocol::kafka::ControlCall;
 use crate::protocol::kafka::{
@@ -233,6 +234,14 @@ impl Call<'_> {
     /// Checks a right without auditing a refusal. This is for filtering lists.
     fn may(&self, right: Right<'_>) -> bool {
         self.admin.catalog.snapshot().authorize(&self.caller.principal, right).is_ok()
+    }
+
+    /// Whether an ACL that is not a grant allows this. A `name` of `None` asks about any resource of the kind.
+    fn has_acl(&self, action: (Resource, Operation), name: Option<&str>) -> bool {
+        let (catalog, Caller { principal, namespace, .. }) =
+            (self.admin.catalog.snapshot(), &*self.caller);
+        catalog.has_acl(principal, namespace, action, name)
+            && catalog.check_served(namespace).is_ok()
     }
 
     fn authorize(&self, right: Right<'_>) -> Result<(), Refusal> {

@@ -10,7 +10,8 @@ use kafka_protocol::messages::{
     ShareGroupDescribeRequest, ShareGroupDescribeResponse, share_group_describe_response as share,
 };
 
-use super::{Call, Failure, code_and_message, groups};
+use super::groups::{self, Purpose};
+use super::{Call, Failure, code_and_message};
 use crate::catalog::Snapshot;
 use crate::coordinator::{Assignment, Group, GroupType, ModernMember, by_topic};
 use crate::protocol::kafka::{Code, text, topic_id_of};
@@ -56,7 +57,7 @@ async fn describe(call: &Call<'_>, name: &str, kind: GroupType) -> Result<Descri
             format!("there is no {} group {}", kind.name(), quoted(name)),
         )
     };
-    let (_, committed) = groups::visible_group(call, name)
+    let (_, committed) = groups::visible_group(call, name, Purpose::Describe)
         .await?
         .filter(|(found, _)| *found == kind)
         .ok_or_else(missing)?;
@@ -77,7 +78,7 @@ async fn describe(call: &Call<'_>, name: &str, kind: GroupType) -> Result<Descri
         call.read_group(name, read).await?.ok_or_else(missing)?;
     // Another role's members may have joined since the first check.
     if summary.grant.is_some() {
-        groups::check_visible(call, name, Some(&summary), Some(&committed))?;
+        groups::check_visible(call, (name, Purpose::Describe), Some(&summary), Some(&committed))?;
     }
     let catalog = call.admin.catalog.snapshot();
     Ok(DescribedGroup::default()
@@ -99,7 +100,8 @@ async fn describe_all(
     for name in names.iter().filter(|name| seen.insert(*name)) {
         let described = describe(call, name, kind).await;
         let (code, message) = code_and_message(&described);
-        let allowed = super::operations::of_group(call, lists_operations && described.is_ok());
+        let allowed =
+            super::operations::of_group(call, name, lists_operations && described.is_ok());
         groups.push(
             described
                 .unwrap_or_default()

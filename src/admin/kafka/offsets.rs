@@ -76,7 +76,7 @@ pub(super) async fn list_offsets(
     let topics = each(&request.topics, async |asked| {
         let searches =
             asked.partitions.iter().any(|part| matches!(part.timestamp, MAX_TIMESTAMP | 0..));
-        let topic = call.topic(&asked.name, if searches { Use::Consume } else { Use::See });
+        let topic = call.topic(&asked.name, if searches { Use::Consume } else { Use::Describe });
         let partitions = each(&asked.partitions, async |part| {
             let found = async {
                 let partition = call.partition(&topic, part.partition_index)?;

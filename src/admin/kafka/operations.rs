@@ -2,6 +2,7 @@
 //! protocol's number for the operation.
 
 use super::Call;
+use crate::catalog::kafka::acls::{Operation, Resource, USE_GROUP};
 use crate::catalog::{Right, Use};
 use crate::protocol::kafka::TopicRef;
 
@@ -38,20 +39,27 @@ pub(super) fn of_topic(call: &Call<'_>, local: &str, is_wanted: bool) -> i32 {
     let catalog = call.admin.catalog.snapshot();
     let name = is_wanted.then(|| TopicRef::Name(local).name(&call.caller.namespace, &catalog));
     let Some(Ok(name)) = name else { return UNLISTED };
-    (DESCRIBE | DESCRIBE_CONFIGS)
+    let has_acl = |operation| call.has_acl((Resource::Topic, operation), Some(local));
+    let may_see = call.may(Right::Topic(&name, Use::See)) || has_acl(Operation::DescribeConfigs);
+    DESCRIBE
+        | bits_if(may_see, DESCRIBE_CONFIGS)
         | bits_if(call.may(Right::Topic(&name, Use::Consume)), READ)
         | bits_if(call.may(Right::Topic(&name, Use::Produce)), WRITE)
-        | bits_if(catalog.has_create_acl(&call.caller.principal, &name), CREATE)
+        | bits_if(has_acl(Operation::Create), CREATE)
         | bits_if(is_admin(call), CREATE | DELETE | ALTER | ALTER_CONFIGS)
 }
 
 /// For a group that the caller may see.
-pub(super) fn of_group(call: &Call<'_>, is_wanted: bool) -> i32 {
+pub(super) fn of_group(call: &Call<'_>, name: &str, is_wanted: bool) -> i32 {
     if !is_wanted {
         return UNLISTED;
     }
     let may_share = call.may(Right::Namespace(&call.caller.namespace, Use::Consume));
-    (READ | DESCRIBE | DELETE)
+    let only_describes = call.has_acl((Resource::Group, Operation::Describe), Some(name))
+        && !call.has_acl(USE_GROUP, Some(name))
+        && !may_share;
+    DESCRIBE
+        | bits_if(!only_describes, READ | DELETE)
         | bits_if(may_share, DESCRIBE_CONFIGS)
         | bits_if(is_admin(call), ALTER_CONFIGS)
 }

@@ -64,7 +64,8 @@ async fn describe_group(
     out: &mut ResponseWriter,
 ) {
     let group = &**asked.group_id;
-    let found = groups::visible_group(call, group)
+    let wanted_use = groups::use_for_offsets(call, group);
+    let found = groups::visible_group(call, group, groups::Purpose::Describe)
         .await
         .map(|found| found.filter(|(kind, _)| *kind == GroupType::Share));
     let mut wanted = BTreeMap::<&str, BTreeSet<i32>>::new();
@@ -73,7 +74,7 @@ async fn describe_group(
             .iter()
             .for_each(|one| wanted.entry(&one.topic_name).or_default().extend(&one.partitions)),
         (Ok(Some((_, all))), None) => {
-            let visible = all.iter().filter(|(name, _)| call.may(Right::Topic(name, Use::Consume)));
+            let visible = all.iter().filter(|(name, _)| call.may(Right::Topic(name, wanted_use)));
             wanted.extend(
                 visible.map(|(name, partitions)| {
                     (name.local(), (0..partitions.len() as i32).collect())
@@ -85,7 +86,7 @@ async fn describe_group(
     out.text(group);
     out.length(wanted.len(), 4);
     for (local, indexes) in wanted {
-        let topic = call.topic(local, Use::Consume);
+        let topic = call.topic(local, wanted_use);
         out.text(local);
         out.fields.put_slice(id_of(call, &topic).as_bytes());
         out.length(indexes.len(), 4);
@@ -128,7 +129,7 @@ pub(super) async fn describe(
 
 /// Checks that the caller may change the group, and that the group has no members.
 async fn check_idle(call: &Call<'_>, group: &str, may_be_new: bool) -> Result<(), Failure> {
-    match groups::visible_group(call, group).await? {
+    match groups::visible_group(call, group, groups::Purpose::Change).await? {
         Some((GroupType::Share, _)) if call.read_group(group, Group::has_members).await? => {
             Err(Code::NonEmptyGroup.into())
         }

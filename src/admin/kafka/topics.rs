@@ -18,6 +18,7 @@ use super::configs;
 use super::configs::source_of;
 use super::{Call, Failure, code_and_message, each};
 use crate::admin::api::topics;
+use crate::catalog::kafka::acls::{Operation, Resource};
 use crate::catalog::{Change, Right, Snapshot, Topic};
 use crate::engine::replication::cluster_of;
 use crate::protocol::kafka::{Code, TopicRef, text, topic_id, topic_name};
@@ -82,9 +83,7 @@ async fn create_topic(
     only_checks: bool,
 ) -> Result<(Uuid, u32, Topic), Failure> {
     let name = match topic_name(&call.caller.namespace, &asked.name) {
-        Ok(name) if call.admin.catalog.snapshot().has_create_acl(&call.caller.principal, &name) => {
-            name
-        }
+        Ok(name) if call.has_acl((Resource::Topic, Operation::Create), Some(name.local())) => name,
         _ => call.administered(&asked.name).map_err(|mut refusal| {
             if refusal.code == ErrorCode::Forbidden {
                 refusal.message += ", or give it a CREATE ACL for the topic";

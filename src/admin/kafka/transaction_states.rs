@@ -50,9 +50,16 @@ async fn describe_on(
     coordinator: Placement,
     name: Option<&str>,
 ) -> Result<Vec<TransactionalIdState>, Code> {
-    let op = TransactionOp::Describe { by: call.requester(Use::See), name: name.map(Into::into) };
+    let op =
+        TransactionOp::Describe { by: call.requester(Use::See, name), name: name.map(Into::into) };
     match call.admin.run_transaction_op(coordinator, op).await {
-        Ok(EventKind::Transaction(TransactionReply::Described(all))) => Ok(all),
+        Ok(EventKind::Transaction(TransactionReply::Described(mut all))) => {
+            // A role that has ACLs for transactional ids sees exactly the ids that they name.
+            if call.has_transaction_acl(Use::See, None) {
+                all.retain(|id| call.has_transaction_acl(Use::See, Some(&id.name)));
+            }
+            Ok(all)
+        }
         Ok(other) => unreachable!("a coordinator answered with {other:?}, and not its ids"),
         Err(_) => Err(Code::CoordinatorLoadInProgress),
     }
@@ -115,7 +122,7 @@ fn with_details(call: &Call<'_>, id: TransactionalIdState) -> described::Transac
         .iter()
         .flat_map(|open| &open.partitions)
         .filter_map(|id| catalog.partition(*id));
-    for found in partitions.filter(|found| call.may(Right::Topic(&found.topic, Use::See))) {
+    for found in partitions.filter(|found| call.may(Right::Topic(&found.topic, Use::Describe))) {
         topics.entry(found.topic.local()).or_default().push(found.index.unwrap_or(0) as i32);
     }
     let topics = topics
@@ -136,8 +143,9 @@ pub(super) async fn describe(
     call: &Call<'_>,
     request: DescribeTransactionsRequest,
 ) -> DescribeTransactionsResponse {
-    let allowed =
-        call.authorize_transactions(Use::See).map_err(|_| Code::TransactionalIdAuthorizationFailed);
+    let allowed = call
+        .authorize_transactions(Use::See, None)
+        .map_err(|_| Code::TransactionalIdAuthorizationFailed);
     // Each id is answered once, or a short request could ask for an answer of any size.
     let states = each(BTreeSet::from_iter(request.transactional_ids), async |name| {
         let found = async {

@@ -11,6 +11,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{Call, error_code};
+use crate::catalog::kafka::acls::{Operation, Resource};
 use crate::catalog::{Right, Use, coordinator_of};
 use crate::engine::transactions::{Requester, TransactionOp, TransactionReply};
 use crate::engine::{EventKind, Op};
@@ -27,19 +28,34 @@ pub(super) fn producer_epoch(id: ProducerId, epoch: i16) -> ProducerEpoch {
 }
 
 impl Call<'_> {
-    /// `wanted` is the right that lets a role use the namespace's transactional ids, whichever role has made them.
-    pub(super) fn requester(&self, wanted: Use) -> Requester {
+    /// Whether an ACL lets the role use the id, or with `Use::See` describe it. `None` asks about any id.
+    pub(super) fn has_transaction_acl(&self, wanted: Use, name: Option<&str>) -> bool {
+        let operation = if wanted == Use::See { Operation::Describe } else { Operation::Write };
+        self.has_acl((Resource::TransactionalId, operation), name)
+    }
+
+    /// `wanted` is the right that lets a role use the namespace's transactional ids, whichever role has made them. An ACL
+    /// for the id does the same.
+    pub(super) fn requester(&self, wanted: Use, name: Option<&str>) -> Requester {
         let namespace = &self.caller.namespace;
         Requester {
             namespace: namespace.clone(),
             role: self.caller.principal.role.to_string(),
-            has_whole_namespace: self.may(Right::Namespace(namespace, wanted)),
+            has_whole_namespace: self.may(Right::Namespace(namespace, wanted))
+                || self.has_transaction_acl(wanted, name),
             connection: self.connection,
         }
     }
 
-    /// Checks that the role has the right on the namespace, or on one of its topics.
-    pub(super) fn authorize_transactions(&self, wanted: Use) -> Result<(), Refusal> {
+    /// Checks that the role has the right on the namespace or on one of its topics, or an ACL for the id.
+    pub(super) fn authorize_transactions(
+        &self,
+        wanted: Use,
+        name: Option<&str>,
+    ) -> Result<(), Refusal> {
+        if self.has_transaction_acl(wanted, name) {
+            return Ok(());
+        }
         let (catalog, namespace) = (self.admin.catalog.snapshot(), &self.caller.namespace);
         let whole = Right::Namespace(namespace, wanted);
         let topics = catalog.topics(namespace).map(|(name, _)| Right::Topic(name, wanted));
@@ -62,6 +78,11 @@ impl Call<'_> {
     ) -> Result<TransactionReply, Refusal> {
         let index = coordinator_of(&self.caller.namespace, name);
         let catalog = self.admin.catalog.snapshot();
+        catalog
+            .authorize_transactional_id(&self.caller.principal, &self.caller.namespace, name)
+            .inspect_err(|refusal| {
+                self.admin.cores.gatekeeper().note_refusal(refusal, || self.caller.origin())
+            })?;
         let own =
             catalog.transaction_coordinator(index).filter(|found| catalog.serves(found.shard));
         let own = own.ok_or_else(|| {
@@ -113,7 +134,7 @@ impl Call<'_> {
         partitions: Vec<PartitionId>,
     ) -> Result<(), Code> {
         let op = TransactionOp::AddPartitions {
-            by: self.requester(Use::Produce),
+            by: self.requester(Use::Produce, Some(name)),
             name: name.into(),
             producer,
             partitions,
@@ -129,10 +150,10 @@ pub(super) async fn init_producer(
 ) -> InitProducerIdResponse {
     let name = request.transactional_id.as_deref().map_or("", |name| name);
     let reply = async {
-        call.authorize_transactions(Use::Produce)?;
+        call.authorize_transactions(Use::Produce, Some(name))?;
         call.admin.transaction_coordinator(0).await?;
         let op = TransactionOp::InitProducer {
-            by: call.requester(Use::Produce),
+            by: call.requester(Use::Produce, Some(name)),
             name: name.into(),
             timeout_ms: request.transaction_timeout_ms.try_into().unwrap_or(0),
             had: (request.producer_id.0 >= 0)
@@ -199,7 +220,7 @@ pub(super) async fn end(
     request: EndTxnRequest,
 ) -> Result<EndTxnResponse, Refusal> {
     let op = TransactionOp::Decide {
-        by: call.requester(Use::Produce),
+        by: call.requester(Use::Produce, Some(&request.transactional_id)),
         name: request.transactional_id.to_string(),
         producer: producer_epoch(request.producer_id, request.producer_epoch),
         outcome: if request.committed { Outcome::Commit } else { Outcome::Abort },

@@ -14,11 +14,13 @@ mod rules;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use aws_lc_rs::hmac;
 
 pub use negotiation::{Negotiation, Progress};
+pub use replay::{Fingerprint, ReplayJournal};
 pub use rules::Rules;
 
 use super::{Principal, token, unauthenticated};
@@ -31,7 +33,7 @@ use name::Name;
 use replay::ReplayCache;
 
 /// How far a client's clock may be from the broker's. This is the default of every Kerberos.
-const MAX_SKEW_MS: u64 = 300_000;
+pub const MAX_SKEW_MS: u64 = 300_000;
 
 struct ServiceKey {
     service: Name,
@@ -69,6 +71,11 @@ impl Acceptor {
         });
         let replays = Mutex::new(ReplayCache::new(now_ms)).into();
         Ok(Self { keys: keys.collect::<Result<_, String>>()?, rules, replays })
+    }
+
+    /// `earlier` is what the journal holds from before the broker's start.
+    pub fn set_journal(&self, journal: Box<dyn ReplayJournal>, earlier: BTreeSet<Fingerprint>) {
+        lock(&self.replays).set_journal(journal, earlier);
     }
 
     pub(super) fn succeed(&mut self, old: &Self) {

@@ -14,10 +14,18 @@ const MAX_PER_CLIENT: usize = 16_384;
 const MAX_ENTRIES: usize = 1 << 20;
 const SWEEP_EVERY_MS: u64 = 10_000;
 
+/// An authenticator's time, and a hash of it.
+pub type Fingerprint = (u64, [u8; 16]);
+
+/// Keeps the authenticators that are dated ahead of the broker's clock until their time has come. A restarted broker
+/// refuses those that are dated before its start, and could not tell the later ones from new ones.
+pub trait ReplayJournal: Send {
+    fn record(&mut self, authenticator: Fingerprint, now_ms: u64) -> Result<(), String>;
+}
+
 #[derive(Default)]
 struct History {
-    /// Each authenticator's time, and a hash of it.
-    seen: BTreeSet<(u64, [u8; 16])>,
+    seen: BTreeSet<Fingerprint>,
     /// Authenticators up to this time may have been dropped to make room.
     forgotten_until_ms: u64,
 }
@@ -29,11 +37,25 @@ pub struct ReplayCache {
     /// Authenticators before this time may have been accepted before a restart, or swept since.
     known_from_ms: u64,
     swept_ms: u64,
+    journal: Option<Box<dyn ReplayJournal>>,
+    /// What the journal held at the broker's start.
+    before_restart: BTreeSet<Fingerprint>,
 }
 
 impl ReplayCache {
     pub fn new(now_ms: u64) -> Self {
-        Self { clients: HashMap::new(), entries: 0, known_from_ms: now_ms, swept_ms: now_ms }
+        Self {
+            clients: HashMap::new(),
+            entries: 0,
+            known_from_ms: now_ms,
+            swept_ms: now_ms,
+            journal: None,
+            before_restart: BTreeSet::new(),
+        }
+    }
+
+    pub fn set_journal(&mut self, journal: Box<dyn ReplayJournal>, earlier: BTreeSet<Fingerprint>) {
+        (self.journal, self.before_restart) = (Some(journal), earlier);
     }
 
     /// Records an authenticator that is dated `time_ms`, unless it has been or may have been seen.
@@ -58,7 +80,7 @@ impl ReplayCache {
             );
         }
         let hash = *digest(&SHA256, authenticator).as_ref().first_chunk().expect("it has 32 bytes");
-        if !history.seen.insert((time_ms, hash)) {
+        if self.before_restart.contains(&(time_ms, hash)) || !history.seen.insert((time_ms, hash)) {
             return Err(unauthenticated(
                 "the Kerberos authenticator has been used before, so this is a replay",
             ));
@@ -68,7 +90,12 @@ impl ReplayCache {
         } else if let Some((oldest_ms, _)) = history.seen.pop_first() {
             history.forgotten_until_ms = oldest_ms;
         }
-        Ok(())
+        match &mut self.journal {
+            Some(journal) if time_ms > now_ms => {
+                journal.record((time_ms, hash), now_ms).or_else(|why| unavailable(&why))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn sweep(&mut self, now_ms: u64) {
@@ -80,6 +107,7 @@ impl ReplayCache {
             history.seen = history.seen.split_off(&(from_ms, [0; 16]));
             !history.seen.is_empty()
         });
+        self.before_restart = self.before_restart.split_off(&(from_ms, [0; 16]));
         self.entries = self.clients.values().map(|history| history.seen.len()).sum();
         // If the clock has been set back, logins must work again once the skew has passed.
         self.known_from_ms = self.known_from_ms.max(from_ms).min(now_ms);

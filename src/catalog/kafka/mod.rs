@@ -5,6 +5,7 @@ mod groups;
 mod roles;
 pub(super) mod setup;
 
+use acls::Resource;
 pub use groups::{GROUP_SETTINGS, GroupRecord};
 pub use roles::{Quota, RoleRecord};
 use rpds::RedBlackTreeMapSync;
@@ -28,8 +29,9 @@ type Records<T> = RedBlackTreeMapSync<NamespaceName, RedBlackTreeMapSync<String,
 pub struct KafkaRecords {
     groups: Records<GroupRecord>,
     roles: Records<RoleRecord>,
-    /// For each group name or prefix in the roles' ACLs, how many ACLs have it as a name and how many as a prefix.
-    reserved: Records<[u32; 2]>,
+    /// For each name that the roles' ACLs reserve, how many ACLs have it as a name and how many as a prefix.
+    reserved_groups: Records<[u32; 2]>,
+    reserved_transactional_ids: Records<[u32; 2]>,
 }
 
 #[derive(Clone)]
@@ -106,12 +108,16 @@ impl KafkaRecords {
         self.roles.get(namespace).into_iter().flatten()
     }
 
-    /// Whether some role's ACL names the group, or with `None` any group of the namespace.
-    fn is_reserved(&self, namespace: &NamespaceName, group: Option<&str>) -> bool {
-        let Some(own) = self.reserved.get(namespace) else { return false };
-        group.is_none_or(|group| {
-            let mut prefixes = group.char_indices().map(|(end, _)| &group[..end]);
-            own.contains_key(group)
+    /// Whether some role's ACL reserves the name, or with `None` any name of this kind in the namespace.
+    fn is_reserved(&self, namespace: &NamespaceName, kind: Resource, name: Option<&str>) -> bool {
+        let reserved = match kind {
+            Resource::Group => &self.reserved_groups,
+            _ => &self.reserved_transactional_ids,
+        };
+        let Some(own) = reserved.get(namespace) else { return false };
+        name.is_none_or(|name| {
+            let mut prefixes = name.char_indices().map(|(end, _)| &name[..end]);
+            own.contains_key(name)
                 || prefixes.any(|prefix| own.get(prefix).is_some_and(|[_, count]| *count > 0))
         })
     }
@@ -140,12 +146,16 @@ impl KafkaRecords {
             let old = self.role(&namespace, name).cloned();
             for (counted, step) in [(&old, -1), (&record, 1)] {
                 for rule in counted.iter().flat_map(RoleRecord::reservations) {
-                    let own = self.reserved.get(&namespace).and_then(|own| own.get(&rule.name));
+                    let reserved = match rule.resource {
+                        Resource::Group => &mut self.reserved_groups,
+                        _ => &mut self.reserved_transactional_ids,
+                    };
+                    let own = reserved.get(&namespace).and_then(|own| own.get(&rule.name));
                     let mut counts = own.copied().unwrap_or_default();
                     let count = &mut counts[usize::from(rule.is_prefix)];
                     *count = count.saturating_add_signed(step);
                     let counts = (counts != [0; 2]).then_some(counts);
-                    apply_to(&mut self.reserved, namespace.clone(), &rule.name, counts);
+                    apply_to(reserved, namespace.clone(), &rule.name, counts);
                 }
             }
             apply_to(&mut self.roles, namespace, name, record);
@@ -219,8 +229,8 @@ impl KafkaChange {
                     Ok(())
                 })
             }
-            Self::CreateAcl(namespace, acl) => acl.plan_create(&namespace, now),
-            Self::DeleteAcl(namespace, acl) => acl.plan_delete(&namespace, now),
+            Self::CreateAcl(namespace, acl) => acl.plan(&namespace, true, now),
+            Self::DeleteAcl(namespace, acl) => acl.plan(&namespace, false, now),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::acls::Rule;
+use super::acls::{Resource, Rule};
 use crate::quota::{Bound, Limit, RateLimiter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -41,8 +41,9 @@ pub struct RoleRecord {
     pub quotas: BTreeMap<Quota, u64>,
     /// The ACLs that are not grants.
     pub(super) acls: BTreeSet<Rule>,
-    /// Whether the role may use only the groups that its ACLs name. It stays set when the last of those is deleted.
-    pub(super) has_named_groups: bool,
+    /// The kinds of resource of which the role may use only those that its ACLs name. A kind stays when the last such
+    /// ACL is deleted.
+    pub(super) confined: BTreeSet<Resource>,
     #[serde(skip)]
     limiters: [Option<RateLimiter>; 2],
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use super::acls::{Acl, Operation, Resource, Rule};
+use super::acls::{Operation, Resource, Rule};
 use super::{GroupRecord, Quota};
 use crate::catalog::Snapshot;
 use crate::catalog::store::Writes;
@@ -12,21 +12,25 @@ use crate::coordinator::GroupId;
 use crate::types::error::quoted;
 use crate::types::{NamespaceName, Refusal};
 
-const NO_GROUP: &str = "read no group";
+const NONE_LEFT: [(&str, Resource); 2] =
+    [("read no group", Resource::Group), ("write no transactional-id", Resource::TransactionalId)];
 const PREFIX: &str = "-prefix";
 
 /// An ACL that is not a grant, written like `read group-prefix billing-`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum AclLine {
     Rule(Rule),
-    /// The role is confined to its groups, and has none left.
-    NoGroup,
+    /// The role is confined to its groups or its transactional ids, and has none left.
+    NoneLeft(Resource),
 }
 
 impl fmt::Display for AclLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self::Rule(Rule { resource, name, is_prefix, operation }) = self else {
-            return f.write_str(NO_GROUP);
+        let Rule { resource, name, is_prefix, operation } = match self {
+            Self::Rule(rule) => rule,
+            Self::NoneLeft(kind) => {
+                return f.write_str(NONE_LEFT[usize::from(*kind != Resource::Group)].0);
+            }
         };
         let words = [serde_json::json!(operation), serde_json::json!(resource)];
         let [operation, resource] = words.each_ref().map(|word| word.as_str().unwrap_or_default());
@@ -52,9 +56,13 @@ impl FromStr for AclLine {
                 name: name.trim_start().into(),
             })
         };
+        if let Some((_, kind)) = NONE_LEFT.into_iter().find(|(line, _)| *line == text) {
+            return Ok(Self::NoneLeft(kind));
+        }
         match rule() {
-            _ if text == NO_GROUP => Ok(Self::NoGroup),
-            Some(rule) if rule.is_grant() => Err(format!("{} belongs under grants", quoted(text))),
+            Some(rule) if rule.is_namespace_grant() => {
+                Err(format!("{} belongs under grants", quoted(text)))
+            }
             Some(rule) => Ok(Self::Rule(rule)),
             None => Err(format!("{} is not an ACL like \"read group NAME\"", quoted(text))),
         }
@@ -73,14 +81,13 @@ impl KafkaSetup {
     pub fn of(namespace: &NamespaceName, now: &Snapshot) -> Self {
         let mut setup = Self::default();
         for (role, record) in now.kafka.roles(namespace) {
-            let mut record = record.clone();
-            record.prune(namespace, role, now);
-            let has_none = record.has_named_groups && !record.acls.iter().any(Rule::stands_alone);
-            let lines = record.acls.into_iter().map(AclLine::Rule);
-            setup
-                .acls
-                .insert(role.clone(), lines.chain(has_none.then_some(AclLine::NoGroup)).collect());
-            setup.quotas.insert(role.clone(), record.quotas);
+            let has_none = |kind: &Resource| {
+                !record.acls.iter().any(|rule| rule.confines() && rule.resource == *kind)
+            };
+            let none_left = record.confined.iter().copied().filter(has_none).map(AclLine::NoneLeft);
+            let lines = record.acls.iter().cloned().map(AclLine::Rule).chain(none_left);
+            setup.acls.insert(role.clone(), lines.collect());
+            setup.quotas.insert(role.clone(), record.quotas.clone());
         }
         let groups = now.kafka.groups(namespace).filter(|(_, record)| !record.settings.is_empty());
         setup.groups.extend(groups.map(|(name, record)| (name.clone(), record.settings.clone())));
@@ -107,27 +114,21 @@ impl KafkaSetup {
         };
         let roles = had.roles(namespace).map(|(role, _)| role);
         for role in BTreeSet::from_iter(roles.chain(self.acls.keys()).chain(self.quotas.keys())) {
-            let (mut rules, mut has_no_group) = (Vec::new(), false);
-            for line in self.acls.get(role).into_iter().flatten() {
-                match line {
-                    AclLine::Rule(rule) => rules.push(rule.clone()),
-                    AclLine::NoGroup => has_no_group = true,
-                }
-            }
-            let emptied = next.edit_role(namespace, role, |record| {
+            let writes = next.edit_role(namespace, role, |record| {
                 for quota in Quota::ALL {
                     let rate = self.quotas.get(role).and_then(|rates| rates.get(&quota));
                     record.set_quota(quota, rate.copied());
                 }
-                (record.acls, record.has_named_groups) = (BTreeSet::new(), has_no_group);
+                (record.acls, record.confined) = Default::default();
+                for line in self.acls.get(role).into_iter().flatten() {
+                    match line {
+                        AclLine::Rule(rule) => record.add_acl(rule.clone())?,
+                        AclLine::NoneLeft(kind) => _ = record.confined.insert(*kind),
+                    }
+                }
                 Ok(())
             })?;
-            write(next, emptied);
-            rules.sort_by_key(|rule| !rule.stands_alone());
-            for rule in rules {
-                let writes = Acl { rule, role: role.clone() }.plan_create(namespace, next)?;
-                write(next, writes);
-            }
+            write(next, writes);
         }
         let groups = had.groups(namespace).map(|(name, _)| name);
         for name in BTreeSet::from_iter(groups.chain(self.groups.keys())) {
@@ -137,7 +138,6 @@ impl KafkaSetup {
             })?;
             write(next, writes);
         }
-        // A role's record has been written once for each of its ACLs, and only the last version counts.
-        Ok(BTreeMap::from_iter(all).into_iter().collect())
+        Ok(all)
     }
 }

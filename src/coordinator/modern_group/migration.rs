@@ -43,6 +43,7 @@ impl ModernGroup {
                 subscription: Subscription {
                     names: profile.topics().map(String::from).collect(),
                     pattern: String::new(),
+                    limited_role: grant.limited_role(),
                 },
                 epoch: classic.generation(),
                 assigned: sender

@@ -198,15 +198,18 @@ impl ModernGroup {
             self.remove(id);
         }
         let old = old_id.and_then(|old_id| self.members.remove(old_id));
-        self.revision = self.revision.filter(|_| old.is_some());
+        let limited_role = grant.limited_role();
+        let is_same = old.as_ref().is_some_and(|old| old.subscription.limited_role == limited_role);
+        self.revision = self.revision.filter(|_| is_same);
         self.changed.extend(old_id.into_iter().chain([id]).map(String::from));
-        let member = ModernMember {
+        let mut member = ModernMember {
             profile,
             grant,
             is_paused: false,
             deadline_ms: None,
             ..old.unwrap_or_default()
         };
+        member.subscription.limited_role = limited_role;
         self.members.insert(id.into(), member);
         Ok(())
     }
@@ -229,14 +232,19 @@ impl ModernGroup {
         if std::ptr::eq(names, &old.names) && pattern == old.pattern {
             return Ok(None);
         }
-        let new = Subscription { names: names.clone(), pattern: pattern.into() };
+        let new = Subscription {
+            names: names.clone(),
+            pattern: pattern.into(),
+            limited_role: old.limited_role.clone(),
+        };
         new.check(self.members.values().map(|one| &one.subscription), sender)?;
         Ok(Some(new).filter(|new| new != old))
     }
 
     fn subscribe(&mut self, id: &str, subscription: Option<Subscription>) {
-        if let Some(subscription) = subscription {
-            self.member_mut(id).subscription = subscription;
+        if let Some(Subscription { names, pattern, .. }) = subscription {
+            let own = &mut self.member_mut(id).subscription;
+            (own.names, own.pattern) = (names, pattern);
             self.changed.insert(id.into());
             self.revision = None;
         }
@@ -248,9 +256,13 @@ impl ModernGroup {
         if self.revision == revision || sender.now_ms < self.rests_until_ms {
             return;
         }
-        let topics =
-            SubscribedTopics::resolve(self.members.values().map(|one| &one.subscription), sender);
-        let is_same = self.revision.is_some() && topics.shapes == self.topics.shapes;
+        let topics = SubscribedTopics::resolve(
+            self.members.values().map(|one| &one.subscription),
+            sender.catalog,
+        );
+        let is_same = self.revision.is_some()
+            && topics.shapes == self.topics.shapes
+            && topics.by_subscription == self.topics.by_subscription;
         let mut work = topics.work;
         (self.topics, self.revision) = (topics, revision);
         if !is_same {

@@ -1,7 +1,7 @@
-use super::{SuperUser, Topics};
-use crate::coordinator::subscription::{Sender, SubscribedTopics, Subscription};
+use super::Topics;
+use crate::coordinator::subscription::{SubscribedTopics, Subscription};
 use crate::coordinator::{Assignment, Assignor};
-use crate::types::{NamespaceName, PartitionId};
+use crate::types::PartitionId;
 
 /// Each member subscribes to the topics whose ids are the digits of its text.
 fn assign(
@@ -12,19 +12,14 @@ fn assign(
 ) -> Vec<Assignment> {
     let subscription = |ids: &&str| Subscription {
         names: ids.chars().map(String::from).collect(),
-        pattern: String::new(),
+        ..Subscription::default()
     };
     let (subscriptions, none) =
         (Vec::from_iter(members.iter().map(subscription)), Assignment::new());
-    let sender = Sender {
-        namespace: &NamespaceName::public_default(),
-        permissions: &SuperUser,
-        catalog: &Topics(counts.into()),
-        now_ms: 0,
-    };
     let members =
         Vec::from_iter(subscriptions.iter().zip(old.iter().chain(std::iter::repeat(&none))));
-    assignor.assign(&members, &SubscribedTopics::resolve(subscriptions.iter(), sender))
+    assignor
+        .assign(&members, &SubscribedTopics::resolve(subscriptions.iter(), &Topics(counts.into())))
 }
 
 fn sizes(targets: &[Assignment]) -> Vec<usize> {

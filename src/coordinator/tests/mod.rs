@@ -60,6 +60,10 @@ impl GroupCatalog for Topics {
         Some(((0..self.0.len()).filter_map(|id| self.topic(&id.to_string())).collect(), 0))
     }
 
+    fn is_granted(&self, _: &str, _: &str) -> bool {
+        true
+    }
+
     fn times(&self, _: GroupType) -> MemberTimes {
         MemberTimes { session_timeout_ms: 45_000, heartbeat_interval_ms: 5000 }
     }

@@ -22,8 +22,7 @@ pub fn is_modern(api: ApiKey) -> bool {
 }
 
 /// Finds what makes a heartbeat invalid, whatever its group's state.
-pub fn problem(frame: &Frame) -> Result<Option<Code>, Refusal> {
-    let request = request(frame)?;
+fn problem(request: &ConsumerGroupHeartbeatRequest) -> Option<Code> {
     let is_joining = request.member_epoch == 0;
     let has_subscription =
         request.subscribed_topic_names.is_some() || request.subscribed_topic_regex.is_some();
@@ -31,13 +30,13 @@ pub fn problem(frame: &Frame) -> Result<Option<Code>, Refusal> {
         request.topic_partitions.iter().flatten().any(|topic| !topic.partitions.is_empty());
     let is_invalid = request.member_epoch < if request.instance_id.is_some() { -2 } else { -1 }
         || request.instance_id.as_deref() == Some("")
-        || request.rack_id.is_some_and(|rack| rack.len() > MAX_NAME_BYTES)
+        || request.rack_id.as_ref().is_some_and(|rack| rack.len() > MAX_NAME_BYTES)
         || (is_joining && (!has_subscription || owns_any || request.rebalance_timeout_ms < 0));
-    Ok(match request.server_assignor {
+    match &request.server_assignor {
         _ if is_invalid => Some(Code::InvalidRequest),
-        Some(name) if Assignor::named(&name).is_none() => Some(Code::UnsupportedAssignor),
+        Some(name) if Assignor::named(name).is_none() => Some(Code::UnsupportedAssignor),
         _ => None,
-    })
+    }
 }
 
 /// A share group's heartbeat has some of the fields of a consumer group's.
@@ -55,8 +54,15 @@ fn request(frame: &Frame) -> Result<ConsumerGroupHeartbeatRequest, Refusal> {
         .with_subscribed_topic_names(share.subscribed_topic_names))
 }
 
-pub fn decode(frame: &Frame, client: MemberProfile) -> Result<(GroupId, Heartbeat), Refusal> {
+/// The inner error is for a heartbeat that is well formed and invalid.
+pub fn decode(
+    frame: &Frame,
+    client: MemberProfile,
+) -> Result<Result<(GroupId, Heartbeat), Code>, Refusal> {
     let request = request(frame)?;
+    if let Some(code) = problem(&request) {
+        return Ok(Err(code));
+    }
     let mut member_id = request.member_id.to_string();
     // Only in version 0 does the broker choose the member's id.
     if member_id.is_empty() && (frame.head.version, request.member_epoch) == (0, 0) {
@@ -93,7 +99,7 @@ pub fn decode(frame: &Frame, client: MemberProfile) -> Result<(GroupId, Heartbea
         assignor: request.server_assignor.as_deref().and_then(Assignor::named),
         owned,
     };
-    Ok((request.group_id, beat))
+    Ok(Ok((request.group_id, beat)))
 }
 
 pub fn put_assigned(

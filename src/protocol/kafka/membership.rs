@@ -51,13 +51,19 @@ pub fn identity(member_id: &str, instance_id: Option<&str>, generation: i32) -> 
     }
 }
 
-/// Returns `None` if the frame is not a membership request.
+pub(super) enum Decoded {
+    Call(Box<MembershipCall>),
+    InvalidHeartbeat(Code),
+    /// The frame is not a membership request.
+    Other,
+}
+
 pub(super) fn decode(
     frame: &Frame,
     namespace: &NamespaceName,
     from: Option<SocketAddr>,
     now: Now,
-) -> Result<Option<MembershipCall>, Refusal> {
+) -> Result<Decoded, Refusal> {
     let client = || client_profile(frame, from, now);
     let head = frame.head;
     let mut pending = PendingResponse { head, member_id: StrBytes::default(), members: Vec::new() };
@@ -110,14 +116,16 @@ pub(super) fn decode(
             (leave.group_id, RequestKind::Leave(pending.members.clone()))
         }
         ApiKey::ConsumerGroupHeartbeat | ApiKey::ShareGroupHeartbeat => {
-            let (name, beat) = heartbeat::decode(frame, client())?;
-            (name, RequestKind::ModernHeartbeat(beat.into()))
+            match heartbeat::decode(frame, client())? {
+                Ok((name, beat)) => (name, RequestKind::ModernHeartbeat(beat.into())),
+                Err(code) => return Ok(Decoded::InvalidHeartbeat(code)),
+            }
         }
-        _ => return Ok(None),
+        _ => return Ok(Decoded::Other),
     };
     let request = Request { group: GroupId::new(namespace, &name), kind };
     let size_bytes = frame.body.len().max(frame.items * PART_BYTES);
-    Ok(Some(MembershipCall { request, response: pending, size_bytes }))
+    Ok(Decoded::Call(MembershipCall { request, response: pending, size_bytes }.into()))
 }
 
 fn client_profile(frame: &Frame, from: Option<SocketAddr>, now: Now) -> MemberProfile {

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::fetch::Fetches;
 use super::framing::{Cut, Framing, Piece, Position};
 use super::login::Login;
+use super::membership::Decoded;
 use super::partition_of;
 use super::produce::Sends;
 use super::share::{self, Shares};
@@ -311,11 +312,6 @@ impl KafkaSession {
             ApiKey::ShareFetch | ApiKey::ShareAcknowledge => {
                 return self.shares.handle_request(&frame, self.login.namespace(), cx);
             }
-            api if heartbeat::is_modern(api)
-                && let Some(code) = heartbeat::problem(&frame)? =>
-            {
-                heartbeat::put_error(head, cx.out.headers(), code)?
-            }
             ApiKey::InitProducerId
                 if frame.request::<InitProducerIdRequest>()?.transactional_id.is_none() =>
             {
@@ -340,8 +336,12 @@ impl KafkaSession {
             _ => {
                 let call =
                     match membership::decode(&frame, self.login.namespace(), self.peer, cx.now)? {
-                        Some(call) => Call::Group(call.into()),
-                        None => Call::Kafka(Box::new(ControlCall {
+                        Decoded::Call(call) => Call::Group(call),
+                        Decoded::InvalidHeartbeat(code) => {
+                            heartbeat::put_error(head, cx.out.headers(), code)?;
+                            return Ok(Step::Done);
+                        }
+                        Decoded::Other => Call::Kafka(Box::new(ControlCall {
                             frame,
                             namespace: self.login.namespace().clone(),
                             sees_cores: self.software.sees_cores(),

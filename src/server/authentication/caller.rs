@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use super::gatekeeper::{Gatekeeper, Origin};
 use crate::auth::Principal;
+use crate::catalog::kafka::acls::USE_GROUP;
 use crate::catalog::{Right, Snapshot, Use};
 use crate::coordinator::{GroupError, Permissions};
 use crate::types::{ErrorCode, NamespaceName, Refusal, TopicName};
@@ -89,7 +90,7 @@ impl Permissions for CallerPermissions<'_> {
     }
 
     fn has_group_acl(&self, name: &str) -> bool {
-        self.catalog.has_group_acl(&self.caller.principal, &self.caller.namespace, name)
+        self.catalog.has_acl(&self.caller.principal, &self.caller.namespace, USE_GROUP, Some(name))
     }
 
     fn namespace_exists(&self) -> bool {

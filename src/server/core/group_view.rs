@@ -1,6 +1,6 @@
 //! Shows a group's coordinator what it needs of the catalog.
 
-use crate::catalog::{Snapshot, Topic};
+use crate::catalog::{Right, Snapshot, Topic, Use};
 use crate::coordinator::{GroupCatalog, GroupId, GroupType, MemberTimes, TopicShape};
 use crate::protocol::kafka::topic_name;
 use crate::protocol::pattern;
@@ -39,6 +39,11 @@ impl GroupCatalog for GroupView<'_> {
         let all = self.catalog.topics(&self.group.namespace).inspect(|_| count += 1);
         let matching = all.filter(|(name, _)| regex.is_match(name.local()));
         Some((matching.filter_map(|(name, topic)| self.shape(name, topic)).collect(), count))
+    }
+
+    fn is_granted(&self, role: &str, topic: &str) -> bool {
+        topic_name(&self.group.namespace, topic)
+            .is_ok_and(|name| self.catalog.is_granted(role, Right::Topic(&name, Use::Consume)))
     }
 
     fn times(&self, kind: GroupType) -> MemberTimes {

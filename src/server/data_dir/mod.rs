@@ -3,6 +3,7 @@
 pub mod outlived;
 pub mod pool_owner;
 pub mod privacy;
+pub mod replay_journal;
 
 use std::fs::{self, File};
 use std::io;

@@ -8,6 +8,7 @@ const SETUP: &str = r#"[namespaces."a/n"]
 grants.blue = ["consume"]
 grants.other = ["consume"]
 kafka-acls.blue = ["create topic *", "read group-prefix pay"]
+kafka-acls.green = ["describe topic *", "write topic later", "write topic-prefix orders."]
 kafka-quotas.blue.consumer_byte_rate = "1M"
 kafka-groups.payments."share.auto.offset.reset" = "earliest"
 "#;
@@ -38,11 +39,29 @@ fn a_group_that_an_acl_names_is_kept_from_other_roles_in_every_protocol() {
 }
 
 #[test]
-fn acls_are_exported_and_one_that_needs_a_grant_does_not_return_with_a_later_grant() {
+fn acls_are_exported_as_they_were_applied() {
     let broker = start();
     let exported = broker.ok("export");
     assert!(SETUP.lines().all(|line| exported.contains(line)), "{exported}");
-    broker.ok("namespaces revoke a/n --role blue");
-    broker.ok("namespaces grant a/n --role blue --actions produce");
-    assert_says(&broker.ok("export"), &[r#"kafka-acls.blue = ["read group-prefix pay"]"#]);
+}
+
+#[test]
+fn an_acl_for_a_prefix_or_a_future_topic_holds_in_every_protocol_and_shows_in_its_grants() {
+    let mut broker = start();
+    let admin = broker.token.replace(token(&broker, "green"));
+    broker.pipe("produce a/n/orders.eu", b"one\n");
+    broker.pipe("produce a/n/later", b"one\n");
+    assert_says(&broker.refused("consume a/n/orders.eu --count 1"), &["may not consume"]);
+    assert_says(&broker.refused("topics describe a/n/later2"), &["may not see"]);
+
+    let green = std::mem::replace(&mut broker.token, admin);
+    let permissions = |topic| format!("persistent/a/n/{topic}/permissions");
+    assert_eq!(
+        broker.http("GET", &permissions("later"), "").1["green"],
+        serde_json::json!(["produce"])
+    );
+    assert_says(&broker.refused("topics revoke a/n/orders.eu --role green"), &["prefix"]);
+    broker.ok("topics revoke a/n/later --role green");
+    broker.token = green;
+    assert_says(&broker.refused("topics describe a/n/later"), &["may not see"]);
 }

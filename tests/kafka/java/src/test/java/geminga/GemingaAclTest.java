@@ -4,20 +4,31 @@ import static org.junit.jupiter.api.Assertions.assertEquals;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.Set;
+import org.apache.kafka.clients.admin.DescribeConsumerGroupsOptions;
+import org.apache.kafka.clients.admin.GroupListing;
+import org.apache.kafka.clients.admin.NewTopic;
+import org.apache.kafka.clients.admin.OffsetSpec;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
+import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.ProducerRecord;
+import org.apache.kafka.common.TopicPartition;
 import org.apache.kafka.common.acl.AccessControlEntry;
 import org.apache.kafka.common.acl.AclBinding;
 import org.apache.kafka.common.acl.AclBindingFilter;
 import org.apache.kafka.common.acl.AclOperation;
 import org.apache.kafka.common.acl.AclPermissionType;
+import org.apache.kafka.common.config.ConfigResource;
 import org.apache.kafka.common.errors.ClusterAuthorizationException;
 import org.apache.kafka.common.errors.GroupAuthorizationException;
 import org.apache.kafka.common.errors.InvalidRequestException;
 import org.apache.kafka.common.errors.SecurityDisabledException;
 import org.apache.kafka.common.errors.TopicAuthorizationException;
+import org.apache.kafka.common.errors.TransactionalIdAuthorizationException;
 import org.apache.kafka.common.quota.ClientQuotaAlteration;
 import org.apache.kafka.common.quota.ClientQuotaEntity;
 import org.apache.kafka.common.resource.PatternType;
@@ -70,9 +81,74 @@ class GemingaAclTest extends Suite {
         assertThrows(GroupAuthorizationException.class, () -> member("reader", group + "-2", "classic").poll(DEADLINE));
     }
 
+    @Test
+    void membersWithDifferentGrantsAreEachAssignedTheirOwnTopics() throws Exception {
+        useBrokerWithAcls();
+        var members = new HashMap<String, KafkaConsumer<String, String>>();
+        for (var role : List.of("blue", "green")) {
+            allow(role, ResourceType.TOPIC, topic + role, AclOperation.READ);
+            allow(role, ResourceType.GROUP, group, AclOperation.READ);
+            admin.createTopics(List.of(new NewTopic(topic + role, 2, (short) 1))).all().get();
+            var consumer = consumer(with(securedAs(role), "group.id=" + group, "group.protocol=consumer"));
+            consumer.subscribe(new SubscriptionPattern(topic + ".*"));
+            members.put(topic + role, consumer);
+        }
+        eventually(true, () -> {
+            members.values().forEach(one -> one.poll(TICK));
+            return members.entrySet().stream().allMatch(one -> one.getValue().assignment()
+                    .equals(Set.of(new TopicPartition(one.getKey(), 0), new TopicPartition(one.getKey(), 1))));
+        });
+    }
+
+    @Test
+    void describeAclsAloneShowAGroupsLagAndNothingElse() throws Exception {
+        useBrokerWithAcls();
+        allow("watcher", ResourceType.TOPIC, topic, AclOperation.DESCRIBE);
+        allow("watcher", ResourceType.GROUP, group, AclOperation.DESCRIBE);
+        create(1);
+        var first = new TopicPartition(topic, 0);
+        var offsets = Map.of(first, new OffsetAndMetadata(0));
+        admin.alterConsumerGroupOffsets(group, offsets).all().get();
+
+        var watcher = admin(securedAs("watcher"));
+        assertEquals(Set.of(topic), watcher.listTopics().names().get());
+        assertEquals(0, watcher.listOffsets(Map.of(first, OffsetSpec.latest())).all().get().get(first).offset());
+        assertEquals(List.of(group), watcher.listGroups().all().get().stream().map(GroupListing::groupId).toList());
+        assertEquals(Set.of(AclOperation.DESCRIBE), watcher.describeConsumerGroups(List.of(group),
+                new DescribeConsumerGroupsOptions().includeAuthorizedOperations(true))
+                .all().get().get(group).authorizedOperations());
+        assertEquals(offsets, watcher.listConsumerGroupOffsets(group).partitionsToOffsetAndMetadata().get());
+        refused(GroupAuthorizationException.class, watcher.deleteConsumerGroups(List.of(group)).all());
+        refused(TopicAuthorizationException.class,
+                watcher.describeConfigs(List.of(new ConfigResource(ConfigResource.Type.TOPIC, topic))).all());
+        var reader = consumer(securedAs("watcher"));
+        reader.assign(List.of(first));
+        reader.seek(first, 0);
+        assertThrows(TopicAuthorizationException.class, () -> reader.poll(DEADLINE));
+    }
+
+    @Test
+    void aTransactionalIdBelongsToTheRolesThatItsAclsName() throws Exception {
+        useBrokerWithAcls();
+        create(1);
+        allow("payer", ResourceType.TRANSACTIONAL_ID, topic, AclOperation.WRITE);
+        for (var role : List.of("payer", "bystander")) {
+            allow(role, ResourceType.TOPIC, topic, AclOperation.WRITE);
+        }
+        var producer = producer(with(securedAs("payer"), "transactional.id=" + topic + "-1"));
+        producer.initTransactions();
+        producer.beginTransaction();
+        producer.send(new ProducerRecord<>(topic, "hello")).get();
+        producer.commitTransaction();
+        assertThrows(TransactionalIdAuthorizationException.class,
+                producer(with(securedAs("payer"), "transactional.id=other"))::initTransactions);
+        assertThrows(TransactionalIdAuthorizationException.class,
+                producer(with(securedAs("bystander"), "transactional.id=" + topic + "-2"))::initTransactions);
+    }
+
     @ParameterizedTest
-    @CsvSource({"TOPIC,PREFIXED,READ,ALLOW,*", "TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1",
-        "TOPIC,LITERAL,ALL,ALLOW,*", "TOPIC,LITERAL,DESCRIBE,ALLOW,*", "TRANSACTIONAL_ID,LITERAL,WRITE,ALLOW,*"})
+    @CsvSource({"TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1", "TOPIC,LITERAL,ALL,ALLOW,*",
+        "TOPIC,PREFIXED,DELETE,ALLOW,*", "GROUP,LITERAL,WRITE,ALLOW,*"})
     void anAclThatCannotBeEnforcedExactlyIsRefused(ResourceType type, PatternType pattern, AclOperation operation,
             AclPermissionType permission, String host) throws Exception {
         useBrokerWithAcls();
@@ -113,6 +189,11 @@ class GemingaAclTest extends Suite {
                 with(securedAs(role), "group.id=" + name, "group.protocol=" + protocol, "auto.offset.reset=earliest"));
         consumer.subscribe(List.of(topic));
         return consumer;
+    }
+
+    private void allow(String role, ResourceType type, String prefix, AclOperation operation) throws Exception {
+        admin.createAcls(List.of(new AclBinding(new ResourcePattern(type, prefix, PatternType.PREFIXED),
+                new AccessControlEntry("User:" + role, "*", operation, AclPermissionType.ALLOW)))).all().get();
     }
 
     private static AclBinding acl(ResourceType type, String name, PatternType pattern, AclOperation operation) {
