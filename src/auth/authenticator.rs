@@ -138,7 +138,9 @@ impl Authenticator {
                 self.providers.verify(token, now_ms).unwrap_or_else(|| {
                     let verified =
                         token::verify(token, &self.keys, self.audience.as_slice(), now_ms);
-                    verified.map(|(principal, _)| principal)
+                    verified
+                        .map(|(principal, _)| principal)
+                        .map_err(|refusal| self.providers.explain(token, refusal))
                 })
             }
             (Credentials::Password { user, password }, ..) => users

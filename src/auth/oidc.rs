@@ -128,17 +128,32 @@ pub struct Providers {
     pub role_claim: String,
 }
 
+fn issuer_of(token: &str) -> Option<String> {
+    #[derive(Deserialize)]
+    struct Issued {
+        iss: String,
+    }
+    jsonwebtoken::dangerous::insecure_decode_claims::<Issued>(token).ok().map(|claims| claims.iss)
+}
+
 impl Providers {
+    /// Adds the likely cause to the refusal of a token that names an issuer, and is from none of the providers.
+    pub(super) fn explain(&self, token: &str, mut refusal: Refusal) -> Refusal {
+        let is_unknown = |issuer: &String| self.all.iter().all(|one| one.issuer != *issuer);
+        if let Some(issuer) =
+            issuer_of(token.trim()).filter(is_unknown).filter(|_| !self.all.is_empty())
+        {
+            refusal.message +=
+                &format!(". Its issuer {} is not exactly one of --oidc-issuer", quoted(&issuer));
+        }
+        refusal
+    }
+
     /// The provider that a token claims to be from.
     fn of(&self, token: &str) -> Option<(&Provider, Header)> {
-        #[derive(Deserialize)]
-        struct Issued {
-            iss: String,
-        }
         self.all.first()?;
-        let header = jsonwebtoken::decode_header(token).ok()?;
-        let Issued { iss } = jsonwebtoken::dangerous::insecure_decode_claims(token).ok()?;
-        let provider = self.all.iter().find(|provider| provider.issuer == iss)?;
+        let (header, issuer) = (jsonwebtoken::decode_header(token).ok()?, issuer_of(token)?);
+        let provider = self.all.iter().find(|provider| provider.issuer == issuer)?;
         (header.alg.family() != AlgorithmFamily::Hmac).then_some((provider, header))
     }
 
@@ -170,7 +185,9 @@ impl Providers {
         if principal.expires_ms.is_none() {
             return Err(unauthenticated("a provider's token must have an exp claim"));
         }
-        let claim = &claims[&self.role_claim];
+        // A claim's own name may have dots, as Auth0's have.
+        let nested = || self.role_claim.split('.').fold(claims, |outer, name| &outer[name]);
+        let claim = claims.get(&self.role_claim).unwrap_or_else(nested);
         let role = match claim.as_array().map(Vec::as_slice) {
             Some([only]) => only.as_str(),
             _ => claim.as_str(),

@@ -140,7 +140,7 @@ pub(super) fn verify<'a>(
 ) -> Result<(Principal, serde_json::Value), Refusal> {
     let token = token.trim();
     let header = jsonwebtoken::decode_header(token)
-        .map_err(|_| unauthenticated("the token is not a signed JWT; check that it is whole"))?;
+        .map_err(|_| unauthenticated("the token is not a signed JWT; check that it is whole, and that its algorithm is not ES512, which is not supported"))?;
     // Times are checked here, by the caller's clock and with no leeway on the expiry.
     let mut validation = Validation::new(header.alg);
     validation.validate_exp = false;

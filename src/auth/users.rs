@@ -40,13 +40,14 @@ impl User {
     }
 }
 
+/// Checks the name of a user that has a password. A record without one may have any role's name.
 pub fn check_name(name: &str) -> Result<(), Refusal> {
     // The name is not repeated, since it may be NAME:PASSWORD.
     if name.contains([':', '/', '*']) || name == TOKEN_USER {
         return Err(Refusal::new(
             ErrorCode::InvalidName,
             format!(
-                "a user's name may hold no colon, slash or asterisk, and may not be `{TOKEN_USER}`"
+                "the name of a user with a password may hold no colon, slash or asterisk, and may not be `{TOKEN_USER}`"
             ),
         ));
     }

@@ -8,6 +8,7 @@ use super::store::{Writes, put};
 use crate::auth::scram::{Base64Bytes, Mechanism, Verifier};
 use crate::auth::users::{User, Users, Verifiers, check_name};
 use crate::types::error::quoted;
+use crate::types::name::check_label;
 use crate::types::{ErrorCode, NamespaceName, Refusal};
 
 pub(super) const DECOY_KEY: &str = "decoy-key";
@@ -37,7 +38,6 @@ impl Snapshot {
     }
 
     pub(super) fn plan_user(&self, name: &str, change: UserChange) -> Result<Writes, Refusal> {
-        check_name(name)?;
         let (key, had) = (format!("users/{name}"), self.user(name).cloned());
         let (namespace, verifiers) = match change {
             UserChange::CreateFirst(_) if !self.users.by_name.is_empty() => {
@@ -69,6 +69,10 @@ impl Snapshot {
                 (user.namespace, user.verifiers)
             }
         };
+        match verifiers.is_empty() {
+            true => check_label("user", name).and_then(|()| super::check_no_wildcard(name))?,
+            false => check_name(name)?,
+        }
         // A user whose namespace has been deleted can still get a new password.
         if let Some(new) =
             namespace.as_ref().filter(|new| self.users.namespace_of(name) != Some(new))

@@ -1,5 +1,7 @@
 //! Grants on namespaces and topics, through Pulsar's calls.
 
+use std::collections::BTreeSet;
+
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -11,6 +13,8 @@ use crate::admin::http::extract::{Body, Target, is_unset, parse};
 use crate::admin::http::routes::Need::TenantAdmin;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, DONE};
+use crate::catalog::kafka::KafkaChange;
+use crate::catalog::kafka::setup::{AclLine, KafkaSetup};
 use crate::catalog::{Change, Grant, Grants, Right, Scope, Use, set_grant};
 use crate::quota::Level;
 
@@ -23,6 +27,7 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
             .post(TenantAdmin, grant)
             .delete(TenantAdmin, revoke);
     }
+    routes.at(format!("{NAMESPACE}/acls")).get(TenantAdmin, list_acls);
     let refuse = |admin, target| policies::refuse(admin, target, "permissions on one subscription");
     routes
         .at(format!("{NAMESPACE}/permissions/{{role}}/{{subscription}}"))
@@ -71,6 +76,17 @@ async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     Ok(Json(to_json(&grants)))
 }
 
+/// Lists each role's Kafka ACLs that are not grants, as `export` writes them.
+async fn list_acls(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
+    catalog.namespace(&namespace)?;
+    let roles = KafkaSetup::of(&namespace, &catalog).acls.into_iter();
+    let lines = |(role, acls): (_, BTreeSet<AclLine>)| {
+        (role, Value::from_iter(acls.iter().map(AclLine::to_string)))
+    };
+    Ok(Json(roles.map(lines).collect()))
+}
+
 async fn set(admin: &Admin, target: &Target, grant: Grant) -> Api<StatusCode> {
     let (scope, _) = policies::stored(admin, target)?;
     target.caller.note(json!(grant.actions()));
@@ -83,16 +99,21 @@ async fn grant(State(admin): State<Admin>, target: Target, Body(actions): Body) 
     set(&admin, &target, grant_in(&actions)?).await
 }
 
+/// On a namespace, this also deletes the role's Kafka ACLs there.
 async fn revoke(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
     // If the namespace still grants the role access, the call reports an error, so that the caller
     // does not think that the role is locked out of the topic.
     let (namespace, role) = (target.namespace()?, target.part("role"));
+    if !target.has("topic") && admin.catalog.snapshot().kafka.role(&namespace, role).is_some() {
+        let delete = KafkaChange::DeleteAcls(namespace.clone(), role.into());
+        admin.change(Change::Kafka(delete.into())).await?;
+    }
     set(&admin, &target, Grant::default()).await?;
     if target.has("topic")
         && admin.catalog.snapshot().is_granted(role, Right::Topic(&target.topic()?, Use::See))
     {
         return Err(ApiError::refused(format!(
-            "role {} has no grant on the topic now, and still has one on {namespace}, or an ACL for a prefix of topics there; revoke that too",
+            "role {} has no grant on the topic now, and still has one on {namespace}, or an ACL there; `geminga namespaces permissions` lists both, and `geminga namespaces revoke` removes both",
             crate::types::error::quoted(role)
         )));
     }

@@ -32,7 +32,11 @@ const RESOURCES: [(i8, Resource); 4] = [
     (4, Resource::Cluster),
     (5, Resource::TransactionalId),
 ];
-const OPERATIONS: [(i8, Operation); 6] = [
+const OPERATIONS: [(i8, Operation); 10] = [
+    (2, Operation::All),
+    (6, Operation::Delete),
+    (7, Operation::Alter),
+    (11, Operation::AlterConfigs),
     (3, Operation::Read),
     (4, Operation::Write),
     (5, Operation::Create),
@@ -83,18 +87,19 @@ fn passes(filter: &DeleteAclsFilter, Acl { rule, role }: &Acl) -> bool {
         && filter.host_filter.as_deref().is_none_or(|host| host == EVERY_HOST)
 }
 
-fn check(call: &Call<'_>) -> Result<(), Failure> {
+/// `operation` is the one on the cluster that Kafka requires.
+fn check(call: &Call<'_>, operation: Operation) -> Result<(), Failure> {
     if !call.admin.site.security.authenticates() {
         return Err(Failure(
             Code::SecurityDisabled,
             "this broker has no authentication, so no ACL could be enforced".into(),
         ));
     }
-    call.check_admin()
+    call.check_cluster(operation)
 }
 
-fn all(call: &Call<'_>) -> Result<BTreeSet<Acl>, Failure> {
-    check(call)?;
+fn all(call: &Call<'_>, operation: Operation) -> Result<BTreeSet<Acl>, Failure> {
+    check(call, operation)?;
     Ok(call.admin.catalog.snapshot().acls(&call.caller.namespace)?)
 }
 
@@ -110,7 +115,7 @@ pub(super) async fn describe(
         .with_host_filter(request.host_filter)
         .with_operation(request.operation)
         .with_permission_type(request.permission_type);
-    let found = all(call);
+    let found = all(call, Operation::Describe);
     let bindings =
         Vec::from_iter(found.iter().flatten().filter(|acl| passes(&filter, acl)).map(binding));
     let resource = |one: &DeleteAclsMatchingAcl| {
@@ -157,9 +162,7 @@ fn parse(asked: &AclCreation) -> Result<Acl, Failure> {
         .find(|(number, _)| *number == asked.resource_type)
         .ok_or_else(|| refused("there is no such resource here"))?;
     let operation = OPERATIONS.into_iter().find(|(number, _)| *number == asked.operation);
-    let (_, operation) = operation.ok_or_else(|| {
-        refused("only an admin of the tenant may delete or alter; give READ and WRITE instead")
-    })?;
+    let (_, operation) = operation.ok_or_else(|| refused("there is no such operation here"))?;
     let rule = Rule {
         resource,
         name: asked.resource_name.to_string(),
@@ -187,7 +190,7 @@ async fn recheck(call: &Call<'_>) -> Result<(), Failure> {
 }
 
 pub(super) async fn create(call: &Call<'_>, request: CreateAclsRequest) -> CreateAclsResponse {
-    let allowed = check(call);
+    let allowed = check(call, Operation::Alter);
     let outcomes = each(&request.creations, async |asked| {
         allowed.clone()?;
         change(call, &parse(asked)?, true).await
@@ -202,7 +205,11 @@ pub(super) async fn create(call: &Call<'_>, request: CreateAclsRequest) -> Creat
 pub(super) async fn delete(call: &Call<'_>, request: DeleteAclsRequest) -> DeleteAclsResponse {
     let too_many =
         Failure(Code::InvalidRequest, format!("a request may have {MAX_FILTERS} filters"));
-    let mut left = if request.filters.len() > MAX_FILTERS { Err(too_many) } else { all(call) };
+    let mut left = if request.filters.len() > MAX_FILTERS {
+        Err(too_many)
+    } else {
+        all(call, Operation::Alter)
+    };
     let mut results = Vec::new();
     for filter in &request.filters {
         let matching = Vec::from_iter(

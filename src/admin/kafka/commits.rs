@@ -249,7 +249,7 @@ pub(super) async fn delete_commits(
 ) -> OffsetDeleteResponse {
     let name = &**request.group_id;
     let members = async {
-        groups::visible_group(call, name, groups::Purpose::Change)
+        groups::visible_group(call, name, groups::Purpose::Delete)
             .await?
             .ok_or(Code::GroupIdNotFound)?;
         let paused = call.admin.commit_order.pause_commits(&call.group_id(name)).await;

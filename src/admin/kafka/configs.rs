@@ -225,7 +225,7 @@ async fn edit(
     if kind != TOPIC {
         return Err(only_topics());
     }
-    let name = call.administered(local)?;
+    let name = call.administered(local, acls::Operation::AlterConfigs)?;
     let catalog = call.admin.catalog.snapshot();
     catalog.topic(&name)?;
     let change = Change::ConfigureTopic(name.clone(), edits?);
@@ -245,7 +245,8 @@ async fn edit_group(
     settings: &[AlterableConfig],
     only_checks: bool,
 ) -> Result<(), Failure> {
-    call.check_admin().map_err(|Failure(_, why)| Failure(Code::GroupAuthorizationFailed, why))?;
+    call.check_cluster(acls::Operation::AlterConfigs)
+        .map_err(|Failure(_, why)| Failure(Code::GroupAuthorizationFailed, why))?;
     check_distinct(settings.iter().map(|one| &*one.name))?;
     let edits = settings.iter().map(|one| match one.config_operation {
         SET => Ok((one.name.to_string(), Some(required(&one.name, one.value.as_deref())?))),

@@ -71,11 +71,17 @@ fn sees(
 pub(super) enum Purpose {
     Describe,
     Change,
+    /// To delete the group or its commits.
+    Delete,
 }
 
 /// Whether an ACL lets the caller describe the group and read its offsets, whoever its members are.
 pub(super) fn has_describe_acl(call: &Call<'_>, name: &str) -> bool {
     call.has_acl((Resource::Group, Operation::Describe), Some(name))
+}
+
+fn has_delete_acl(call: &Call<'_>, name: &str) -> bool {
+    call.has_acl((Resource::Group, Operation::Delete), Some(name))
 }
 
 /// The right that the caller needs on a topic, in order to read the group's offsets there.
@@ -89,8 +95,16 @@ pub(super) fn check_visible(
     summary: Option<&GroupSummary>,
     committed: Option<&CommittedPartitions>,
 ) -> Result<(), Code> {
-    if purpose == Purpose::Describe && has_describe_acl(call, name) {
-        return Ok(());
+    match purpose {
+        Purpose::Describe if has_describe_acl(call, name) => return Ok(()),
+        Purpose::Delete if has_delete_acl(call, name) => return Ok(()),
+        Purpose::Delete => {
+            let (catalog, caller) = (call.admin.catalog.snapshot(), &call.caller);
+            let allowed =
+                catalog.authorize_group_deletion(&caller.principal, &caller.namespace, name);
+            call.audited(allowed).map_err(|_| Code::GroupAuthorizationFailed)?;
+        }
+        Purpose::Describe | Purpose::Change => {}
     }
     call.with_permissions(|caller| caller.authorize_group(name))?;
     if !sees(call, name, summary, committed) {
@@ -177,11 +191,13 @@ pub(super) async fn list_groups(call: &Call<'_>, request: ListGroupsRequest) -> 
     let passes = |filter: &HashSet<String>, value: &str| {
         filter.is_empty() || filter.contains(&value.to_lowercase())
     };
+    let lists_all = call.has_acl((Resource::Cluster, Operation::Describe), None);
     let sees_all = call.with_permissions(|caller| caller.may_consume(None));
     let listed = all
         .into_iter()
         .filter(|(name, summary)| {
-            has_describe_acl(call, name)
+            lists_all
+                || has_describe_acl(call, name)
                 || ((sees_all || sees(call, name, Some(summary), committed.get(name)))
                     && catalog
                         .authorize_group(&call.caller.principal, &call.caller.namespace, name)
@@ -247,10 +263,12 @@ pub(super) async fn describe_groups(
 
 async fn delete_group(call: &Call<'_>, name: &str) -> Result<(), Code> {
     let (kind, committed) =
-        visible_group(call, name, Purpose::Change).await?.ok_or(Code::GroupIdNotFound)?;
-    call.with_permissions(|caller| {
-        committed.keys().try_for_each(|topic| caller.authorize(Some(topic)))
-    })?;
+        visible_group(call, name, Purpose::Delete).await?.ok_or(Code::GroupIdNotFound)?;
+    if !has_delete_acl(call, name) {
+        call.with_permissions(|caller| {
+            committed.keys().try_for_each(|topic| caller.authorize(Some(topic)))
+        })?;
+    }
     let _paused = call.admin.commit_order.pause_commits(&call.group_id(name)).await;
     if call.read_group(name, Group::has_members).await? {
         return Err(Code::NonEmptyGroup);

@@ -46,7 +46,7 @@ use crate::protocol::kafka::{
     Code, Frame, TopicRef, code_of, partition_of, shape, text, topic_name,
 };
 use crate::server::{Caller, KafkaRequest};
-use crate::types::{Refusal, TopicName, lock};
+use crate::types::{ErrorCode, Refusal, TopicName, lock};
 
 /// How many topics of a request, and partitions of each topic, are processed concurrently.
 const MAX_CONCURRENT: usize = 128;
@@ -249,6 +249,12 @@ impl Call<'_> {
         self.caller.permissions(&catalog, self.admin.cores.gatekeeper()).check(right)
     }
 
+    /// Puts a refusal in the audit log.
+    fn audited(&self, allowed: Result<(), Refusal>) -> Result<(), Refusal> {
+        let gatekeeper = self.admin.cores.gatekeeper();
+        allowed.inspect_err(|refusal| gatekeeper.note_refusal(refusal, || self.caller.origin()))
+    }
+
     /// Resolves and authorizes a topic name. This method, `find_topic` and `administered` are the
     /// only ways to turn a request's text into a topic.
     fn topic(&self, local: &str, wanted: Use) -> Result<TopicName, Refusal> {
@@ -261,8 +267,12 @@ impl Call<'_> {
         Ok(name)
     }
 
-    /// Checks that the caller is an admin of its namespace's tenant, which is as near as it comes to Kafka's cluster.
-    fn check_admin(&self) -> Result<(), Failure> {
+    /// Checks that the caller is an admin of its namespace's tenant, which is as near as it comes to Kafka's cluster, or
+    /// has an ACL for the operation on the cluster.
+    fn check_cluster(&self, operation: Operation) -> Result<(), Failure> {
+        if self.has_acl((Resource::Cluster, operation), None) {
+            return Ok(());
+        }
         self.authorize(Right::Administer(self.caller.namespace.tenant()))
             .map_err(|refusal| Failure(Code::ClusterAuthorizationFailed, refusal.message))
     }
@@ -271,8 +281,18 @@ impl Call<'_> {
         self.admin.change(Change::Kafka(change.into())).await.map(drop)
     }
 
-    fn administered(&self, local: &str) -> Result<TopicName, Refusal> {
-        self.authorize(Right::Administer(self.caller.namespace.tenant()))?;
+    /// Resolves a topic's name for an operation that needs an admin of the tenant, or an ACL.
+    fn administered(&self, local: &str, operation: Operation) -> Result<TopicName, Refusal> {
+        if !self.has_acl((Resource::Topic, operation), Some(local)) {
+            self.authorize(Right::Administer(self.caller.namespace.tenant())).map_err(
+                |mut refusal| {
+                    if refusal.code == ErrorCode::Forbidden {
+                        refusal.message += ", or give it an ACL for this operation on the topic";
+                    }
+                    refusal
+                },
+            )?;
+        }
         topic_name(&self.caller.namespace, local)
     }
 

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::time_search::TimeSearch;
 use super::{Call, each, error_code};
+use crate::catalog::kafka::acls::Operation;
 use crate::catalog::{Placement, Use};
 use crate::engine::transactions::Isolation;
 use crate::engine::{AdminOp, EventKind};
@@ -100,7 +101,7 @@ pub(super) async fn delete_records(
     request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
     let topics = each(&request.topics, async |asked| {
-        let topic = call.administered(&asked.name);
+        let topic = call.administered(&asked.name, Operation::Delete);
         let partitions = each(&asked.partitions, async |part| {
             let start = async {
                 let below =

@@ -2,9 +2,10 @@
 //! protocol's number for the operation.
 
 use super::Call;
-use crate::catalog::kafka::acls::{Operation, Resource, USE_GROUP};
+use crate::catalog::kafka::acls::{Operation, Resource};
 use crate::catalog::{Right, Use};
 use crate::protocol::kafka::TopicRef;
+use crate::server::Caller;
 
 /// What a description has if the request did not ask, or has failed.
 const UNLISTED: i32 = i32::MIN;
@@ -30,8 +31,11 @@ pub(super) fn of_cluster(call: &Call<'_>, is_wanted: bool) -> i32 {
     if !is_wanted {
         return UNLISTED;
     }
-    let of_admin = bits_if(is_admin(call), CREATE | ALTER | DESCRIBE);
-    of_admin | DESCRIBE_CONFIGS | IDEMPOTENT_WRITE
+    let has_acl = |operation| call.has_acl((Resource::Cluster, operation), None);
+    (DESCRIBE_CONFIGS | IDEMPOTENT_WRITE)
+        | bits_if(has_acl(Operation::Create), CREATE)
+        | bits_if(has_acl(Operation::Describe), DESCRIBE)
+        | bits_if(is_admin(call), CREATE | ALTER | DESCRIBE)
 }
 
 /// For a topic that the caller may see.
@@ -46,6 +50,9 @@ pub(super) fn of_topic(call: &Call<'_>, local: &str, is_wanted: bool) -> i32 {
         | bits_if(call.may(Right::Topic(&name, Use::Consume)), READ)
         | bits_if(call.may(Right::Topic(&name, Use::Produce)), WRITE)
         | bits_if(has_acl(Operation::Create), CREATE)
+        | bits_if(has_acl(Operation::Delete), DELETE)
+        | bits_if(has_acl(Operation::Alter), ALTER)
+        | bits_if(has_acl(Operation::AlterConfigs), ALTER_CONFIGS)
         | bits_if(is_admin(call), CREATE | DELETE | ALTER | ALTER_CONFIGS)
 }
 
@@ -55,11 +62,11 @@ pub(super) fn of_group(call: &Call<'_>, name: &str, is_wanted: bool) -> i32 {
         return UNLISTED;
     }
     let may_share = call.may(Right::Namespace(&call.caller.namespace, Use::Consume));
-    let only_describes = call.has_acl((Resource::Group, Operation::Describe), Some(name))
-        && !call.has_acl(USE_GROUP, Some(name))
-        && !may_share;
+    let (catalog, Caller { principal, namespace, .. }) =
+        (call.admin.catalog.snapshot(), &*call.caller);
     DESCRIBE
-        | bits_if(!only_describes, READ | DELETE)
+        | bits_if(catalog.authorize_group(principal, namespace, name).is_ok(), READ)
+        | bits_if(catalog.authorize_group_deletion(principal, namespace, name).is_ok(), DELETE)
         | bits_if(may_share, DESCRIBE_CONFIGS)
         | bits_if(is_admin(call), ALTER_CONFIGS)
 }

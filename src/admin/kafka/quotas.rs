@@ -14,6 +14,7 @@ use serde_json::json;
 
 use super::{Call, Failure, code_and_message, each};
 use crate::catalog::Change;
+use crate::catalog::kafka::acls::Operation;
 use crate::catalog::kafka::{KafkaChange, Quota};
 use crate::protocol::kafka::{Code, text};
 use crate::quota::{Bound, Level};
@@ -24,7 +25,7 @@ const EXACT: i8 = 0;
 const ANY_NAME: i8 = 2;
 
 fn all(call: &Call<'_>) -> Result<BTreeMap<String, BTreeMap<Quota, u64>>, Failure> {
-    call.check_admin()?;
+    call.check_cluster(Operation::DescribeConfigs)?;
     let (catalog, namespace) = (call.admin.catalog.snapshot(), &call.caller.namespace);
     let limits = &catalog.namespace(namespace)?.limits;
     let whole = Quota::ALL.into_iter().filter_map(|quota| {
@@ -72,7 +73,7 @@ async fn alter_one(
     entry: &asked::EntryData,
     only_checks: bool,
 ) -> Result<(), Failure> {
-    call.check_admin()?;
+    call.check_cluster(Operation::AlterConfigs)?;
     let refused = |why: &str| Failure(Code::InvalidRequest, why.into());
     let user = match &entry.entity[..] {
         [asked::EntityData { entity_type, entity_name: Some(name), .. }]

@@ -82,14 +82,9 @@ async fn create_topic(
     asked: &CreatableTopic,
     only_checks: bool,
 ) -> Result<(Uuid, u32, Topic), Failure> {
-    let name = match topic_name(&call.caller.namespace, &asked.name) {
-        Ok(name) if call.has_acl((Resource::Topic, Operation::Create), Some(name.local())) => name,
-        _ => call.administered(&asked.name).map_err(|mut refusal| {
-            if refusal.code == ErrorCode::Forbidden {
-                refusal.message += ", or give it a CREATE ACL for the topic";
-            }
-            refusal
-        })?,
+    let name = match call.has_acl((Resource::Cluster, Operation::Create), None) {
+        true => topic_name(&call.caller.namespace, &asked.name)?,
+        false => call.administered(&asked.name, Operation::Create)?,
     };
     let catalog = call.admin.catalog.snapshot();
     check_legal(&asked.name)?;
@@ -182,7 +177,7 @@ async fn grow_topic(
     asked: &CreatePartitionsTopic,
     only_checks: bool,
 ) -> Result<(), Failure> {
-    let name = call.administered(&asked.name)?;
+    let name = call.administered(&asked.name, Operation::Alter)?;
     let catalog = call.admin.catalog.snapshot();
     let has = catalog.topic(&name)?.partition_count();
     let partitions = asked.count.max(0) as u32;
@@ -227,9 +222,14 @@ pub(super) async fn grow_topics(
 
 /// Returns the topic's name and its id.
 async fn delete_topic(call: &Call<'_>, asked: TopicRef<'_>) -> Result<(TopicName, Uuid), Refusal> {
-    call.authorize(Right::Administer(call.caller.namespace.tenant()))?;
     let catalog = call.admin.catalog.snapshot();
-    let name = asked.name(&call.caller.namespace, &catalog)?;
+    let name = asked.name(&call.caller.namespace, &catalog);
+    let has_acl =
+        |name: &TopicName| call.has_acl((Resource::Topic, Operation::Delete), Some(name.local()));
+    if !name.as_ref().is_ok_and(has_acl) {
+        call.authorize(Right::Administer(call.caller.namespace.tenant()))?;
+    }
+    let name = name?;
     catalog.check_not_router(&name)?;
     // Kafka's own code for a topic that is in use would have clients try again.
     catalog.check_unbound(&name).map_err(|refusal| Refusal::not_allowed(refusal.message))?;

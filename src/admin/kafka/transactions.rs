@@ -78,11 +78,11 @@ impl Call<'_> {
     ) -> Result<TransactionReply, Refusal> {
         let index = coordinator_of(&self.caller.namespace, name);
         let catalog = self.admin.catalog.snapshot();
-        catalog
-            .authorize_transactional_id(&self.caller.principal, &self.caller.namespace, name)
-            .inspect_err(|refusal| {
-                self.admin.cores.gatekeeper().note_refusal(refusal, || self.caller.origin())
-            })?;
+        self.audited(catalog.authorize_transactional_id(
+            &self.caller.principal,
+            &self.caller.namespace,
+            name,
+        ))?;
         let own =
             catalog.transaction_coordinator(index).filter(|found| catalog.serves(found.shard));
         let own = own.ok_or_else(|| {

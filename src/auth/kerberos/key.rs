@@ -35,6 +35,10 @@ impl Key {
         Some(Self { suite, bytes: bytes.into() })
     }
 
+    pub fn is_supported(encryption_type: u32) -> bool {
+        matches!(encryption_type, 17 | 18)
+    }
+
     /// Reads an `EncryptionKey`.
     pub fn parse(value: Value<'_>) -> Option<Self> {
         Self::new(value.field(0)?.number()?, value.field(1)?.bytes()?)

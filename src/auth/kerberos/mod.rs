@@ -128,6 +128,13 @@ impl Acceptor {
         let opened =
             own.find_map(|one| Some((one, one.key.decrypt(Usage::Ticket, request.sealed_ticket)?)));
         opened.ok_or_else(|| {
+            if !Key::is_supported(request.encryption_type) {
+                return unauthenticated(format!(
+                    "the ticket for {} has encryption type {}, which is not supported; rekey that principal at the KDC with only {SUPPORTED_TYPES}",
+                    quoted(&service),
+                    request.encryption_type
+                ));
+            }
             unauthenticated(format!(
                 "no key in the broker's keytab opens this ticket for {}, of encryption type {}; the keytab needs that principal's current key, of type {SUPPORTED_TYPES}",
                 quoted(&service),

@@ -14,7 +14,14 @@ const MAX_RULES: usize = 100;
 const MAX_PATTERN_BYTES: usize = 1 << 20;
 
 fn compile(pattern: &str) -> Result<Regex, String> {
-    let built = RegexBuilder::new(pattern).unicode(false).size_limit(MAX_PATTERN_BYTES).build();
+    // Java takes what is between \Q and \E literally.
+    let mut parts = pattern.split(r"\Q");
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let (literal, rest) = part.split_once(r"\E").unwrap_or((part, ""));
+        plain.extend([&regex::escape(literal), rest]);
+    }
+    let built = RegexBuilder::new(&plain).unicode(false).size_limit(MAX_PATTERN_BYTES).build();
     built.map_err(|_| format!("{} is not a regular expression that can be used", quoted(pattern)))
 }
 
@@ -179,6 +186,8 @@ mod tests {
             (two, "alice@OWN", Some("alice")),
             (two, "admin@x@FAR", None),
             ("RULE:[1:$1]s/a/o/g/U", "banana@X", Some("BONONO")),
+            (r"RULE:[1:$1@$0](.*@\QA.B\E$)s/@\QA.B\E$//", "bo@A.B", Some("bo")),
+            (r"RULE:[1:$1@$0](.*@\QA.B\E$)", "bo@AxB", None),
             ("RULE:[1:$1]s/a/o/", "banana@X", Some("bonana")),
             ("RULE:[1:$1@$0]\nRULE:[2:$2]", "a/b@X", Some("b")),
         ] {

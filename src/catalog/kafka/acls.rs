@@ -1,8 +1,8 @@
 //! Kafka's ACLs, as far as they can be enforced exactly. All of them allow something, from any host.
 //!
-//! READ and WRITE on a topic that exists are the grants `consume` and `produce`, and the topic `*` is the namespace. Every
-//! other ACL is a rule in its role's record. READ on a group confines the role to the groups that it names, and reserves
-//! those for the roles that name them. WRITE does the same for transactional ids.
+//! An ACL is a rule in its role's record, except that READ and WRITE on the topic `*` are the grants on the namespace.
+//! Grants on topics are listed, and can be deleted, as ACLs too. READ on a group confines the role to the groups that it
+//! names, and reserves those for the roles that name them. WRITE does the same for transactional ids.
 
 use std::collections::BTreeSet;
 
@@ -11,14 +11,15 @@ use serde::{Deserialize, Serialize};
 use super::RoleRecord;
 use crate::auth::Principal;
 use crate::catalog::store::Writes;
-use crate::catalog::{Change, Grant, Grants, Right, Scope, Snapshot};
+use crate::catalog::topics::try_edit_topic;
+use crate::catalog::{Grant, Grants, Right, Snapshot, set_grant};
 use crate::types::error::quoted;
 use crate::types::name::check_label;
 use crate::types::{ErrorCode, NamespaceName, Refusal, TopicName};
 
 const WILDCARD: &str = "*";
 /// The limit for one role in one namespace, apart from its grants.
-const MAX_RULES: usize = 1000;
+const MAX_RULES: usize = 2000;
 
 pub const USE_GROUP: (Resource, Operation) = (Resource::Group, Operation::Read);
 pub const USE_TRANSACTIONAL_ID: (Resource, Operation) =
@@ -36,9 +37,13 @@ pub enum Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Operation {
+    All,
     Read,
     Write,
     Create,
+    Delete,
+    Alter,
+    AlterConfigs,
     Describe,
     DescribeConfigs,
     IdempotentWrite,
@@ -80,72 +85,103 @@ impl Rule {
     /// Whether the rule confines its role to the resources of this kind that its rules name.
     pub(super) fn confines(&self) -> bool {
         use {Operation::*, Resource::*};
-        matches!((self.resource, self.operation), (Group, Read) | (TransactionalId, Write))
+        matches!(
+            (self.resource, self.operation),
+            (Group, Read | All) | (TransactionalId, Write | All)
+        )
     }
 
-    /// As in Kafka, whoever may read or write a resource may describe it.
+    /// As in Kafka, whoever may use or change something may describe it.
     fn allows(&self, resource: Resource, operation: Operation) -> bool {
         use Operation::*;
         self.resource == resource
             && (self.operation == operation
-                || (operation == Describe && matches!(self.operation, Read | Write)))
+                || matches!(
+                    (self.operation, operation),
+                    (All, _)
+                        | (Read | Write | Delete | Alter, Describe)
+                        | (AlterConfigs, DescribeConfigs)
+                ))
     }
 
     fn check(&self) -> Result<(), Refusal> {
         use {Operation::*, Resource::*};
-        match (self.resource, self.operation) {
-            (Topic, Read | Write | Create | Describe | DescribeConfigs)
-            | (Group, Read | Describe)
-            | (TransactionalId, Write | Describe)
-            | (Cluster, IdempotentWrite) => check_label("resource", &self.name),
-            _ => Err(Refusal::bad_setting(
-                "this operation cannot be allowed on this resource; the manual's page on Kafka lists the ACLs that are supported",
-            )),
-        }
+        check_label("resource", &self.name)?;
+        let is_partition = || {
+            TopicName::new(true, NamespaceName::public_default(), &self.name)
+                .is_ok_and(|name| name.as_partition().is_some())
+        };
+        let problem = match (self.resource, self.operation) {
+            (Topic, _) if !self.is_prefix && is_partition() => {
+                "an ACL must name a whole topic, and not a partition"
+            }
+            (Topic, IdempotentWrite) => "IDEMPOTENT_WRITE is an operation on the cluster",
+            (Topic, _)
+            | (Group, All | Read | Delete | Describe)
+            | (TransactionalId, All | Write | Describe)
+            | (Cluster, Create | Describe | DescribeConfigs | IdempotentWrite) => return Ok(()),
+            (Group, _) => "an ACL on a group can allow ALL, READ, DELETE or DESCRIBE",
+            (TransactionalId, _) => "an ACL on a transactional id can allow ALL, WRITE or DESCRIBE",
+            (Cluster, _) => {
+                "an ACL on the cluster can allow CREATE, DESCRIBE, DESCRIBE_CONFIGS or IDEMPOTENT_WRITE; for more, make the role an admin of the tenant"
+            }
+        };
+        Err(Refusal::bad_setting(problem))
+    }
+
+    /// Sets the part of a grant that stands for this rule.
+    fn set_in(&self, grants: &mut Grants, role: &str, is_on: bool) -> Result<(), Refusal> {
+        let old = grants.get(role).copied().unwrap_or_default();
+        let grant = match self.operation {
+            Operation::Read => Grant { consume: is_on, ..old },
+            _ => Grant { produce: is_on, ..old },
+        };
+        set_grant(grants, role.into(), grant)
     }
 }
 
 impl Acl {
-    /// Where the ACL is stored as a grant, and what the role has there now. Returns `None` if the ACL is not a grant.
-    fn as_grant(&self, namespace: &NamespaceName, now: &Snapshot) -> Option<(Scope, Grant)> {
-        let Self { rule, role } = self;
-        let own = |grants: &Grants| grants.get(role).copied().unwrap_or_default();
-        if rule.is_namespace_grant() {
-            let grant = own(&now.namespace(namespace).ok()?.grants);
-            return Some((Scope::Namespace(namespace.clone()), grant));
-        }
-        if !rule.uses_topic() || rule.is_prefix {
-            return None;
-        }
-        let name = TopicName::new(true, namespace.clone(), &rule.name).ok()?;
-        let rules = now.kafka.role(namespace, role).into_iter().flat_map(|record| &record.acls);
-        let earlier = grant_of(rules.filter(|own| !own.is_prefix && own.name == rule.name));
-        let grant = own(&now.topic(&name).ok()?.grants).with(earlier);
-        Some((Scope::Topic(name), grant))
-    }
-
-    /// Plans to create the ACL, or to delete it.
-    pub(super) fn plan(
+    pub(super) fn plan_create(
         self,
         namespace: &NamespaceName,
-        is_on: bool,
         now: &Snapshot,
     ) -> Result<Writes, Refusal> {
-        if let Some((scope, old)) = self.as_grant(namespace, now) {
-            let grant = match self.rule.operation {
-                Operation::Read => Grant { consume: is_on, ..old },
-                _ => Grant { produce: is_on, ..old },
-            };
-            return Change::SetGrant(scope, self.role, grant).plan(now);
+        let Self { rule, role } = self;
+        let mut writes = Writes::new();
+        if rule.is_namespace_grant() {
+            writes =
+                now.edit_namespace(namespace, |own| rule.set_in(&mut own.grants, &role, true))?;
         }
-        now.edit_role(namespace, &self.role, |record| {
-            if is_on {
-                return record.add_acl(self.rule);
+        writes.extend(now.edit_role(namespace, &role, |record| {
+            // A role that has nothing but ACLs gets no group and no transactional id unasked, as in Kafka.
+            if record.acls.is_empty() && !now.has_grants(namespace, &role) {
+                record.confined.extend([Resource::Group, Resource::TransactionalId]);
             }
-            record.acls.remove(&self.rule);
-            record.release_if_unused(namespace, &self.role, now);
-            Ok(())
-        })
+            if rule.is_namespace_grant() { Ok(()) } else { record.add_acl(rule) }
+        })?);
+        Ok(writes)
+    }
+
+    pub(super) fn plan_delete(
+        self,
+        namespace: &NamespaceName,
+        now: &Snapshot,
+    ) -> Result<Writes, Refusal> {
+        let Self { rule, role } = self;
+        let topic = TopicName::new(true, namespace.clone(), &rule.name).ok().filter(|name| {
+            let has_grant = now.topic(name).is_ok_and(|topic| topic.grants.contains_key(&role));
+            rule.uses_topic() && !rule.is_prefix && has_grant
+        });
+        let writes = match topic {
+            _ if rule.is_namespace_grant() => {
+                now.edit_namespace(namespace, |own| rule.set_in(&mut own.grants, &role, false))?
+            }
+            Some(name) => {
+                try_edit_topic(now, &name, |own| rule.set_in(&mut own.grants, &role, false))?
+            }
+            None => Writes::new(),
+        };
+        now.plan_deleting_acls(namespace, &role, |own| *own == rule, writes)
     }
 }
 
@@ -168,17 +204,6 @@ impl RoleRecord {
             return Err(Refusal::new(ErrorCode::LimitExceeded, message));
         }
         Ok(())
-    }
-
-    /// A role stays confined until it has neither an ACL nor a grant, so that deleting an ACL never widens its rights.
-    fn release_if_unused(&mut self, namespace: &NamespaceName, role: &str, now: &Snapshot) {
-        if !self.confined.is_empty() && self.acls.is_empty() {
-            let of_topics = now.topics(namespace).map(|(_, topic)| &topic.grants);
-            let mut all = of_topics.chain(now.namespace(namespace).map(|own| &own.grants));
-            if !all.any(|grants| grants.contains_key(role)) {
-                self.confined.clear();
-            }
-        }
     }
 
     /// The ACLs that keep other roles from groups or transactional ids. One for all names does not.
@@ -238,28 +263,48 @@ impl Snapshot {
         Ok(all)
     }
 
-    /// Adds to the writes that set a role's grant those that its ACLs need. The grant on a topic replaces the ACLs that
-    /// were given for that name before the topic existed.
-    pub(in crate::catalog) fn plan_acls_after_grant(
+    fn has_grants(&self, namespace: &NamespaceName, role: &str) -> bool {
+        let of_topics = self.topics(namespace).map(|(_, topic)| &topic.grants);
+        let mut all = self.namespace(namespace).map(|own| &own.grants).into_iter().chain(of_topics);
+        all.any(|grants| grants.contains_key(role))
+    }
+
+    /// Adds to `writes` the deletion of some of a role's ACLs. The role stays confined until it has neither an ACL nor a
+    /// grant, so that deleting an ACL never widens its rights.
+    pub(super) fn plan_deleting_acls(
         &self,
         namespace: &NamespaceName,
-        topic: Option<&TopicName>,
         role: &str,
+        is_chosen: impl Fn(&Rule) -> bool,
         mut writes: Writes,
     ) -> Result<Writes, Refusal> {
         if self.kafka.role(namespace, role).is_some() {
             let mut next = self.clone();
             next.apply_plan(&writes, &mut Vec::new());
-            let local = topic.filter(|name| name.is_persistent()).map(TopicName::local);
             writes.extend(self.edit_role(namespace, role, |record| {
-                record.acls.retain(|rule| {
-                    !rule.uses_topic() || rule.is_prefix || Some(&*rule.name) != local
-                });
-                record.release_if_unused(namespace, role, &next);
+                record.acls.retain(|rule| !is_chosen(rule));
+                if record.acls.is_empty() && !next.has_grants(namespace, role) {
+                    record.confined.clear();
+                }
                 Ok(())
             })?);
         }
         Ok(writes)
+    }
+
+    /// Adds to the writes that set a role's grant those that its ACLs need. A grant on a topic replaces the role's READ
+    /// and WRITE on that name.
+    pub(in crate::catalog) fn plan_acls_after_grant(
+        &self,
+        namespace: &NamespaceName,
+        topic: Option<&TopicName>,
+        role: &str,
+        writes: Writes,
+    ) -> Result<Writes, Refusal> {
+        let local = topic.filter(|name| name.is_persistent()).map(TopicName::local);
+        let is_replaced =
+            |rule: &Rule| rule.uses_topic() && !rule.is_prefix && Some(&*rule.name) == local;
+        self.plan_deleting_acls(namespace, role, is_replaced, writes)
     }
 
     /// Whether an ACL that is not a grant allows this. A `name` of `None` asks about any resource of the kind.
@@ -283,7 +328,17 @@ impl Snapshot {
         namespace: &NamespaceName,
         group: &str,
     ) -> Result<(), Refusal> {
-        self.authorize_name(who, namespace, USE_GROUP, group)
+        self.authorize_name(who, namespace, USE_GROUP, Some(group))
+    }
+
+    /// Like `authorize_group`, for deleting the group or its commits.
+    pub fn authorize_group_deletion(
+        &self,
+        who: &Principal,
+        namespace: &NamespaceName,
+        group: &str,
+    ) -> Result<(), Refusal> {
+        self.authorize_name(who, namespace, (Resource::Group, Operation::Delete), Some(group))
     }
 
     /// Like `authorize_group`, for a transactional id.
@@ -293,7 +348,7 @@ impl Snapshot {
         namespace: &NamespaceName,
         id: &str,
     ) -> Result<(), Refusal> {
-        self.authorize_name(who, namespace, USE_TRANSACTIONAL_ID, id)
+        self.authorize_name(who, namespace, USE_TRANSACTIONAL_ID, Some(id))
     }
 
     fn authorize_name(
@@ -301,26 +356,36 @@ impl Snapshot {
         who: &Principal,
         namespace: &NamespaceName,
         action @ (resource, _): (Resource, Operation),
-        name: &str,
+        name: Option<&str>,
     ) -> Result<(), Refusal> {
         let record = self.kafka.role(namespace, &who.role);
         let is_confined = record.is_some_and(|record| record.confined.contains(&resource));
-        match is_confined || self.kafka.is_reserved(namespace, resource, Some(name)) {
-            true => self.require_acl(who, namespace, action, name),
+        match is_confined || self.kafka.is_reserved(namespace, resource, name) {
+            true => self.require_acl(who, namespace, action, name.unwrap_or(WILDCARD)),
             false => Ok(()),
         }
     }
 
-    /// Refuses, in every protocol, the name of a group that is reserved for other roles. `None` stands for all the
-    /// subscriptions of a topic or namespace.
+    /// Like `authorize_group`, for a subscription in any protocol. `None` stands for all the subscriptions of a topic or
+    /// namespace.
     pub fn authorize_subscription(
         &self,
         who: &Principal,
         namespace: &NamespaceName,
         name: Option<&str>,
     ) -> Result<(), Refusal> {
-        match self.kafka.is_reserved(namespace, Resource::Group, name) {
-            true => self.require_acl(who, namespace, USE_GROUP, name.unwrap_or(WILDCARD)),
+        self.authorize_name(who, namespace, USE_GROUP, name)
+    }
+
+    /// A reader's name is random and nothing is stored under it, so it only has to keep off the reserved names.
+    pub fn authorize_reader(
+        &self,
+        who: &Principal,
+        namespace: &NamespaceName,
+        name: &str,
+    ) -> Result<(), Refusal> {
+        match self.kafka.is_reserved(namespace, Resource::Group, Some(name)) {
+            true => self.require_acl(who, namespace, USE_GROUP, name),
             false => Ok(()),
         }
     }
@@ -337,7 +402,8 @@ impl Snapshot {
         {
             return Ok(());
         }
-        let kind = if action == USE_GROUP { "group or subscription" } else { "transactional id" };
+        let kind =
+            if action.0 == Resource::Group { "group or subscription" } else { "transactional id" };
         let message =
             format!("role {} has no ACL for the {kind} {}", quoted(&who.role), quoted(name));
         Err(Refusal::new(ErrorCode::Forbidden, message))

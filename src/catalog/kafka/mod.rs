@@ -3,7 +3,7 @@
 pub mod acls;
 mod groups;
 mod roles;
-pub(super) mod setup;
+pub mod setup;
 
 use acls::Resource;
 pub use groups::{GROUP_SETTINGS, GroupRecord};
@@ -45,6 +45,8 @@ pub enum KafkaChange {
     SetQuotas(NamespaceName, String, Vec<(Quota, Option<u64>)>),
     CreateAcl(NamespaceName, acls::Acl),
     DeleteAcl(NamespaceName, acls::Acl),
+    /// Deletes all of a role's ACLs that are not grants.
+    DeleteAcls(NamespaceName, String),
 }
 
 fn apply_to<T: Clone>(
@@ -229,8 +231,11 @@ impl KafkaChange {
                     Ok(())
                 })
             }
-            Self::CreateAcl(namespace, acl) => acl.plan(&namespace, true, now),
-            Self::DeleteAcl(namespace, acl) => acl.plan(&namespace, false, now),
+            Self::CreateAcl(namespace, acl) => acl.plan_create(&namespace, now),
+            Self::DeleteAcl(namespace, acl) => acl.plan_delete(&namespace, now),
+            Self::DeleteAcls(namespace, role) => {
+                now.plan_deleting_acls(&namespace, &role, |_| true, Writes::new())
+            }
         }
     }
 }

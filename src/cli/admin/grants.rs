@@ -58,7 +58,8 @@ impl Role {
     }
 
     fn delete(&self, api: &Api, path: &str, name: impl Display) -> Result<Report, Failure> {
-        let had = !api.get(&format!("{path}/permissions"))?[&self.role].is_null();
+        let had = !api.get(&format!("{path}/permissions"))?[&self.role].is_null()
+            || !acls(api, path)?[&self.role].is_null();
         api.call(Method::DELETE, &self.path(path), &Value::Null)?;
         let text = if had {
             format!("revoked the grant of {} on {name}", self.role)
@@ -88,10 +89,16 @@ impl Grant {
     }
 }
 
+/// The Kafka ACLs of a namespace, by role. A topic's grants include what those allow.
+fn acls(api: &Api, path: &str) -> Result<Value, Failure> {
+    if path.starts_with("namespaces/") { api.get(&format!("{path}/acls")) } else { Ok(Value::Null) }
+}
+
 pub(super) fn list(api: &Api, path: &str) -> Result<Report, Failure> {
     let json = api.get(&format!("{path}/permissions"))?;
     let mut rows = vec![vec!["ROLE".to_owned(), "MAY".to_owned()]];
-    for (role, actions) in json.as_object().into_iter().flatten() {
+    let acls = acls(api, path)?;
+    for (role, actions) in [&json, &acls].into_iter().filter_map(Value::as_object).flatten() {
         let actions: Vec<_> =
             actions.as_array().into_iter().flatten().filter_map(Value::as_str).collect();
         rows.push(vec![role.clone(), actions.join(", ")]);

@@ -60,13 +60,16 @@ fn read_password(path: &Path) -> Result<String, String> {
     if path == "-" { parse(&read_whole(path, MAX_INPUT_BYTES)?) } else { read_file(path, parse) }
 }
 
-fn path_of(name: &str) -> Result<String, Failure> {
-    check_name(name).map_err(Failure::usage).map(|()| format!("users/{}", segment(name)))
+fn path_of(name: &str) -> String {
+    format!("users/{}", segment(name))
 }
 
 impl Settings {
     fn send(self, api: &Api, method: Method, verb: &str) -> Result<Report, Failure> {
-        let (path, mut body) = (path_of(&self.name)?, json!({}));
+        if self.password_file.is_some() {
+            check_name(&self.name).map_err(Failure::usage)?;
+        }
+        let (path, mut body) = (path_of(&self.name), json!({}));
         if let Some(text) = &self.namespace {
             let namespace = (!text.is_empty()).then(|| text.parse::<NamespaceName>());
             body["namespace"] = json!(namespace.transpose().map_err(Failure::usage)?);
@@ -102,7 +105,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
         Action::Update(given) => given.send(api, Method::POST, "updated"),
         Action::List => list(api),
         Action::Delete { name, consent } => {
-            let path = path_of(&name)?;
+            let path = path_of(&name);
             let effect = "its password stops working and its connections are closed; its role keeps its grants";
             let effects = || api.get(&path).map(|_| vec![effect.into()]);
             consent.guard(api, format!("delete user {name}"), effects, || {

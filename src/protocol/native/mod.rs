@@ -68,6 +68,9 @@ impl FrameLimits {
     pub fn frame_len(self, bytes: &[u8]) -> Result<Option<usize>, Refusal> {
         let Some((header_bytes, body_bytes)) = lengths(bytes) else { return Ok(None) };
         if !(8..=self.header_bytes).contains(&header_bytes) {
+            if self.body_bytes == 0 && (self.header_bytes..64 * KIB).contains(&header_bytes) {
+                return Err(Refusal::malformed("a token or a password may have at most 15 KiB"));
+            }
             return Err(Refusal::malformed(format!(
                 "a frame claims a header of {header_bytes} bytes, which must be 8 to {}; \
                  this port speaks only Geminga's native protocol",

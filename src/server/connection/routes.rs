@@ -136,12 +136,14 @@ impl<S: Stream> Connection<S> {
             return Err(Refusal::too_many_handles());
         }
         let found = catalog.admit_to(&self.login.principal, partition, wanted)?;
-        if let Op::Subscribe(Subscribe { subscription: Some(name), .. }) = &request.op {
-            catalog.authorize_subscription(
-                &self.login.principal,
-                found.topic.namespace(),
-                Some(name),
-            )?;
+        if let Op::Subscribe(Subscribe { subscription: Some(name), entry_settings, .. }) =
+            &request.op
+        {
+            let (who, namespace) = (&self.login.principal, found.topic.namespace());
+            match entry_settings.as_ref().is_some_and(|settings| settings.is_transient) {
+                false => catalog.authorize_subscription(who, namespace, Some(name))?,
+                true => catalog.authorize_reader(who, namespace, name)?,
+            }
         }
         let is_remote = !catalog.serves(found.shard);
         // A connection that has used the shard on this broker is about to be told that it has left.

@@ -30,6 +30,7 @@ fn a_group_that_an_acl_names_is_kept_from_other_roles_in_every_protocol() {
     let consume = |name| format!("consume a/n/t -s {name} --from earliest --count 1");
     broker.token = Some(token(&broker, "blue"));
     assert_eq!(broker.ok(&consume("payments")), "one\n");
+    assert_says(&broker.refused(&consume("another")), &["no ACL", "another"]);
     broker.token = Some(token(&broker, "other"));
     assert_eq!(broker.ok(&consume("pa")), "one\n");
     for command in [consume("payments"), "subscriptions delete a/n/t payments --yes".into()] {
@@ -60,8 +61,14 @@ fn an_acl_for_a_prefix_or_a_future_topic_holds_in_every_protocol_and_shows_in_it
         broker.http("GET", &permissions("later"), "").1["green"],
         serde_json::json!(["produce"])
     );
-    assert_says(&broker.refused("topics revoke a/n/orders.eu --role green"), &["prefix"]);
+    assert_says(&broker.refused("topics revoke a/n/orders.eu --role green"), &["or an ACL"]);
+    assert_says(&broker.ok("namespaces permissions a/n"), &["write topic-prefix orders."]);
     broker.ok("topics revoke a/n/later --role green");
-    broker.token = green;
+    let admin = std::mem::replace(&mut broker.token, green);
     assert_says(&broker.refused("topics describe a/n/later"), &["may not see"]);
+
+    let green = std::mem::replace(&mut broker.token, admin);
+    assert_says(&broker.ok("namespaces revoke a/n --role green"), &["revoked"]);
+    broker.token = green;
+    assert_says(&broker.refused("topics describe a/n/orders.eu"), &["may not see"]);
 }

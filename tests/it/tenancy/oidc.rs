@@ -153,3 +153,19 @@ fn login_settings_that_are_unsafe_or_would_do_nothing_are_refused() {
         assert_says(&String::from_utf8_lossy(&output.stderr), &[cause]);
     }
 }
+
+#[test]
+fn a_nested_claim_can_be_the_role_and_any_role_can_have_a_record() {
+    let key = SigningKey::new("one");
+    let provider = Provider::start(&key);
+    let mut broker = start(&provider, &["--oidc-role-claim", "realm_access.roles"]);
+    let mut claims = provider.claims("someone", 600);
+    claims["realm_access"] = json!({ "roles": ["admin"] });
+    broker.token = Some(key.sign(&claims));
+    broker.ok("users create repo:org/x:ref --no-password --namespace public/default");
+    assert_says(&broker.ok("users list"), &["repo:org/x:ref"]);
+
+    claims["iss"] = format!("{}/", claims["iss"].as_str().unwrap()).into();
+    broker.token = Some(key.sign(&claims));
+    assert_says(&broker.refused("users list"), &["is not exactly one of --oidc-issuer"]);
+}

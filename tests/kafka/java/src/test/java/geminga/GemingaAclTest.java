@@ -12,6 +12,7 @@ import org.apache.kafka.clients.admin.DescribeConsumerGroupsOptions;
 import org.apache.kafka.clients.admin.GroupListing;
 import org.apache.kafka.clients.admin.NewTopic;
 import org.apache.kafka.clients.admin.OffsetSpec;
+import org.apache.kafka.clients.admin.RecordsToDelete;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.consumer.SubscriptionPattern;
@@ -143,12 +144,28 @@ class GemingaAclTest extends Suite {
         assertThrows(TransactionalIdAuthorizationException.class,
                 producer(with(securedAs("payer"), "transactional.id=other"))::initTransactions);
         assertThrows(TransactionalIdAuthorizationException.class,
-                producer(with(securedAs("bystander"), "transactional.id=" + topic + "-2"))::initTransactions);
+                producer(with(securedAs("bystander"), "transactional.id=unreserved"))::initTransactions);
+    }
+
+    @Test
+    void allOnAPrefixLetsAnApplicationManageItsOwnTopicsAndOutlivesThem() throws Exception {
+        useBrokerWithAcls();
+        create(1);
+        var own = topic + "-own";
+        allow("bystander", ResourceType.TOPIC, own, AclOperation.ALL);
+        var application = admin(securedAs("bystander"));
+        for (var round = 0; round < 2; round++) {
+            application.createTopics(List.of(new NewTopic(own, 1, (short) 1))).all().get();
+            producer(securedAs("bystander")).send(new ProducerRecord<>(own, "hello")).get();
+            application.deleteRecords(Map.of(new TopicPartition(own, 0), RecordsToDelete.beforeOffset(1))).all().get();
+            application.deleteTopics(List.of(own)).all().get();
+        }
+        refused(TopicAuthorizationException.class, application.deleteTopics(List.of(topic)).all());
     }
 
     @ParameterizedTest
-    @CsvSource({"TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1", "TOPIC,LITERAL,ALL,ALLOW,*",
-        "TOPIC,PREFIXED,DELETE,ALLOW,*", "GROUP,LITERAL,WRITE,ALLOW,*"})
+    @CsvSource({"TOPIC,LITERAL,READ,DENY,*", "TOPIC,LITERAL,READ,ALLOW,10.0.0.1", "CLUSTER,LITERAL,ALTER,ALLOW,*",
+        "GROUP,LITERAL,WRITE,ALLOW,*"})
     void anAclThatCannotBeEnforcedExactlyIsRefused(ResourceType type, PatternType pattern, AclOperation operation,
             AclPermissionType permission, String host) throws Exception {
         useBrokerWithAcls();
