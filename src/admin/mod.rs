@@ -6,6 +6,7 @@ mod amqp;
 mod api;
 mod cluster;
 mod console;
+mod expiry;
 mod http;
 mod kafka;
 mod monitoring;
@@ -42,6 +43,7 @@ use crate::cluster::ClusterAccess;
 use crate::quota::Level;
 use crate::server::answer;
 use crate::server::{Config, Cores, MAX_HTTP_CONNECTIONS};
+use crate::types::listener::NamedListener;
 use crate::types::policy::Policies;
 use crate::types::{ErrorCode, Refusal};
 use http::http_places::HttpConnectionLimiter;
@@ -80,6 +82,7 @@ pub struct BrokerSettings {
     pub pulsar_tls_advertise: Option<String>,
     pub kafka_advertise: Option<String>,
     pub kafka_tls_advertise: Option<String>,
+    pub listeners: Vec<NamedListener>,
     /// Extra host names that a broker on loopback answers to, in lower case.
     pub http_hosts: Vec<String>,
     /// In a cluster, the host by which the other brokers and clients reach this one.
@@ -184,6 +187,7 @@ pub async fn serve(
         never = http::listener::serve(listeners, router, handshakes, places) => never,
         never = self::cluster::peers::serve(&admin) => never,
         never = amqp::lifetimes::enforce(&admin) => never,
+        never = expiry::enforce(&admin) => never,
         never = security::oidc::keep_current(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }

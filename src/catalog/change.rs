@@ -85,7 +85,9 @@ pub enum Change {
     EnsureTopic(TopicName, Option<ShardId>),
     /// Creates the topic of the transaction coordinators, unless it exists.
     EnsureCoordinators,
-    SetProperties(TopicName, Edit<Labels>),
+    SetProperties(Scope, Edit<Labels>),
+    /// Sets whether geo-replication carries the position of the topic's subscription or group of this name.
+    SetPositionReplicated(TopicName, String, bool),
     GrowTopic {
         name: TopicName,
         partitions: u32,
@@ -96,6 +98,8 @@ pub enum Change {
     PartitionTopic(TopicName, u32, Vec<(String, Settings)>),
     /// Deletes a topic, or a router with its bindings.
     DeleteTopic(TopicName),
+    /// Deletes a topic only if it still has exactly these partitions.
+    DeleteTopicOf(TopicName, Vec<PartitionId>),
     CreateRouter(TopicName, RouterRecord),
     /// Updates a router. A setting given as `None` is left unchanged.
     UpdateRouter(TopicName, Option<Unroutable>, Option<KeyHash>),
@@ -210,8 +214,27 @@ impl Change {
                 same if Some(same) == now.broker_policies => Writes::new(),
                 policies => vec![put(POLICIES_KEY.into(), policies)],
             },
-            Self::SetProperties(name, edit) => {
+            Self::SetPositionReplicated(topic, name, is_on) => {
+                topics::try_edit_topic(now, &topic, |topic| {
+                    topics::set_position_replicated(topic, name, is_on)
+                })?
+            }
+            Self::SetProperties(Scope::Namespace(name), edit) => {
+                now.edit_namespace(&name, |namespace| {
+                    edit(&mut namespace.properties);
+                    topics::check_properties(&name, &namespace.properties)
+                })?
+            }
+            Self::SetProperties(Scope::Topic(name), edit) => {
                 topics::edit_topic(now, &name, |topic| edit(&mut topic.properties))?
+            }
+            Self::DeleteTopicOf(name, ids) => {
+                match now.topic(&name)?.partitions().map(|one| one.id).eq(ids) {
+                    true => Self::DeleteTopic(name).plan(now)?,
+                    false => {
+                        return Err(Refusal::new(ErrorCode::InUse, format!("{name} has changed")));
+                    }
+                }
             }
             Self::DeleteNamespace(name) => now.plan_delete_namespace(&name)?,
             Self::CreateTopic(name, partitions, properties) => {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::types::listener::address_key;
 use crate::types::{ErrorCode, Refusal, ShardId};
 
 /// Bounds member numbers, so that a member number and a core number fit in one Kafka broker id.
@@ -37,6 +38,11 @@ impl Member {
             ))
         };
         self.addresses.get(scheme).map(String::as_str).ok_or_else(missing)
+    }
+
+    /// The address of a named listener, or with `None` of the listener without a name.
+    pub fn listener(&self, scheme: &str, name: Option<&str>) -> Option<&str> {
+        self.addresses.get(&address_key(scheme, name)).map(String::as_str)
     }
 }
 

@@ -78,6 +78,9 @@ pub struct Topic {
     pub grants: Grants,
     #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    /// The subscriptions whose positions are geo-replicated, whatever the policy says.
+    #[serde(default, skip_serializing_if = "std::collections::BTreeSet::is_empty")]
+    pub replicated_positions: std::collections::BTreeSet<String>,
     /// Present if the topic was declared as an AMQP queue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue: Option<Arc<QueueRecord>>,
@@ -191,6 +194,11 @@ impl Snapshot {
         }
         snapshot.arrange_routers();
         Ok(snapshot)
+    }
+
+    /// The catalog as the cluster of this name would see it.
+    pub fn named(self, cluster_name: &str) -> Self {
+        Self { here: cluster_name.into(), ..self }
     }
 
     /// What the catalog would be after a change. Nothing is stored.

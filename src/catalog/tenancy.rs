@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::Labels;
 use super::permissions::{Grants, check_new_grants, check_no_wildcard};
 use super::snapshot::Snapshot;
 use super::store::{Writes, put};
@@ -65,6 +66,8 @@ pub struct Namespace {
     pub grants: Grants,
     #[serde(default, skip_serializing_if = "Limits::is_empty")]
     pub limits: Limits,
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub properties: Labels,
     #[serde(skip)]
     pub budget: Option<Arc<Budget>>,
 }
@@ -250,6 +253,7 @@ impl Snapshot {
         namespace: &Namespace,
     ) -> Result<(), Refusal> {
         let (tenant, clusters) = (self.tenant(name.tenant())?, self.clusters_of(namespace));
+        super::topics::check_properties(name, &namespace.properties)?;
         check_new_grants(&namespace.grants, self.namespaces.get(name).map(|found| &found.grants))?;
         clusters.iter().try_for_each(|cluster| self.check_cluster(cluster))?;
         let refused = |message| Err(Refusal::bad_setting(message));

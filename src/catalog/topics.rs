@@ -16,12 +16,35 @@ const MAX_INHERITED: usize = 100_000;
 /// The maximum total size of one topic's properties.
 const MAX_LABEL_BYTES: usize = 16 << 10;
 
-pub(super) fn check_properties(name: &TopicName, properties: &Labels) -> Result<(), Refusal> {
+pub(super) fn check_properties(
+    name: &impl std::fmt::Display,
+    properties: &Labels,
+) -> Result<(), Refusal> {
     let size_bytes: usize =
         properties.iter().map(|(name, value)| 64 + name.len() + value.len()).sum();
     if size_bytes > MAX_LABEL_BYTES {
         let message = format!(
             "the properties of {name} may take {MAX_LABEL_BYTES} bytes, with 64 counted for each; remove some"
+        );
+        return Err(Refusal::new(ErrorCode::LimitExceeded, message));
+    }
+    Ok(())
+}
+
+pub(super) fn set_position_replicated(
+    topic: &mut Topic,
+    name: String,
+    is_on: bool,
+) -> Result<(), Refusal> {
+    const MAX_NAMES: usize = 1000;
+    crate::types::name::check_label("subscription", &name)?;
+    if !is_on {
+        topic.replicated_positions.remove(&name);
+    } else if topic.replicated_positions.insert(name)
+        && topic.replicated_positions.len() > MAX_NAMES
+    {
+        let message = format!(
+            "a topic may have {MAX_NAMES} replicated subscriptions; set its policy replicate-positions instead"
         );
         return Err(Refusal::new(ErrorCode::LimitExceeded, message));
     }

@@ -106,6 +106,10 @@ impl Findings {
             (None, None) => "",
         };
         self.ok("settings", format!("they are valid{untried}"));
+        for mistake in config::mistakes::all(settings) {
+            let status = if mistake.is_serious { Status::Fail } else { Status::Warn };
+            self.add(mistake.check, status, mistake.found, mistake.fix);
+        }
         self.io_uring(settings.io);
         self.spin(settings);
         self.limits(config, machine);

@@ -23,6 +23,7 @@ use crate::log::format::FORMAT_VERSION;
 use crate::remote::{self, Bucket, Cause, ClusterLocation, SharedStore, Tier};
 use crate::server::replicas::Replication;
 use crate::server::{Cores, data_dir};
+use crate::types::listener::address_key;
 
 /// How long to wait for etcd and the object store, which are often started together with the
 /// brokers.
@@ -262,11 +263,15 @@ fn member(site: &BrokerSettings, peer_port: u16) -> Member {
     let addresses = listeners.into_iter().filter_map(|(scheme, port, given)| {
         port.map(|port| (scheme.into(), given.clone().unwrap_or_else(|| format!("{host}:{port}"))))
     });
+    let named = site
+        .listeners
+        .iter()
+        .map(|one| (address_key(one.scheme, Some(&one.name)), one.advertised.clone()));
     Member {
         version: env!("CARGO_PKG_VERSION").into(),
         format: FORMAT_VERSION,
         cores: site.config.cores.len() as u32,
-        addresses: BTreeMap::from_iter(addresses),
+        addresses: BTreeMap::from_iter(addresses.chain(named)),
         ..Member::default()
     }
 }

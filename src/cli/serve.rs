@@ -15,7 +15,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use super::config::{self, Flags, Machine, Settings};
+use super::config::{self, Flags, Machine, Settings, mistakes};
 use super::join::{Joined, Membership};
 use super::output::{counted, print};
 use super::{Failure, block_on, initial_admin, join, stop_signal, stored_policies};
@@ -78,6 +78,11 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     let _hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())
         .map_err(Failure::failed)?;
     settings.overrides.iter().for_each(|text| tracing::warn!("{text}"));
+    for mistake in
+        mistakes::unknown_variables().into_iter().chain(mistakes::changed_name(&settings))
+    {
+        tracing::warn!("{mistake}");
+    }
     let security = &settings.site.security;
     let loaded = Loaded {
         fingerprints: security.fingerprints(),
@@ -120,6 +125,7 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
     };
     let gatekeeper = start_gatekeeper(authenticator, settings.audit_log.take())?;
     let site = settings.site;
+    data_dir::note_cluster_name(&site.config.data_dir, &site.config.cluster_name);
     warn_of_risks(&site, machine, &catalog.snapshot());
     warn_of_flags_left_out(&site, &catalog.snapshot());
     let (senders, receivers): (_, Vec<_>) = (0..cores).map(|_| worker_queues()).unzip();
@@ -365,6 +371,15 @@ fn listen_on_all(site: &mut BrokerSettings, cores: usize) -> Result<Listeners, F
         (protocol::kafka::PROTOCOL, on(&mut ports.kafka_tls, "--kafka-tls-port", cores)?),
     ];
     let https = on_control(&mut ports.https, "--https-port")?;
+    for named in &site.listeners {
+        let protocol = if named.is_for_kafka() {
+            protocol::kafka::PROTOCOL
+        } else {
+            protocol::pulsar::PROTOCOL
+        };
+        let list = if named.is_secure() { &mut with_tls } else { &mut plain };
+        list.push((protocol, on(&mut Some(named.port), "--listeners", cores)?));
+    }
     // These come last, so that a port which the user has chosen for another listener wins over their defaults.
     let amqp = [
         (&mut plain, &mut ports.amqp, "--amqp-port"),

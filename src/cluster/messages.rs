@@ -11,7 +11,6 @@ use super::greeting::{Hello, Purpose, Welcome};
 use super::replicated::messages::{BrokerStatus, Enrolled, Enrollment, Probe};
 use crate::catalog::members::Member;
 use crate::catalog::topology::MemberRecord;
-use crate::engine::MoveStep;
 use crate::engine::entries::{
     AccessMode, ClientInfo, EntryRef, MessageSelection, NamedProducer, Positions, SeekTarget,
 };
@@ -22,6 +21,7 @@ use crate::engine::transactions::{
     TransactionOp, TransactionPart, TransactionReply, TransactionState, TransactionalAck,
     TransactionalIdState,
 };
+use crate::engine::{ActivityStats, MoveStep, Rate};
 use crate::engine::{
     AdminOp, Cause, ClientId, Commit, CompactionStatus, ConsumerStats, Delivery, Event, EventKind,
     Lag, Op, PartitionStats, PartitionSummary, QueueConsumer, QueueCounts, QueueInquiry, QueueOp,

@@ -32,6 +32,7 @@ use crate::types::{ErrorCode, Offset, PartitionId, Refusal};
 
 pub use broker::Broker;
 pub use compaction::CompactionStatus;
+pub use context::activity::{ActivityStats, Rate};
 pub use context::log_queue::LogCommand;
 pub use context::usage::{Traffic, Unread, Usage};
 pub use fetches::poll;

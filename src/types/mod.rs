@@ -9,6 +9,8 @@ pub mod error;
 pub mod histogram;
 pub mod identity;
 mod ids;
+#[cfg(feature = "server")]
+pub mod listener;
 pub mod name;
 pub mod native_url;
 mod partitioner;

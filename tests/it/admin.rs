@@ -89,7 +89,7 @@ fn http_answers_with_pulsars_paths_and_statuses() {
         ("PUT", "tenants/b", "{", 400),
         ("PUT", "tenants/b", &huge, 413),
         ("PUT", "tenants/%ff", "", 400),
-        ("PUT", "namespaces/a/n", r#"{"subscription_expiration_time_minutes":5}"#, 412),
+        ("PUT", "namespaces/a/n", r#"{"subscription_auth_mode":"Prefix"}"#, 412),
         ("PUT", "namespaces/a/n", r#"{"replication_clusters":["west"]}"#, 204),
         ("DELETE", "tenants/a", "", 409),
         ("PUT", "persistent/a/missing/t", "", 404),

@@ -16,6 +16,7 @@ use crate::catalog::members::{HTTP, PULSAR};
 use crate::server::CoreStats;
 use crate::types::Refusal;
 use crate::types::ShardId;
+use crate::types::error::quoted;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     let fixed =
@@ -36,7 +37,6 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     // Pulsar has these outside `/admin/v2`.
     routes.prefix = "";
     routes.at(format!("/lookup/v2/topic{TOPIC}")).get(See, look_up);
-    routes.at(format!("/lookup/v2/topic{TOPIC}/bundle")).get(See, bundle);
 }
 
 /// The HTTP address that the client used, which is also correct behind a port mapping.
@@ -157,27 +157,42 @@ pub(super) async fn urls_of_owner(
     target: &Target,
     shard: ShardId,
 ) -> Result<[Option<String>; 4], Refusal> {
-    Ok(match admin.await_owner(shard).await?.owner(shard)? {
-        Some(owner) => [PULSAR[0], PULSAR[1], HTTP[0], HTTP[1]]
-            .map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?))),
-        None => {
-            let own = urls(admin, target);
-            [
-                own.broker_service_url,
-                own.broker_service_url_tls,
-                own.service_url,
-                own.service_url_tls,
-            ]
-        }
-    })
+    let listener = target.query("listenerName").filter(|name| !name.is_empty());
+    let own = urls(admin, target);
+    let owner = admin.await_owner(shard).await?.owner(shard)?;
+    let url_of = |scheme: &str, name: Option<&str>, unnamed: Option<String>| {
+        let address = match (&owner, name) {
+            (Some(owner), _) => owner.listener(scheme, name)?,
+            (None, Some(name)) => {
+                &admin
+                    .site
+                    .listeners
+                    .iter()
+                    .find(|one| one.name == name && one.scheme == scheme)?
+                    .advertised
+            }
+            (None, None) => return unnamed,
+        };
+        Some(format!("{scheme}://{address}"))
+    };
+    let urls = [
+        url_of(PULSAR[0], listener, own.broker_service_url),
+        url_of(PULSAR[1], listener, own.broker_service_url_tls),
+        url_of(HTTP[0], None, own.service_url),
+        url_of(HTTP[1], None, own.service_url_tls),
+    ];
+    match listener {
+        Some(name) if urls[..2] == [None, None] => Err(Refusal::bad_setting(format!(
+            "the broker has no listener {} for Pulsar",
+            quoted(name)
+        ))),
+        _ => Ok(urls),
+    }
 }
 
 async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let (catalog, topic) = (admin.catalog.snapshot(), target.topic()?);
     catalog.namespace(topic.namespace()).and_then(|_| catalog.check_served(topic.namespace()))?;
-    if target.query("listenerName").is_some_and(|name| !name.is_empty()) {
-        return Err(ApiError::refused("this broker has no named listeners; set none"));
-    }
     let shard = catalog
         .resolve(&topic)
         .map_or_else(|_| catalog.promised_shard(&topic), |found| found.partitions[0].shard);
@@ -187,10 +202,4 @@ async fn look_up(State(admin): State<Admin>, target: Target) -> Api<Json<Value>>
     Ok(Json(
         json!({ "brokerUrl": url, "nativeUrl": url, "brokerUrlTls": tls, "brokerUrlSsl": tls, "httpUrl": http, "httpUrlTls": https }),
     ))
-}
-
-/// A namespace is never divided, which in Pulsar's terms is one bundle.
-async fn bundle(State(admin): State<Admin>, target: Target) -> Api<&'static str> {
-    admin.catalog.snapshot().namespace(target.topic()?.namespace())?;
-    Ok("0x00000000_0xffffffff")
 }

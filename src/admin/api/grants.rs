@@ -14,6 +14,7 @@ use crate::admin::http::routes::Need::TenantAdmin;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, DONE};
 use crate::catalog::kafka::KafkaChange;
+use crate::catalog::kafka::acls::Acl;
 use crate::catalog::kafka::setup::{AclLine, KafkaSetup};
 use crate::catalog::{Change, Grant, Grants, Right, Scope, Use, set_grant};
 use crate::quota::Level;
@@ -23,15 +24,16 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
         routes.at(format!("{base}/permissions")).get(TenantAdmin, list);
         routes
             .at(format!("{base}/permissions/{{role}}"))
-            .get(TenantAdmin, policies::empty)
+            .get(TenantAdmin, list_on_subscriptions)
             .post(TenantAdmin, grant)
             .delete(TenantAdmin, revoke);
     }
     routes.at(format!("{NAMESPACE}/acls")).get(TenantAdmin, list_acls);
-    let refuse = |admin, target| policies::refuse(admin, target, "permissions on one subscription");
+    // Pulsar's paths for these two calls differ only in that the first has the word `subscription` for a name.
     routes
         .at(format!("{NAMESPACE}/permissions/{{role}}/{{subscription}}"))
-        .post(TenantAdmin, refuse);
+        .post(TenantAdmin, grant_subscription)
+        .delete(TenantAdmin, revoke_subscription);
 }
 
 pub(in crate::admin) fn to_json(grants: &Grants) -> Value {
@@ -39,7 +41,10 @@ pub(in crate::admin) fn to_json(grants: &Grants) -> Value {
 }
 
 fn grant_in(actions: &Value) -> Api<Grant> {
-    Grant::of(parse::<Vec<String>>(actions, "the actions")?.iter().map(String::as_str))
+    // Pulsar's other actions are on things that do not exist here, so they allow nothing.
+    let actions = parse::<Vec<String>>(actions, "the actions")?;
+    let is_void = |action: &&str| ["functions", "sources", "sinks", "packages"].contains(action);
+    Grant::of(actions.iter().map(String::as_str).filter(|action| !is_void(action)))
         .map_err(ApiError::refused)
 }
 
@@ -85,6 +90,50 @@ async fn list_acls(State(admin): State<Admin>, target: Target) -> Api<Json<Value
         (role, Value::from_iter(acls.iter().map(AclLine::to_string)))
     };
     Ok(Json(roles.map(lines).collect()))
+}
+
+async fn list_on_subscriptions(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    policies::stored(&admin, &target)?;
+    if target.has("topic") || target.part("role") != "subscription" {
+        return Ok(Json(json!({})));
+    }
+    Ok(Json(json!(admin.catalog.snapshot().subscription_grants(&target.namespace()?))))
+}
+
+/// Adds roles to those that may use a subscription or a group of this name. Other roles then may not.
+async fn grant_subscription(
+    State(admin): State<Admin>,
+    target: Target,
+    Body(roles): Body,
+) -> Api<StatusCode> {
+    if target.part("role") != "subscription" {
+        return Err(ApiError::no_such_path());
+    }
+    let (namespace, name) = (target.namespace()?, target.part("subscription"));
+    if name == "*" {
+        return Err(ApiError::refused(
+            "name one subscription; a grant on the namespace is for all of them",
+        ));
+    }
+    target.caller.note(roles.clone());
+    for role in parse::<Vec<String>>(&roles, "the roles")? {
+        let create = KafkaChange::CreateAcl(namespace.clone(), Acl::on_subscription(name, &role));
+        admin.change(Change::Kafka(create.into())).await?;
+    }
+    admin.recheck(Some(namespace.tenant())).await?;
+    DONE
+}
+
+/// In this call, the path has the subscription first and the role second.
+async fn revoke_subscription(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    policies::stored(&admin, &target)?;
+    let (namespace, acl) = (
+        target.namespace()?,
+        Acl::on_subscription(target.part("role"), target.part("subscription")),
+    );
+    admin.change(Change::Kafka(KafkaChange::DeleteAcl(namespace.clone(), acl).into())).await?;
+    admin.recheck(Some(namespace.tenant())).await?;
+    DONE
 }
 
 async fn set(admin: &Admin, target: &Target, grant: Grant) -> Api<StatusCode> {

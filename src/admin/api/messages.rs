@@ -12,13 +12,13 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::topics::TOPIC;
-use crate::admin::http::extract::Target;
+use crate::admin::http::extract::{self, Target, integer};
 use crate::admin::http::routes::Need::{Consume, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
 use crate::catalog::Placement;
-use crate::engine::entries::Positions;
-use crate::engine::{AdminOp, EventKind};
+use crate::engine::entries::{EntryRef, MessageSelection, Positions, SeekTarget};
+use crate::engine::{AdminOp, EventKind, PartitionStats};
 use crate::format::compression::Compression;
 use crate::format::pulsar::{self, Body};
 use crate::protocol::pulsar::ids::Ledger;
@@ -47,6 +47,8 @@ impl AsRef<[u8]> for Held {
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at(format!("{TOPIC}/lastMessageId")).get(Consume, last_id);
     routes.at(format!("{TOPIC}/messageid/{{time}}")).get(Consume, id_at_time);
+    routes.at(format!("{TOPIC}/examinemessage")).get(Consume, examine);
+    routes.at(format!("{TOPIC}/backlogSize")).put(Consume, backlog_size);
     routes.at(format!("{TOPIC}/terminate")).post(TenantAdmin, terminate);
     routes.at(format!("{TOPIC}/terminate/partitions")).post(TenantAdmin, terminate_partitions);
     routes
@@ -167,6 +169,51 @@ async fn peek(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Byt
     show(&admin, partition, ledger, peek, None).await
 }
 
+async fn describe(admin: &Admin, partition: Placement) -> Result<PartitionStats, Refusal> {
+    Ok(admin.describe_only(&[partition], None).await?.pop().expect("one partition was asked"))
+}
+
+/// Reads the nth message from the start or from the end. As in Pulsar, a position past the other end stops there.
+async fn examine(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Bytes)> {
+    let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let PartitionStats { start_offset: start, end_offset: end, .. } =
+        describe(&admin, partition).await?;
+    if start == end {
+        return Err(ApiError::refused("the topic has no messages to examine"));
+    }
+    let position = target.count("messagePosition")?.unwrap_or(1).clamp(1, end - start);
+    let offset = match target.query("initialPosition").map(str::to_lowercase).as_deref() {
+        None | Some("latest") => end - position,
+        Some("earliest") => start + position - 1,
+        Some(_) => {
+            return Err(Refusal::malformed("initialPosition must be earliest or latest").into());
+        }
+    };
+    show(&admin, partition, ledger, AdminOp::Read { offset }, None).await
+}
+
+/// Estimates the bytes from a message id to the end, by the topic's average message size.
+async fn backlog_size(
+    State(admin): State<Admin>,
+    target: Target,
+    extract::Body(id): extract::Body,
+) -> Api<Json<u64>> {
+    let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let given = integer(&id["ledgerId"]).zip(integer(&id["entryId"]));
+    let (named, entry) =
+        given.ok_or_else(|| Refusal::malformed("the body must be a message id"))?;
+    ledger.check_known(named, &admin.catalog.snapshot())?;
+    let from = match ledger.place(named, entry, MessageSelection::All) {
+        SeekTarget::Offset(offset)
+        | SeekTarget::After(offset)
+        | SeekTarget::At(EntryRef { id: offset, .. }) => offset,
+    };
+    let stats = describe(&admin, partition).await?;
+    let all = stats.end_offset - stats.start_offset;
+    let share = stats.end_offset.saturating_sub(from).min(all) as f64 / all.max(1) as f64;
+    Ok(Json((stats.stored_bytes as f64 * share) as u64))
+}
+
 async fn read(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Bytes)> {
     let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
     let offset = Offset::try_from(target.number::<i64>("entry")?)
@@ -232,6 +279,7 @@ fn headers(id: String, body: &Body<'_>) -> HeaderMap {
         ("x-pulsar-null-value", body.labels.payload_is_null.then(|| "true".into())),
         ("x-pulsar-is-encrypted", Some(body.is_encrypted.to_string())),
         ("x-pulsar-producer-name", plain(body.producer)),
+        ("x-pulsar-replicated-from", body.replicated_from.and_then(plain)),
         ("x-pulsar-sequence-id", Some((body.sequence as i64).to_string())),
         (
             "x-pulsar-partition-key",

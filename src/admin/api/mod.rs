@@ -2,15 +2,18 @@
 //! routes to the table.
 
 pub mod apply;
+pub mod broker_stats;
 pub mod brokers;
 pub mod clusters;
 pub mod grants;
+pub mod hints;
 pub mod identity;
 pub mod lifetime;
 pub mod limits;
 pub mod messages;
 pub mod policies;
 pub mod preview;
+pub mod properties;
 pub mod pulsar_limits;
 pub mod pulsar_transactions;
 pub mod queues;

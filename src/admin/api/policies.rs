@@ -1,5 +1,4 @@
-//! Policies of namespaces and topics. A policy that the broker does not enforce reads as unset, and
-//! setting it is refused, so that nobody relies on it.
+//! Policies of namespaces and topics. `hints` has Pulsar's policies that the broker does not enforce.
 
 use axum::Json;
 use axum::extract::State;
@@ -7,16 +6,17 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value, json};
 
+use super::hints;
 use super::lifetime::{self, retention_json};
 use super::topics::{NAMESPACE, TOPIC};
 use crate::admin::http::extract::{Body, Target, boolean, integer, is_unset};
 use crate::admin::http::routes::Need::TenantAdmin;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, DONE};
-use crate::catalog::{MAX_PARTITIONS, Scope};
+use crate::catalog::{Change, MAX_PARTITIONS, Scope};
 use crate::schema::Strategy;
 use crate::types::error::quoted;
-use crate::types::policy::{Policies, TopicCreation};
+use crate::types::policy::{Policies, TopicCreation, TopicExpiry};
 
 struct Policy {
     /// The policy's path suffix on a namespace and on a topic, and its field in a namespace's JSON.
@@ -55,7 +55,59 @@ macro_rules! switch {
 const TTL: &str = "messageTTL";
 const STRATEGY: &str = "schemaCompatibilityStrategy";
 
-static ENFORCED: [Policy; 10] = [
+const MINUTE_MS: u64 = 60_000;
+const DELETE_MODES: [&str; 2] =
+    ["delete_when_no_subscriptions", "delete_when_subscriptions_caught_up"];
+
+static ENFORCED: [Policy; 14] = [
+    Policy {
+        names: (
+            "subscriptionExpirationTime",
+            Some("subscriptionExpirationTime"),
+            "subscription_expiration_time_minutes",
+        ),
+        shows_default: false,
+        get: |policies| {
+            let minutes = |span_ms: u64| match span_ms % MINUTE_MS {
+                0 => json!(span_ms / MINUTE_MS),
+                _ => json!(span_ms as f64 / MINUTE_MS as f64),
+            };
+            policies.subscription_expiry_ms.map(minutes).into()
+        },
+        set: |policies, value| {
+            assign(&mut policies.subscription_expiry_ms, value, |value| {
+                let minutes = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
+                (0.0..=i32::MAX.into())
+                    .contains(&minutes)
+                    .then(|| (minutes * MINUTE_MS as f64).round() as u64)
+            })
+        },
+        takes: "a number of minutes, with 0 for never",
+    },
+    Policy {
+        names: ("inactiveTopicPolicies", Some("inactiveTopicPolicies"), "inactive_topic_policies"),
+        shows_default: false,
+        get: |policies| policies.topic_expiry.map(topic_expiry_json).into(),
+        set: |policies, value| assign(&mut policies.topic_expiry, value, topic_expiry),
+        takes: "deleteWhileInactive, with a positive maxInactiveDurationSeconds and an inactiveTopicDeleteMode of delete_when_no_subscriptions or delete_when_subscriptions_caught_up",
+    },
+    switch!(
+        replicates_positions,
+        ("replicatePositions", Some("replicatePositions"), "replicate_positions"),
+        false
+    ),
+    Policy {
+        // This is the older name of the schema compatibility strategy.
+        names: ("schemaAutoUpdateCompatibilityStrategy", None, ""),
+        shows_default: true,
+        get: |policies| policies.schema_strategy.map(older_name).into(),
+        set: |policies, value| {
+            assign(&mut policies.schema_strategy, value, |value| {
+                Strategy::ALL.into_iter().find(|one| *value == older_name(*one))
+            })
+        },
+        takes: "a strategy such as \"Full\", \"Backward\" or \"AutoUpdateDisabled\"",
+    },
     Policy {
         names: ("retention", Some("retention"), "retention_policies"),
         shows_default: false,
@@ -141,11 +193,35 @@ static ENFORCED: [Policy; 10] = [
     },
 ];
 
-/// The path suffixes of Pulsar's other policies.
-const NOT_ENFORCED: &str = "delayedDelivery inactiveTopicPolicies persistence offloadPolicies \
-    subscriptionExpirationTime maxMessageSize subscribeRate replicatorDispatchRate \
-    deduplicationSnapshotInterval subscriptionTypesEnabled offloadThreshold \
-    offloadThresholdInSeconds offloadDeletionLagMs persistence/bookieAffinity";
+fn older_name(strategy: Strategy) -> String {
+    let capitalized = |word: &str| word[..1].to_owned() + &word[1..].to_lowercase();
+    match strategy.name() {
+        "ALWAYS_INCOMPATIBLE" => "AutoUpdateDisabled".into(),
+        name => name.split('_').map(capitalized).collect(),
+    }
+}
+
+fn topic_expiry(value: &Value) -> Option<TopicExpiry> {
+    if !boolean(&value["deleteWhileInactive"])? {
+        return Some(TopicExpiry::default());
+    }
+    Some(TopicExpiry {
+        unused_ms: lifetime::seconds(&value["maxInactiveDurationSeconds"])
+            .filter(|span_ms| *span_ms > 0)?,
+        despite_subscriptions: DELETE_MODES
+            .iter()
+            .position(|mode| value["inactiveTopicDeleteMode"] == *mode)?
+            == 1,
+    })
+}
+
+fn topic_expiry_json(expiry: TopicExpiry) -> Value {
+    json!({
+        "deleteWhileInactive": expiry.unused_ms > 0,
+        "maxInactiveDurationSeconds": lifetime::seconds_json(expiry.unused_ms),
+        "inactiveTopicDeleteMode": DELETE_MODES[usize::from(expiry.despite_subscriptions)],
+    })
+}
 
 fn topic_creation(value: &Value) -> Option<TopicCreation> {
     let allowed = boolean(&value["allowAutoTopicCreation"])?;
@@ -180,26 +256,23 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
         ];
         paths.into_iter().flatten().for_each(|path| policy.add_route(routes, path));
     }
-    let nothing = async |State(admin): State<Admin>, target: Target| {
-        stored(&admin, &target).map(|_| StatusCode::OK)
-    };
-    for base in [NAMESPACE, TOPIC] {
-        for name in NOT_ENFORCED.split(' ') {
-            let refuse = move |admin, target| refuse(admin, target, name);
-            routes
-                .at(format!("{base}/{name}"))
-                .get(TenantAdmin, nothing)
-                .post(TenantAdmin, refuse)
-                .put(TenantAdmin, refuse)
-                .delete(TenantAdmin, unset_already);
-        }
-    }
-    let refuse_notes = |admin, target| refuse(admin, target, "namespace properties");
-    routes
-        .at(format!("{NAMESPACE}/properties"))
-        .get(TenantAdmin, empty)
-        .put(TenantAdmin, refuse_notes)
-        .delete(TenantAdmin, unset_already);
+    routes.at(format!("{TOPIC}/policies")).delete(TenantAdmin, delete_all);
+}
+
+/// Unsets a topic's policies and limits, so that it inherits them all.
+async fn delete_all(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    let (scope, _) = stored(&admin, &target)?;
+    let limits = admin
+        .catalog
+        .snapshot()
+        .topic(&target.topic()?.whole())?
+        .limits
+        .keys()
+        .map(|limit| (*limit, None))
+        .collect();
+    admin.change(Change::SetLimits(scope.clone().into(), limits)).await?;
+    admin.set_policies(scope, |policies| *policies = Policies::default()).await?;
+    DONE
 }
 
 /// Returns the namespace or topic that the path names, and the policies set directly on it.
@@ -231,22 +304,13 @@ pub(super) async fn refuse(
     Err(not_supported(name))
 }
 
-pub(super) async fn empty(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
-    stored(&admin, &target).map(|_| Json(json!({})))
-}
-
-async fn unset_already(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    stored(&admin, &target)?;
-    DONE
-}
-
 impl Policy {
     fn add_route(&'static self, routes: &mut Routes, path: String) {
         let set = move |admin, target: Target, Body(value)| {
-            // Pulsar takes a topic's TTL in the query.
+            // Pulsar takes some of a topic's policies in the query.
             let value = target
                 .query(self.names.0)
-                .filter(|_| self.names.0 == TTL)
+                .filter(|_| [TTL, "subscriptionExpirationTime"].contains(&self.names.0))
                 .map_or(value, Value::from);
             self.write(admin, target, value)
         };
@@ -332,7 +396,7 @@ pub(super) fn set_named(policies: &mut Policies, name: &str, value: &Value) -> A
 pub(in crate::admin) fn to_json(policies: &Policies) -> Value {
     let shown =
         ENFORCED.iter().map(|policy| (policy.names.2.to_owned(), policy.shown(policies, true)));
-    Value::Object(shown.filter(|(_, value)| !value.is_null()).collect())
+    Value::Object(shown.filter(|(name, value)| !name.is_empty() && !value.is_null()).collect())
 }
 
 pub(super) fn from_json(settings: &Map<String, Value>) -> Api<Policies> {
@@ -345,7 +409,7 @@ pub(super) fn from_json(settings: &Map<String, Value>) -> Api<Policies> {
             // An older name for the default strategy, which clients send unasked.
             (None, "schema_auto_update_compatibility_strategy") if value == "Full" => {}
 
-            (None, _) if is_unset(value) => {}
+            (None, _) if is_unset(value) || hints::accepts_field(name, value) => {}
             (None, _) => return Err(not_supported(name)),
         }
     }

@@ -22,6 +22,7 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at(path("schema")).get(See, read).post(TenantAdmin, upload).delete(TenantAdmin, delete);
     routes.at(path("schema/{version}")).get(See, read);
     routes.at(path("schemas")).get(See, list);
+    routes.at(path("metadata")).get(See, metadata);
     routes.at(path("compatibility")).post(See, check);
     routes.at(path("version")).post(See, find);
 }
@@ -61,6 +62,15 @@ async fn list(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
     let all: Vec<_> =
         admin.catalog.snapshot().schemas.history(&topic(&target)?).map(to_json).collect();
     Ok(Json(json!({ "getSchemaResponses": all })))
+}
+
+/// Pulsar lists the ledger of each version, and there are none here.
+async fn metadata(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let (catalog, topic) = (admin.catalog.snapshot(), topic(&target)?);
+    let place = |(version, ..): (u64, u64, &Schema)| json!({ "ledgerId": -1, "entryId": -1, "version": version });
+    let all = Vec::from_iter(catalog.schemas.history(&topic).map(place));
+    let latest = all.last().ok_or_else(|| Refusal::not_found(format!("{topic} has no schema")))?;
+    Ok(Json(json!({ "info": latest, "index": all })))
 }
 
 async fn upload(State(admin): State<Admin>, target: Target, Body(body): Body) -> Api<Json<Value>> {

@@ -7,18 +7,18 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use futures_util::future::join_all;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::topics::{NAMESPACE, TOPIC};
 use crate::admin::api::messages;
-use crate::admin::api::queues;
 use crate::admin::api::seeks;
 use crate::admin::api::topics;
-use crate::admin::http::extract::{Body, Target, integer, parse};
+use crate::admin::api::{policies, queues};
+use crate::admin::http::extract::{Body, Target, boolean, integer, parse};
 use crate::admin::http::routes::Need::Consume;
 use crate::admin::http::routes::Routes;
 use crate::admin::kafka::lag;
-use crate::admin::{Admin, Api, DONE};
+use crate::admin::{Admin, Api, ApiError, DONE};
 
 use crate::catalog::{Change, Placement, Resolved};
 use crate::engine::entries::{EntryRef, MessageSelection, SeekTarget};
@@ -42,7 +42,18 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at(subscription("/skip/{count}")).post(Consume, skip);
     routes.at(subscription("/expireMessages")).post(Consume, expire_to_id);
     routes.at(subscription("/expireMessages/{seconds}")).post(Consume, expire);
-    routes.at(subscription("/properties")).get(Consume, properties);
+    let refuse =
+        |admin, target| policies::refuse(admin, target, "a change of a subscription's properties");
+    routes.at(subscription("/properties")).get(Consume, properties).put(Consume, refuse);
+    routes.at(subscription("/analyzeBacklog")).post(Consume, analyze_backlog);
+    routes
+        .at(subscription("/replicatedSubscriptionStatus"))
+        .get(Consume, is_replicated)
+        .post(Consume, set_replicated);
+    routes.at(format!("{NAMESPACE}/clearBacklog/{{subscription}}")).post(Consume, clear_namespace);
+    routes
+        .at(format!("{NAMESPACE}/unsubscribe/{{subscription}}"))
+        .post(Consume, unsubscribe_namespace);
     routes.at(format!("{TOPIC}/all_subscription/expireMessages/{{seconds}}")).post(Consume, expire);
     routes.at(format!("{NAMESPACE}/clearBacklog")).post(Consume, clear_namespace);
 }
@@ -199,8 +210,12 @@ impl Id {
     }
 
     /// Refuses a Pulsar id on a partitioned topic. The id belongs to one partition, and would move
-    /// the other partitions to their start or end.
-    fn check(self, topic: &Resolved) -> Result<Self, Refusal> {
+    /// the other partitions to their start or end. Also refuses an id from another cluster.
+    fn check(self, admin: &Admin, topic: &Resolved) -> Result<Self, Refusal> {
+        if let Self::Pulsar { ledger, .. } = self {
+            Ledger::new(topic.partitions[0].id, None)
+                .check_known(ledger, &admin.catalog.snapshot())?;
+        }
         if topic.partitioned && matches!(self, Self::Pulsar { .. }) {
             return Err(Refusal::not_allowed(format!(
                 "topic {} has partitions; name the one that the id is from",
@@ -271,7 +286,7 @@ async fn create(State(admin): State<Admin>, target: Target, Body(id): Body) -> A
     if let Id::Offset(offset) = start {
         seeks::check_offset_in_topic(&admin, &topic, offset).await?;
     }
-    if create_subscription(&admin, &topic, name, &start.check(&topic)?, &settings).await? {
+    if create_subscription(&admin, &topic, name, &start.check(&admin, &topic)?, &settings).await? {
         create_subscription(
             &admin,
             &topics::added_to(&admin, &topic).await?,
@@ -287,24 +302,127 @@ async fn create(State(admin): State<Admin>, target: Target, Body(id): Body) -> A
 }
 
 async fn delete(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    delete_subscription(
+        &admin,
+        &target.topic()?,
+        target.part("subscription"),
+        target.flag("force"),
+    )
+    .await?;
+    DONE
+}
+
+pub(in crate::admin) async fn delete_subscription(
+    admin: &Admin,
+    topic: &TopicName,
+    name: &str,
+    force: bool,
+) -> Result<(), Refusal> {
     let _not_growing = admin.growth.read().await;
-    let topic = admin.catalog.snapshot().resolve(&target.topic()?)?;
-    let (name, force) = (target.part("subscription"), target.flag("force"));
+    let topic = admin.catalog.snapshot().resolve(topic)?;
     // Check all partitions first, so that one busy partition does not leave the subscription
     // deleted on only the others.
-    let parts = lag::describe_subscription(&admin, &topic, name).await?;
+    let parts = lag::describe_subscription(admin, &topic, name).await?;
     if !force && parts.iter().any(|(_, one)| !one.consumers.is_empty()) {
         return Err(subscription_in_use(&format!(
             "subscription {} of {}",
             quoted(name),
             topic.name
-        ))
-        .into());
+        )));
     }
     let delete = |_| AdminOp::DeleteSubscription { name: name.into(), force };
-    on_existing(&admin, &topic, name, delete).await?;
-    on_partitions(&admin, &topics::added_to(&admin, &topic).await?, ErrorCode::NotFound, delete)
+    lag::check_group_is_idle(admin, &topic, name).await?;
+    if !on_partitions(admin, &topic, ErrorCode::NotFound, delete).await? {
+        return Err(no_subscription(&topic.name.to_string(), name));
+    }
+    on_partitions(admin, &topics::added_to(admin, &topic).await?, ErrorCode::NotFound, delete)
         .await?;
+    if admin
+        .catalog
+        .snapshot()
+        .topic(&topic.name)
+        .is_ok_and(|own| own.replicated_positions.contains(name))
+    {
+        admin.change(Change::SetPositionReplicated(topic.name, name.into(), false)).await?;
+    }
+    Ok(())
+}
+
+/// The namespace's topics that can have durable subscriptions.
+fn topics_in(admin: &Admin, target: &Target) -> Api<Vec<TopicName>> {
+    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
+    catalog.namespace(&namespace)?;
+    Ok(catalog
+        .topics(&namespace)
+        .map(|(name, _)| name)
+        .filter(|name| name.is_persistent())
+        .cloned()
+        .collect())
+}
+
+async fn unsubscribe_namespace(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    for topic in topics_in(&admin, &target)? {
+        match delete_subscription(&admin, &topic, target.part("subscription"), false).await {
+            Err(refusal) if refusal.code != ErrorCode::NotFound => return Err(refusal.into()),
+            _ => {}
+        }
+    }
+    DONE
+}
+
+/// A backlog is an exact count of messages, so there is nothing to scan. A filter has already acked what it has passed over.
+async fn analyze_backlog(
+    State(admin): State<Admin>,
+    target: Target,
+    Body(start): Body,
+) -> Api<Json<Value>> {
+    let (partition, ledger) =
+        messages::one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    if !start.is_null() {
+        return Err(ApiError::refused("a backlog is analysed from its start; give no position"));
+    }
+    let (topic, name) = named(&admin, &target)?;
+    let found = lag::describe_subscription(&admin, &topic, &name).await?.pop();
+    let (_, found) = found.ok_or_else(|| no_subscription(&topic.name.to_string(), &name))?;
+    let last = messages::positions(&admin, partition, None).await?.last.map(|(offset, _)| offset);
+    let id = |offset: Option<Offset>| {
+        offset.filter(|_| found.backlog > 0).map(|offset| format!("{}:{offset}", ledger.id))
+    };
+    Ok(Json(json!({
+        "entries": found.backlog,
+        "messages": found.backlog,
+        "filterAcceptedEntries": found.backlog,
+        "filterAcceptedMessages": found.backlog,
+        "aborted": false,
+        "firstMessageId": id(Some(found.floor)),
+        "lastMessageId": id(last),
+    })))
+}
+
+async fn is_replicated(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    let ((topic, name), catalog) = (named(&admin, &target)?, admin.catalog.snapshot());
+    let is_on = catalog.policies(&topic.name).replicates_positions == Some(true)
+        || catalog.topic(&topic.name.whole())?.replicated_positions.contains(&name);
+    let name_of = |one: &Placement| {
+        if topic.partitioned { topic.name.partition(one.index) } else { topic.name.clone() }
+    };
+    Ok(Json(
+        topic.partitions.iter().map(|one| (name_of(one).to_string(), Value::from(is_on))).collect(),
+    ))
+}
+
+async fn set_replicated(
+    State(admin): State<Admin>,
+    target: Target,
+    Body(value): Body,
+) -> Api<StatusCode> {
+    let (topic, name) = named(&admin, &target)?;
+    let is_on =
+        boolean(&value).ok_or_else(|| Refusal::malformed("the body must be true or false"))?;
+    if is_on && lag::describe_subscription(&admin, &topic, &name).await?.is_empty() {
+        return Err(no_subscription(&topic.name.to_string(), &name).into());
+    }
+    admin.change(Change::SetPositionReplicated(topic.name.whole(), name, is_on)).await?;
     DONE
 }
 
@@ -325,7 +443,7 @@ async fn reset_to_offset(
     if !id["ledgerId"].is_null() {
         messages::one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
     }
-    let id = Id::parse(&id)?;
+    let id = Id::parse(&id)?.check(&admin, &topic)?;
     id.check_within(&admin, &topic).await?;
     move_existing(&admin, &topic, &name, |index| AdminOp::ResetCursor {
         name: name.clone(),
@@ -356,12 +474,13 @@ async fn skip_all(State(admin): State<Admin>, target: Target) -> Api<StatusCode>
     move_existing(&admin, &topic, &name, |_| ack_all(&name)).await
 }
 
+/// Acks the backlog of every subscription in the namespace, or of those with one name.
 async fn clear_namespace(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    let (catalog, namespace) = (admin.catalog.snapshot(), target.namespace()?);
-    catalog.namespace(&namespace)?;
-    for (name, _) in catalog.topics(&namespace).filter(|(name, _)| name.is_persistent()) {
-        let topic = catalog.resolve(name)?;
-        for name in subscription_names(&admin, name, true).await? {
+    for name in topics_in(&admin, &target)? {
+        let topic = admin.catalog.snapshot().resolve(&name)?;
+        let mut names = subscription_names(&admin, &name, true).await?;
+        names.retain(|name| !target.has("subscription") || name == target.part("subscription"));
+        for name in names {
             on_partitions(&admin, &topic, ErrorCode::NotFound, |_| ack_all(&name)).await?;
         }
     }
@@ -409,7 +528,7 @@ async fn expire_to_id(
     let fields =
         id.as_object_mut().ok_or_else(|| Refusal::malformed("the body must be a message id"))?;
     fields.insert("excluded".into(), (fields.get("excluded") != Some(&true.into())).into());
-    let id = Id::parse(&id)?.check(&topic)?;
+    let id = Id::parse(&id)?.check(&admin, &topic)?;
     id.check_within(&admin, &topic).await?;
     move_existing(&admin, &topic, &name, |index| AdminOp::AckBelow {
         name: name.clone(),

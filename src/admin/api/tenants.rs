@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -17,7 +18,10 @@ use crate::admin::storage::pools;
 use crate::admin::{Admin, Api, ApiError, DONE};
 use crate::catalog::{Change, Namespace, Right, Tenant, change_limits};
 use crate::quota::Level;
-use crate::types::{ErrorCode, Refusal};
+use crate::types::{ErrorCode, NamespaceName};
+
+const FORCE_ROUNDS: usize = 3;
+const DELETES_AT_ONCE: usize = 64;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at("/tenants").get(Login, list_tenants);
@@ -33,6 +37,10 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
         .get(TenantAdmin, get_namespace)
         .put(TenantAdmin, create_namespace)
         .delete(TenantAdmin, delete_namespace);
+    routes
+        .at(format!("{NAMESPACE}/allowedClusters"))
+        .get(TenantAdmin, get_allowed_clusters)
+        .post(TenantAdmin, set_allowed_clusters);
     for base in [NAMESPACE, TOPIC] {
         routes
             .at(format!("{base}/replication"))
@@ -127,12 +135,7 @@ async fn update_tenant(
     DONE
 }
 
-async fn delete(admin: &Admin, target: &Target, change: Change) -> Api<StatusCode> {
-    if target.flag("force") {
-        let message =
-            "a tenant or a namespace cannot be deleted by force; delete what it holds first";
-        return Err(Refusal::not_allowed(message).into());
-    }
+async fn delete(admin: &Admin, change: Change) -> Api<StatusCode> {
     admin
         .change(change)
         .await
@@ -140,8 +143,37 @@ async fn delete(admin: &Admin, target: &Target, change: Change) -> Api<StatusCod
     DONE
 }
 
+/// With `force`, deletes the namespace's topics and routers first. Their clients may create them again meanwhile, so this
+/// is tried a few times.
+async fn delete_one_namespace(admin: &Admin, name: &NamespaceName, force: bool) -> Api<StatusCode> {
+    for _ in 0..if force { FORCE_ROUNDS } else { 0 } {
+        let topics =
+            Vec::from_iter(admin.catalog.snapshot().topics(name).map(|(name, _)| name.clone()));
+        for some in topics.chunks(DELETES_AT_ONCE) {
+            let deleted =
+                join_all(some.iter().map(|topic| admin.change(Change::DeleteTopic(topic.clone()))))
+                    .await;
+            // Deleting a queue may have deleted its exchange.
+            if let Some(refusal) = deleted
+                .into_iter()
+                .filter_map(Result::err)
+                .find(|one| one.code != ErrorCode::NotFound)
+            {
+                return Err(refusal.into());
+            }
+        }
+    }
+    delete(admin, Change::DeleteNamespace(name.clone())).await
+}
+
 async fn delete_tenant(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    delete(&admin, &target, Change::DeleteTenant(target.part("tenant").into())).await
+    let tenant = target.part("tenant");
+    if target.flag("force") {
+        for name in Vec::from_iter(admin.catalog.snapshot().namespaces(tenant).cloned()) {
+            delete_one_namespace(&admin, &name, true).await?;
+        }
+    }
+    delete(&admin, Change::DeleteTenant(tenant.into())).await
 }
 
 async fn list_namespaces(State(admin): State<Admin>, target: Target) -> Api<Json<Vec<String>>> {
@@ -156,6 +188,9 @@ async fn get_namespace(State(admin): State<Admin>, target: Target) -> Api<Json<V
     let mut all = policies::to_json(&namespace.policies);
     all["replication_clusters"] = json!(catalog.clusters_of(namespace));
     all["auth_policies"] = json!({ "namespace_auth": grants::to_json(&namespace.grants) });
+    all["auth_policies"]["subscription_auth_roles"] =
+        json!(catalog.subscription_grants(&target.namespace()?));
+    all["properties"] = json!(namespace.properties);
     pulsar_limits::add_to(&mut all, &namespace.limits, admin.cluster_name());
     if let Some(pool) = &namespace.pool {
         all["pool"] = json!(pool);
@@ -194,6 +229,27 @@ async fn set_replication(
     Ok(StatusCode::OK)
 }
 
+/// A namespace may be on any cluster that its tenant allows.
+async fn get_allowed_clusters(state: State<Admin>, target: Target) -> Api<Json<Value>> {
+    policies::stored(&state, &target)?;
+    Ok(Json(get_tenant(state, target).await?.0["allowedClusters"].take()))
+}
+
+/// Accepts only the clusters that are allowed already.
+async fn set_allowed_clusters(
+    state: State<Admin>,
+    target: Target,
+    Body(list): Body,
+) -> Api<StatusCode> {
+    let as_set = |list: &Value| clusters_in(list).map(HashSet::<_>::from_iter);
+    if as_set(&list)? != as_set(&get_allowed_clusters(state, target).await?.0)? {
+        return Err(ApiError::refused(
+            "a namespace is allowed the clusters of its tenant; set them there",
+        ));
+    }
+    DONE
+}
+
 async fn create_namespace(
     State(admin): State<Admin>,
     target: Target,
@@ -216,7 +272,9 @@ async fn create_namespace(
     }
     let pool = parse(&take("pool"), "the pool")?;
     let grants = grants::from_json(&take("auth_policies"))?;
+    let properties = parse(&take("properties"), "the properties")?;
     let mut namespace = Namespace {
+        properties,
         policies: policies::from_json(&settings)?,
         clusters,
         pool,
@@ -239,5 +297,5 @@ async fn create_namespace(
 }
 
 async fn delete_namespace(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    delete(&admin, &target, Change::DeleteNamespace(target.namespace()?)).await
+    delete_one_namespace(&admin, &target.namespace()?, target.flag("force")).await
 }

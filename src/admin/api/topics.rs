@@ -1,7 +1,5 @@
 //! Topics: listing, creating, growing, unloading and deleting them.
 
-use std::sync::Arc;
-
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
@@ -15,7 +13,7 @@ use crate::admin::http::extract::{Body, Target, integer, parse};
 use crate::admin::http::routes::Need::{List, See, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError, CALLS_AT_ONCE, DONE, answer};
-use crate::catalog::{Change, Labels, Placement, Resolved, is_coordinator_topic};
+use crate::catalog::{Change, Placement, Resolved, is_coordinator_topic};
 use crate::engine::AdminOp;
 use crate::types::{ErrorCode, Refusal, TopicName};
 
@@ -39,11 +37,10 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
         .delete(TenantAdmin, delete_partitioned);
     routes.at(format!("{NAMESPACE}/unload")).put(TenantAdmin, unload);
     routes.at(topic("unload")).put(TenantAdmin, unload);
-    routes
-        .at(topic("properties"))
-        .get(See, properties)
-        .put(TenantAdmin, add_properties)
-        .delete(TenantAdmin, remove_property);
+    routes.at(topic("createMissedPartitions")).post(TenantAdmin, has_nothing_to_do);
+    routes.at(topic("trim")).post(TenantAdmin, has_nothing_to_do);
+    routes.at(topic("offload")).get(See, offload_status);
+    routes.at(topic("truncate")).delete(TenantAdmin, truncate);
     routes
         .at(topic("compaction"))
         .get(See, lifetime::compaction)
@@ -151,37 +148,25 @@ async fn partitions(State(admin): State<Admin>, target: Target) -> Api<Json<Valu
     Ok(Json(metadata))
 }
 
-async fn properties(State(admin): State<Admin>, target: Target) -> Api<Json<Labels>> {
-    let catalog = admin.catalog.snapshot();
-    Ok(Json(catalog.topic(&catalog.resolve(&target.topic()?)?.name.whole())?.properties.clone()))
-}
-
-async fn add_properties(
-    State(admin): State<Admin>,
-    target: Target,
-    Body(body): Body,
-) -> Api<StatusCode> {
-    let added: Labels = parse(&body, "the properties")?;
-    admin
-        .change(Change::SetProperties(
-            target.topic()?,
-            Arc::new(move |all: &mut Labels| all.extend(added.clone())),
-        ))
-        .await?;
+/// No partition is ever missing, and retention deletes messages as soon as it may.
+async fn has_nothing_to_do(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    admin.catalog.snapshot().resolve(&target.topic()?)?;
     DONE
 }
 
-async fn remove_property(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
-    let key = target
-        .query("key")
-        .ok_or_else(|| Refusal::malformed("name the property with ?key="))?
-        .to_owned();
-    admin
-        .change(Change::SetProperties(
-            target.topic()?,
-            Arc::new(move |all: &mut Labels| _ = all.remove(&key)),
-        ))
-        .await?;
+/// Tiered storage moves files by their age, and never a topic on request.
+async fn offload_status(State(admin): State<Admin>, target: Target) -> Api<Json<Value>> {
+    admin.catalog.snapshot().resolve(&target.topic()?)?;
+    Ok(Json(json!({ "status": "NOT_RUN", "lastError": "" })))
+}
+
+/// Deletes every message, acked or not. The topic keeps its subscriptions, and its offsets go on.
+async fn truncate(State(admin): State<Admin>, target: Target) -> Api<StatusCode> {
+    let (catalog, name) = (admin.catalog.snapshot(), target.topic()?);
+    catalog.check_not_router(&name)?;
+    for some in catalog.resolve(&name)?.partitions.chunks(CALLS_AT_ONCE) {
+        try_join_all(some.iter().map(|one| admin.run_on(*one, AdminOp::DeleteBelow(None)))).await?;
+    }
     DONE
 }
 

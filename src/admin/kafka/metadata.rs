@@ -54,10 +54,12 @@ fn nodes(call: &Call<'_>, catalog: &Snapshot) -> BTreeMap<BrokerId, (StrBytes, i
             .map(|(_, shard)| (node_on(call, None, shard), call.address()))
             .collect();
     };
+    let (scheme, name) =
+        (KAFKA[usize::from(call.is_secure)], call.listener().map(|one| &*one.name));
     let reachable = owner_table
         .members
         .values()
-        .filter_map(|one| Some((one, host_and_port(one.address(KAFKA, call.is_secure).ok()?)?)));
+        .filter_map(|one| Some((one, host_and_port(one.listener(scheme, name)?)?)));
     reachable
         .flat_map(|(one, address)| {
             (0..one.cores)

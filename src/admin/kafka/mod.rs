@@ -46,6 +46,7 @@ use crate::protocol::kafka::{
     Code, Frame, TopicRef, code_of, partition_of, shape, text, topic_name,
 };
 use crate::server::{Caller, KafkaRequest};
+use crate::types::listener::NamedListener;
 use crate::types::{ErrorCode, Refusal, TopicName, lock};
 
 /// How many topics of a request, and partitions of each topic, are processed concurrently.
@@ -152,12 +153,18 @@ async fn run(admin: &Admin, kafka_request: KafkaRequest) {
 }
 
 impl Call<'_> {
+    /// The named listener on which the client has connected.
+    fn listener(&self) -> Option<&NamedListener> {
+        self.admin.site.listeners.iter().find(|one| one.port == self.reached.1)
+    }
+
     /// This broker's host and port, as advertised to this client.
     fn address(&self) -> (StrBytes, i32) {
         let (site, (host, port)) = (&self.admin.site, &self.reached);
         let advertised =
             if self.is_secure { &site.kafka_tls_advertise } else { &site.kafka_advertise };
-        advertised.as_deref().and_then(host_and_port).unwrap_or_else(|| {
+        let advertised = self.listener().map(|one| &*one.advertised).or(advertised.as_deref());
+        advertised.and_then(host_and_port).unwrap_or_else(|| {
             let names = self.admin.short_names.borrow();
             let name = host.parse().ok().filter(|_| self.is_secure).and_then(|ip| names.get(&ip));
             (text(name.unwrap_or(host)), (*port).into())

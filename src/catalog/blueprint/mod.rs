@@ -30,6 +30,8 @@ const INHERIT: &str = "inherit";
 /// Marks a retention limit as zero regardless of the other limit. A plain 0 next to another limit
 /// is refused as a likely mistake.
 const NOTHING: &str = "nothing";
+/// Follows the time of `topic-expiry`, if topics with subscriptions expire too.
+const DESPITE_SUBSCRIPTIONS: &str = " despite subscriptions";
 
 /// An object that a section configures. The variants are in an order in which the objects can be
 /// created.
@@ -136,10 +138,17 @@ impl Section {
                 Self { admin_roles, allowed_domains, clusters: allowed_clusters, limits, ..none }
             }
             Object::Namespace(name) => {
-                let super::Namespace { policies, clusters, pool, grants, limits, budget: _ } =
-                    now.namespaces.get(name)?.clone();
+                let super::Namespace {
+                    policies,
+                    clusters,
+                    pool,
+                    grants,
+                    limits,
+                    properties,
+                    budget: _,
+                } = now.namespaces.get(name)?.clone();
                 let kafka = KafkaSetup::of(name, now);
-                Self { policies, clusters, pool, grants, limits, kafka, ..none }
+                Self { policies, clusters, pool, grants, limits, properties, kafka, ..none }
             }
             Object::Topic(name) if now.is_router(name) => return None,
             Object::Topic(name) => Self::of_topic(now.topics.get(name)?),

@@ -70,8 +70,15 @@ impl Trial<'_> {
                         "a namespace stays in the pool that it was made in",
                     ));
                 }
-                let namespace =
-                    Namespace { policies, clusters, pool, grants, limits, budget: None };
+                let namespace = Namespace {
+                    policies,
+                    clusters,
+                    pool,
+                    grants,
+                    limits,
+                    properties: section.properties.clone(),
+                    budget: None,
+                };
                 self.next.check_namespace(name, &namespace)?;
                 vec![put(format!("namespaces/{name}"), namespace)]
             }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use toml::de::{DeTable, DeValue};
 
-use super::{Blueprint, INHERIT, NOTHING, Object, Section};
+use super::{Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section};
 use crate::catalog::kafka::Quota;
 use crate::catalog::kafka::setup::KafkaSetup;
 use crate::catalog::topic_config::{Edit, Operation, TopicConfig};
@@ -16,13 +16,15 @@ use crate::routing::{Kind, Rule};
 use crate::schema::Strategy;
 use crate::types::document::{Document, scalar, scalars};
 use crate::types::error::quoted;
-use crate::types::policy::{Policies, Retention, RetentionPolicy, TopicCreation, parse_ttl};
+use crate::types::policy::{
+    Policies, Retention, RetentionPolicy, TopicCreation, TopicExpiry, parse_ttl,
+};
 use crate::types::units::{parse_limit, parse_millis, parse_or_off, parse_size, parse_switch};
 use crate::types::{Refusal, TopicName};
 
 type Parsed<T> = Result<T, String>;
 
-const POLICIES: &str = "retention-time retention-size message-ttl compaction-threshold deduplication subscription-creation schema-strategy schema-required";
+const POLICIES: &str = "retention-time retention-size message-ttl compaction-threshold deduplication subscription-creation schema-strategy schema-required subscription-expiry topic-expiry replicate-positions";
 
 impl Object {
     fn named(group: &str, name: &str) -> Option<Parsed<Self>> {
@@ -57,7 +59,7 @@ impl Object {
             Self::Cluster(_) => ["url service-url service-url-tls broker-url broker-url-tls", ""],
             Self::Tenant(_) => ["admin-roles allowed-domains allowed-clusters", ""],
             Self::Namespace(_) => [
-                "replication-clusters pool grants topic-creation encryption-required schema-updates kafka-acls kafka-quotas kafka-groups",
+                "replication-clusters pool grants properties topic-creation encryption-required schema-updates kafka-acls kafka-quotas kafka-groups",
                 POLICIES,
             ],
             Self::Topic(_) => ["partitions grants properties kafka", POLICIES],
@@ -154,6 +156,14 @@ fn creation(text: &str) -> Parsed<TopicCreation> {
             partitions: None,
         }),
     }
+}
+
+fn topic_expiry(text: &str) -> Parsed<TopicExpiry> {
+    let text = normal(text);
+    let span = text.strip_suffix(DESPITE_SUBSCRIPTIONS);
+    let unused_ms = parse_ttl(span.unwrap_or(&text))
+        .map_err(|problem| format!("{problem}, or like \"7d{DESPITE_SUBSCRIPTIONS}\""))?;
+    Ok(TopicExpiry { unused_ms, despite_subscriptions: span.is_some() })
 }
 
 fn binding(router: &Object, value: &DeValue<'_>) -> Parsed<(TopicName, Rule)> {
@@ -273,6 +283,9 @@ impl Draft {
             "compaction-threshold" => {
                 policies.compaction_threshold_bytes = Some(parse_or_off(&text()?, parse_size)?)
             }
+            "subscription-expiry" => policies.subscription_expiry_ms = Some(parse_ttl(&text()?)?),
+            "topic-expiry" => policies.topic_expiry = Some(topic_expiry(&text()?)?),
+            "replicate-positions" => policies.replicates_positions = switch()?,
             "deduplication" => policies.deduplication = switch()?,
             "encryption-required" => policies.encryption_required = switch()?,
             "topic-creation" => policies.topic_creation = Some(creation(&text()?)?),

@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use super::{Blueprint, INHERIT, NOTHING, Object, Section, short};
+use super::{Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section, short};
 use crate::catalog::kafka::setup::KafkaSetup;
 use crate::routing::Rule;
 use crate::types::TopicName;
 use crate::types::document::{key, literal, string};
-use crate::types::policy::{Policies, RetentionPolicy, TopicCreation};
+use crate::types::policy::{Policies, RetentionPolicy, TopicCreation, TopicExpiry};
 use crate::types::units::{exact_millis, exact_size};
 
 fn array<T: AsRef<str>>(items: &[T]) -> String {
@@ -29,7 +29,7 @@ fn retention_limits(retention: RetentionPolicy) -> [Option<String>; 2] {
     ]
 }
 
-fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
+fn policies(all: Policies) -> [(&'static str, Option<String>); 14] {
     let Policies {
         deduplication,
         encryption_required,
@@ -41,6 +41,9 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
         retention,
         message_ttl_ms,
         compaction_threshold_bytes,
+        subscription_expiry_ms,
+        topic_expiry,
+        replicates_positions,
     } = all;
     let [time, size] = retention_limits(retention);
     let or_off = |amount: Option<u64>, write: fn(u64) -> String| {
@@ -49,6 +52,11 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
     let switch = |value: Option<bool>| value.map(|value| value.to_string());
     let creation = |TopicCreation { allowed, partitions }| {
         partitions.map_or(allowed.to_string(), |count| format!("{count} partitions"))
+    };
+    let expiry = |TopicExpiry { unused_ms, despite_subscriptions }| {
+        let suffix =
+            if despite_subscriptions && unused_ms > 0 { DESPITE_SUBSCRIPTIONS } else { "" };
+        Some(or_off(Some(unused_ms), exact_millis)? + suffix)
     };
     [
         ("retention-time", time),
@@ -62,6 +70,9 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
         ("schema-strategy", schema_strategy.map(|one| one.name().to_lowercase().replace('_', "-"))),
         ("schema-required", switch(schema_required)),
         ("schema-updates", switch(schema_updates)),
+        ("subscription-expiry", or_off(subscription_expiry_ms, exact_millis)),
+        ("topic-expiry", topic_expiry.and_then(expiry)),
+        ("replicate-positions", switch(replicates_positions)),
     ]
 }
 

@@ -4,7 +4,7 @@
 //! Grants on topics are listed, and can be deleted, as ACLs too. READ on a group confines the role to the groups that it
 //! names, and reserves those for the roles that name them. WRITE does the same for transactional ids.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +32,8 @@ pub enum Resource {
     Group,
     Cluster,
     TransactionalId,
+    /// Pulsar's grant on one subscription. It allows and reserves a name as a group's ACL does, and confines nobody.
+    Subscription,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,6 +96,9 @@ impl Rule {
     /// As in Kafka, whoever may use or change something may describe it.
     fn allows(&self, resource: Resource, operation: Operation) -> bool {
         use Operation::*;
+        if self.resource == Resource::Subscription {
+            return resource == Resource::Group;
+        }
         self.resource == resource
             && (self.operation == operation
                 || matches!(
@@ -118,8 +123,10 @@ impl Rule {
             (Topic, IdempotentWrite) => "IDEMPOTENT_WRITE is an operation on the cluster",
             (Topic, _)
             | (Group, All | Read | Delete | Describe)
+            | (Subscription, Read)
             | (TransactionalId, All | Write | Describe)
             | (Cluster, Create | Describe | DescribeConfigs | IdempotentWrite) => return Ok(()),
+            (Subscription, _) => "a grant on a subscription is written as READ",
             (Group, _) => "an ACL on a group can allow ALL, READ, DELETE or DESCRIBE",
             (TransactionalId, _) => "an ACL on a transactional id can allow ALL, WRITE or DESCRIBE",
             (Cluster, _) => {
@@ -141,6 +148,16 @@ impl Rule {
 }
 
 impl Acl {
+    pub fn on_subscription(name: &str, role: &str) -> Self {
+        let rule = Rule {
+            resource: Resource::Subscription,
+            name: name.into(),
+            is_prefix: false,
+            operation: Operation::Read,
+        };
+        Self { rule, role: role.into() }
+    }
+
     pub(super) fn plan_create(
         self,
         namespace: &NamespaceName,
@@ -154,7 +171,10 @@ impl Acl {
         }
         writes.extend(now.edit_role(namespace, &role, |record| {
             // A role that has nothing but ACLs gets no group and no transactional id unasked, as in Kafka.
-            if record.acls.is_empty() && !now.has_grants(namespace, &role) {
+            if rule.resource != Resource::Subscription
+                && record.acls.is_empty()
+                && !now.has_grants(namespace, &role)
+            {
                 record.confined.extend([Resource::Group, Resource::TransactionalId]);
             }
             if rule.is_namespace_grant() { Ok(()) } else { record.add_acl(rule) }
@@ -208,7 +228,9 @@ impl RoleRecord {
 
     /// The ACLs that keep other roles from groups or transactional ids. One for all names does not.
     pub(super) fn reservations(&self) -> impl Iterator<Item = &Rule> {
-        self.acls.iter().filter(|rule| rule.confines() && rule.name != WILDCARD)
+        self.acls.iter().filter(|rule| {
+            (rule.confines() || rule.resource == Resource::Subscription) && rule.name != WILDCARD
+        })
     }
 
     /// What the role's ACLs allow on a topic in every protocol, beside its grants.
@@ -258,9 +280,20 @@ impl Snapshot {
         }
         for (role, record) in self.kafka.roles(namespace) {
             let own = record.acls.iter().map(|rule| Acl { rule: rule.clone(), role: role.clone() });
-            all.extend(own);
+            all.extend(own.filter(|acl| acl.rule.resource != Resource::Subscription));
         }
         Ok(all)
+    }
+
+    /// The roles that have a grant on each subscription.
+    pub fn subscription_grants(&self, namespace: &NamespaceName) -> BTreeMap<&str, Vec<&str>> {
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for (role, record) in self.kafka.roles(namespace) {
+            for rule in record.acls.iter().filter(|rule| rule.resource == Resource::Subscription) {
+                all.entry(&*rule.name).or_default().push(&**role);
+            }
+        }
+        all
     }
 
     fn has_grants(&self, namespace: &NamespaceName, role: &str) -> bool {
@@ -404,8 +437,11 @@ impl Snapshot {
         }
         let kind =
             if action.0 == Resource::Group { "group or subscription" } else { "transactional id" };
-        let message =
-            format!("role {} has no ACL for the {kind} {}", quoted(&who.role), quoted(name));
+        let message = format!(
+            "role {} has no ACL or grant for the {kind} {}",
+            quoted(&who.role),
+            quoted(name)
+        );
         Err(Refusal::new(ErrorCode::Forbidden, message))
     }
 }

@@ -149,7 +149,7 @@ impl KafkaRecords {
             for (counted, step) in [(&old, -1), (&record, 1)] {
                 for rule in counted.iter().flat_map(RoleRecord::reservations) {
                     let reserved = match rule.resource {
-                        Resource::Group => &mut self.reserved_groups,
+                        Resource::Group | Resource::Subscription => &mut self.reserved_groups,
                         _ => &mut self.reserved_transactional_ids,
                     };
                     let own = reserved.get(&namespace).and_then(|own| own.get(&rule.name));

@@ -1,10 +1,12 @@
 //! The settings for listeners and authentication. A setting that would have no effect is refused.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Sources, cluster, values};
-use crate::admin::{OidcSettings, Ports, Security};
+use crate::admin::{BrokerSettings, OidcSettings, Ports, Security};
+use crate::types::listener::NamedListener;
 use crate::types::native_url::{DEFAULT_PORT, DEFAULT_TLS_PORT};
 
 pub fn load_security(sources: &Sources<'_>) -> Result<Security, String> {
@@ -123,4 +125,53 @@ pub fn load_ports(sources: &Sources<'_>, security: &Security) -> Result<Ports, S
         ));
     }
     Ok(ports)
+}
+
+pub fn load_listeners(
+    sources: &Sources<'_>,
+    security: &Security,
+) -> Result<Vec<NamedListener>, String> {
+    let listeners = setting!(sources, listeners, None).unwrap_or_default();
+    let is_met = security.tls.is_some() || !listeners.iter().any(NamedListener::is_secure);
+    sources.require(
+        &["listeners"],
+        is_met,
+        "a listener with +ssl needs both tls_cert and tls_key",
+    )?;
+    Ok(listeners)
+}
+
+/// Refuses two listeners on one port. AMQP's default ports give way by themselves.
+pub fn check_ports_differ(
+    sources: &Sources<'_>,
+    site: &BrokerSettings,
+    peer_port: Option<u16>,
+) -> Result<(), String> {
+    let (ports, [is_default, is_default_tls]) = (site.ports, site.has_default_amqp_ports);
+    let fixed = [
+        ("port", ports.native),
+        ("tls_port", ports.native_tls),
+        ("pulsar_port", ports.pulsar),
+        ("pulsar_tls_port", ports.pulsar_tls),
+        ("kafka_port", ports.kafka),
+        ("kafka_tls_port", ports.kafka_tls),
+        ("http_port", ports.http),
+        ("https_port", ports.https),
+        ("amqp_port", ports.amqp.filter(|_| !is_default)),
+        ("amqp_tls_port", ports.amqp_tls.filter(|_| !is_default_tls)),
+        ("peer_port", peer_port),
+    ];
+    let named = site.listeners.iter().map(|one| ("listeners", Some(one.port)));
+    let mut owners = HashMap::new();
+    for (key, port) in fixed.into_iter().chain(named) {
+        if let Some(port) = port.filter(|port| *port != 0)
+            && let Some(other) = owners.insert(port, key)
+        {
+            let problem = format!(
+                "{other} and {key} both have port {port}; give each listener a port of its own"
+            );
+            return Err(sources.blame(&[key, other], None, problem));
+        }
+    }
+    Ok(())
 }

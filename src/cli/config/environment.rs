@@ -18,6 +18,16 @@ pub fn is_service_link(text: &str) -> bool {
     ["tcp://", "udp://", "sctp://"].iter().any(|scheme| text.starts_with(scheme))
 }
 
+/// Whether a variable, given without its prefix, describes a Kubernetes Service whose name starts with `geminga`.
+pub fn is_set_by_kubernetes(name: &str, value: &str) -> bool {
+    let words = Vec::from_iter(name.split('_'));
+    let describes = |pair: &[&str]| {
+        matches!(pair, ["SERVICE", "HOST" | "PORT"])
+            || (pair[0] == "PORT" && pair[1].parse::<u16>().is_ok())
+    };
+    is_service_link(value) || words.windows(2).any(describes)
+}
+
 /// A warning for each value in the file that an environment variable overrides, since whoever edits
 /// the file may not know about the variable.
 pub fn overrides(sources: &Sources<'_>) -> Vec<String> {

@@ -19,6 +19,7 @@ mod environment;
 mod file;
 mod location;
 mod machine;
+pub mod mistakes;
 pub mod show;
 #[cfg(test)]
 mod tests;
@@ -76,6 +77,7 @@ const KEYS: &[Key] = keys! {
     Broker pulsar_advertise "HOST:PORT" "Where HTTP lookups send Pulsar clients [default: the host that they asked, and pulsar_port]";
     Broker kafka_port "PORT" "The Kafka protocol's port, 0 for any free one, or off [default: 9092]";
     Broker kafka_advertise "HOST:PORT" "Where Kafka clients are sent [default: the address that they reached]";
+    Broker listeners "NAME=URL,..." "More ports for Kafka's and Pulsar's clients on other networks, each with its own address, such as external=kafka+ssl://HOST:31094?port=9094";
     Broker amqp_port "PORT" "AMQP's port, or off [default: 5672, if it is free, TLS is not configured and no other plain port is off]";
     Broker http_port "PORT" "The admin API's port, 0 for any free one, or off [default: 8080]";
     Broker http_hosts "NAME,..." "Host names, beside localhost, by which a broker on loopback may be called without credentials";
@@ -388,9 +390,11 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
         ]
         .map(|port| port.is_none()),
         kafka_tls_advertise: setting!(sources, kafka_tls_advertise, None),
+        listeners: access::load_listeners(&sources, &security)?,
         http_hosts: setting!(sources, http_hosts, None).unwrap_or_default(),
         security,
     };
+    access::check_ports_differ(&sources, &site, cluster.as_ref().map(|cluster| cluster.peer_port))?;
     Ok(Settings {
         site,
         may_shrink_segments: sources.find("segment_size", None).is_none() && !is_stateless,

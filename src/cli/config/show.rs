@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::{Flags, KEYS, Machine, Scope, Settings, load};
+use super::{Flags, KEYS, Machine, Scope, Settings, load, mistakes};
 use crate::admin::shown_path;
 use crate::catalog::{FileStore, Snapshot};
 use crate::cli::Failure;
@@ -53,8 +53,15 @@ pub(in crate::cli) fn run(action: Action) -> Result<(), Failure> {
         cluster.load_keys().map_err(Failure::usage)?;
     }
     let (cores, memory_bytes) = (config.cores.len(), config.memory_bytes());
-    let warnings = [machine.warnings(config), settings.overrides.clone()].concat();
+    let (serious, minor): (Vec<_>, Vec<_>) =
+        mistakes::all(&settings).into_iter().partition(|one| one.is_serious);
+    let [serious, minor] =
+        [serious, minor].map(|all| Vec::from_iter(all.iter().map(ToString::to_string)));
+    let warnings = [machine.warnings(config), settings.overrides.clone(), minor].concat();
     warnings.iter().for_each(|text| note(format_args!("warning: {text}")));
+    if !serious.is_empty() {
+        return Err(Failure::usage(serious.join("\n")));
+    }
     let text = format!(
         "the settings are valid: {} within {}",
         counted(cores as u64, "core"),
@@ -99,6 +106,7 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
         "pulsar_tls_advertise" => site.pulsar_tls_advertise.clone()?,
         "kafka_advertise" => site.kafka_advertise.clone()?,
         "kafka_tls_advertise" => site.kafka_tls_advertise.clone()?,
+        "listeners" => list(&site.listeners, ToString::to_string)?,
         "http_hosts" => list(&site.http_hosts, String::clone)?,
         "allow_unauthenticated" => settings.allows_unauthenticated.to_string(),
         "auth_secret_key" => list(&security.secret_keys, ToString::to_string)?,

@@ -15,6 +15,7 @@ use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
 use crate::runtime::Io;
 use crate::server::CoreConfig;
 use crate::types::error::quoted;
+use crate::types::listener::NamedListener;
 use crate::types::name::{check_identifier, check_label};
 pub use crate::types::policy::parse_ttl as message_ttl;
 use crate::types::secrets::quoted_url;
@@ -28,6 +29,7 @@ pub use crate::types::units::{
 type Parsed<T> = Result<T, String>;
 
 const MAX_CORES: usize = 1024;
+const MAX_LISTENERS: usize = 16;
 const MAX_ISSUERS: usize = 16;
 const MAX_MEMORY_BYTES: usize = 1 << 46;
 
@@ -222,6 +224,18 @@ pub fn http_hosts(text: &str) -> Parsed<Vec<String>> {
             .map(|_| host.to_ascii_lowercase())
             .ok_or_else(|| format!("{} is not a host's name alone", quoted(host)))
     })
+}
+
+pub fn listeners(text: &str) -> Parsed<Vec<NamedListener>> {
+    let all: Vec<NamedListener> = list(text, str::parse)?;
+    if all.len() > MAX_LISTENERS {
+        return Err(format!("there may be {MAX_LISTENERS} named listeners"));
+    }
+    let mut seen = std::collections::HashSet::new();
+    match all.iter().find(|one| !seen.insert((&one.name, one.scheme))) {
+        Some(twice) => Err(format!("{} is given twice for {}", twice.name, twice.scheme)),
+        None => Ok(all),
+    }
 }
 
 pub fn pool_dirs(text: &str) -> Parsed<Vec<(String, PathBuf)>> {

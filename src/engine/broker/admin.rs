@@ -4,7 +4,7 @@ use crate::engine::compaction::Compactions;
 use crate::engine::moves::Export;
 use crate::engine::partition::retained::EntryLookup;
 use crate::engine::partition::{Partition, groups};
-use crate::engine::producers::Producers;
+use crate::engine::producers::{Producers, access};
 use crate::engine::retention::deletion;
 use crate::engine::scope::{PartitionScope, Subscriptions};
 use crate::engine::stats::{self, why};
@@ -67,7 +67,8 @@ pub fn run(
     let answer = match groups::translate(scope.partition, op) {
         AdminOp::Bounds(isolation) => bounds(scope.partition, isolation)?,
         AdminOp::Describe => EventKind::Described(
-            stats::describe(scope.partition, scope.subscriptions, compactions).into(),
+            stats::describe(scope.partition, scope.subscriptions, compactions, scope.cx.now())
+                .into(),
         ),
         AdminOp::DescribeOnly(name) => EventKind::Described(
             stats::describe_only(
@@ -75,6 +76,7 @@ pub fn run(
                 scope.subscriptions,
                 compactions,
                 name.as_deref(),
+                scope.cx.now(),
             )
             .into(),
         ),
@@ -179,6 +181,7 @@ fn change(
             )));
         }
         AdminOp::Commit { name, place } => groups::commit(scope, name, place)?,
+        AdminOp::Retire { end } => access::retire(scope, end)?,
         AdminOp::Terminate => producers.terminate(scope)?,
         AdminOp::Compact => compactions.compact(scope)?,
         AdminOp::Unload => {
@@ -213,6 +216,7 @@ fn after_unacked(partition: &Partition, cursor: &Cursor, count: u64) -> Offset {
 
 fn ack_below(scope: &mut PartitionScope, id: SubscriptionId, end: Offset) -> Result<(), Refusal> {
     scope.partition.check_stored()?;
+    scope.subscriptions[&id].activity.last_use.note(scope.cx.now());
     let end = end.min(scope.partition.committed);
     split_at(scope, id, end);
     let all = Vec::from_iter((end > 0).then_some(0..end));

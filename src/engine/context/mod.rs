@@ -1,6 +1,7 @@
 //! The services that every part of the engine uses: the log, the scheduler, the cache, outgoing
 //! events, and the shard-wide indexes and budgets. Each service keeps its own state private.
 
+pub mod activity;
 pub mod cache;
 pub mod clock;
 pub mod event_queue;

@@ -9,7 +9,9 @@ use std::sync::{Arc, Weak};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::activity::{ActivityStats, LastUse, RateMeter};
 use crate::quota::Account;
+use crate::types::Now;
 use crate::types::histogram::Histogram;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -76,6 +78,9 @@ impl AddAssign<&Self> for Usage {
 #[derive(Default)]
 pub struct Counts {
     pub traffic: Cell<Traffic>,
+    pub last_use: LastUse,
+    meter_in: Cell<RateMeter>,
+    meter_out: Cell<RateMeter>,
     pub namespace: Option<Rc<RefCell<Usage>>>,
 }
 
@@ -89,12 +94,30 @@ impl Counts {
     }
 
     #[inline]
-    pub fn add_traffic(&self, more: Traffic) {
+    pub fn add_traffic(&self, more: Traffic, now: Now) {
+        let (meter, amount) = match more.messages_in {
+            0 => (&self.meter_out, (more.messages_out, more.bytes_out)),
+            _ => (&self.meter_in, (more.messages_in, more.bytes_in)),
+        };
+        meter.update(|meter| meter.plus(amount, now.steady_ms));
+        self.last_use.note(now);
         self.traffic.update(|mut own| {
             own += &more;
             own
         });
         self.note(|usage| usage.traffic += &more);
+    }
+
+    pub fn activity(&self, is_in_use: bool, now: Now) -> ActivityStats {
+        let Traffic { messages_out, bytes_out, .. } = self.traffic.get();
+        ActivityStats {
+            rate_in: self.meter_in.get().rate(now.steady_ms),
+            rate_out: self.meter_out.get().rate(now.steady_ms),
+            messages_out,
+            bytes_out,
+            unused_ms: self.last_use.unused_ms(is_in_use, now),
+            ..ActivityStats::default()
+        }
     }
 
     pub fn add_unread(&self, why: Unread, messages: u64) {

@@ -32,6 +32,7 @@ use crate::format::{EntryHeader, dead_letter};
 use crate::log::Sizes;
 use crate::quota::fair::Share;
 use crate::quota::{Chain, Gauge, PartitionGauges, RateLimiter};
+use crate::types::Now;
 use crate::types::policy::Rules;
 use crate::types::{Offset, PartitionId, ProducerId, Refusal};
 use chunks::ChunkedMessages;
@@ -171,6 +172,14 @@ impl Partition {
     /// but not yet assigned to this shard.
     pub fn is_unavailable(&self) -> bool {
         matches!(self.movement, Some(Movement::Frozen | Movement::Adopted))
+    }
+
+    /// Whether a producer or a consumer is attached, or a client is fetching.
+    pub fn has_clients(&self, now: Now) -> bool {
+        self.producer_access.attached > 0
+            || self.gauges.get(Gauge::Consumers) > 0
+            || !self.fetchers.watchers.is_empty()
+            || self.fetchers.lowest_needed(now.steady_ms).is_some()
     }
 
     /// Refuses a read if the partition belongs to a router, which stores no messages.

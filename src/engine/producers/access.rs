@@ -15,10 +15,12 @@ use crate::engine::scope::PartitionScope;
 use crate::engine::subscriptions::queue::policy::Settings;
 use crate::engine::subscriptions::{acks, lifecycle};
 use crate::engine::{Call, Event, EventKind, SessionId};
+use crate::types::Offset;
 use crate::types::error::quoted;
 use crate::types::{ErrorCode, ProducerId, Refusal};
 
 const MAX_WAITING: usize = 10_000;
+const RETIREMENT_MS: u64 = 60_000;
 
 /// Controls which producers may attach to a partition.
 #[derive(Default)]
@@ -29,6 +31,8 @@ pub struct ProducerAccess {
     /// Increases each time a new producer gets exclusive access.
     pub epoch: Option<u64>,
     pub is_terminated: bool,
+    /// Until this steady time, producers are refused because the topic is being deleted.
+    retired_until_ms: u64,
     /// The producers that wait for exclusive access, in arrival order.
     pub waiting: VecDeque<(Call, Arc<NamedProducer>)>,
 }
@@ -57,6 +61,10 @@ pub fn check(scope: &mut PartitionScope, named: Option<&NamedProducer>) -> Resul
     if producer_access.is_terminated {
         return Err(terminated(topic));
     }
+    if scope.cx.now().steady_ms < producer_access.retired_until_ms {
+        let message = format!("{topic} has been unused, and is being deleted; try again");
+        return Err(Refusal::new(ErrorCode::Unavailable, message));
+    }
     if partition.rules.requires_encryption && !named.is_some_and(|named| named.encrypts) {
         return Err(needs_encryption(topic));
     }
@@ -69,6 +77,16 @@ pub fn check(scope: &mut PartitionScope, named: Option<&NamedProducer>) -> Resul
         return Err(Refusal::new(ErrorCode::InUse, message));
     }
     backlog_quota::check(scope)
+}
+
+/// See [`AdminOp::Retire`](crate::engine::AdminOp::Retire).
+pub fn retire(scope: &mut PartitionScope, end: Option<Offset>) -> Result<(), Refusal> {
+    let (now, partition) = (scope.cx.now(), &mut *scope.partition);
+    if end.is_some_and(|end| partition.has_clients(now) || partition.appended != end) {
+        return Err(Refusal::new(ErrorCode::InUse, format!("{} is in use again", partition.name)));
+    }
+    partition.producer_access.retired_until_ms = end.map_or(0, |_| now.steady_ms + RETIREMENT_MS);
+    Ok(())
 }
 
 pub fn check_epoch(partition: &Partition, producer: &NamedProducer) -> Result<(), Refusal> {

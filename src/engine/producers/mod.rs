@@ -127,6 +127,7 @@ impl Producers {
             self.relays.remove(cx, relay);
         }
         self.histories.detach(partition, producer, cx.now());
+        partition.counts.last_use.note(cx.now());
         partition.producer_access.attached -= 1;
         partition.producer_access.exclusive = None;
         partition.gauges.add(Gauge::Producers, -1);

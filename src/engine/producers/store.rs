@@ -65,7 +65,7 @@ pub fn append(
     partition.extend(&header, &body);
     let traffic =
         Traffic { messages_in: count.into(), bytes_in: body.len() as u64, ..Traffic::default() };
-    partition.counts.add_traffic(traffic);
+    partition.counts.add_traffic(traffic, now);
     cx.counters.messages_in += u64::from(count);
     cx.scheduler.contention.note(partition.share(), now.steady_ms);
 

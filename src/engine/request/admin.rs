@@ -84,6 +84,11 @@ pub enum AdminOp {
     /// Deletes the messages below an offset, acked or not, or all messages with `None`. The answer
     /// carries the new bounds.
     DeleteBelow(Option<Offset>),
+    /// Refuses producers for a minute, if the partition has no client and still ends at `end`, so that its topic can be
+    /// deleted without losing a message. `None` lets them in again.
+    Retire {
+        end: Option<Offset>,
+    },
     Terminate,
     /// Closes every producer and consumer, so that their clients reconnect.
     Unload,

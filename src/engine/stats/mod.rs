@@ -15,11 +15,11 @@ use crate::engine::subscriptions::dispatch::{Consumer, Dispatcher};
 use crate::engine::subscriptions::queue::policy::Settings;
 use crate::engine::subscriptions::replication::cluster_of;
 use crate::engine::subscriptions::{Subscription, SubscriptionId};
-use crate::engine::{CompactionStatus, QueueCounts, RouterCounts};
+use crate::engine::{ActivityStats, CompactionStatus, QueueCounts, RouterCounts};
 use crate::log::{AppendTime, Sizes};
 use crate::quota::Gauge;
 use crate::types::transaction::TransactionId;
-use crate::types::{Offset, SubscriptionType, TrackId};
+use crate::types::{Now, Offset, SubscriptionType, TrackId};
 
 #[derive(Clone, Debug)]
 pub struct PartitionStats {
@@ -61,6 +61,7 @@ pub struct PartitionStats {
     pub item_count: usize,
     /// The statistics for a Kafka group that has commits only on the topic's other partitions.
     pub uncommitted_group: SubscriptionStats,
+    pub activity: ActivityStats,
 }
 
 impl PartitionStats {
@@ -132,6 +133,7 @@ pub struct SubscriptionStats {
     pub blocking_transaction: Option<(Offset, TransactionId)>,
     /// For a group, an open transaction that has committed an offset for it.
     pub pending_commit: Option<TransactionId>,
+    pub activity: ActivityStats,
 }
 
 #[derive(Clone, Debug)]
@@ -164,13 +166,15 @@ pub fn describe(
     partition: &Partition,
     subscriptions: &Subscriptions,
     compactions: &Compactions,
+    now: Now,
 ) -> PartitionStats {
     let attached = partition.producers.values().filter(|producer| producer.attached.is_some());
-    let named = partition.subscriptions.values().map(|id| stats_of(partition, subscriptions, *id));
+    let named =
+        partition.subscriptions.values().map(|id| stats_of(partition, subscriptions, *id, now));
     PartitionStats {
         producers: attached.map(|producer| producer.named.clone()).collect(),
         subscriptions: named.chain(partition.group_stats()).collect(),
-        ..describe_only(partition, subscriptions, compactions, None)
+        ..describe_only(partition, subscriptions, compactions, None, now)
     }
 }
 
@@ -178,10 +182,12 @@ fn stats_of(
     partition: &Partition,
     subscriptions: &Subscriptions,
     id: SubscriptionId,
+    now: Now,
 ) -> SubscriptionStats {
     let subscription = &subscriptions[&id];
 
     let mut stats = subscription.stats(partition, Dispatcher::consumers);
+    stats.activity = subscription.activity.stats(subscription.dispatcher.is_some(), now);
     if stats.kind.is_none_or(SubscriptionType::honours_delays) {
         stats.delayed = partition.delays.unacked(&subscription.cursor).min(stats.backlog);
     }
@@ -194,11 +200,12 @@ pub fn describe_only(
     subscriptions: &Subscriptions,
     compactions: &Compactions,
     name: Option<&str>,
+    now: Now,
 ) -> PartitionStats {
     let is_reader =
         |task: &&Task| matches!(task, Task::Subscription(id) if subscriptions[id].name.is_none());
     let named = name.and_then(|name| match partition.subscriptions.get(name) {
-        Some(id) => Some(stats_of(partition, subscriptions, *id)),
+        Some(id) => Some(stats_of(partition, subscriptions, *id, now)),
         None => Some(partition.group_at(name, partition.groups.get(name)?.position())),
     });
     let retained = &partition.retained;
@@ -229,6 +236,7 @@ pub fn describe_only(
             + partition.gauges.get(Gauge::Consumers) as usize
             + partition.producer_access.attached,
         uncommitted_group: partition.group_at("", 0),
+        activity: partition.counts.activity(partition.has_clients(now), now),
     }
 }
 
@@ -281,6 +289,7 @@ impl Subscription {
             consumers: dispatcher.into_iter().flat_map(consumers).map(Consumer::stats).collect(),
             copy_problem: None,
             pending_commit: None,
+            activity: ActivityStats::default(),
             blocking_transaction: partition
                 .transaction_reached_at(dispatcher.map_or(floor, Dispatcher::lowest_needed)),
             awaits_filter: self.awaits_filter,

@@ -80,6 +80,7 @@ pub fn check_ranges(
 pub fn apply(scope: &mut SubscriptionScope, by: u64, ranges: Vec<Range<Offset>>) {
     if !ranges.is_empty() {
         apply_in_memory(scope, by, &ranges);
+        scope.subscription.activity.acked_at_ms = scope.cx.now().unix_ms;
         if scope.subscription.durable {
             scope.cx.log.append(Change::Ack { id: scope.id, ranges });
         }

@@ -107,11 +107,10 @@ pub fn pay(
     if sent.0 == 0 {
         return;
     }
-    partition.counts.add_traffic(Traffic {
-        messages_out: sent.0,
-        bytes_out: sent.1,
-        ..Traffic::default()
-    });
+    partition.counts.add_traffic(
+        Traffic { messages_out: sent.0, bytes_out: sent.1, ..Traffic::default() },
+        now,
+    );
     for rate_limiter in rate_limiters(partition, dispatcher) {
         rate_limiter.pay(core, sent.0, sent.1, now.steady_ms);
     }

@@ -74,6 +74,7 @@ pub fn deliver(scope: &mut SubscriptionScope) -> Option<Progress> {
     let is_held_back =
         source.allowance.is_spent() && dispatcher.lowest_needed() < partition.visible_end();
     let sent = (cx.events.messages_out - before.0, cx.events.delivered_bytes - before.1);
+    subscription.activity.note_sent(sent, now);
     allowance::pay(partition, Some(dispatcher), cx.options.core, sent, now);
     dispatcher.report_unacked(&mut partition.gauges);
     if !is_held_back || !given.is_spent() {

@@ -148,6 +148,8 @@ pub fn release_consumer(scope: &mut PartitionScope, call: Call) -> bool {
     let left = own.dispatcher().leave(consumer);
     let (task, SubscriptionScope { subscription, partition, cx, .. }) = (own.task(), &mut own);
     partition.gauges.add(Gauge::Consumers, -1);
+    partition.counts.last_use.note(cx.now());
+    subscription.activity.last_use.note(cx.now());
     subscription.dispatcher.iter_mut().for_each(|live| live.report_unacked(&mut partition.gauges));
     if subscription.dispatcher.take_if(|live| live.consumer_count() == 0).is_some() {
         left.inspect(|left| cx.events.forget_task(left.session, task));

@@ -19,6 +19,7 @@ pub mod work_queue;
 use std::hash::Hash;
 
 use crate::engine::SessionId;
+use crate::engine::context::activity::SubscriptionActivity;
 use crate::engine::context::growth::ITEM_BYTES;
 use crate::engine::partition::Partition;
 use crate::engine::request::entries::Properties;
@@ -56,6 +57,7 @@ pub struct Subscription {
     pub policy_state: Option<Box<QueuePolicyState>>,
     /// See [`queue::policy::Settings::awaits_filter`].
     pub awaits_filter: bool,
+    pub activity: SubscriptionActivity,
 }
 
 impl Subscription {
@@ -79,6 +81,7 @@ impl Subscription {
             dispatcher: None,
             policy_state: None,
             awaits_filter: false,
+            activity: SubscriptionActivity::default(),
         }
     }
 

@@ -44,7 +44,12 @@ fn rig() -> Rig {
 impl Rig {
     fn stats(&self) -> PartitionStats {
         let Broker { state, compactions, .. } = &self.broker;
-        stats::describe(&state.partitions[&PARTITION], &state.subscriptions, compactions)
+        stats::describe(
+            &state.partitions[&PARTITION],
+            &state.subscriptions,
+            compactions,
+            state.cx.now(),
+        )
     }
 
     fn set_rules(&mut self, change: impl FnOnce(&mut crate::types::policy::Rules)) {

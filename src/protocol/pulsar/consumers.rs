@@ -12,6 +12,7 @@ use super::wire::{self, Code};
 use super::{Context, NO_REQUEST, deliver, need};
 use crate::engine::entries::{MessageSelection, Positions, SeekTarget};
 use crate::engine::{EventKind, Op};
+use crate::types::ErrorCode;
 use crate::types::units::format_time;
 use crate::types::{Clock, Refusal};
 
@@ -33,12 +34,14 @@ pub(super) fn place_of(
     ledger: Ledger,
     id: wire::MessageId,
     part: MessageSelection,
+    cx: &Context<'_>,
 ) -> Result<SeekTarget, Refusal> {
-    Ok(ledger.place(
-        need(id.ledger, "a message id", "ledgerId")?,
-        need(id.entry, "a message id", "entryId")?,
-        part,
-    ))
+    let named = need(id.ledger, "a message id", "ledgerId")?;
+    // The ledger id of a non-persistent topic changes at each start.
+    if ledger.id == ledger.partition.0 as i64 {
+        ledger.check_known(named, cx.catalog)?;
+    }
+    Ok(ledger.place(named, need(id.entry, "a message id", "entryId")?, part))
 }
 
 impl PulsarSession {
@@ -119,7 +122,13 @@ impl PulsarSession {
         match (seek.id, seek.publish_time) {
             (Some(mut id), _) => {
                 let part = part_of(std::mem::take(&mut id.unacked));
-                self.seek_to(handle, request, place_of(ledger, id, part)?, cx);
+                match place_of(ledger, id, part, cx) {
+                    Ok(place) => self.seek_to(handle, request, place, cx),
+                    Err(refusal) if refusal.code == ErrorCode::NotAllowed => {
+                        cx.refuse(request, refusal)
+                    }
+                    Err(malformed) => return Err(malformed),
+                }
             }
             (None, Some(time_ms)) => {
                 let locate = Op::Locate {

@@ -2,9 +2,10 @@
 //! The entry id is the first offset of a delivery.
 
 use super::wire::MessageId;
+use crate::catalog::Snapshot;
 use crate::engine::entries::{EntryRef, MessageSelection, SeekTarget};
 use crate::format::pulsar::MAX_BATCH_MESSAGES;
-use crate::types::{Offset, PartitionId};
+use crate::types::{Offset, PartitionId, Refusal};
 
 /// A partition as it appears in Pulsar message ids.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +36,20 @@ impl Ledger {
     /// partition.
     pub(super) fn no_id(self) -> MessageId {
         MessageId { ledger: Some(-1), ..self.id_of(None) }
+    }
+
+    /// Refuses an id that another cluster has given. It says nothing of a position here, and starting at the first or the
+    /// last message instead would silently repeat or skip messages.
+    pub fn check_known(self, ledger: i64, catalog: &Snapshot) -> Result<(), Refusal> {
+        if ledger < 0
+            || [self.id, i64::MAX].contains(&ledger)
+            || catalog.broker.has_issued(PartitionId(ledger as u64))
+        {
+            return Ok(());
+        }
+        Err(Refusal::not_allowed(format!(
+            "a message id with ledger {ledger} is from another cluster, and names no message here; start at a time instead"
+        )))
     }
 
     /// The position of a message id. Ids compare by ledger first, so an id from an earlier topic of

@@ -176,7 +176,7 @@ impl PulsarSession {
             // The whole start entry is always sent, and the client drops the messages that it does
             // not want.
             entry_settings.start =
-                start.map(|id| place_of(ledger, id, MessageSelection::All)).transpose()?;
+                start.map(|id| place_of(ledger, id, MessageSelection::All, cx)).transpose()?;
             consumer.ledger = Some(ledger);
             let op = Op::Subscribe(Subscribe {
                 partition,

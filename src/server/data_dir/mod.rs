@@ -23,6 +23,8 @@ pub const SHARDS: &str = "shards";
 pub const POOLS: &str = "pools";
 /// The format version, as a line of text that every later version can read.
 pub const FORMAT: &str = "format";
+/// The name under which a broker has last run here, as a line of text.
+const CLUSTER_NAME: &str = "cluster-name";
 pub const LOCK: &str = "lock";
 /// In a replicated cluster, the file that names the cluster, and the directory of the catalog's replica.
 pub const MEMBER: &str = "member";
@@ -212,6 +214,19 @@ pub fn mark_format(path: &Path) -> Result<(), String> {
         replace_file(path, FORMAT, &format_line()).map_err(|error| unusable(path, &error))?;
     }
     Ok(())
+}
+
+pub fn last_cluster_name(path: &Path) -> Option<String> {
+    Some(fs::read_to_string(path.join(CLUSTER_NAME)).ok()?.trim().into())
+}
+
+/// The name serves only for a warning, so a broker on a full disk starts without it.
+pub fn note_cluster_name(path: &Path, name: &str) {
+    if last_cluster_name(path).as_deref() != Some(name)
+        && let Err(error) = replace_file(path, CLUSTER_NAME, format!("{name}\n").as_bytes())
+    {
+        tracing::debug!("cannot record the cluster's name in {}: {error}", path.display());
+    }
 }
 
 /// A new catalog beside old shards would make all their topics look deleted.

@@ -29,6 +29,8 @@ fn is_ours(name: &str, is_pool: bool) -> bool {
         SHARDS,
         POOLS,
         FileStore::NAME,
+        super::CLUSTER_NAME,
+        super::replay_journal::DIRECTORY,
         "object-cache",
         "audit.log",
         "tier-owner",

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use crate::auth::kerberos::{Fingerprint, MAX_SKEW_MS, ReplayJournal};
 
-const DIRECTORY: &str = "kerberos-replays";
+pub(super) const DIRECTORY: &str = "kerberos-replays";
 /// A time in 8 big-endian bytes, and then a hash.
 const RECORD_BYTES: usize = 24;
 

@@ -35,6 +35,23 @@ pub struct Policies {
     /// Zero disables automatic compaction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compaction_threshold_bytes: Option<u64>,
+    /// How long a subscription may be unused before it is deleted. Zero disables that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subscription_expiry_ms: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub topic_expiry: Option<TopicExpiry>,
+    /// Whether geo-replication carries the positions of all subscriptions and groups.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replicates_positions: Option<bool>,
+}
+
+/// When a topic that has no clients and no messages is deleted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicExpiry {
+    /// Zero disables the deletion.
+    pub unused_ms: u64,
+    /// Whether the topic is deleted even if it has subscriptions or groups.
+    pub despite_subscriptions: bool,
 }
 
 /// Limits on the messages that a partition keeps after no durable subscription needs them. `None`
@@ -224,6 +241,9 @@ impl Policies {
             compaction_threshold_bytes: self
                 .compaction_threshold_bytes
                 .or(wider.compaction_threshold_bytes),
+            subscription_expiry_ms: self.subscription_expiry_ms.or(wider.subscription_expiry_ms),
+            topic_expiry: self.topic_expiry.or(wider.topic_expiry),
+            replicates_positions: self.replicates_positions.or(wider.replicates_positions),
         }
     }
 
@@ -243,6 +263,9 @@ impl Policies {
             }),
             message_ttl_ms: Some(0),
             compaction_threshold_bytes: Some(0),
+            subscription_expiry_ms: Some(0),
+            topic_expiry: Some(TopicExpiry::default()),
+            replicates_positions: Some(false),
         }
     }
 }

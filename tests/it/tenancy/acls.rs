@@ -72,3 +72,20 @@ fn an_acl_for_a_prefix_or_a_future_topic_holds_in_every_protocol_and_shows_in_it
     broker.token = green;
     assert_says(&broker.refused("topics describe a/n/orders.eu"), &["may not see"]);
 }
+
+#[test]
+fn a_grant_on_a_subscription_keeps_other_roles_from_it_and_confines_nobody() {
+    let mut broker = start();
+    broker.pipe("produce a/n/t", b"one\n");
+    broker.ok("namespaces grant a/n --role third --actions consume");
+    assert_eq!(
+        broker.http("POST", "namespaces/a/n/permissions/subscription/audit", r#"["other"]"#).0,
+        204
+    );
+    assert_says(&broker.ok("export"), &[r#"kafka-acls.other = ["read subscription audit"]"#]);
+    let consume = |name| format!("consume a/n/t -s {name} --from earliest --count 1");
+    broker.token = Some(token(&broker, "other"));
+    assert_eq!([broker.ok(&consume("audit")), broker.ok(&consume("any"))], ["one\n"; 2]);
+    broker.token = Some(token(&broker, "third"));
+    assert_says(&broker.refused(&consume("audit")), &["no ACL or grant", "audit"]);
+}

@@ -11,11 +11,6 @@ DISPATCH_RATE = {
     "ratePeriodInSecond": 1,
 }
 DELAYS = {"active": False, "tickTime": 500}
-INACTIVITY = {
-    "inactiveTopicDeleteMode": "delete_when_no_subscriptions",
-    "maxInactiveDurationSeconds": 3600,
-    "deleteWhileInactive": True,
-}
 AUTO_CREATION = {
     "allowAutoTopicCreation": True,
     "topicType": "partitioned",
@@ -98,13 +93,10 @@ def check_unenforced(path, value):
     eventually(lambda: admin("GET", path).json is None, differs(geminga=True, pulsar=False))
 
 
-@pytest.mark.parametrize(
-    ("name", "value"), by_name(("delayedDelivery", DELAYS), ("inactiveTopicPolicies", INACTIVITY))
-)
-def test_a_policy_is_either_enforced_or_refused(namespace, topic, name, value):
+def test_a_policy_that_would_not_be_enforced_is_refused(namespace, topic):
     ok("PUT", rest_path(topic))
-    check_unenforced(f"/namespaces/{namespace}/{name}", value)
-    check_unenforced(f"{rest_path(topic)}/{name}", value)
+    check_unenforced(f"/namespaces/{namespace}/delayedDelivery", DELAYS)
+    check_unenforced(f"{rest_path(topic)}/delayedDelivery", DELAYS)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ use crate::admin::{Admin, Api};
 use crate::catalog::{Placement, Resolved};
 use crate::engine::entries::{ClientInfo, NamedProducer, Properties};
 use crate::engine::replication::cluster_of;
-use crate::engine::{ConsumerStats, PartitionStats, SubscriptionStats};
+use crate::engine::{ActivityStats, ConsumerStats, PartitionStats, SubscriptionStats};
 use crate::runtime::clock;
 use crate::types::units::format_time;
 use crate::types::{Offset, Refusal, SubscriptionType};
@@ -84,6 +84,44 @@ pub(super) async fn of_topic(State(admin): State<Admin>, target: Target) -> Api<
         while let Some((partition, stats)) = all.next().await? {
             let totals = put_partition(&mut out, partition, stats, &target).await?;
             out.field("whenMessagesGo", lifetime::explain(&admin, &topic, totals.is_compacted));
+        }
+        Ok(out)
+    })
+    .await
+}
+
+/// The statistics of every partition on this broker, by namespace, bundle and domain.
+pub(super) async fn of_broker(State(admin): State<Admin>, target: Target) -> Api<Response> {
+    respond(|mut out| async move {
+        let catalog = admin.catalog.snapshot();
+        for (namespace, _) in catalog.all_namespaces() {
+            out.begin_object(&namespace.to_string());
+            out.begin_object(super::broker_stats::BUNDLE);
+            for (domain, is_persistent) in [("persistent", true), ("non-persistent", false)] {
+                out.begin_object(domain);
+                let topics = catalog
+                    .topics(namespace)
+                    .filter(|(name, _)| name.is_persistent() == is_persistent);
+                for (name, topic) in topics.filter(|(name, _)| !catalog.is_router(name)) {
+                    let own =
+                        Vec::from_iter(topic.partitions().filter(|one| catalog.serves(one.shard)));
+                    let mut all = PartitionWalk::new(&admin, &own);
+                    // A topic may be deleted, or move, while the others are read.
+                    while let Ok(Some((partition, stats))) = all.next().await {
+                        let name = if topic.partitioned {
+                            name.partition(partition.index)
+                        } else {
+                            name.clone()
+                        };
+                        out.begin_object(&name.to_string());
+                        put_partition(&mut out, partition, stats, &target).await?;
+                        out.end_object().await?;
+                    }
+                }
+                out.end_object().await?;
+            }
+            out.end_object().await?;
+            out.end_object().await?;
         }
         Ok(out)
     })
@@ -153,9 +191,10 @@ async fn put_totals(
     has_offsets: bool,
     target: &Target,
 ) -> Api<()> {
-    let sum = |field: fn(&ConsumerStats) -> u64| {
-        totals.subscriptions.values().flat_map(|one| &one.consumers).map(field).sum::<u64>()
-    };
+    let ActivityStats { rate_in, rate_out, messages_out, bytes_out, .. } = totals.activity;
+    let kept = totals.subscriptions.iter().filter(|(_, one)| one.is_durable);
+    let oldest =
+        kept.map(|(name, one)| (backlog_age_ms(one), name)).max().filter(|(age_ms, _)| *age_ms > 0);
     let replication = totals
         .subscriptions
         .iter()
@@ -164,8 +203,15 @@ async fn put_totals(
     out.fields(&json!({
         "msgInCounter": totals.messages_in,
         "bytesInCounter": totals.bytes_in,
-        "msgOutCounter": sum(|one| one.messages_out),
-        "bytesOutCounter": sum(|one| one.bytes_out),
+        "msgOutCounter": messages_out,
+        "bytesOutCounter": bytes_out,
+        "msgRateIn": rate_in.messages_per_s(),
+        "msgThroughputIn": rate_in.bytes_per_s(),
+        "msgRateOut": rate_out.messages_per_s(),
+        "msgThroughputOut": rate_out.bytes_per_s(),
+        "averageMsgSize": rate_in.milli_bytes.checked_div(rate_in.milli_messages).unwrap_or(0),
+        "oldestBacklogMessageAgeSeconds": oldest.map_or(-1, |(age_ms, _)| age_ms as i64 / 1000),
+        "oldestBacklogMessageSubscriptionName": oldest.map(|(_, name)| name),
         "msgDelayed": totals.delayed,
         "msgRetained": totals.retained,
         "msgCompacted": totals.compacted_messages,
@@ -195,7 +241,7 @@ async fn put_totals(
     out.end_object().await
 }
 
-fn backlog_age_ms(one: &SubscriptionStats) -> u64 {
+pub(in crate::admin) fn backlog_age_ms(one: &SubscriptionStats) -> u64 {
     one.oldest.map_or(0, |time| clock::now().unix_ms.saturating_sub(time.unix_ms()))
 }
 
@@ -260,8 +306,14 @@ fn of_subscription(one: &SubscriptionStats) -> Value {
         "msgDelayed": one.delayed,
         "backlogSize": one.backlog_bytes,
         "backlogAgeMs": backlog_age_ms(one),
-        "msgOutCounter": sum(|consumer| consumer.messages_out),
-        "bytesOutCounter": sum(|consumer| consumer.bytes_out),
+        "earliestMsgPublishTimeInBacklog": one.oldest.map_or(0, |time| time.unix_ms()),
+        "msgOutCounter": one.activity.messages_out,
+        "bytesOutCounter": one.activity.bytes_out,
+        "msgRateOut": one.activity.rate_out.messages_per_s(),
+        "msgThroughputOut": one.activity.rate_out.bytes_per_s(),
+        "lastConsumedTimestamp": one.activity.delivered_at_ms,
+        "lastAckedTimestamp": one.activity.acked_at_ms,
+        "blockedSubscriptionOnUnackedMsgs": !one.consumers.is_empty() && one.consumers.iter().all(|consumer| consumer.is_blocked),
         "unackedMessages": sum(|consumer| consumer.unacked),
         "nonContiguousDeletedMessagesRanges": one.acked_ranges,
         "msgDropped": one.dropped,

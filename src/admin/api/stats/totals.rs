@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use crate::engine::entries::NamedProducer;
-use crate::engine::{PartitionStats, QueueStats, SubscriptionStats};
+use crate::engine::{ActivityStats, PartitionStats, QueueStats, SubscriptionStats};
 
 #[derive(Default)]
 pub struct Totals {
@@ -25,6 +25,7 @@ pub struct Totals {
     pub deduplicates: bool,
     pub is_compacted: bool,
     pub published_ms: u64,
+    pub activity: ActivityStats,
     pub producers: Vec<Option<Arc<NamedProducer>>>,
     pub subscriptions: BTreeMap<String, SubscriptionStats>,
     /// The memory addresses of the Kafka members already listed, so that a member is listed once
@@ -49,6 +50,7 @@ impl Totals {
             deduplicates: stats.deduplicates,
             is_compacted: stats.tracks.1.is_some(),
             published_ms: stats.published_ms,
+            activity: stats.activity,
             producers: stats.producers,
             subscriptions: stats
                 .subscriptions
@@ -66,6 +68,7 @@ impl Totals {
         self.deduplicates |= other.deduplicates;
         self.is_compacted |= other.is_compacted;
         self.published_ms = self.published_ms.max(other.published_ms);
+        self.activity.add(other.activity);
         self.producers.extend(other.producers);
         for (name, mut part) in other.subscriptions {
             if part.is_group {
@@ -88,6 +91,7 @@ impl Totals {
 fn add_subscription(sum: &mut SubscriptionStats, part: SubscriptionStats) {
     macro_rules! add { ($($field:ident)*) => { $(sum.$field += part.$field;)* }; }
     add!(backlog backlog_bytes delayed acked_ranges dropped);
+    sum.activity.add(part.activity);
     sum.kind = sum.kind.or(part.kind);
     sum.oldest = sum.oldest.into_iter().chain(part.oldest).min_by_key(|time| time.unix_ms());
     sum.copy_problem = sum.copy_problem.take().or(part.copy_problem);

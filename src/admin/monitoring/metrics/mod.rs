@@ -3,6 +3,7 @@
 
 mod cores;
 mod page;
+mod pulsar;
 mod remote;
 mod replicas;
 mod tenants;
@@ -93,21 +94,29 @@ async fn metrics(State(admin): State<Admin>, target: Target) -> Api<impl IntoRes
     let Scrapes { of_super_users, of_others } = &*admin.scrapes;
     let turns = if target.caller.principal.is_super { of_super_users } else { of_others };
     let turn = turns.clone().acquire_owned().await.expect("it is never closed");
-    let scrape = Scrape {
-        topic_stats: topic_stats::topic_stats(&admin, Reach::Broker).await?,
-        usages: topic_stats::usages(&admin, Reach::Broker).await?,
-        cores: brokers::core_stats(&admin).await?,
-        who: target.caller.principal,
-        site: admin.site.clone(),
-        catalog: admin.catalog.snapshot(),
-        has_topics,
+    let who = target.caller.principal.clone();
+    let (prefix, scrape): (_, Box<dyn Collector>) = match target.query("format") {
+        Some("pulsar") => ("pulsar", Box::new(pulsar::Scrape::take(&admin, &who).await?)),
+        None | Some("geminga") => {
+            let scrape = Scrape {
+                topic_stats: topic_stats::topic_stats(&admin, Reach::Broker).await?,
+                usages: topic_stats::usages(&admin, Reach::Broker).await?,
+                cores: brokers::core_stats(&admin).await?,
+                who,
+                site: admin.site.clone(),
+                catalog: admin.catalog.snapshot(),
+                has_topics,
+            };
+            ("geminga", Box::new(scrape))
+        }
+        Some(_) => return Err(Refusal::malformed("format must be geminga or pulsar").into()),
     };
     // Encode on a throwaway thread, since a lowered thread priority cannot be raised again.
     let (reply, page) = tokio::sync::oneshot::channel();
     let write = move || {
         host::lower_own_priority();
-        let (mut registry, mut page) = (Registry::with_prefix("geminga"), String::new());
-        registry.register_collector(Box::new(scrape));
+        let (mut registry, mut page) = (Registry::with_prefix(prefix), String::new());
+        registry.register_collector(scrape);
         text::encode(&mut page, &registry).expect("a string takes any text");
         _ = reply.send(Held(page.into_bytes(), turn));
     };

@@ -31,7 +31,7 @@ class LimitPoliciesTest extends AdminSuite {
   private static final DispatchRate DISPATCH_RATE =
       DispatchRate.builder().dispatchThrottlingRateInMsg(1000).build();
   private static final DelayedDeliveryPolicies DELAYS =
-      DelayedDeliveryPolicies.builder().active(true).tickTime(500).build();
+      DelayedDeliveryPolicies.builder().active(false).tickTime(500).build();
   private static final InactiveTopicPolicies INACTIVITY =
       new InactiveTopicPolicies(InactiveTopicDeleteMode.delete_when_no_subscriptions, 3600, true);
 
@@ -76,7 +76,7 @@ class LimitPoliciesTest extends AdminSuite {
         policy(() -> all.setDispatchRate(name, DISPATCH_RATE), () -> all.getDispatchRate(name)),
         unenforced(
             () -> all.setDelayedDeliveryMessages(name, DELAYS), () -> all.getDelayedDelivery(name)),
-        unenforced(
+        policy(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
             () -> all.getInactiveTopicPolicies(name)));
   }
@@ -101,7 +101,7 @@ class LimitPoliciesTest extends AdminSuite {
         unenforced(
             () -> all.setDelayedDeliveryPolicy(name, DELAYS),
             () -> all.getDelayedDeliveryPolicy(name)),
-        unenforced(
+        policy(
             () -> all.setInactiveTopicPolicies(name, INACTIVITY),
             () -> all.getInactiveTopicPolicies(name)));
   }
