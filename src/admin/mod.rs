@@ -29,6 +29,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
+pub use api::from_pulsar::PulsarSettings;
 pub use api::lifetime::{retention, retention_json, retention_limits_json};
 
 pub use amqp::definitions::MAX_BYTES as MAX_DEFINITIONS_BYTES;
@@ -43,7 +44,6 @@ use crate::cluster::ClusterAccess;
 use crate::quota::Level;
 use crate::server::answer;
 use crate::server::{Config, Cores, MAX_HTTP_CONNECTIONS};
-use crate::types::listener::NamedListener;
 use crate::types::policy::Policies;
 use crate::types::{ErrorCode, Refusal};
 use http::http_places::HttpConnectionLimiter;
@@ -82,7 +82,6 @@ pub struct BrokerSettings {
     pub pulsar_tls_advertise: Option<String>,
     pub kafka_advertise: Option<String>,
     pub kafka_tls_advertise: Option<String>,
-    pub listeners: Vec<NamedListener>,
     /// Extra host names that a broker on loopback answers to, in lower case.
     pub http_hosts: Vec<String>,
     /// In a cluster, the host by which the other brokers and clients reach this one.
@@ -187,6 +186,7 @@ pub async fn serve(
         never = http::listener::serve(listeners, router, handshakes, places) => never,
         never = self::cluster::peers::serve(&admin) => never,
         never = amqp::lifetimes::enforce(&admin) => never,
+        never = replication::positions::carry(&admin) => never,
         never = expiry::enforce(&admin) => never,
         never = security::oidc::keep_current(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,

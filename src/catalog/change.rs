@@ -57,8 +57,8 @@ pub enum Change {
     /// Initializes the catalog like `AddShards`, but only if it has no shards yet.
     Initialize(u32),
     /// Applies a blueprint atomically, except that it does not add partitions to existing topics.
-    /// New bindings get the given author.
-    Apply(Arc<Blueprint>, Author),
+    /// New bindings get the given author, and new schemas the given time.
+    Apply(Arc<Blueprint>, Author, u64),
     /// Stores a pool whose shards already exist.
     PutPool(String, Pool),
     CreateCluster(String, Cluster),
@@ -153,7 +153,7 @@ impl Change {
                 vec![put(BROKER_KEY.into(), BrokerRecord { shards, ..now.broker })]
             }
             Self::AddShards(shards) | Self::Initialize(shards) => initialize(shards),
-            Self::Apply(blueprint, author) => blueprint.plan(now, &author)?,
+            Self::Apply(blueprint, author, time_ms) => blueprint.plan(now, &author, time_ms)?,
             Self::PutPool(name, pool) => now.plan_pool(&name, pool)?,
             Self::CreateCluster(name, cluster) => {
                 must_be_new(now.cluster(&name), format_args!("cluster {name}"))?;

@@ -33,6 +33,8 @@ pub enum SchemaUse {
     /// A dead letter or a geo-replicated message. The source topic has accepted the schema, and no
     /// client could be told of a refusal, so the schema need not be compatible with this topic's.
     Copy,
+    /// A version in a file for `apply`. The broker that it is from has accepted it, so it need not be compatible either.
+    Setup,
     /// A consumer's schema is stored as the first version only if the topic is empty and unused.
     Consumer {
         is_topic_unused: bool,
@@ -243,7 +245,7 @@ pub(super) fn plan_schema(
             )));
         }
         _ if history.iter().any(|stored| stored.same_as(&schema)) => return Ok(Writes::new()),
-        SchemaUse::Admin => {}
+        SchemaUse::Admin | SchemaUse::Setup => {}
         _ if catalog.policies(topic).schema_updates == Some(false) => {
             return Err(Refusal::incompatible(format!(
                 "{topic} does not have this schema, and its namespace lets no client add one; upload it first"
@@ -255,7 +257,7 @@ pub(super) fn plan_schema(
     if history.len() >= MAX_VERSIONS {
         return limit(format!("{topic} has its limit of {MAX_VERSIONS} schema versions"));
     }
-    if by != SchemaUse::Copy {
+    if !matches!(by, SchemaUse::Copy | SchemaUse::Setup) {
         check_writer(&history, &schema, strategy)?;
     }
     let version = SchemaVersion { time_ms, schema: Some(schema) };

@@ -144,14 +144,22 @@ impl Credentials {
         })
     }
 
-    /// The HTTP client's TLS configuration. For a URL without TLS, it trusts no certificate.
     pub(super) fn http_tls(&self, url: &str) -> Result<ClientConfig, Failure> {
         let is_secure = url.starts_with("https://");
         let Files { ca, identity } = self.files(url, is_secure)?;
-        let mut roots = RootCertStore::empty();
-        if is_secure {
-            roots.add_parsable_certificates(authorities(ca.as_deref()).map_err(Failure::usage)?);
-        }
-        tls_config(roots, identity.as_ref()).map_err(Failure::usage)
+        http_tls(is_secure, ca.as_deref(), identity.as_ref())
     }
+}
+
+/// An HTTP client's TLS configuration. Without TLS, it trusts no certificate.
+pub(super) fn http_tls(
+    is_secure: bool,
+    ca: Option<&[u8]>,
+    identity: Option<&(Vec<u8>, Vec<u8>)>,
+) -> Result<ClientConfig, Failure> {
+    let mut roots = RootCertStore::empty();
+    if is_secure {
+        roots.add_parsable_certificates(authorities(ca).map_err(Failure::usage)?);
+    }
+    tls_config(roots, identity).map_err(Failure::usage)
 }

@@ -16,6 +16,8 @@ completions bash > ~/.local/share/bash-completion/completions/geminga
 export > setup.toml
 apply setup.toml --dry-run
 import definitions.json
+migrate pulsar-setup --pulsar-url http://pulsar.example.com:8080 > setup.toml
+migrate pulsar-positions shop/eu -s billing --pulsar-url http://pulsar.example.com:8080
 du
 verify --data-dir /var/lib/geminga
 repair --data-dir /var/lib/geminga

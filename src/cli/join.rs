@@ -264,6 +264,7 @@ fn member(site: &BrokerSettings, peer_port: u16) -> Member {
         port.map(|port| (scheme.into(), given.clone().unwrap_or_else(|| format!("{host}:{port}"))))
     });
     let named = site
+        .config
         .listeners
         .iter()
         .map(|one| (address_key(one.scheme, Some(&one.name)), one.advertised.clone()));

@@ -14,6 +14,7 @@ mod initial_admin;
 mod input;
 mod join;
 mod lines;
+mod migrate;
 mod output;
 mod placement;
 mod position;
@@ -69,6 +70,9 @@ enum Command {
     #[command(flatten)]
     Admin(admin::Command),
     Tokens(tokens::Arguments),
+    /// Bring the setup and the subscriptions' positions from a Pulsar cluster
+    #[command(subcommand)]
+    Migrate(migrate::Action),
     Top(top::Arguments),
     Doctor(Box<doctor::Arguments>),
     Tune(Box<tune::Arguments>),
@@ -173,6 +177,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Bench(arguments) => block_on(bench::run(arguments)),
         Command::Admin(command) => admin::run(command),
         Command::Tokens(arguments) => tokens::run(arguments),
+        Command::Migrate(action) => migrate::run(&action),
         Command::Storage(command) => storage::run(command),
     };
     outcome.map_or_else(
@@ -197,7 +202,7 @@ fn exit_with(error: &clap::Error) -> ! {
     std::process::exit(error.exit_code())
 }
 
-fn block_on(command: impl Future<Output = Result<(), Failure>>) -> Result<(), Failure> {
+fn block_on<T>(command: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
     crate::runtime::allocator::tune();
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()

@@ -95,6 +95,12 @@ async fn serve(mut settings: Settings, machine: &Machine) -> Result<(), Failure>
         .map_err(Failure::usage)?;
     let first_user = security.load_initial_admin().map_err(Failure::usage)?;
     let _lock = data_dir::take(&settings.site.config.data_dir).map_err(Failure::failed)?;
+    let root = &settings.site.config.data_dir;
+    if root.join(data_dir::BACKUP_MARK).exists() {
+        data_dir::check_catalog_exists(root)
+            .and_then(|()| data_dir::end_life_as_backup(root))
+            .map_err(Failure::failed)?;
+    }
     if let Some(acceptor) = authenticator.as_ref().and_then(|own| own.kerberos.as_ref()) {
         let (files, earlier) =
             JournalFiles::open(&settings.site.config.data_dir).map_err(|error| {
@@ -371,7 +377,7 @@ fn listen_on_all(site: &mut BrokerSettings, cores: usize) -> Result<Listeners, F
         (protocol::kafka::PROTOCOL, on(&mut ports.kafka_tls, "--kafka-tls-port", cores)?),
     ];
     let https = on_control(&mut ports.https, "--https-port")?;
-    for named in &site.listeners {
+    for named in &site.config.listeners {
         let protocol = if named.is_for_kafka() {
             protocol::kafka::PROTOCOL
         } else {

@@ -33,29 +33,34 @@ pub struct Replica {
 impl Replica {
     /// Returns `None` if the entry must not be replicated to `there`, because it came from another
     /// cluster or its producer named other clusters.
-    pub fn of(Entry { header, body, .. }: &Entry, here: &str, there: &str) -> Option<Self> {
-        if header.producer.is_some_and(|mark| mark.id.is_replica()) {
+    pub fn of(entry: &Entry, here: &str, there: &str) -> Option<Self> {
+        if entry.header.producer.is_some_and(|mark| mark.id.is_replica()) {
             return None;
         }
-        let (layout, body, checksum) = match header.layout {
-            Layout::Native => (NATIVE, body.clone(), header.checksum),
-            Layout::Kafka => (KAFKA, body.clone(), header.checksum),
-            Layout::Amqp => (AMQP, body.clone(), header.checksum),
-            Layout::Pulsar(_) => {
-                let body = repack::replicated(body, here, there)?;
-                let checksum = crc32c(&body);
-                (PULSAR, body.into(), checksum)
-            }
-        };
-        Some(Self {
+        let replica = Self::unchanged(entry);
+        if replica.layout != PULSAR {
+            return Some(replica);
+        }
+        let body = repack::replicated(&replica.body, here, there)?;
+        Some(Self { checksum: crc32c(&body), body: body.into(), ..replica })
+    }
+
+    /// The entry as it is stored, whichever cluster it is from.
+    pub fn unchanged(Entry { header, body, .. }: &Entry) -> Self {
+        Self {
             first_offset: header.first_offset,
             append_time_ms: header.timeline_ms(),
             deliver_at_ms: header.deliver_at_ms,
             count: header.count,
-            checksum,
-            layout,
-            body,
-        })
+            checksum: header.checksum,
+            layout: match header.layout {
+                Layout::Native => NATIVE,
+                Layout::Kafka => KAFKA,
+                Layout::Amqp => AMQP,
+                Layout::Pulsar(_) => PULSAR,
+            },
+            body: body.clone(),
+        }
     }
 
     /// The entry's schema version, in the encoding that the entry carries.

@@ -4,7 +4,8 @@
 use std::rc::Rc;
 
 use super::store::Store;
-use super::{CutLimits, LogError, Replay, reader, recovery};
+use super::{Answer, CutLimits, LogError, Query, Replay, reader, recovery};
+use crate::format::Entry;
 use crate::runtime::Disk;
 use crate::types::{Offset, TrackId};
 
@@ -14,6 +15,19 @@ impl Peek {
     /// Gives `replay` the last checkpoint and every record after it.
     pub async fn open(disk: Rc<dyn Disk>, replay: &mut dyn Replay) -> Result<Self, LogError> {
         recovery::read_only(disk, replay).await.map(Self)
+    }
+
+    /// Some of the track's entries in `offsets`, starting with the one that has the first offset.
+    pub async fn entries(
+        &self,
+        track: TrackId,
+        offsets: std::ops::Range<Offset>,
+    ) -> Result<Vec<Entry>, LogError> {
+        let query = Query::Entries { track, offset: offsets.start, until: offsets.end, ticket: 0 };
+        match reader::answer(self.0.clone(), query).await {
+            Answer::Entries { entries, .. } => entries,
+            _ => unreachable!("Entries is answered with entries"),
+        }
     }
 
     /// The append time of the track's first entry in `offsets`, or `None` if that entry extends

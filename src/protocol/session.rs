@@ -20,6 +20,7 @@ use crate::engine::transactions::{
 use crate::engine::{Event, EventKind, Request, RouterCounts};
 use crate::format::Footprint;
 use crate::types::identity::BrokerIdentity;
+use crate::types::listener::NamedListener;
 use crate::types::transaction::TransactionId;
 use crate::types::units::{KIB, MIB};
 use crate::types::{NamespaceName, Now, PartitionId, Refusal, ShardId};
@@ -327,6 +328,7 @@ pub enum Notice<'a> {
 pub struct Settings {
     pub identity: BrokerIdentity,
     pub cluster: Arc<str>,
+    pub listeners: Vec<NamedListener>,
     pub max_message_bytes: usize,
     pub max_decompressed_bytes: usize,
     /// The broker's start time. Offsets of non-persistent topics restart with the broker.
@@ -345,6 +347,8 @@ pub struct Settings {
 /// frames need none of them.
 pub trait Driver {
     fn is_secure(&self) -> bool;
+    /// The broker's port to which the client has connected.
+    fn local_port(&self) -> Option<u16>;
     /// The number of the connection's core.
     fn core(&self) -> usize;
     /// Whether the shard runs on the connection's core.

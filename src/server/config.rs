@@ -7,6 +7,7 @@ use super::Descriptors;
 use crate::engine::BrokerOptions;
 use crate::log::LogOptions;
 use crate::runtime::Io;
+use crate::types::listener::NamedListener;
 use crate::types::units::MIB;
 
 /// How long a file must be mostly deleted before its remaining entries are copied to a pack.
@@ -16,6 +17,7 @@ const SETTLE_MS: u64 = 5000;
 pub struct Config {
     pub data_dir: PathBuf,
     pub cluster_name: String,
+    pub listeners: Vec<NamedListener>,
     pub io: Io,
     pub max_message_bytes: usize,
     pub descriptors: Descriptors,

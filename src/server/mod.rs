@@ -123,6 +123,7 @@ impl Shared {
             settings: Settings {
                 identity,
                 cluster: config.cluster_name.as_str().into(),
+                listeners: config.listeners.clone(),
                 max_message_bytes: config.max_message_bytes,
                 max_decompressed_bytes: config.max_converted_bytes(),
                 started_ms: clock::now().unix_ms,

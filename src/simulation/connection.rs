@@ -29,6 +29,10 @@ impl Driver for OnlyCore<'_> {
         0
     }
 
+    fn local_port(&self) -> Option<u16> {
+        None
+    }
+
     fn is_secure(&self) -> bool {
         false
     }

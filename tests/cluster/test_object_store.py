@@ -310,6 +310,42 @@ def test_a_file_of_several_objects_is_backed_up_and_restored(new_node, bucket):
     assert stored(restored, KEPT) == lines
 
 
+def test_a_backup_in_a_bucket_goes_on_builds_on_another_and_gives_up_one_topic(
+    new_node, bucket, gate, store
+):
+    node, restored, lines = new_node("source"), new_node("restored"), filler(6 << 20)
+    monday, tuesday = (f"s3://{bucket}/{day}" for day in ("monday", "tuesday"))
+    services.start(node)
+    node.run("produce", KEPT, lines=lines)
+
+    def copied_share(*words):
+        status, said = command(node, "backup", "--json", *words)
+        assert status == 0, said
+        report = json.loads(said)
+        return report["copiedBytes"] / report["bytes"]
+
+    gate.rule = lambda method, path, _: gates.DENIED if "files/catalog" in path else None
+    status, said = command(node, "backup", monday)
+    assert status == 1 and "again to go on" in said
+    gate.restore()
+    assert copied_share(monday) < 0.6
+    lines += filler(1 << 20)
+    node.run("produce", KEPT, lines=lines[-1024:])
+    assert copied_share(tuesday, f"--base={monday}") < 0.5
+
+    assert offline(restored, "restore", tuesday)[0] == 0
+    services.start(restored)
+    assert stored(restored, KEPT) == lines
+    status, said = command(node, "restore", tuesday, f"--topic={KEPT}", "--as=again")
+    assert status == 0, said
+    assert stored(node, "public/default/again") == lines
+
+    first = min(key for key in store.objects(bucket) if re.match(r"monday/.*\.seg", key))
+    store.call("DELETE", f"/{bucket}/{first}")
+    status, said = offline(new_node("short"), "restore", tuesday)
+    assert status == 1 and f"needs its base, {monday}" in said
+
+
 def test_a_cluster_keeps_its_shard_through_a_stalled_upload_and_refused_deletes(
     new_node, backing, bucket, gate
 ):

@@ -1,11 +1,13 @@
 //! `geminga backup` of a running broker, and `geminga restore`.
 
 use std::fs;
+use std::path::Path;
 use std::process::Stdio;
 
 use geminga::client::Outgoing;
 
 use crate::damage::flip;
+use crate::harness::kafka::{self, Kafka};
 use crate::harness::*;
 
 #[tokio::test]
@@ -150,4 +152,116 @@ fn a_url_is_never_taken_for_a_directory() {
     }
     let output = broker.command("backup ./s3:/monday").current_dir(&empty).output().unwrap();
     assert!(output.status.success() && empty.path().join("s3:/monday/catalog").exists());
+}
+
+fn restored_from(backup: &Path) -> Broker {
+    let mut restored = Broker::stopped(1, &[]);
+    let (code, said) = restored.offline(&format!("restore {}", backup.display()), b"");
+    assert_eq!(code, Some(0), "{said}");
+    restored.launch();
+    restored
+}
+
+#[test]
+fn an_incremental_backup_copies_what_is_new_and_outlives_its_base() {
+    let broker = Broker::start(1);
+    let [monday, tuesday] = ["monday", "tuesday"].map(|name| broker.scratch.path().join(name));
+    broker.pipe("produce t", &lines(0..900, 10_000));
+    broker.ok(&format!("backup {}", monday.display()));
+    broker.pipe("produce t", &lines(900..1000, 10_000));
+    let report = broker.json(&format!("backup {} --base {}", tuesday.display(), monday.display()));
+    assert!(
+        report["copiedBytes"].as_u64().unwrap() * 3 < report["bytes"].as_u64().unwrap(),
+        "{report}"
+    );
+
+    // A broker would write to the files that the two backups share.
+    let mut inside = Broker::stopped(1, &[]);
+    fs::remove_dir(inside.data_dir()).ok();
+    fs::rename(&monday, inside.data_dir()).unwrap();
+    assert!(inside.refusal().contains("shares files"));
+    assert!(restored_from(&tuesday).read_all("t") == lines(0..1000, 10_000));
+    fs::remove_dir_all(&tuesday).unwrap();
+    inside.launch();
+    assert!(inside.read_all("t") == lines(0..900, 10_000));
+}
+
+#[test]
+fn a_base_from_another_broker_gives_none_of_its_files() {
+    let brokers = [Broker::start(1), Broker::start(1)];
+    let [base, own] = brokers.each_ref().map(|broker| broker.scratch.path().join("backup"));
+    brokers[0].pipe("produce t", &lines(0..300, 10_000));
+    brokers[1].pipe("produce t", &lines(300..600, 10_000));
+    brokers[0].ok(&format!("backup {}", base.display()));
+    let report = brokers[1].json(&format!("backup {} --base {}", own.display(), base.display()));
+    assert_eq!(report["copiedBytes"], report["bytes"]);
+    assert!(restored_from(&own).read_all("t") == lines(300..600, 10_000));
+    let live = format!("backup {}2 --base {}", own.display(), brokers[0].data_dir().display());
+    assert!(brokers[1].refused(&live).contains("cannot be a base"));
+}
+
+#[test]
+fn an_interrupted_backup_goes_on_and_drops_what_is_stale() {
+    let broker = Broker::start(1);
+    let backup = broker.scratch.path().join("backup");
+    let command = format!("backup {}", backup.display());
+    broker.pipe("produce t", &lines(0..900, 10_000));
+    broker.ok(&command);
+    // The catalog is written last.
+    fs::remove_file(backup.join("catalog")).unwrap();
+    let cut = fs::File::options().write(true).open(backup.join("shards/0/0000000003.seg"));
+    cut.unwrap().set_len(8192).unwrap();
+    fs::write(backup.join("shards/0/0000009999.seg"), "stale").unwrap();
+    broker.pipe("produce t", &lines(900..910, 10_000));
+    let report = broker.json(&command);
+    assert!(
+        report["copiedBytes"].as_u64().unwrap() * 2 < report["bytes"].as_u64().unwrap(),
+        "{report}"
+    );
+    assert!(restored_from(&backup).read_all("t") == lines(0..910, 10_000));
+}
+
+#[tokio::test]
+async fn one_topic_is_restored_into_a_running_broker_with_its_positions() {
+    let broker = Broker::start(2);
+    broker.ok("topics create t --retention-time 3h");
+    broker.ok("subscriptions create t s --delivery-limit 7");
+    broker.ok("topics create wide --partitions 3");
+    broker.pipe("produce wide", &lines(0..30, 1));
+    broker.pipe("produce t", &lines(0..300, 10_000));
+    broker.pipe("consume t -s s --count 100", b"");
+    let client = broker.client().await;
+    let aborted = client.transaction(DEADLINE).await.unwrap();
+    let producer = broker.producer("t").await;
+    aborted.enqueue(&producer, Outgoing::new(b"aborted")).await.unwrap();
+    producer.flush().await.unwrap();
+    aborted.abort().await.unwrap();
+    broker.pipe("produce t", &lines(300..310, 10_000));
+    let mut kafka = Kafka::connect(&broker);
+    kafka.call(&kafka::commit("g", "t", 305));
+    let backup = broker.scratch.path().join("backup");
+    broker.ok(&format!("backup {}", backup.display()));
+    let restore = |flags: &str| format!("restore {} {flags}", backup.display());
+
+    assert!(broker.refused(&restore("--topic t")).contains("--as"));
+    assert!(broker.refused(&restore("--topic absent")).contains("no topic"));
+    assert_eq!(broker.json(&restore("--topic t --as again"))["messages"], 310);
+    broker.ok(&restore("--topic t --as again --append"));
+    assert!(broker.read_all("again") == lines(0..310, 10_000));
+    assert!(broker.pipe("consume again -s s --count 210", b"") == lines(100..310, 10_000));
+    // The aborted message had an offset.
+    assert_eq!(kafka.stands("g", "again"), 304);
+    let setup = broker.ok("export");
+    assert!(
+        setup.contains("[subscriptions.\"public/default/again\".s]\ndelivery-limit = 7"),
+        "{setup}"
+    );
+    assert!(broker.ok("topics describe again").contains("3 hours"));
+
+    broker.ok("topics delete wide");
+    assert_eq!(broker.json(&restore("--topic wide"))["messages"], 30);
+    assert_eq!(
+        broker.http("GET", "persistent/public/default/wide/partitions", "").1["partitions"],
+        3
+    );
 }

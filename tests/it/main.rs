@@ -22,6 +22,7 @@ mod faults;
 mod filters;
 mod fixture;
 mod full_disk;
+mod geo;
 mod kafka;
 mod layout;
 mod limits;

@@ -82,3 +82,33 @@ fn a_tenant_is_deleted_by_force_with_all_that_it_has() {
     assert_eq!(broker.http("DELETE", "tenants/a?force=true", "").0, 204);
     assert_eq!(broker.http("GET", "tenants", "").1, json!(["public"]));
 }
+
+#[test]
+fn an_export_brings_subscriptions_and_schemas_to_another_broker() {
+    let (old, new) = (Broker::start(2), Broker::start(1));
+    old.ok("topics create t --partitions 2");
+    old.ok("subscriptions create t work --delivery-limit 3 --dead-letter-topic dead --max-length 9 --overflow refuse");
+    old.ok("subscriptions create t a.b --filter region='eu'");
+    let record = |fields: &str| format!(r#"{{"type":"record","name":"R","fields":[{fields}]}}"#);
+    for fields in ["", r#"{"name":"n","type":"int","default":0}"#] {
+        let schema =
+            json!({ "type": "AVRO", "schema": record(fields), "properties": { "a b": "c" } });
+        assert_eq!(old.http("POST", "schemas/public/default/t/schema", &schema.to_string()).0, 200);
+    }
+    let (setup, file) = (old.ok("export"), new.scratch.path().join("setup.toml"));
+    let apply = |text: &str| {
+        std::fs::write(&file, text).unwrap();
+        format!("apply {}", file.display())
+    };
+    new.ok(&apply(&setup));
+    assert_eq!(new.ok("export"), setup);
+    assert_eq!(new.http("GET", "schemas/public/default/t/schema", "").1["version"], 1);
+
+    new.pipe("produce t --key k", &lines(0..3, 1));
+    new.ok("consume t -s work --count 1");
+    new.ok(&apply(&setup.replace("delivery-limit = 3", "delivery-limit = 4")));
+    assert!(new.ok("export").contains("delivery-limit = 4"));
+    assert_eq!(new.ok("consume t -s work --count 2"), "1\n2\n");
+    let said = new.refused(&apply("[subscriptions.t.s]\ndead-letter-topic = \"t\""));
+    assert!(said.contains("line 1") && said.contains("another topic"), "{said}");
+}

@@ -119,7 +119,8 @@ impl Item {
 
 impl<'a> Import<'a> {
     async fn run(&self) -> Result<(), Refusal> {
-        let no_users = "its password cannot be carried over; add the user to the broker's password file, or give it a token";
+        let no_users =
+            "its password cannot be carried over; create the user with `geminga users create`";
         self.each("users", 1, |_, _| ready(unsupported(no_users))).await?;
         self.each("vhosts", 1, |item, _| self.virtual_host(item)).await?;
         self.each("permissions", 1, |item, _| self.permission(item)).await?;
@@ -286,6 +287,10 @@ impl<'a> Import<'a> {
             namespace,
             Item { name, auto_delete: is_auto_delete, internal: is_internal, arguments, .. },
         ) = (item.namespace()?, &item);
+        // RabbitMQ exports the exchanges of its own log and tracing, which no application has declared.
+        if name.starts_with("amq.rabbitmq.") {
+            return Ok(());
+        }
         if name.is_empty() || name.starts_with(RESERVED_PREFIX) {
             return self
                 .admin

@@ -1,5 +1,6 @@
 //! Exporting what has been set up as one file, and applying such a file.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::Json;
@@ -10,6 +11,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
 
+use super::subscription_setups;
 use crate::admin::api::preview;
 use crate::admin::api::topics;
 use crate::admin::http::extract::Target;
@@ -21,6 +23,7 @@ use crate::auth::Author;
 use crate::catalog::Change;
 use crate::catalog::blueprint::{self, Blueprint};
 use crate::quota::Level;
+use crate::runtime::clock;
 use crate::types::Refusal;
 
 /// The maximum number of changed sections that the audit log records in full.
@@ -38,9 +41,16 @@ async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> 
 
 async fn export(State(admin): State<Admin>) -> Api<impl IntoResponse> {
     let catalog = admin.catalog.snapshot();
+    // AMQP's queues are left out, and so are their subscriptions.
+    let topics = catalog
+        .all_topics()
+        .map(|(name, _)| name)
+        .filter(|name| name.is_persistent() && !catalog.is_declared(name));
+    let subscriptions = subscription_setups::read(&admin, &catalog, Vec::from_iter(topics)).await?;
     Ok((
         [(CONTENT_TYPE, "application/toml")],
-        aside(move || Blueprint::of(&catalog).to_string()).await?,
+        aside(move || Blueprint::of(&catalog).with_subscriptions(subscriptions).to_string())
+            .await?,
     ))
 }
 
@@ -53,13 +63,18 @@ async fn apply(
     let is_dry_run = target.flag("dryRun");
     let (before, author) = (admin.catalog.snapshot(), Author::of(&target.caller.principal));
     let (trial_author, known) = (author.clone(), before.clone());
-    let (blueprint, differences, trial) = aside(move || {
+    let now_ms = clock::now().unix_ms;
+    let (blueprint, trial) = aside(move || {
         let blueprint = Arc::new(Blueprint::read(&body).map_err(Refusal::malformed)?);
-        let trial = known.after(Change::Apply(blueprint.clone(), trial_author))?;
-        let differences = blueprint.differences(&known);
-        Ok::<_, Refusal>((blueprint, differences, trial))
+        let trial = known.after(Change::Apply(blueprint.clone(), trial_author, now_ms))?;
+        Ok::<_, Refusal>((blueprint, trial))
     })
     .await??;
+    subscription_setups::check(&blueprint, &trial, &target.caller.principal)?;
+    let topics = BTreeSet::from_iter(blueprint.subscriptions().map(|(topic, ..)| topic));
+    let had = Arc::new(subscription_setups::read(&admin, &before, Vec::from_iter(topics)).await?);
+    let (wanted, known, existing) = (blueprint.clone(), before.clone(), had.clone());
+    let differences = aside(move || wanted.differences(&known, &existing)).await?;
     target.caller.note(json!({ "dryRun": is_dry_run, "sections": differences.len(), "changes": differences[..differences.len().min(MAX_AUDITED)] }));
     let mut answer = json!({ "dryRun": is_dry_run, "changes": differences });
     if is_dry_run {
@@ -68,7 +83,7 @@ async fn apply(
         for pool in blueprint.pools() {
             pools::ensure_pool(&admin, pool).await?;
         }
-        let after = admin.change(Change::Apply(blueprint.clone(), author)).await?;
+        let after = admin.change(Change::Apply(blueprint.clone(), author.clone(), now_ms)).await?;
         let levels =
             differences.iter().filter(|one| !one.is_new).filter_map(|one| one.object.level());
         let mut affected: Vec<_> =
@@ -84,6 +99,7 @@ async fn apply(
                 ))
             })?;
         }
+        subscription_setups::apply(&admin, &blueprint, &had, &author).await?;
     }
     Ok(Json(answer))
 }

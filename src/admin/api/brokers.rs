@@ -166,6 +166,7 @@ pub(super) async fn urls_of_owner(
             (None, Some(name)) => {
                 &admin
                     .site
+                    .config
                     .listeners
                     .iter()
                     .find(|one| one.name == name && one.scheme == scheme)?

@@ -47,6 +47,14 @@ fn is_unlimited(value: &Value) -> bool {
     value.is_null() || integer(value).is_some_and(|amount| amount <= 0)
 }
 
+/// The policies that change what clients see, and that Pulsar can have on a topic.
+pub(super) const TOPIC_PATHS: [&str; 4] =
+    ["delayedDelivery", "subscribeRate", "subscriptionTypesEnabled", "maxMessageSize"];
+
+pub(super) fn accepts_path(name: &str, value: &Value) -> bool {
+    HINTS.iter().any(|(path, _, accepts)| *path == name && accepts(value))
+}
+
 pub(super) fn accepts_field(name: &str, value: &Value) -> bool {
     HINTS.iter().any(|(_, field, accepts)| *field == name && accepts(value))
 }

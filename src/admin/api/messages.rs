@@ -27,6 +27,8 @@ use crate::types::{Clock, Offset, Refusal};
 
 /// The furthest position for a peek, which has to walk the backlog from its start.
 const MAX_POSITION: u32 = 10_000;
+/// How many reads a search for one entry takes at most.
+const MAX_LOCATE_READS: usize = 32;
 /// A larger header is omitted, because HTTP clients refuse responses with much larger headers.
 const MAX_HEADER_BYTES: usize = 32 << 10;
 /// The maximum number of entries that are being read or written to clients at once.
@@ -47,6 +49,7 @@ impl AsRef<[u8]> for Held {
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at(format!("{TOPIC}/lastMessageId")).get(Consume, last_id);
     routes.at(format!("{TOPIC}/messageid/{{time}}")).get(Consume, id_at_time);
+    routes.at(format!("{TOPIC}/locate")).post(Consume, locate);
     routes.at(format!("{TOPIC}/examinemessage")).get(Consume, examine);
     routes.at(format!("{TOPIC}/backlogSize")).put(Consume, backlog_size);
     routes.at(format!("{TOPIC}/terminate")).post(TenantAdmin, terminate);
@@ -190,6 +193,41 @@ async fn examine(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, 
         }
     };
     show(&admin, partition, ledger, AdminOp::Read { offset }, None).await
+}
+
+/// Finds a Pulsar entry by its publish time, its producer and its sequence number. If the entry is not among the next ones from
+/// that time on, the answer is the first offset of that time, which is never past the entry.
+async fn locate(
+    State(admin): State<Admin>,
+    target: Target,
+    extract::Body(wanted): extract::Body,
+) -> Api<Json<Value>> {
+    let (partition, _) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let time_ms = wanted["publishTime"]
+        .as_u64()
+        .ok_or_else(|| Refusal::malformed("the body needs a publishTime"))?;
+    let is_wanted = |body: Body<'_>| {
+        body.publish_time_ms == time_ms
+            && wanted["sequenceId"] == body.sequence
+            && wanted["producerName"].as_str().map(str::as_bytes) == Some(body.producer)
+    };
+    let first = admin.locate(&[partition], Clock::Publish, time_ms).await?[0];
+    let (_turn, mut offset) = (admin.reads.acquire().await, first);
+    for _ in 0..MAX_LOCATE_READS {
+        let EventKind::Exported { entries, .. } =
+            admin.run_on(partition, AdminOp::Entries { offset }).await?
+        else {
+            unreachable!("Entries is answered with some")
+        };
+        if let Some(found) =
+            entries.iter().find(|entry| Body::parse(&entry.body).is_some_and(is_wanted))
+        {
+            return Ok(Json(json!({ "offset": found.header.first_offset, "isExact": true })));
+        }
+        let Some(last) = entries.last() else { break };
+        offset = last.header.offsets().end;
+    }
+    Ok(Json(json!({ "offset": first, "isExact": false })))
 }
 
 /// Estimates the bytes from a message id to the end, by the topic's average message size.

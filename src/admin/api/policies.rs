@@ -392,6 +392,23 @@ pub(super) fn set_named(policies: &mut Policies, name: &str, value: &Value) -> A
     policy.ok_or_else(|| not_supported(name))?.apply(policies, value)
 }
 
+/// The path suffixes of the policies that a topic has in Pulsar too.
+pub(super) fn pulsar_topic_paths() -> impl Iterator<Item = &'static str> {
+    ENFORCED.iter().filter_map(|policy| policy.names.1).filter(|path| *path != "replicatePositions")
+}
+
+/// Like `set_named`, for a topic's path. A switch that shows its default says nothing while it is at that default.
+pub(super) fn set_named_on_topic(policies: &mut Policies, path: &str, value: &Value) -> Api<()> {
+    match ENFORCED
+        .iter()
+        .find(|policy| policy.names.1 == Some(path))
+        .ok_or_else(|| not_supported(path))?
+    {
+        policy if policy.shows_default && (policy.get)(&Policies::defaults()) == *value => Ok(()),
+        policy => policy.apply(policies, value),
+    }
+}
+
 /// A namespace's policies, as Pulsar shows them together.
 pub(in crate::admin) fn to_json(policies: &Policies) -> Value {
     let shown =

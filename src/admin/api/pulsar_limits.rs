@@ -105,9 +105,8 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
                 .at(format!("{base}/{name}"))
                 .post(TenantAdmin, set)
                 .delete(TenantAdmin, move |admin, target| write(admin, target, shape, Value::Null));
-            let map = if matches!(shape, Shape::Backlog) { "Map" } else { "" };
             routes
-                .at(format!("{base}/{name}{map}"))
+                .at(format!("{base}/{}", read_path(name, shape)))
                 .get(TenantAdmin, move |admin, target| read(admin, target, shape));
         }
     }
@@ -295,4 +294,34 @@ pub(super) fn take_from(settings: &mut Map<String, Value>, cluster: &str) -> Api
         }
     }
     Ok(changes)
+}
+
+/// Whether the field of a namespace's JSON has a value for each cluster.
+pub(super) fn is_by_cluster(name: &str) -> bool {
+    POLICIES.iter().any(|(_, _, field, shape)| *field == name && !shape.rates().is_empty())
+}
+
+fn read_path(name: &str, shape: Shape) -> String {
+    format!("{name}{}", if matches!(shape, Shape::Backlog) { "Map" } else { "" })
+}
+
+/// The path suffixes at which a topic's limits are read.
+pub(super) fn topic_paths() -> impl Iterator<Item = String> {
+    POLICIES.into_iter().filter_map(|(_, on_topic, _, shape)| Some(read_path(on_topic?, shape)))
+}
+
+/// The limits that stand for what a GET has returned. Returns `None` if the path is not a limit's.
+pub(super) fn changes_at(path: &str, value: &Value) -> Option<Api<LimitChanges>> {
+    let (.., shape) = POLICIES
+        .into_iter()
+        .find(|(_, name, _, shape)| name.is_some_and(|name| read_path(name, *shape) == path))?;
+    let changes = match (shape, value.as_object()) {
+        (Shape::Backlog, Some(quotas)) => quotas
+            .iter()
+            .map(|(kind, quota)| shape.changes(quota, Some(kind)))
+            .collect::<Result<Vec<_>, _>>()
+            .map(|all| all.concat()),
+        _ => shape.changes(value, None),
+    };
+    Some(changes.map_err(bad))
 }

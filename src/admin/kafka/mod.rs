@@ -155,7 +155,7 @@ async fn run(admin: &Admin, kafka_request: KafkaRequest) {
 impl Call<'_> {
     /// The named listener on which the client has connected.
     fn listener(&self) -> Option<&NamedListener> {
-        self.admin.site.listeners.iter().find(|one| one.port == self.reached.1)
+        self.admin.site.config.listeners.iter().find(|one| one.port == self.reached.1)
     }
 
     /// This broker's host and port, as advertised to this client.

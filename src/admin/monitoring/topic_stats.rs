@@ -158,8 +158,9 @@ impl TopicStats {
             if catalog.authorize(who, Right::Namespace(&namespace.name, Use::See)).is_ok() {
                 return Some(Visible { namespace, only: None });
             }
+            let has_acls = catalog.has_acls(who, &namespace.name);
             let is_granted = |topic: &&TopicRow| {
-                topic.has_grants
+                (topic.has_grants || has_acls)
                     && catalog.partition(topic.id).is_some()
                     && catalog.authorize(who, Right::Topic(&topic.name, Use::See)).is_ok()
             };

@@ -4,13 +4,14 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::positions;
 use crate::admin::Admin;
 use crate::admin::api::topics;
 use crate::admin::shards::copies;
 use crate::catalog::{Change, Labels, SchemaUse};
 use crate::engine::internal::{InternalPublish, PublishOutcome};
 use crate::format::kafka::Bounds;
-use crate::protocol::native::shipment::Shipment;
+use crate::protocol::native::shipment::{Progress, Shipment};
 use crate::runtime::clock;
 use crate::types::error::quoted;
 use crate::types::{ErrorCode, PartitionId, ProducerId, Refusal, TopicName};
@@ -53,25 +54,54 @@ async fn counterpart(
     })
 }
 
-pub(in crate::admin) async fn copy_in(admin: &Admin, shipment: Shipment) -> Result<(), Refusal> {
-    let Shipment { topic, partitions, index, origin, destination, source, entries, schemas } =
-        shipment;
-    if destination != admin.cluster_name() {
+fn check_origin(admin: &Admin, shipment: &Shipment, name: &TopicName) -> Result<(), Refusal> {
+    if shipment.is_restore {
+        return admin.catalog.snapshot().check_served(name.namespace());
+    }
+    if shipment.destination != admin.cluster_name() {
         return Err(Refusal::not_allowed(format!(
             "the url of cluster {} leads to cluster {}; correct it with `geminga clusters update`",
-            quoted(&destination),
+            quoted(&shipment.destination),
             admin.cluster_name()
         )));
     }
-    let name: TopicName = topic.parse()?;
-    if !admin.catalog.snapshot().replicas(&name).any(|cluster| *cluster == origin) {
+    if !admin.catalog.snapshot().replicas(name).any(|cluster| *cluster == shipment.origin) {
         return Err(Refusal::not_allowed(format!(
             "cluster {} takes no copies of {name} from {}; its namespace there must list both in --replication-clusters",
             admin.cluster_name(),
-            quoted(&origin)
+            quoted(&shipment.origin)
         )));
     }
-    let partition = counterpart(admin, &name, partitions, index).await?;
+    Ok(())
+}
+
+/// Nothing may be awaited before the shipment has its place in the queue, since the order of arrival is the order of storing.
+pub(in crate::admin) async fn receive(
+    admin: &Admin,
+    shipment: Shipment,
+) -> Result<Progress, Refusal> {
+    let name: TopicName = shipment.topic.parse()?;
+    check_origin(admin, &shipment, &name)?;
+    if shipment.entries.is_empty() {
+        let id = counterpart(admin, &name, shipment.partitions, shipment.index).await?;
+        return positions::receive(admin, id, shipment).await;
+    }
+    let (source, end) = (ProducerId::replica(&shipment.origin, shipment.source), shipment.end());
+    let turn =
+        admin.links.arrivals.await_turn((shipment.topic.clone(), source), shipment.follows).await?;
+    store(admin, &name, source, shipment).await?;
+    turn.finish(end);
+    Ok(Progress::default())
+}
+
+async fn store(
+    admin: &Admin,
+    name: &TopicName,
+    source: ProducerId,
+    shipment: Shipment,
+) -> Result<(), Refusal> {
+    let Shipment { partitions, index, entries, schemas, .. } = shipment;
+    let partition = counterpart(admin, name, partitions, index).await?;
 
     let config = &admin.site.config;
     let bounds = Bounds {
@@ -89,7 +119,7 @@ pub(in crate::admin) async fn copy_in(admin: &Admin, shipment: Shipment) -> Resu
     let (copies, schemas) =
         tokio::task::spawn_blocking(check).await.map_err(|_| Refusal::shutting_down())??;
     drop(turn);
-    let mut publish = InternalPublish::new(partition, ProducerId::replica(&origin, source), copies);
+    let mut publish = InternalPublish::new(partition, source, copies);
     publish.schemas = copies::renumbering(
         admin,
         &publish,

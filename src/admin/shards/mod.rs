@@ -58,9 +58,9 @@ pub(super) async fn serve_control_requests(
                 }
                 ControlRequest::Change(change, reply) => reply(admin.change(*change).await),
                 ControlRequest::AwaitOwner(shard, reply) => reply(admin.await_owner(shard).await),
-                ControlRequest::Replicate(shipment, reply) => reply(
-                    inbound::copy_in(&admin, *shipment).await.map(|()| admin.catalog.snapshot()),
-                ),
+                ControlRequest::Replicate(shipment, reply) => {
+                    reply(inbound::receive(&admin, *shipment).await)
+                }
             }
         });
     }

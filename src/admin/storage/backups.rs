@@ -233,7 +233,11 @@ async fn piece(State(admin): State<Admin>, target: Target) -> Api<Bytes> {
     let part = &backup.parts[file];
     let (path, size_bytes) = (
         admin.site.config.data_dir.join(&part.path),
-        PIECE_BYTES.min(part.size_bytes - from) as usize,
+        target
+            .count("size")?
+            .unwrap_or(PIECE_BYTES)
+            .clamp(1, PIECE_BYTES)
+            .min(part.size_bytes - from) as usize,
     );
     match &part.source {
         Source::Bytes(bytes) => return Ok(bytes.slice(from as usize..from as usize + size_bytes)),

@@ -6,6 +6,7 @@
 
 mod plan;
 mod read;
+mod subscription;
 #[cfg(test)]
 mod tests;
 mod write;
@@ -18,8 +19,11 @@ use serde::Serialize;
 use super::kafka::setup::KafkaSetup;
 use super::topic_config::TopicConfig;
 use super::{Cluster, Grants, Labels, Snapshot};
+pub use subscription::SubscriptionSetup;
+
 use crate::quota::{Level, Limits};
 use crate::routing::{Kind, Rule, Unroutable};
+use crate::schema::Schema;
 use crate::types::policy::Policies;
 use crate::types::{KeyHash, NamespaceName, TopicName, document};
 
@@ -43,6 +47,10 @@ pub enum Object {
     Namespace(NamespaceName),
     Topic(TopicName),
     Router(TopicName),
+    /// A topic's schemas, to which a file can only add.
+    Schemas(TopicName),
+    /// Subscriptions are stored on their shards, so the caller reads and changes them.
+    Subscription(TopicName, String),
 }
 
 /// One object's settings. Fields that do not apply to the object's kind are empty.
@@ -68,7 +76,12 @@ struct Section {
     refuses_unroutable: bool,
     alternate: Option<TopicName>,
     bindings: Vec<(TopicName, Rule)>,
+    schemas: Vec<Schema>,
+    subscription: SubscriptionSetup,
 }
+
+/// Durable subscriptions, by topic and name.
+pub type Subscriptions = BTreeMap<(TopicName, String), SubscriptionSetup>;
 
 #[derive(Debug, Default)]
 pub struct Blueprint(BTreeMap<Object, Section>);
@@ -103,6 +116,15 @@ impl fmt::Display for Object {
             Self::Namespace(name) => ("namespaces", name.to_string()),
             Self::Topic(name) => ("topics", short(name)),
             Self::Router(name) => ("routers", short(name)),
+            Self::Schemas(name) => ("schemas", short(name)),
+            Self::Subscription(topic, name) => {
+                return write!(
+                    f,
+                    "[subscriptions.{}.{}]",
+                    document::key(&short(topic)),
+                    document::key(name)
+                );
+            }
         };
         write!(f, "[{group}.{}]", document::key(&name))
     }
@@ -112,7 +134,7 @@ impl Object {
     pub fn level(&self) -> Option<Level> {
         Some(match self.clone() {
             Self::Broker => Level::Broker,
-            Self::Cluster(_) => return None,
+            Self::Cluster(_) | Self::Schemas(_) | Self::Subscription(..) => return None,
             Self::Tenant(name) => Level::Tenant(name),
             Self::Namespace(name) => Level::Namespace(name),
             Self::Topic(name) | Self::Router(name) => Level::Topic(name),
@@ -150,6 +172,14 @@ impl Section {
                 let kafka = KafkaSetup::of(name, now);
                 Self { policies, clusters, pool, grants, limits, properties, kafka, ..none }
             }
+            Object::Schemas(name) => {
+                now.schemas.latest(name)?;
+                Self {
+                    schemas: now.schemas.history(name).map(|(.., schema)| schema.clone()).collect(),
+                    ..none
+                }
+            }
+            Object::Subscription(..) => return None,
             Object::Topic(name) if now.is_router(name) => return None,
             Object::Topic(name) => Self::of_topic(now.topics.get(name)?),
             Object::Router(name) => {
@@ -200,7 +230,10 @@ impl Blueprint {
             .chain(now.clusters.keys().cloned().map(Object::Cluster))
             .chain(now.tenants.keys().cloned().map(Object::Tenant))
             .chain(now.namespaces.keys().cloned().map(Object::Namespace))
-            .chain(topics);
+            .chain(topics)
+            .chain(
+                now.topics.keys().filter(|name| name.is_persistent()).cloned().map(Object::Schemas),
+            );
         let says_something = |(object, section): &(Object, Section)| match object {
             // Created from a file, a queue or an exchange would differ from what its clients declare.
             Object::Topic(name) | Object::Router(name) if now.is_declared(name) => false,
@@ -217,20 +250,67 @@ impl Blueprint {
         )
     }
 
-    pub fn differences(&self, now: &Snapshot) -> Vec<Difference> {
+    pub fn with_subscriptions(mut self, all: Subscriptions) -> Self {
+        let section = |subscription| Section { subscription, ..Section::default() };
+        self.0.extend(
+            all.into_iter()
+                .map(|((topic, name), setup)| (Object::Subscription(topic, name), section(setup))),
+        );
+        self
+    }
+
+    pub fn keeping(mut self, is_wanted: impl Fn(&Object) -> bool) -> Self {
+        self.0.retain(|object, _| is_wanted(object));
+        self
+    }
+
+    /// Each subscription, with the line on which its section starts.
+    pub fn subscriptions(
+        &self,
+    ) -> impl Iterator<Item = (&TopicName, &str, &SubscriptionSetup, usize)> {
+        self.0.iter().filter_map(|(object, section)| match object {
+            Object::Subscription(topic, name) => {
+                Some((topic, &**name, &section.subscription, section.line))
+            }
+            _ => None,
+        })
+    }
+
+    /// Keeps only one topic with its schemas and subscriptions, under another name.
+    pub fn of_topic(now: &Snapshot, from: &TopicName, to: &TopicName) -> Self {
+        let each = [Object::Topic, Object::Schemas].into_iter();
+        Self(
+            each.filter_map(|kind| {
+                Some((kind(to.clone()), Section::of(&kind(from.clone()), now)?))
+            })
+            .collect(),
+        )
+    }
+
+    /// `subscriptions` has those of the blueprint's subscriptions that exist.
+    pub fn differences(&self, now: &Snapshot, subscriptions: &Subscriptions) -> Vec<Difference> {
         let only_in = |these: &[String], those: &[String]| {
             let those: HashSet<_> = those.iter().collect();
             these.iter().filter(|line| !those.contains(line)).cloned().collect::<Vec<_>>()
         };
         let each = self.0.iter().map(|(object, wanted)| {
-            let had = Section::of(object, now).map(|had| had.lines(object));
+            let had = match object {
+                Object::Subscription(topic, name) => {
+                    subscriptions.get(&(topic.clone(), name.clone())).map(SubscriptionSetup::lines)
+                }
+                _ => Section::of(object, now).map(|had| had.lines(object)),
+            };
             let wanted = wanted.lines(object);
             let (is_new, had) = (had.is_none(), had.unwrap_or_default());
             Difference {
                 object: object.clone(),
                 section: object.to_string(),
                 is_new,
-                removed: only_in(&had, &wanted),
+                removed: if matches!(object, Object::Schemas(_)) {
+                    Vec::new()
+                } else {
+                    only_in(&had, &wanted)
+                },
                 added: only_in(&wanted, &had),
             }
         });

@@ -3,12 +3,12 @@
 
 use std::collections::HashSet;
 
-use super::{Blueprint, Object, Section, write};
+use super::{Blueprint, Object, Section, Subscriptions, write};
 use crate::auth::Author;
 use crate::catalog::permissions::check_new_grants;
 use crate::catalog::store::{Writes, put};
 use crate::catalog::topics::check_properties;
-use crate::catalog::{Change, Namespace, RouterRecord, Snapshot, Tenant};
+use crate::catalog::{Change, Namespace, RouterRecord, SchemaUse, Snapshot, Tenant};
 use crate::routing::{Binding, Destination, Unroutable, names};
 use crate::types::{Refusal, TopicName};
 
@@ -16,12 +16,13 @@ struct Trial<'a> {
     next: Snapshot,
     writes: Writes,
     author: &'a Author,
+    now_ms: u64,
 }
 
 impl Blueprint {
-    pub fn plan(&self, now: &Snapshot, author: &Author) -> Result<Writes, Refusal> {
-        let mut trial = Trial { next: now.clone(), writes: Writes::new(), author };
-        let differences = self.differences(now);
+    pub fn plan(&self, now: &Snapshot, author: &Author, now_ms: u64) -> Result<Writes, Refusal> {
+        let mut trial = Trial { next: now.clone(), writes: Writes::new(), author, now_ms };
+        let differences = self.differences(now, &Subscriptions::new());
         // Settings that refer to objects later in the order wait for the second pass.
         for step in [Trial::begin, Trial::finish] {
             for object in differences.iter().map(|one| &one.object) {
@@ -81,6 +82,27 @@ impl Trial<'_> {
                 };
                 self.next.check_namespace(name, &namespace)?;
                 vec![put(format!("namespaces/{name}"), namespace)]
+            }
+            Object::Schemas(topic) => {
+                for schema in &section.schemas {
+                    let (topic, schema) = (topic.clone(), schema.clone());
+                    self.change(Change::UseSchema {
+                        topic,
+                        schema,
+                        by: SchemaUse::Setup,
+                        time_ms: self.now_ms,
+                    })?;
+                }
+                return Ok(());
+            }
+            Object::Subscription(topic, _) => {
+                for name in [topic]
+                    .into_iter()
+                    .chain(section.subscription.dead_letter_topic(topic)?.as_ref())
+                {
+                    self.change(Change::EnsureTopic(name.clone(), None))?;
+                }
+                return self.next.check_not_router(topic);
             }
             Object::Topic(name) | Object::Router(name) => {
                 self.ensure(name, section)?;

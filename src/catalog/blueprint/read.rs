@@ -6,14 +6,16 @@ use std::str::FromStr;
 
 use toml::de::{DeTable, DeValue};
 
-use super::{Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section};
+use super::{
+    Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section, SubscriptionSetup,
+};
 use crate::catalog::kafka::Quota;
 use crate::catalog::kafka::setup::KafkaSetup;
 use crate::catalog::topic_config::{Edit, Operation, TopicConfig};
 use crate::catalog::{Grant, Grants, MAX_PARTITIONS, change_limits, check_pool_name, set_grant};
 use crate::quota::Limit;
 use crate::routing::{Kind, Rule};
-use crate::schema::Strategy;
+use crate::schema::{Schema, Strategy};
 use crate::types::document::{Document, scalar, scalars};
 use crate::types::error::quoted;
 use crate::types::policy::{
@@ -40,6 +42,9 @@ impl Object {
             "namespaces" => name_of(name).map(Self::Namespace),
             "topics" => topic().map(Self::Topic),
             "routers" => topic().map(Self::Router),
+            "schemas" => topic().map(Self::Schemas),
+            // The subscriptions' names are one level further down.
+            "subscriptions" => topic().map(|topic| Self::Subscription(topic, String::new())),
             _ => return None,
         })
     }
@@ -56,6 +61,8 @@ impl Object {
     fn keys(&self) -> impl Iterator<Item = &'static str> {
         let [own, shared] = match self {
             Self::Broker => ["", ""],
+            Self::Schemas(_) => ["versions", ""],
+            Self::Subscription(..) => [SubscriptionSetup::KEYS, ""],
             Self::Cluster(_) => ["url service-url service-url-tls broker-url broker-url-tls", ""],
             Self::Tenant(_) => ["admin-roles allowed-domains allowed-clusters", ""],
             Self::Namespace(_) => [
@@ -186,6 +193,24 @@ fn binding(router: &Object, value: &DeValue<'_>) -> Parsed<(TopicName, Rule)> {
     Ok((topic.ok_or("a binding needs a topic")?, rule))
 }
 
+fn schema(value: &DeValue<'_>) -> Parsed<Schema> {
+    let (mut kind, mut text, mut properties) = (String::new(), String::new(), BTreeMap::new());
+    for (name, value) in table(value)? {
+        match (normal(name.get_ref()).as_str(), value.get_ref()) {
+            ("type", value) => kind = scalar(value)?.trim().to_uppercase(),
+            ("schema", value) => text = scalar(value)?,
+            ("properties", value) => properties = labels(value)?,
+            (other, _) => {
+                return Err(format!(
+                    "unknown key {}; a version has type, schema and properties",
+                    quoted(other)
+                ));
+            }
+        }
+    }
+    Schema::from_rest(&kind, &text, properties).map_err(|refusal| refusal.message)
+}
+
 /// Normalizes case and separators, because the broker's configuration file uses underscores and
 /// flags use dashes.
 fn normal(word: &str) -> String {
@@ -252,6 +277,18 @@ impl Draft {
         let (section, text) = (&mut self.section, || scalar(value));
         let (policies, switch) = (&mut section.policies, || parse_switch(&text()?).map(Some));
         match key {
+            _ if let Object::Subscription(topic, _) = object => {
+                section.subscription.set(topic, key, &text()?)?
+            }
+            "versions" => {
+                for (item, number) in value.as_array().ok_or("this must be a list")?.iter().zip(1..)
+                {
+                    section.schemas.push(
+                        schema(item.get_ref())
+                            .map_err(|problem| format!("number {number}: {problem}"))?,
+                    );
+                }
+            }
             "url" => section.urls.url = Some(text()?),
             "service-url" => section.urls.service_url = Some(text()?),
             "service-url-tls" => section.urls.service_url_tls = Some(text()?),
@@ -325,6 +362,7 @@ impl Draft {
     fn finish(self, object: &Object) -> Parsed<Section> {
         let Self { mut section, retention: limits, unroutable } = self;
         section.policies.retention = retention(limits)?;
+        section.subscription.check()?;
         section.refuses_unroutable = match (unroutable.as_deref(), &section.alternate) {
             (None, _) | (Some("drop"), None) | (Some("alternate"), Some(_)) => false,
             (Some("refuse"), None) => true,
@@ -383,7 +421,7 @@ impl Blueprint {
             let (line, group) = (document.line_of(group), group.get_ref().as_ref());
             let unknown = || {
                 format!(
-                    "line {line}: {} is not a section; there are [broker], and [clusters.NAME], tenants, namespaces, topics and routers",
+                    "line {line}: {} is not a section; there are [broker], and [clusters.NAME], tenants, namespaces, topics, routers, schemas and subscriptions",
                     quoted(group)
                 )
             };
@@ -401,10 +439,34 @@ impl Blueprint {
                 let object = Object::named(group, name.get_ref())
                     .ok_or_else(unknown)?
                     .map_err(|problem| format!("line {line}: {problem}"))?;
-                if let Some(other) =
-                    all.insert(object.clone(), section(&document, &object, line, value.get_ref())?)
-                {
-                    return Err(format!("line {line}: {object} is also on line {}", other.line));
+                let members = match object {
+                    Object::Subscription(topic, _) => {
+                        let named = table(value.get_ref())
+                            .map_err(|problem| format!("line {line}: {problem}"))?;
+                        let each = named.iter().map(|(name, value)| {
+                            (
+                                Object::Subscription(topic.clone(), name.get_ref().to_string()),
+                                document.line_of(name),
+                                value,
+                            )
+                        });
+                        each.collect()
+                    }
+                    object => vec![(object, line, value)],
+                };
+                for (object, line, value) in members {
+                    if let Object::Subscription(topic, name) = &object {
+                        SubscriptionSetup::check_name(topic, name)
+                            .map_err(|refusal| format!("line {line}: {refusal}"))?;
+                    }
+                    if let Some(other) = all
+                        .insert(object.clone(), section(&document, &object, line, value.get_ref())?)
+                    {
+                        return Err(format!(
+                            "line {line}: {object} is also on line {}",
+                            other.line
+                        ));
+                    }
                 }
             }
         }

@@ -25,6 +25,7 @@ impl Rig {
         let change = Change::Apply(
             Arc::new(Blueprint::read(text.as_bytes())?),
             Author::of(&Principal::default()),
+            0,
         );
         self.0.submit_and_wait(change).map(drop).map_err(|refusal| refusal.message)
     }
@@ -77,7 +78,7 @@ fn the_forms_that_people_save_make_no_difference() {
     for text in
         [FILE, &typed, &format!("\u{feff}{}", FILE.replace('\n', "\r\n").replace(" = ", "\t=\t"))]
     {
-        let differences = Blueprint::read(text.as_bytes()).unwrap().differences(&now);
+        let differences = Blueprint::read(text.as_bytes()).unwrap().differences(&now, &[].into());
         assert!(differences.is_empty(), "{differences:?}");
     }
 }
@@ -87,7 +88,7 @@ fn a_section_is_the_whole_truth_and_other_objects_stay() {
     let rig = Rig::new();
     let text = "[routers.\"shop/eu/events\"]\ntype = \"topic\"\nbindings = [{ topic = \"shop/eu/orders\", key = \"orders.#\" }]";
     let [difference] =
-        &Blueprint::read(text.as_bytes()).unwrap().differences(&rig.0.snapshot())[..]
+        &Blueprint::read(text.as_bytes()).unwrap().differences(&rig.0.snapshot(), &[].into())[..]
     else {
         panic!()
     };
@@ -161,7 +162,7 @@ fn a_stored_wildcard_stays_literal_and_can_be_applied_again_and_revoked() {
     }
     let apply = |text: String| {
         let blueprint = Blueprint::read(text.as_bytes()).unwrap();
-        Change::Apply(blueprint.into(), Author::of(&Principal::default())).check(&stored)
+        Change::Apply(blueprint.into(), Author::of(&Principal::default()), 0).check(&stored)
     };
     let exported = Blueprint::of(&stored).to_string();
     apply(exported.replace("[tenants.a]", "[tenants.a]\nmax-topics = 5") + "message-ttl = \"1h\"")

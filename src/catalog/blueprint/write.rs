@@ -5,6 +5,7 @@ use std::fmt;
 use super::{Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section, short};
 use crate::catalog::kafka::setup::KafkaSetup;
 use crate::routing::Rule;
+use crate::schema::Schema;
 use crate::types::TopicName;
 use crate::types::document::{key, literal, string};
 use crate::types::policy::{Policies, RetentionPolicy, TopicCreation, TopicExpiry};
@@ -110,9 +111,30 @@ pub(super) fn binding(
     format!("{{ {} }}", fields.join(", "))
 }
 
+fn schema(schema: &Schema) -> String {
+    let mut fields = vec![format!("type = {}", string(schema.kind().name()))];
+    fields.extend(
+        Some(schema.rest_data())
+            .filter(|text| !text.is_empty())
+            .map(|text| format!("schema = {}", string(&text))),
+    );
+    fields.extend(
+        schema
+            .properties()
+            .iter()
+            .map(|(name, value)| format!("properties.{} = {}", key(name), string(value))),
+    );
+    format!("{{ {} }}", fields.join(", "))
+}
+
 impl Section {
-    /// The section's lines. Binding lines come last, and start with a brace.
+    /// The section's lines. The lines of bindings and of schemas come last, and start with a brace.
     pub(super) fn lines(&self, object: &Object) -> Vec<String> {
+        match object {
+            Object::Schemas(_) => return self.schemas.iter().map(schema).collect(),
+            Object::Subscription(..) => return self.subscription.lines(),
+            _ => {}
+        }
         let texts = [
             ("url", self.urls.url.clone()),
             ("service-url", self.urls.service_url.clone()),
@@ -187,7 +209,9 @@ impl fmt::Display for Blueprint {
             writeln!(f, "\n{object}")?;
             plain.iter().try_for_each(|line| writeln!(f, "{line}"))?;
             if !bindings.is_empty() {
-                writeln!(f, "bindings = [\n  {},\n]", bindings.join(",\n  "))?;
+                let name =
+                    if matches!(object, Object::Schemas(_)) { "versions" } else { "bindings" };
+                writeln!(f, "{name} = [\n  {},\n]", bindings.join(",\n  "))?;
             }
         }
         Ok(())

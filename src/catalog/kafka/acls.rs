@@ -340,6 +340,11 @@ impl Snapshot {
         self.plan_deleting_acls(namespace, role, is_replaced, writes)
     }
 
+    /// Whether the role has any ACL in the namespace that is not a grant.
+    pub fn has_acls(&self, who: &Principal, namespace: &NamespaceName) -> bool {
+        self.kafka.role(namespace, &who.role).is_some_and(|record| !record.acls.is_empty())
+    }
+
     /// Whether an ACL that is not a grant allows this. A `name` of `None` asks about any resource of the kind.
     pub fn has_acl(
         &self,

@@ -161,7 +161,7 @@ pub fn check_ports_differ(
         ("amqp_tls_port", ports.amqp_tls.filter(|_| !is_default_tls)),
         ("peer_port", peer_port),
     ];
-    let named = site.listeners.iter().map(|one| ("listeners", Some(one.port)));
+    let named = site.config.listeners.iter().map(|one| ("listeners", Some(one.port)));
     let mut owners = HashMap::new();
     for (key, port) in fixed.into_iter().chain(named) {
         if let Some(port) = port.filter(|port| *port != 0)

@@ -93,7 +93,7 @@ fn plain_ports(settings: &Settings) -> Option<Mistake> {
         ("kafka_port", ports.kafka.is_some()),
         ("amqp_port", ports.amqp.is_some()),
         ("http_port", ports.http.is_some()),
-        ("listeners", site.listeners.iter().any(|one| !one.is_secure())),
+        ("listeners", site.config.listeners.iter().any(|one| !one.is_secure())),
     ];
     let open =
         Vec::from_iter(plain.into_iter().filter(|(_, is_open)| *is_open).map(|(key, _)| key));

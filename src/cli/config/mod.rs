@@ -360,6 +360,7 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
     let config = Config {
         data_dir: std::path::absolute(&data_dir).unwrap_or(data_dir),
         cluster_name: cluster::load_name(&sources)?,
+        listeners: access::load_listeners(&sources, &security)?,
         io: io.unwrap_or(Io::Uring),
         max_message_bytes: setting!(sources, max_message_size, None).unwrap_or(5 * MIB),
         descriptors: Descriptors::divide(
@@ -390,7 +391,6 @@ fn load_from(sources: Sources<'_>, machine: &Machine) -> Result<Settings, String
         ]
         .map(|port| port.is_none()),
         kafka_tls_advertise: setting!(sources, kafka_tls_advertise, None),
-        listeners: access::load_listeners(&sources, &security)?,
         http_hosts: setting!(sources, http_hosts, None).unwrap_or_default(),
         security,
     };

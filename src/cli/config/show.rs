@@ -106,7 +106,7 @@ fn of_broker(key: &str, settings: &Settings) -> Option<String> {
         "pulsar_tls_advertise" => site.pulsar_tls_advertise.clone()?,
         "kafka_advertise" => site.kafka_advertise.clone()?,
         "kafka_tls_advertise" => site.kafka_tls_advertise.clone()?,
-        "listeners" => list(&site.listeners, ToString::to_string)?,
+        "listeners" => list(&site.config.listeners, ToString::to_string)?,
         "http_hosts" => list(&site.http_hosts, String::clone)?,
         "allow_unauthenticated" => settings.allows_unauthenticated.to_string(),
         "auth_secret_key" => list(&security.secret_keys, ToString::to_string)?,

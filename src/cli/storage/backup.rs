@@ -1,7 +1,9 @@
 //! `geminga backup` and `geminga restore`. A backup on a disk is a data directory, whose catalog is written last.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
 use clap::Args;
@@ -11,7 +13,9 @@ use serde_json::{Value, json};
 
 use super::Directory;
 use super::bucket_backup::BucketBackup;
+use super::incremental;
 use super::inspect::{Inspection, inspect};
+use super::topic_restore::OneTopic;
 use crate::catalog::FileStore;
 use crate::cli::admin::http::Api;
 use crate::cli::config::values;
@@ -29,12 +33,18 @@ use crate::types::units::format_size;
 /// any of its brokers, and its backup is a single broker's directory.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  geminga backup /mnt/backups/monday\n  geminga backup s3://bucket/monday"
+    after_help = "Examples:\n  geminga backup /mnt/backups/monday\n  geminga backup /mnt/backups/tuesday --base /mnt/backups/monday\n  geminga backup s3://bucket/monday"
 )]
 pub struct Backup {
-    /// A directory or an s3://BUCKET/PREFIX that is new or empty. A bucket is reached as the AWS_* variables say
+    /// A directory or an s3://BUCKET/PREFIX that is new or empty, or has a backup that was interrupted. A bucket is reached as the AWS_* variables say
     #[arg(value_parser = Location::parse)]
     to: Location,
+    /// An earlier backup, whose unchanged files are not copied again. In a bucket, the new backup then needs that one
+    #[arg(long, value_name = "BACKUP", value_parser = Location::parse)]
+    base: Option<Location>,
+    /// Do not read the whole backup back to check it
+    #[arg(long)]
+    no_verify: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -42,10 +52,10 @@ pub struct Backup {
     endpoints: Endpoints,
 }
 
-/// Make a new data directory from a backup, and check the new directory
+/// Make a new data directory from a backup and check it, or send one topic of a backup to a running broker
 #[derive(Args)]
 #[command(
-    after_help = "Example:\n  geminga restore /mnt/backups/monday --data-dir /var/lib/geminga"
+    after_help = "Examples:\n  geminga restore /mnt/backups/monday --data-dir /var/lib/geminga\n  geminga restore /mnt/backups/monday --topic shop/eu/orders --as orders-monday"
 )]
 pub struct Restore {
     /// A directory or an s3://BUCKET/PREFIX that `geminga backup` wrote. The backup is not changed
@@ -53,6 +63,8 @@ pub struct Restore {
     from: Location,
     #[command(flatten)]
     directory: Directory,
+    #[command(flatten)]
+    one: OneTopic,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -82,6 +94,9 @@ impl Location {
 pub struct Part {
     pub path: PathBuf,
     pub size: u64,
+    /// In a bucket, the URL of the earlier backup that has the file's objects.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<String>,
 }
 
 impl Part {
@@ -126,15 +141,17 @@ fn take_empty(path: &Path) -> Result<data_dir::Lock, Failure> {
     data_dir::take(path).map_err(Failure::failed)
 }
 
-/// Writes the files durably and in order. `read` takes a file's index and a byte position, and
-/// returns some bytes from there.
+/// Writes the files durably and in order, except those that `is_there` marks.
 fn write_all(
     to: &Path,
     parts: &[Part],
-    read: impl Fn(usize, u64) -> Result<Vec<u8>, Failure>,
+    is_there: &[bool],
+    read: Reader<'_>,
 ) -> Result<(), Failure> {
-    let bar = bytes_bar(parts.iter().map(|part| part.size).sum());
-    for (index, part) in parts.iter().enumerate() {
+    let missing =
+        || parts.iter().enumerate().filter(|(index, _)| is_there.get(*index) != Some(&true));
+    let bar = bytes_bar(missing().map(|(_, part)| part.size).sum());
+    for (index, part) in missing() {
         let path = to.join(&part.path);
         let failed =
             |error: io::Error| Failure::failed(format!("cannot write {}: {error}", path.display()));
@@ -146,7 +163,7 @@ fn write_all(
             data_dir::create(directory).and_then(|()| File::create(&unfinished)).map_err(failed)?;
         let mut position = 0;
         while position < part.size {
-            let bytes = read(index, position)?;
+            let bytes = read(index, position..part.size)?;
             if bytes.is_empty() {
                 return Err(part.cut_short());
             }
@@ -163,39 +180,67 @@ fn write_all(
     Ok(())
 }
 
-fn unfinished(to: impl std::fmt::Display) -> impl Fn(Failure) -> Failure {
+fn unfinished(to: impl std::fmt::Display, way_out: &str) -> impl Fn(Failure) -> Failure {
     move |failure| Failure {
-        message: format!("{}; {to} is not whole, so remove it", failure.message),
+        message: format!("{}; {to} is not whole, so {way_out}", failure.message),
         ..failure
     }
 }
 
-/// Reports a finished copy. `found` is the result of reading the copy back.
-fn report(verb: &str, to: &str, found: &Inspection, parts: &[Part]) -> Result<Report, Failure> {
-    if let Some(problem) = found.problems().first() {
+/// Reports a finished copy. `found` is the result of reading the copy back, and `is_reused` marks the files that were there.
+fn report(
+    verb: &str,
+    to: &str,
+    found: Option<Inspection>,
+    parts: &[Part],
+    is_reused: &[bool],
+) -> Result<Report, Failure> {
+    if let Some(problem) = found.iter().flat_map(Inspection::problems).next() {
+        let advice = if is_reused.contains(&true) {
+            ", and a backup without --base copies every file again"
+        } else {
+            ""
+        };
         return Err(Failure::failed(format!(
-            "the copy was made, and has damage: {problem}; `geminga verify` says what that costs"
+            "the copy was made, and has damage: {problem}; `geminga verify` says what that costs{advice}"
         )));
     }
-    let size_bytes = parts.iter().map(|part| part.size).sum();
-    let text = format!("{verb} to {to}: {}, {}", format_size(size_bytes), found.summary());
-    Ok(Report { text, json: json!({ "directory": to, "bytes": size_bytes }) })
+    let size_bytes = parts.iter().map(|part| part.size).sum::<u64>();
+    let reused_bytes = parts
+        .iter()
+        .zip(is_reused)
+        .filter(|(_, is_reused)| **is_reused)
+        .map(|(part, _)| part.size)
+        .sum();
+    let summary = found.map_or("not verified".into(), |found| found.summary());
+    let mut text = format!("{verb} to {to}: {}, {summary}", format_size(size_bytes));
+    if reused_bytes > 0 {
+        text += &format!("\n{} of that was not copied again", format_size(reused_bytes));
+    }
+    let needed = BTreeSet::from_iter(parts.iter().filter_map(|part| part.base.as_deref()));
+    text.extend(needed.iter().map(|url| format!("\nit needs the objects of {url}")));
+    let json = json!({ "directory": to, "bytes": size_bytes, "copiedBytes": size_bytes - reused_bytes, "needs": needed });
+    Ok(Report { text, json })
 }
 
-/// Takes a file's index in the list and a byte position, and returns some bytes from there.
-type Reader<'a> = &'a dyn Fn(usize, u64) -> Result<Vec<u8>, Failure>;
+/// Takes a file's index in the list and a range of its bytes, and returns some bytes from the range's start.
+pub type Reader<'a> = &'a dyn Fn(usize, Range<u64>) -> Result<Vec<u8>, Failure>;
 
-/// Makes the broker keep its files while `write` copies them, and returns the list of files.
-fn fetch(
+/// Makes the broker keep its files while `write` copies them.
+fn fetch<T>(
     api: &Api,
-    write: impl FnOnce(&[Part], Reader<'_>) -> Result<(), Failure>,
-) -> Result<Vec<Part>, Failure> {
+    write: impl FnOnce(Vec<Part>, Reader<'_>) -> Result<T, Failure>,
+) -> Result<T, Failure> {
     let listing = Listing::deserialize(api.call(Method::POST, "backups", &Value::Null)?).ok();
     let Listing { id, files } = listing
         .filter(|listing| listing.files.iter().all(Part::is_inside))
         .ok_or_else(|| api.not_a_broker())?;
-    let written = write(&files, &|index, position| {
-        api.call_for_bytes(Method::GET, &format!("backups/{id}/{index}/{position}"), &Value::Null)
+    let written = write(files, &|index, Range { start, end }| {
+        api.call_for_bytes(
+            Method::GET,
+            &format!("backups/{id}/{index}/{start}?size={}", end - start),
+            &Value::Null,
+        )
     });
     if let Err(failure) = api.call(Method::DELETE, &format!("backups/{id}"), &Value::Null) {
         note(format_args!(
@@ -203,52 +248,111 @@ fn fetch(
             failure.message
         ));
     }
-    written.map(|()| files)
+    written
+}
+
+const GO_ON: &str = "run the same command again to go on";
+
+/// Locks a directory that is empty or has a backup that was interrupted, and marks it as a backup.
+fn take_for_backup(path: &Path) -> Result<data_dir::Lock, Failure> {
+    let mark = path.join(data_dir::BACKUP_MARK);
+    if mark.exists() && !path.join(FileStore::NAME).exists() {
+        return data_dir::take(path).map_err(Failure::failed);
+    }
+    let lock = take_empty(path)?;
+    File::create(&mark)
+        .map_err(|error| Failure::failed(format!("cannot write {}: {error}", mark.display())))?;
+    Ok(lock)
+}
+
+fn to_directory(
+    api: &Api,
+    to: &Path,
+    base: Option<&Path>,
+    verifies: bool,
+) -> Result<Report, Failure> {
+    let _base = base.map(incremental::take_base).transpose()?;
+    let _lock = take_for_backup(to)?;
+    let (files, is_reused) = fetch(api, |files, read| {
+        let is_reused = incremental::fill_directory(to, base, &files, read);
+        let written = is_reused
+            .and_then(|is_reused| write_all(to, &files, &is_reused, read).map(|()| is_reused));
+        Ok((files, written.map_err(unfinished(to.display(), GO_ON))?))
+    })?;
+    report(
+        "backed up",
+        &to.to_string_lossy(),
+        verifies.then(|| inspect(to)).transpose()?,
+        &files,
+        &is_reused,
+    )
+}
+
+fn to_bucket(api: &Api, url: &str, base: Option<&str>, verifies: bool) -> Result<Report, Failure> {
+    let to = BucketBackup::open(url)?;
+    let interrupted = to.check_unused()?;
+    let base =
+        base.map(|url| BucketBackup::open(url).and_then(|base| base.list_as_base())).transpose()?;
+    let (files, is_reused) = fetch(api, |mut files, read| {
+        let written = to.write_all(&mut files, [interrupted, base.unwrap_or_default()], read);
+        Ok((files, written.map_err(unfinished(url, GO_ON))?))
+    })?;
+    report("backed up", url, verifies.then(|| to.inspect()).transpose()?, &files, &is_reused)
 }
 
 pub fn backup(arguments: &Backup) -> Result<(), Failure> {
-    let api = Api::new(&arguments.endpoints)?;
+    use Location::{Bucket, Directory};
+    let (api, verifies) = (Api::new(&arguments.endpoints)?, !arguments.no_verify);
     api.get("brokers/leaderBroker")?;
-    let report = match &arguments.to {
-        Location::Directory(to) => {
-            let _lock = take_empty(to)?;
-            let files = fetch(&api, |files, read| {
-                write_all(to, files, read).map_err(unfinished(to.display()))
-            })?;
-            report("backed up", &to.to_string_lossy(), &inspect(to)?, &files)
-        }
-        Location::Bucket(url) => {
-            let to = BucketBackup::open(url)?;
-            to.check_unused()?;
-            let files =
-                fetch(&api, |files, read| to.write_all(files, read).map_err(unfinished(url)))?;
-            report("backed up", url, &to.inspect()?, &files)
-        }
+    let report = match (&arguments.to, &arguments.base) {
+        (Directory(to), None) => to_directory(&api, to, None, verifies),
+        (Directory(to), Some(Directory(base))) => to_directory(&api, to, Some(base), verifies),
+        (Bucket(url), None) => to_bucket(&api, url, None, verifies),
+        (Bucket(url), Some(Bucket(base))) => to_bucket(&api, url, Some(base), verifies),
+        _ => Err(Failure::usage(
+            "a backup and its base must both be directories, or both be in buckets",
+        )),
     };
     report?.print(arguments.json)
 }
 
 pub fn restore(arguments: &Restore) -> Result<(), Failure> {
+    if arguments.one.is_chosen() {
+        let report = match &arguments.from {
+            Location::Directory(from) => {
+                let _source = data_dir::take_to_read(from).map_err(Failure::failed)?;
+                arguments.one.restore(from)
+            }
+            Location::Bucket(url) => {
+                BucketBackup::open(url)?.as_directory(|from| arguments.one.restore(from))
+            }
+        };
+        return report?.print(arguments.json);
+    }
     let to = &arguments.directory.path()?;
     let write = |parts: &[Part], read: Reader<'_>| {
         let _lock = take_empty(to)?;
-        write_all(to, parts, read).map_err(unfinished(to.display()))?;
+        write_all(to, parts, &[], read).map_err(unfinished(to.display(), "remove it"))?;
         // A directory that `backup` did not make may refer to objects that belong to its original.
-        remote::disown(to).map_err(Failure::failed).map_err(unfinished(to.display()))?;
+        remote::disown(to)
+            .map_err(Failure::failed)
+            .map_err(unfinished(to.display(), "remove it"))?;
         if let Location::Directory(from) = &arguments.from
             && let Err(error) =
                 outlived::carry_dates(from, to, parts.iter().map(|part| &*part.path))
         {
             note(format_args!("the files cannot be given the date of the backup: {error}"));
         }
-        report("restored", &to.to_string_lossy(), &inspect(to)?, parts)?.print(arguments.json)
+        let own = Vec::from_iter(parts.iter().map(|part| Part { base: None, ..part.clone() }));
+        report("restored", &to.to_string_lossy(), Some(inspect(to)?), &own, &[])?
+            .print(arguments.json)
     };
     match &arguments.from {
         Location::Directory(from) => read_directory(from, write),
         Location::Bucket(url) => {
             let from = BucketBackup::open(url)?;
             let parts = from.list()?;
-            write(&parts, &|index, position| from.read(&parts[index], position))
+            write(&parts, &|index, range| from.read(&parts[index], range))
         }
     }
 }
@@ -287,14 +391,15 @@ fn read_directory(
     let part = |path: &PathBuf| {
         Ok(Part {
             size: fs::metadata(path)?.len(),
+            base: None,
             path: path.strip_prefix(from).unwrap_or(path).into(),
         })
     };
     let parts = paths.iter().map(part).collect::<io::Result<Vec<_>>>().map_err(unreadable)?;
 
-    let read = |index: usize, position| {
+    let read = |index: usize, range: Range<u64>| {
         File::open(&paths[index])
-            .and_then(|file| files::read_uncached(&file, position, PIECE_BYTES))
+            .and_then(|file| files::read_uncached(&file, range.start, PIECE_BYTES))
             .map_err(unreadable)
     };
     write(&parts, &read)

@@ -4,9 +4,11 @@ mod adopt;
 mod backup;
 mod bucket_backup;
 mod du;
+mod incremental;
 mod inspect;
 mod rebalance;
 mod repair;
+mod topic_restore;
 
 use std::path::PathBuf;
 
@@ -22,7 +24,7 @@ pub enum Command {
     Verify(repair::Verify),
     Repair(repair::Repair),
     Backup(backup::Backup),
-    Restore(backup::Restore),
+    Restore(Box<backup::Restore>),
     Adopt(adopt::Arguments),
 }
 

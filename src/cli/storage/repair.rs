@@ -92,7 +92,9 @@ pub fn repair(arguments: &Repair) -> Result<(), Failure> {
     if !(arguments.yes || is_agreed("Repair it? Type yes to go on.")?) {
         return Err(Failure::failed("nothing was changed; answer yes, or add --yes"));
     }
-    data_dir::mark_format(path).map_err(Failure::failed)?;
+    data_dir::end_life_as_backup(path)
+        .and_then(|()| data_dir::mark_format(path))
+        .map_err(Failure::failed)?;
     found.shards.iter().filter(|shard| !shard.is_sound()).try_for_each(|shard| shard.repair())?;
     print(format_args!(
         "repaired {}; any damaged log file is kept, with the ending {DAMAGED_ENDING}",

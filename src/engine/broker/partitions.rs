@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Broker;
+use crate::engine::PartitionStats;
 use crate::engine::context::usage::Usages;
 use crate::engine::fetches::watches;
 use crate::engine::moves::{self, Export, Movement, being_moved};
@@ -91,6 +92,27 @@ impl Broker {
             .get_mut(&id)
             .into_iter()
             .for_each(|found| found.measure_storage(sizes));
+    }
+
+    /// A partition's description, and the runs of offsets that a reader of its full track would get. Use this only on a
+    /// rebuilt broker that will not serve clients.
+    pub fn readable_runs(
+        &mut self,
+        id: PartitionId,
+        now: Now,
+    ) -> (PartitionStats, Vec<Range<Offset>>) {
+        let PartitionScope { partition, subscriptions, .. } = self.state.partition_or_new(id);
+        let (retained, end) = (&partition.retained, partition.visible_end());
+        let mut missing = Vec::from_iter(
+            retained.gaps.iter().cloned().chain(retained.sized_aborts().map(|(run, _)| run)),
+        );
+        missing.sort_by_key(|run| run.start);
+        let (mut runs, mut from) = (Vec::new(), retained.start);
+        for run in missing.into_iter().chain(std::iter::once(end..end)) {
+            runs.extend(Some(from..run.start.min(end)).filter(|run| !run.is_empty()));
+            from = from.max(run.end);
+        }
+        (crate::engine::stats::describe(partition, subscriptions, &self.compactions, now), runs)
     }
 
     /// A partition's track, and the offsets on it that only retention keeps under `rules`. Use this

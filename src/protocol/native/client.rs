@@ -112,6 +112,8 @@ pub struct WireError {
 
 #[derive(Debug)]
 pub enum Reply {
+    #[cfg(feature = "server")]
+    Replicated(super::shipment::Progress),
     Welcome {
         max_message_bytes: usize,
         idle_timeout_ms: u32,
@@ -371,6 +373,16 @@ fn decode_reply(header: &wire::Frame<'_>, body: Bytes) -> Option<Reply> {
         wire::Command::Receipt => {
             let receipt = header.command_as_receipt()?;
             Reply::Receipt { sequence: receipt.sequence(), first_offset: receipt.first_offset() }
+        }
+        #[cfg(feature = "server")]
+        wire::Command::Replicated => {
+            let progress = header.command_as_replicated()?;
+            Reply::Replicated(super::shipment::Progress {
+                partition: PartitionId(progress.partition()),
+                end_offset: progress.end_offset(),
+                replicated_below: progress.replicated_below(),
+                time_ms: progress.time_ms(),
+            })
         }
         wire::Command::Welcome => {
             let welcome = header.command_as_welcome()?;

@@ -269,10 +269,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for SubscriptionType {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_COMMAND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_COMMAND: u8 = 30;
+pub const ENUM_MAX_COMMAND: u8 = 31;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_COMMAND: [Command; 31] = [
+pub const ENUM_VALUES_COMMAND: [Command; 32] = [
   Command::NONE,
   Command::Hello,
   Command::Lookup,
@@ -304,6 +304,7 @@ pub const ENUM_VALUES_COMMAND: [Command; 31] = [
   Command::BeginTransaction,
   Command::EndTransaction,
   Command::TransactionBegun,
+  Command::Replicated,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -342,9 +343,10 @@ impl Command {
   pub const BeginTransaction: Self = Self(28);
   pub const EndTransaction: Self = Self(29);
   pub const TransactionBegun: Self = Self(30);
+  pub const Replicated: Self = Self(31);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 30;
+  pub const ENUM_MAX: u8 = 31;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -377,6 +379,7 @@ impl Command {
     Self::BeginTransaction,
     Self::EndTransaction,
     Self::TransactionBegun,
+    Self::Replicated,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -412,6 +415,7 @@ impl Command {
       Self::BeginTransaction => Some("BeginTransaction"),
       Self::EndTransaction => Some("EndTransaction"),
       Self::TransactionBegun => Some("TransactionBegun"),
+      Self::Replicated => Some("Replicated"),
       _ => None,
     }
   }
@@ -3403,10 +3407,160 @@ impl ::core::fmt::Debug for EndTransaction<'_> {
       ds.finish()
   }
 }
+pub enum PositionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A subscription's or a group's position, as an offset of the partition that receives it.
+pub struct Position<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Position<'a> {
+  type Inner = Position<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Position<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_GROUP: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TIME_MS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Position { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PositionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Position<'bldr>> {
+    let mut builder = PositionBuilder::new(_fbb);
+    builder.add_time_ms(args.time_ms);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_group(args.is_group);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Position::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_group(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Position::VT_IS_GROUP, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Position::VT_OFFSET, Some(0)).unwrap()}
+  }
+  /// The `time_ms` of the `Replicated` that the offset is from. The position passes no message that was stored later.
+  #[inline]
+  pub fn time_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Position::VT_TIME_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Position<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<bool>("is_group", Self::VT_IS_GROUP, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<u64>("time_ms", Self::VT_TIME_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PositionArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_group: bool,
+    pub offset: u64,
+    pub time_ms: u64,
+}
+impl<'a> Default for PositionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PositionArgs {
+      name: None, // required field
+      is_group: false,
+      offset: 0,
+      time_ms: 0,
+    }
+  }
+}
+
+pub struct PositionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PositionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Position::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_is_group(&mut self, is_group: bool) {
+    self.fbb_.push_slot::<bool>(Position::VT_IS_GROUP, is_group, false);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(Position::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_time_ms(&mut self, time_ms: u64) {
+    self.fbb_.push_slot::<u64>(Position::VT_TIME_MS, time_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PositionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PositionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Position<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Position::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Position<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Position");
+      ds.field("name", &self.name());
+      ds.field("is_group", &self.is_group());
+      ds.field("offset", &self.offset());
+      ds.field("time_ms", &self.time_ms());
+      ds.finish()
+  }
+}
 pub enum ReplicateOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// From another cluster: entries of one of its partitions, each to be stored once. Answered by `Done`.
+/// From another cluster: entries of one of its partitions, each to be stored once. Answered by `Done`, or by `Replicated`.
 pub struct Replicate<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -3429,6 +3583,11 @@ impl<'a> Replicate<'a> {
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 16;
   pub const VT_APPEND_TIMES_MS: ::flatbuffers::VOffsetT = 18;
   pub const VT_SCHEMAS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_WANTS_PROGRESS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_FOLLOWS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_POSITIONS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_TARGET: ::flatbuffers::VOffsetT = 28;
+  pub const VT_IS_RESTORE: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3440,7 +3599,10 @@ impl<'a> Replicate<'a> {
     args: &'args ReplicateArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Replicate<'bldr>> {
     let mut builder = ReplicateBuilder::new(_fbb);
+    builder.add_target(args.target);
+    builder.add_follows(args.follows);
     builder.add_source(args.source);
+    if let Some(x) = args.positions { builder.add_positions(x); }
     if let Some(x) = args.schemas { builder.add_schemas(x); }
     if let Some(x) = args.append_times_ms { builder.add_append_times_ms(x); }
     if let Some(x) = args.destination { builder.add_destination(x); }
@@ -3449,6 +3611,8 @@ impl<'a> Replicate<'a> {
     builder.add_index(args.index);
     builder.add_partitions(args.partitions);
     if let Some(x) = args.topic { builder.add_topic(x); }
+    builder.add_is_restore(args.is_restore);
+    builder.add_wants_progress(args.wants_progress);
     builder.finish()
   }
 
@@ -3521,6 +3685,45 @@ impl<'a> Replicate<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ReplicaSchema>>>(Replicate::VT_SCHEMAS, None)}
   }
+  /// Asks for `Replicated` in place of `Done`.
+  #[inline]
+  pub fn wants_progress(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Replicate::VT_WANTS_PROGRESS, Some(false)).unwrap()}
+  }
+  /// Unless this is 0, the entries are stored only after a request whose last entry ended at this offset.
+  #[inline]
+  pub fn follows(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicate::VT_FOLLOWS, Some(0)).unwrap()}
+  }
+  /// They apply only if the partition here has the id `target`.
+  #[inline]
+  pub fn positions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Position<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Position>>>>(Replicate::VT_POSITIONS, None)}
+  }
+  #[inline]
+  pub fn target(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicate::VT_TARGET, Some(0)).unwrap()}
+  }
+  /// The entries come from a backup, and `origin` and `destination` are empty.
+  #[inline]
+  pub fn is_restore(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Replicate::VT_IS_RESTORE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Replicate<'_> {
@@ -3538,6 +3741,11 @@ impl ::flatbuffers::Verifiable for Replicate<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("destination", Self::VT_DESTINATION, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("append_times_ms", Self::VT_APPEND_TIMES_MS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ReplicaSchema>>>("schemas", Self::VT_SCHEMAS, false)?
+     .visit_field::<bool>("wants_progress", Self::VT_WANTS_PROGRESS, false)?
+     .visit_field::<u64>("follows", Self::VT_FOLLOWS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Position>>>>("positions", Self::VT_POSITIONS, false)?
+     .visit_field::<u64>("target", Self::VT_TARGET, false)?
+     .visit_field::<bool>("is_restore", Self::VT_IS_RESTORE, false)?
      .finish();
     Ok(())
   }
@@ -3552,6 +3760,11 @@ pub struct ReplicateArgs<'a> {
     pub destination: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub append_times_ms: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub schemas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ReplicaSchema>>>,
+    pub wants_progress: bool,
+    pub follows: u64,
+    pub positions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Position<'a>>>>>,
+    pub target: u64,
+    pub is_restore: bool,
 }
 impl<'a> Default for ReplicateArgs<'a> {
   #[inline]
@@ -3566,6 +3779,11 @@ impl<'a> Default for ReplicateArgs<'a> {
       destination: None, // required field
       append_times_ms: None,
       schemas: None,
+      wants_progress: false,
+      follows: 0,
+      positions: None,
+      target: 0,
+      is_restore: false,
     }
   }
 }
@@ -3612,6 +3830,26 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Replicate::VT_SCHEMAS, schemas);
   }
   #[inline]
+  pub fn add_wants_progress(&mut self, wants_progress: bool) {
+    self.fbb_.push_slot::<bool>(Replicate::VT_WANTS_PROGRESS, wants_progress, false);
+  }
+  #[inline]
+  pub fn add_follows(&mut self, follows: u64) {
+    self.fbb_.push_slot::<u64>(Replicate::VT_FOLLOWS, follows, 0);
+  }
+  #[inline]
+  pub fn add_positions(&mut self, positions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Position<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Replicate::VT_POSITIONS, positions);
+  }
+  #[inline]
+  pub fn add_target(&mut self, target: u64) {
+    self.fbb_.push_slot::<u64>(Replicate::VT_TARGET, target, 0);
+  }
+  #[inline]
+  pub fn add_is_restore(&mut self, is_restore: bool) {
+    self.fbb_.push_slot::<bool>(Replicate::VT_IS_RESTORE, is_restore, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReplicateBuilder {
@@ -3642,6 +3880,11 @@ impl ::core::fmt::Debug for Replicate<'_> {
       ds.field("destination", &self.destination());
       ds.field("append_times_ms", &self.append_times_ms());
       ds.field("schemas", &self.schemas());
+      ds.field("wants_progress", &self.wants_progress());
+      ds.field("follows", &self.follows());
+      ds.field("positions", &self.positions());
+      ds.field("target", &self.target());
+      ds.field("is_restore", &self.is_restore());
       ds.finish()
   }
 }
@@ -4836,6 +5079,156 @@ impl ::core::fmt::Debug for TransactionBegun<'_> {
       ds.finish()
   }
 }
+pub enum ReplicatedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers `Replicate`. The fields are set only if that had no entries.
+pub struct Replicated<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Replicated<'a> {
+  type Inner = Replicated<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Replicated<'a> {
+  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_END_OFFSET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPLICATED_BELOW: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TIME_MS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Replicated { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReplicatedArgs
+  ) -> ::flatbuffers::WIPOffset<Replicated<'bldr>> {
+    let mut builder = ReplicatedBuilder::new(_fbb);
+    builder.add_time_ms(args.time_ms);
+    builder.add_replicated_below(args.replicated_below);
+    builder.add_end_offset(args.end_offset);
+    builder.add_partition(args.partition);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn partition(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicated::VT_PARTITION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn end_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicated::VT_END_OFFSET, Some(0)).unwrap()}
+  }
+  /// The cluster that asks has stored every message below this offset that was sent from here.
+  #[inline]
+  pub fn replicated_below(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicated::VT_REPLICATED_BELOW, Some(0)).unwrap()}
+  }
+  /// Every message below `end_offset` was stored by this time.
+  #[inline]
+  pub fn time_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Replicated::VT_TIME_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Replicated<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("partition", Self::VT_PARTITION, false)?
+     .visit_field::<u64>("end_offset", Self::VT_END_OFFSET, false)?
+     .visit_field::<u64>("replicated_below", Self::VT_REPLICATED_BELOW, false)?
+     .visit_field::<u64>("time_ms", Self::VT_TIME_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReplicatedArgs {
+    pub partition: u64,
+    pub end_offset: u64,
+    pub replicated_below: u64,
+    pub time_ms: u64,
+}
+impl<'a> Default for ReplicatedArgs {
+  #[inline]
+  fn default() -> Self {
+    ReplicatedArgs {
+      partition: 0,
+      end_offset: 0,
+      replicated_below: 0,
+      time_ms: 0,
+    }
+  }
+}
+
+pub struct ReplicatedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReplicatedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partition(&mut self, partition: u64) {
+    self.fbb_.push_slot::<u64>(Replicated::VT_PARTITION, partition, 0);
+  }
+  #[inline]
+  pub fn add_end_offset(&mut self, end_offset: u64) {
+    self.fbb_.push_slot::<u64>(Replicated::VT_END_OFFSET, end_offset, 0);
+  }
+  #[inline]
+  pub fn add_replicated_below(&mut self, replicated_below: u64) {
+    self.fbb_.push_slot::<u64>(Replicated::VT_REPLICATED_BELOW, replicated_below, 0);
+  }
+  #[inline]
+  pub fn add_time_ms(&mut self, time_ms: u64) {
+    self.fbb_.push_slot::<u64>(Replicated::VT_TIME_MS, time_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReplicatedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReplicatedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Replicated<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Replicated<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Replicated");
+      ds.field("partition", &self.partition());
+      ds.field("end_offset", &self.end_offset());
+      ds.field("replicated_below", &self.replicated_below());
+      ds.field("time_ms", &self.time_ms());
+      ds.finish()
+  }
+}
 pub enum DoneOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5761,6 +6154,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn command_as_replicated(&self) -> Option<Replicated<'a>> {
+    if self.command_type() == Command::Replicated {
+      self.command().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Replicated::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -5803,6 +6211,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Command::BeginTransaction => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<BeginTransaction>>("Command::BeginTransaction", pos),
           Command::EndTransaction => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndTransaction>>("Command::EndTransaction", pos),
           Command::TransactionBegun => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TransactionBegun>>("Command::TransactionBegun", pos),
+          Command::Replicated => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Replicated>>("Command::Replicated", pos),
           _ => Ok(()),
         }
      })?
@@ -6076,6 +6485,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Command::TransactionBegun => {
           if let Some(x) = self.command_as_transaction_begun() {
+            ds.field("command", &x)
+          } else {
+            ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Command::Replicated => {
+          if let Some(x) = self.command_as_replicated() {
             ds.field("command", &x)
           } else {
             ds.field("command", &"InvalidFlatbuffer: Union discriminant does not match value.")

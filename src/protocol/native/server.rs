@@ -15,7 +15,7 @@ use crate::filter::MAX_FILTER_BYTES;
 use crate::format::replica::Replica;
 use crate::format::{Footprint, batch};
 use crate::protocol::native::shipment::Shipment;
-use crate::protocol::native::shipment::ShippedSchema;
+use crate::protocol::native::shipment::{MAX_POSITIONS, Position, ShippedSchema};
 use crate::types::identity::BrokerIdentity;
 use crate::types::transaction::{Outcome, TransactionId};
 use crate::types::{
@@ -204,7 +204,23 @@ fn decode_shipment(header: wire::Replicate<'_>, mut body: Bytes) -> Result<Shipm
         version: one.version(),
         body: body.split_to(one.size_bytes() as usize),
     });
+    let positions = header.positions().into_iter().flatten().map(|one| Position {
+        name: one.name().into(),
+        is_group: one.is_group(),
+        offset: one.offset(),
+        time_ms: one.time_ms(),
+    });
+    if header.positions().is_some_and(|all| all.len() > MAX_POSITIONS) {
+        return Err(Refusal::malformed(format!(
+            "a Replicate frame may have {MAX_POSITIONS} positions"
+        )));
+    }
     Ok(Shipment {
+        positions: positions.collect(),
+        wants_progress: header.wants_progress(),
+        follows: header.follows(),
+        target: PartitionId(header.target()),
+        is_restore: header.is_restore(),
         topic: header.topic().into(),
         partitions: header.partitions(),
         index: header.index(),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use foldhash::HashMap;
 
 use super::server::{self, Inbound};
-use super::shipment::Shipment;
+use super::shipment::{Progress, Shipment};
 use super::{Address, Encoder, FrameLimits};
 use crate::catalog::members::{NATIVE, between_brokers};
 use crate::catalog::{Change, Resolved, Right, Snapshot, Use};
@@ -41,7 +41,7 @@ thread_local! {
 /// What a call is for. Each `u64` is the client's request id.
 enum Pending {
     Lookup(u64, TopicName),
-    Replicate(u64),
+    Replicate { request: u64, wants_progress: bool },
     Transaction(u64),
 }
 
@@ -171,7 +171,12 @@ impl Session for NativeSession {
                     outcome => put_outcome(request, outcome.map(drop), cx.out),
                 }
             }
-            Pending::Replicate(request) => put_outcome(request, reply.as_ref().map(drop), cx.out),
+            Pending::Replicate { request, wants_progress } => match reply {
+                Ok(bytes) if wants_progress => ENCODER.with_borrow_mut(|encoder| {
+                    encoder.replicated(cx.out.headers(), request, Progress::from_bytes(&bytes))
+                }),
+                outcome => put_outcome(request, outcome.as_ref().map(drop), cx.out),
+            },
         }
     }
 
@@ -246,7 +251,11 @@ impl NativeSession {
             cx.catalog.authorize(cx.principal, Right::Administer(name.namespace().tenant()))
         };
         match cx.audited(shipment.topic.parse().and_then(authorize)) {
-            Ok(()) => self.call(Call::Replicate(shipment), Pending::Replicate(request), cx),
+            Ok(()) => {
+                let pending =
+                    Pending::Replicate { request, wants_progress: shipment.wants_progress };
+                self.call(Call::Replicate(shipment), pending, cx)
+            }
             Err(refusal) => put_outcome(request, Err(&refusal), cx.out),
         }
     }

@@ -1,17 +1,22 @@
 //! The request that carries entries and their schemas to another cluster, for geo-replication.
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 
-use super::{Address, Encoder, frame, wire};
+use super::{Address, Encoder, MIN_BODY_LIMIT_BYTES, frame, wire};
+use crate::catalog::Schemas;
+use crate::format::Entry;
 use crate::format::replica::Replica;
 use crate::schema::Schema;
-use crate::types::{PartitionId, Refusal};
+use crate::types::{Offset, PartitionId, Refusal, TopicName};
 
 /// The maximum size of a schema in a shipment, where the definition is in base64.
 pub const SCHEMA_BYTES: usize = 768 << 10;
+/// The most entries in a shipment, and the most positions. This many of either fit in a frame's header.
+const MAX_ENTRIES: usize = 1024;
+pub const MAX_POSITIONS: usize = 128;
 
 /// See `Replicate` in the native schema.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Shipment {
     pub topic: String,
     pub partitions: u32,
@@ -22,6 +27,83 @@ pub struct Shipment {
     pub entries: Vec<Replica>,
     /// The schemas that the entries use.
     pub schemas: Vec<ShippedSchema>,
+    pub wants_progress: bool,
+    pub follows: Offset,
+    pub positions: Vec<Position>,
+    pub target: PartitionId,
+    pub is_restore: bool,
+}
+
+/// See `Position` in the native schema.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub name: String,
+    pub is_group: bool,
+    pub offset: Offset,
+    pub time_ms: u64,
+}
+
+/// See `Replicated` in the native schema.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub partition: PartitionId,
+    pub end_offset: Offset,
+    pub replicated_below: Offset,
+    pub time_ms: u64,
+}
+
+impl Progress {
+    /// The form in which a worker hands it to the connection's core.
+    pub fn to_bytes(self) -> Bytes {
+        let numbers = [self.partition.0, self.end_offset, self.replicated_below, self.time_ms];
+        numbers.into_iter().flat_map(u64::to_le_bytes).collect()
+    }
+
+    pub fn from_bytes(mut bytes: &[u8]) -> Self {
+        let [partition, end_offset, replicated_below, time_ms] =
+            [(); 4].map(|()| bytes.get_u64_le());
+        Self { partition: PartitionId(partition), end_offset, replicated_below, time_ms }
+    }
+}
+
+impl Shipment {
+    /// The offset after the last entry, or 0 if there is none.
+    pub fn end(&self) -> Offset {
+        self.entries.last().map_or(0, |last| last.first_offset.saturating_add(last.count.into()))
+    }
+
+    /// Adds as many entries as fit in one frame, with their schemas. `copy` returns `None` for an entry that is to be
+    /// skipped. Returns the offset after the last entry that was added or skipped.
+    pub fn pack(
+        &mut self,
+        entries: &[Entry],
+        (schemas, topic): (&Schemas, &TopicName),
+        copy: impl Fn(&Entry) -> Option<Replica>,
+    ) -> Option<Offset> {
+        let (mut size_bytes, mut end) = (0, None);
+        for entry in entries {
+            if let Some(replica) = copy(entry) {
+                let version = replica
+                    .schema()
+                    .and_then(|version| version.try_into().ok())
+                    .map(u64::from_be_bytes);
+                let schema = version
+                    .filter(|version| self.schemas.iter().all(|one| one.version != *version))
+                    .and_then(|version| {
+                        Some(ShippedSchema::new(version, schemas.get(topic, version)?.2))
+                    });
+                size_bytes += replica.body.len() + schema.as_ref().map_or(0, |one| one.body.len());
+                let count = self.entries.len();
+                if count > 0 && (size_bytes > MIN_BODY_LIMIT_BYTES || count == MAX_ENTRIES) {
+                    break;
+                }
+                self.entries.push(replica);
+                self.schemas.extend(schema);
+            }
+            end = Some(entry.header.offsets().end);
+        }
+        end
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,8 +138,28 @@ impl Encoder {
         to: Address,
         shipment: Shipment,
     ) -> Bytes {
-        let Shipment { topic, partitions, index, origin, destination, source, entries, schemas } =
-            shipment;
+        let Shipment {
+            topic,
+            partitions,
+            index,
+            origin,
+            destination,
+            source,
+            entries,
+            schemas,
+            positions,
+            ..
+        } = &shipment;
+        let positions = Vec::from_iter(positions.iter().map(|one| {
+            let name = Some(self.builder.create_string(&one.name));
+            let arguments = wire::PositionArgs {
+                name,
+                is_group: one.is_group,
+                offset: one.offset,
+                time_ms: one.time_ms,
+            };
+            wire::Position::create(&mut self.builder, &arguments)
+        }));
         let rows = entries.iter().map(|one| {
             wire::Replica::new(
                 one.first_offset,
@@ -75,16 +177,28 @@ impl Encoder {
             append_times_ms: Some(self.builder.create_vector_from_iter(times)),
             schemas: Some(self.builder.create_vector_from_iter(schema_rows)),
             entries: Some(self.builder.create_vector_from_iter(rows)),
-            topic: Some(self.builder.create_string(&topic)),
-            origin: Some(self.builder.create_string(&origin)),
-            destination: Some(self.builder.create_string(&destination)),
-            partitions,
-            index,
+            topic: Some(self.builder.create_string(topic)),
+            origin: Some(self.builder.create_string(origin)),
+            destination: Some(self.builder.create_string(destination)),
+            positions: Some(self.builder.create_vector(&positions)),
+            partitions: *partitions,
+            index: *index,
+            wants_progress: shipment.wants_progress,
+            follows: shipment.follows,
+            target: shipment.target.0,
+            is_restore: shipment.is_restore,
             source: source.0,
         };
         let bodies = entries.iter().map(|one| &one.body[..]);
         let body = Vec::from_iter(bodies.chain(schemas.iter().map(|one| &one.body[..]))).concat();
         frame!(self, out, to, body.len(), Replicate, arguments);
         body.into()
+    }
+
+    pub(super) fn replicated(&mut self, out: &mut BytesMut, request: u64, progress: Progress) {
+        let Progress { partition, end_offset, replicated_below, time_ms } = progress;
+        let arguments =
+            wire::ReplicatedArgs { partition: partition.0, end_offset, replicated_below, time_ms };
+        frame!(self, out, Address { request, handle: 0 }, 0, Replicated, arguments);
     }
 }

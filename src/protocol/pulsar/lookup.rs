@@ -73,16 +73,43 @@ pub(super) fn look_up(
     let request = need(lookup.request, "LOOKUP", "request_id")?;
     // A lookup that has already been redirected here is not redirected again.
     let stand_in = cx.catalog.stand_in().filter(|_| lookup.authoritative != Some(true));
+    // No listener has a longer name.
+    let named =
+        lookup.listener.as_deref().map(|name| name.trim().chars().take(256).collect::<String>());
+    let listener = named.filter(|name| !name.is_empty()).or_else(|| listener_of_port(cx));
     match wanted_shard(lookup, cx) {
         // Wait for an owner, since the Go client does not retry while it creates a producer or
         // a consumer.
         Ok(shard) if stand_in.is_none() && cx.catalog.owner(shard).is_err() => {
-            let ticket = session.ticket(Pending::Lookup(request, shard));
+            let ticket = session.ticket(Pending::Lookup(request, shard, listener));
             cx.act(Action::Call { ticket, call: Call::AwaitOwner(shard) });
         }
-        found => put_location(request, found, stand_in, cx),
+        found => put_location(request, found, (stand_in, listener), cx),
     }
     Ok(())
+}
+
+/// In a cluster, the named listener on whose port the client has connected.
+fn listener_of_port(cx: &Context<'_>) -> Option<String> {
+    let port = cx.settings.listeners.first().and_then(|_| cx.driver.local_port())?;
+    cx.settings.listeners.iter().find(|one| one.port == port).map(|one| one.name.clone())
+}
+
+/// The owner's URLs without and with TLS.
+fn urls_of(owner: &Member, listener: Option<&str>) -> Result<[Option<String>; 2], Refusal> {
+    let urls =
+        PULSAR.map(|scheme| Some(format!("{scheme}://{}", owner.listener(scheme, listener)?)));
+    match listener {
+        // The C++ client gives up only on these words, and would otherwise retry until it times out.
+        Some(name) if urls == [None, None] => Err(Refusal::new(
+            ErrorCode::Unavailable,
+            format!(
+                "the broker do not have {} listener; give every broker the same --listeners",
+                name.escape_debug()
+            ),
+        )),
+        _ => Ok(urls),
+    }
 }
 
 /// A client finds the transaction coordinators as the partitions of a topic, for which it needs no permission.
@@ -92,15 +119,6 @@ fn coordinator_topic(text: &str) -> Option<TopicName> {
 
 fn wanted_shard(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<ShardId, Refusal> {
     let topic = need(lookup.topic, "LOOKUP", "topic")?;
-    if let Some(listener) = lookup.listener.filter(|listener| !listener.trim().is_empty()) {
-        let shown: String = listener.chars().take(100).flat_map(char::escape_debug).collect();
-        // The C++ client gives up only on these words, and would otherwise retry until it times
-        // out.
-        let message = format!(
-            "the broker do not have {shown} listener: it has no named listeners, so set none"
-        );
-        return Err(Refusal::new(ErrorCode::Unavailable, message));
-    }
     if let Some(name) = coordinator_topic(&topic) {
         return shard_of(cx.catalog, &name);
     }
@@ -111,28 +129,26 @@ fn wanted_shard(lookup: wire::Lookup, cx: &mut Context<'_>) -> Result<ShardId, R
 pub fn put_location(
     request: u64,
     found: Result<ShardId, Refusal>,
-    stand_in: Option<Arc<Member>>,
+    (stand_in, listener): (Option<Arc<Member>>, Option<String>),
     cx: &mut Context<'_>,
 ) {
     let outcome = if stand_in.is_some() { Outcome::Redirect } else { Outcome::Connect };
     let found = found.and_then(|shard| {
-        Ok((shard, stand_in.map_or_else(|| cx.catalog.owner(shard), |other| Ok(Some(other)))?))
+        let owner = stand_in.map_or_else(|| cx.catalog.owner(shard), |other| Ok(Some(other)))?;
+        Ok((shard, owner.map(|owner| urls_of(&owner, listener.as_deref())).transpose()?))
     });
     let location = wire::Location { request, ..wire::Location::default() };
     cx.send(Body::Location(match found {
         // The address that the client started with may be any broker's.
-        Ok((_, Some(owner))) => {
-            let [url, tls_url] =
-                PULSAR.map(|scheme| Some(format!("{scheme}://{}", owner.addresses.get(scheme)?)));
-            wire::Location {
-                url: url.or(tls_url.clone()),
-                tls_url,
-                outcome: outcome.into(),
-                authoritative: Some(true),
-                through_service_url: Some(false),
-                ..location
-            }
-        }
+        Ok((_, Some([url, tls_url]))) => wire::Location {
+            url: url.or(tls_url.clone()),
+            tls_url,
+            outcome: outcome.into(),
+            authoritative: Some(true),
+            through_service_url: Some(false),
+            ..location
+        },
+        // A single broker's client keeps the address that it has, whichever listener it names.
         Ok((shard, None)) => wire::Location {
             url: Some(format!("pulsar://shard-{shard}{SHARD_DOMAIN}")),
             tls_url: Some(format!("pulsar+ssl://shard-{shard}{SHARD_DOMAIN}")),

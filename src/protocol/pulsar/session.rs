@@ -71,7 +71,8 @@ pub(super) enum Pending {
         request: u64,
     },
     Stats(u64),
-    Lookup(u64, ShardId),
+    /// A request, the shard whose owner it waits for, and the listener that it has named.
+    Lookup(u64, ShardId, Option<String>),
     CountPartitions(u64, TopicName),
     AddSchema(u64, TopicName, Schema),
     Transaction(transactions::Asked),
@@ -199,8 +200,8 @@ impl Session for PulsarSession {
             Some(Pending::Transaction(asked)) => transactions::put_result(asked, reply, cx),
             Some(Pending::Producer(handle)) => self.advance_producer(handle, outcome, cx),
             Some(Pending::Consumer(handle)) => self.advance_subscribe(handle, outcome, cx),
-            Some(Pending::Lookup(request, shard)) => {
-                lookup::put_location(request, outcome.map(|()| shard), None, cx)
+            Some(Pending::Lookup(request, shard, listener)) => {
+                lookup::put_location(request, outcome.map(|()| shard), (None, listener), cx)
             }
             Some(Pending::CountPartitions(request, topic)) => {
                 lookup::put_count(

@@ -8,6 +8,7 @@ use super::consumers::{Consumer, place_of};
 use super::session::{OPENING, Pending, PulsarSession};
 use super::wire::{self, Code};
 use super::{Action, Context, label, lookup, need, properties, schemas};
+use crate::catalog::Change;
 use crate::catalog::{SchemaUse, Use};
 use crate::engine::entries::{ConsumerSettings, MAX_KEY_RANGES, MessageSelection};
 use crate::engine::{AdminOp, EventKind, Op, Request, Subscribe};
@@ -19,6 +20,8 @@ use crate::types::{Clock, Offset, PartitionId, Refusal, SubscriptionType, TopicN
 pub(super) struct Opening {
     topic: TopicName,
     may_create: bool,
+    /// Whether the catalog has yet to be told to geo-replicate the subscription's position.
+    is_replicated: bool,
     schema: Option<Schema>,
     start: Option<wire::MessageId>,
     since_ms: Option<u64>,
@@ -55,11 +58,7 @@ impl PulsarSession {
         use SubscriptionType::{Exclusive, Failover, KeyShared, Shared};
         let id = need(asked.consumer, "SUBSCRIBE", "consumer_id")?;
         let topic = super::authorized_topic(asked.topic.as_deref(), "SUBSCRIBE", Use::Consume, cx)?;
-        if asked.is_replicated() && cx.catalog.replicas(&topic).next().is_some() {
-            return Err(Refusal::not_allowed(
-                "subscriptions are not copied between clusters; turn replicateSubscriptionState off",
-            ));
-        }
+        let is_replicated = asked.is_replicated() && asked.durable() && topic.is_persistent();
         let kind = usize::try_from(need(asked.kind, "SUBSCRIBE", "subType")?).ok();
         let kind =
             kind.and_then(|kind| [Exclusive, Shared, Failover, KeyShared].get(kind).copied());
@@ -95,6 +94,7 @@ impl PulsarSession {
         let opening = Opening {
             topic,
             may_create,
+            is_replicated,
             schema: schemas::decode(asked.schema, false)?,
             start: asked
                 .start
@@ -152,6 +152,17 @@ impl PulsarSession {
             self.submit(change, pending, cx);
             return Ok(());
         };
+        if std::mem::take(&mut opening.is_replicated)
+            && let (whole, Some(name)) =
+                (opening.topic.whole(), opening.subscribe.subscription.clone())
+            && !cx.catalog.topic(&whole)?.replicated_positions.contains(&name)
+        {
+            let allowed =
+                cx.catalog.authorize_subscription(cx.principal, whole.namespace(), Some(&name));
+            cx.audited(allowed)?;
+            self.submit(Change::SetPositionReplicated(whole, name, true), pending, cx);
+            return Ok(());
+        }
         let (partition, latest) = (ledger.partition, cx.catalog.schemas.latest(&opening.topic));
         opening.schema.take_if(|schema| latest.is_some_and(|(.., latest)| latest.same_as(schema)));
         if let Some(schema) = opening.schema.take_if(|_| latest.is_some()) {

@@ -17,6 +17,7 @@ use crate::engine::internal::{Directory, PublishOutcome};
 use crate::engine::{Event, EventKind, SessionId};
 use crate::protocol::kafka::ControlCall;
 use crate::protocol::kafka::membership::MembershipCall;
+use crate::protocol::native::shipment::Progress;
 use crate::protocol::session::{
     Action, Call, CallReply, Context, Driver, Notice, Session, Step, coordinator_reply,
 };
@@ -88,6 +89,10 @@ struct View<'a, S> {
 impl<S: Stream> Driver for View<'_, S> {
     fn is_secure(&self) -> bool {
         self.socket.is_secure()
+    }
+
+    fn local_port(&self) -> Option<u16> {
+        self.socket.reached().map(|(_, port)| port)
     }
 
     fn core(&self) -> usize {
@@ -238,7 +243,9 @@ impl<S: Stream> Connection<S> {
                 refer(ControlRequest::AwaitOwner(shard, to.when_done(credit)))
             }
             Call::Replicate(shipment) => {
-                refer(ControlRequest::Replicate(shipment, to.when_done(credit)))
+                let reply =
+                    move |outcome: Result<_, _>| to.send(outcome.map(Progress::to_bytes), credit);
+                refer(ControlRequest::Replicate(shipment, Box::new(reply)))
             }
             Call::Transaction(call) => {
                 let reply = move |answer| to.send(coordinator_reply(answer), credit);

@@ -164,6 +164,7 @@ fn config() -> Config {
     Config {
         data_dir: Default::default(),
         cluster_name: "standalone".into(),
+        listeners: Vec::new(),
         io: Io::Portable,
         max_message_bytes: 4 * KIB,
         descriptors: Descriptors::divide(1024, 1, false),
@@ -375,7 +376,7 @@ impl MemoryCore {
             Ok(ControlRequest::Replicate(shipment, reply)) => {
                 let checked =
                     shipment.entries.into_iter().try_for_each(|one| one.check(BOUNDS).map(drop));
-                reply(checked.map(|()| shared.catalog.snapshot()));
+                reply(checked.map(|()| Default::default()));
             }
             Ok(ControlRequest::AwaitOwner(..)) => unreachable!("a single broker has every shard"),
             Ok(ControlRequest::Transaction(_, reply)) => {

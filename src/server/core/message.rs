@@ -19,7 +19,7 @@ use crate::engine::internal::PublishOutcome;
 use crate::engine::transactions::TransactionCall;
 use crate::engine::{Event, EventKind, Op, Request, SessionId};
 use crate::protocol::amqp::QueueCall;
-use crate::protocol::native::shipment::Shipment;
+use crate::protocol::native::shipment::{Progress, Shipment};
 use crate::protocol::session::{CallReply, Protocol, Session};
 use crate::quota::Account;
 use crate::runtime::Detached;
@@ -140,7 +140,7 @@ pub enum ControlRequest {
     Change(Box<Change>, Box<dyn FnOnce(Changed) + Send>),
     AwaitOwner(ShardId, Box<dyn FnOnce(Changed) + Send>),
     /// A geo-replication shipment, whose sender has been authorized to administer the tenant.
-    Replicate(Box<Shipment>, Box<dyn FnOnce(Changed) + Send>),
+    Replicate(Box<Shipment>, Box<dyn FnOnce(Result<Progress, Refusal>) + Send>),
 }
 
 /// What a connection has to tell a shard.

@@ -7,6 +7,7 @@ pub mod replay_journal;
 
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::catalog::{FileStore, Pool, Snapshot};
@@ -25,6 +26,8 @@ pub const POOLS: &str = "pools";
 pub const FORMAT: &str = "format";
 /// The name under which a broker has last run here, as a line of text.
 const CLUSTER_NAME: &str = "cluster-name";
+/// An empty file that `backup` writes first. It is removed when a broker starts in the directory.
+pub const BACKUP_MARK: &str = "backup";
 pub const LOCK: &str = "lock";
 /// In a replicated cluster, the file that names the cluster, and the directory of the catalog's replica.
 pub const MEMBER: &str = "member";
@@ -216,6 +219,30 @@ pub fn mark_format(path: &Path) -> Result<(), String> {
     Ok(())
 }
 
+/// Call before anything changes the log's files. An incremental backup shares files with its base through hard links, and a
+/// broker that reused such a file would destroy the other backup.
+pub fn end_life_as_backup(path: &Path) -> Result<(), String> {
+    if !path.join(BACKUP_MARK).exists() {
+        return Ok(());
+    }
+    let mut is_shared = false;
+    for shards in [SHARDS, POOLS] {
+        let mut note = |file: &Path, _| {
+            is_shared |= file.metadata().is_ok_and(|found| found.is_file() && found.nlink() > 1)
+        };
+        files::each_size(&path.join(shards), &mut note).map_err(|error| unusable(path, &error))?;
+    }
+    if is_shared {
+        return Err(format!(
+            "{} is a backup that shares files with another backup; use `geminga restore` first",
+            path.display()
+        ));
+    }
+    fs::remove_file(path.join(BACKUP_MARK))
+        .and_then(|()| sync_directory(path))
+        .map_err(|error| unusable(path, &error))
+}
+
 pub fn last_cluster_name(path: &Path) -> Option<String> {
     Some(fs::read_to_string(path.join(CLUSTER_NAME)).ok()?.trim().into())
 }
@@ -232,6 +259,12 @@ pub fn note_cluster_name(path: &Path, name: &str) {
 /// A new catalog beside old shards would make all their topics look deleted.
 pub fn check_catalog_exists(path: &Path) -> Result<(), String> {
     let catalog = path.join(FileStore::NAME);
+    if !catalog.exists() && path.join(BACKUP_MARK).exists() {
+        return Err(format!(
+            "{} is a backup that was not finished; run `geminga backup` again to go on",
+            path.display()
+        ));
+    }
     if !catalog.exists() && path.join(SHARDS).exists() {
         return Err(format!(
             "{} is missing, and shards exist beside it; restore it from a copy",

@@ -29,6 +29,7 @@ fn is_ours(name: &str, is_pool: bool) -> bool {
         SHARDS,
         POOLS,
         FileStore::NAME,
+        super::BACKUP_MARK,
         super::CLUSTER_NAME,
         super::replay_journal::DIRECTORY,
         "object-cache",

@@ -198,7 +198,7 @@ fn native_trial(command: Command, topic: &str, partition: u64) -> Option<(Vec<u8
         // They reach only the role's own transactions, and have a test of their own.
         Command::BeginTransaction | Command::EndTransaction => return None,
         // Only the broker sends these.
-        Command::TransactionBegun => return None,
+        Command::TransactionBegun | Command::Replicated => return None,
         _ if (Command::Welcome..=Command::Throttled).contains(&command) => return None,
         other => panic!("{other:?} has no rule"),
     })

@@ -3,15 +3,18 @@
 import json
 import os
 import signal
+import threading
+import tomllib
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pulsar
 import pytest
+from pulsar.schema import AvroSchema, Integer, Record
 
 import services
 from brokers import HOST, PEER, Pulsar
-from clusters import DEADLINE_S, Node, wait_for
+from clusters import DEADLINE_S, CommandError, Node, wait_for
 from runner import ROOT, install_jars
 
 NAMESPACE = "shop/eu"
@@ -88,3 +91,107 @@ def test_each_message_of_each_producer_arrives_once(brokers, replicates_subscrip
         f"--idle-timeout={DEADLINE_S}s",
     ]
     assert target.run(*words).splitlines() == sent
+
+
+class Order(Record):
+    number = Integer()
+
+
+def migrate(brokers, command, *words):
+    source, target = brokers
+    return target.run("migrate", command, *words, f"--pulsar-url=http://{HOST}:{source.http_port}")
+
+
+def carry_setup(brokers, tenant, file):
+    file.write_text(migrate(brokers, "pulsar-setup", f"--tenant={tenant}"))
+    brokers[1].run("apply", str(file))
+    return file.read_text()
+
+
+def test_the_setup_is_carried_over_and_what_cannot_be_is_named(brokers, tmp_path):
+    (source, target), namespace, topic = brokers, "namespaces/hr/eu", "persistent/hr/eu/leave"
+    admin(source, "PUT", "tenants/hr", {"allowedClusters": ["standalone"], "adminRoles": ["boss"]})
+    admin(source, "PUT", namespace, {})
+    admin(source, "PUT", f"{topic}/partitions", 3)
+    admin(source, "PUT", f"{topic}/subscription/payroll%2520run")
+    rate = {"publishThrottlingRateInMsg": 500, "publishThrottlingRateInByte": 1 << 20}
+    same = {
+        f"{namespace}/retention": {"retentionTimeInMinutes": 90, "retentionSizeInMB": -1},
+        f"{namespace}/messageTTL": 3600,
+        f"{namespace}/deduplication": True,
+        f"{namespace}/publishRate": rate,
+        f"{namespace}/subscriptionExpirationTime": 60,
+        f"{topic}/retention": {"retentionTimeInMinutes": 5, "retentionSizeInMB": 100},
+        f"{topic}/maxProducers": 4,
+    }
+    for path, value in same.items():
+        admin(source, "POST", path, value)
+    admin(source, "POST", f"{namespace}/subscriptionTypesEnabled", ["Shared"])
+    wait_for("the topic's policies", lambda: admin(source, "GET", f"{topic}/maxProducers"))
+
+    text = carry_setup(brokers, "hr", tmp_path / "setup.toml")
+    for path in [*same, f"{topic}/partitions", f"{topic}/subscriptions"]:
+        theirs, ours = (admin(broker, "GET", path) for broker in brokers)
+        assert ours == theirs or ours.items() <= theirs.items(), path
+    assert admin(target, "GET", "tenants/hr")["adminRoles"] == ["boss"]
+    (left_out,) = [line for line in text.splitlines() if "not carried over" in line]
+    assert "subscription_types_enabled" in left_out
+    assert set(tomllib.loads(text)["tenants"]) == {"hr"}
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+def test_a_consumer_moves_under_live_traffic_and_misses_nothing(brokers, is_batched, tmp_path):
+    (source, target), tenant = brokers, f"live-{is_batched}"
+    topic, schema, sent, stopping = f"{tenant}/n/t", AvroSchema(Order), [], threading.Event()
+    admin(source, "PUT", f"tenants/{tenant}", {"allowedClusters": ["standalone", "far"]})
+    admin(source, "PUT", f"namespaces/{tenant}/n", {"replication_clusters": ["standalone"]})
+    admin(source, "PUT", f"persistent/{topic}/partitions", 2)
+    shared = {"schema": schema, "consumer_type": pulsar.ConsumerType.Failover}
+
+    def feed(producer):
+        while not stopping.wait(0.02):
+            for _ in range(5):
+                producer.send_async(Order(number=len(sent)), lambda *_: None)
+                sent.append(len(sent))
+            producer.flush()
+
+    def take(consumer, count):
+        messages = [consumer.receive(DEADLINE_S * 1000) for _ in range(count)]
+        for message in messages:
+            consumer.acknowledge(message)
+        return [message.value().number for message in messages]
+
+    with ExitStack() as stack:
+        old, new = (
+            stack.enter_context(closing(pulsar.Client(f"pulsar://{HOST}:{broker.pulsar_port}")))
+            for broker in brokers
+        )
+        consumer = old.subscribe(topic, "billing", **shared)
+        producer = old.create_producer(topic, schema=schema, batching_enabled=is_batched)
+        (feeder := threading.Thread(target=feed, args=[producer])).start()
+        stack.callback(feeder.join)
+        stack.callback(stopping.set)
+        wait_for("a backlog from before the move", lambda: len(sent) > 100)
+
+        carry_setup(brokers, tenant, tmp_path / "setup.toml")
+        admin(target, "POST", f"namespaces/{tenant}/n/deduplication", True)
+        # Pulsar then replicates the backlog too.
+        for index in range(2):
+            cursor = f"persistent/{topic}-partition-{index}/subscription/pulsar.repl.far"
+            admin(source, "PUT", cursor, {"ledgerId": -1, "entryId": -1})
+        admin(source, "POST", f"namespaces/{tenant}/n/replication", ["standalone", "far"])
+        before = take(consumer, 60)
+        with pytest.raises(CommandError):
+            migrate(brokers, "pulsar-positions", f"{tenant}/n")
+        consumer.close()
+        stats = f"persistent/{topic}/partitioned-stats"
+        wait_for("the copies", lambda: admin(target, "GET", stats)["msgInCounter"] > len(before) + 100)
+        migrate(brokers, "pulsar-positions", f"{tenant}/n")
+        consumer = new.subscribe(topic, "billing", **shared)
+        stopping.set()
+        feeder.join()
+        after = []
+        while set(before + after) != set(sent):
+            after += take(consumer, 1)
+    # Only a batch that was acked in part comes again.
+    assert len(after) == len(set(after)) and len(set(before) & set(after)) <= 8 * is_batched

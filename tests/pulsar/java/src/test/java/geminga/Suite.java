@@ -14,6 +14,7 @@ import java.util.Collection;
 import java.util.Deque;
 import java.util.List;
 import java.util.Map;
+import java.util.Objects;
 import java.util.UUID;
 import java.util.concurrent.Callable;
 import java.util.concurrent.CompletableFuture;
@@ -324,7 +325,7 @@ public abstract class Suite {
   protected static <T> void awaitEquals(T expected, Callable<T> actual) throws Exception {
     long deadline = System.nanoTime() + SECONDS.toNanos(DEADLINE_S);
     T last;
-    while (!expected.equals(last = actual.call()) && System.nanoTime() < deadline) {
+    while (!Objects.equals(expected, last = actual.call()) && System.nanoTime() < deadline) {
       Thread.sleep(20);
     }
     assertEquals(expected, last);
