@@ -185,7 +185,9 @@ def test_a_consumer_moves_under_live_traffic_and_misses_nothing(brokers, is_batc
             migrate(brokers, "pulsar-positions", f"{tenant}/n")
         consumer.close()
         stats = f"persistent/{topic}/partitioned-stats"
-        wait_for("the copies", lambda: admin(target, "GET", stats)["msgInCounter"] > len(before) + 100)
+        wait_for(
+            "the copies", lambda: admin(target, "GET", stats)["msgInCounter"] > len(before) + 100
+        )
         migrate(brokers, "pulsar-positions", f"{tenant}/n")
         consumer = new.subscribe(topic, "billing", **shared)
         stopping.set()
