@@ -7,6 +7,7 @@ import functools
 import http.client
 import os
 import random
+import shlex
 import signal
 import socket
 import string
@@ -14,7 +15,7 @@ import subprocess
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import cycle, islice
@@ -70,6 +71,12 @@ def free_ports(count: int) -> list[int]:
         if len(ports) == count:
             return ports
     raise BrokerError("found no free ports on loopback")
+
+
+def write_script(path: Path, command: Sequence[str]) -> None:
+    """Writes a program that runs a command, followed by the program's own arguments."""
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    path.chmod(0o755)
 
 
 @functools.cache
@@ -277,11 +284,12 @@ class Kafka(Broker):
     kind = "kafka"
     restart_signal = signal.SIGKILL
 
-    def __init__(self, directory: Path, jars: Path) -> None:
+    def __init__(self, directory: Path, jars: Path, overrides: str = "") -> None:
+        """The overrides are more lines for server.properties, and may use the same $ names."""
         super().__init__(directory)
         self.java = [*JAVA, "-Dorg.slf4j.simpleLogger.defaultLogLevel=info", "-cp", str(jars / "*")]
         self.config = directory / "server.properties"
-        settings = string.Template((TESTS / "kafka" / "server.properties").read_text())
+        settings = string.Template((TESTS / "kafka" / "server.properties").read_text() + overrides)
         self.config.write_text(
             settings.substitute(
                 port=self.kafka_port, controller=self.own_port, data=directory / "logs"
@@ -328,6 +336,7 @@ class RabbitMq(Broker):
         self.environment = {
             "PATH": f"{programs}:{os.environ['PATH']}",
             "HOME": str(directory),
+            "LANG": "C.UTF-8",
             "ERL_EPMD_ADDRESS": HOST,
             "ERL_EPMD_PORT": str(epmd_port),
             "RABBITMQ_CONFIG_FILE": str(config),
@@ -340,14 +349,23 @@ class RabbitMq(Broker):
             "RUNNING_UNDER_SYSTEMD": "true",
             # Spinning schedulers would take the CPUs from the clients.
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+            "RABBITMQ_CTL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
         }
         self.epmd = Epmd(directory, programs, epmd_port)
         self.starts = 0
 
+    def _program(self, name: str) -> list[str]:
+        assignments = [f"{variable}={value}" for variable, value in self.environment.items()]
+        return ["env", *assignments, str(self.programs / name)]
+
     def command(self) -> list[str]:
         self.starts += 1
-        assignments = [f"{name}={value}" for name, value in self.environment.items()]
-        return ["env", *assignments, str(self.programs / "rabbitmq-server")]
+        return self._program("rabbitmq-server")
+
+    def write_scripts(self, directory: Path) -> None:
+        """Writes RabbitMQ's commands, aimed at this node."""
+        for name in ("rabbitmqctl", "rabbitmq-plugins"):
+            write_script(directory / name, self._program(name))
 
     def launch(self) -> None:
         with self._lock:

@@ -34,6 +34,29 @@ class Host:
     prefix: tuple[str, ...] = ()
 
 
+class Hosts:
+    """A hosts file, for the names in a private network."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        path.touch()
+        self.write({})
+
+    def write(self, addresses: dict[str, str]) -> None:
+        """The file is overwritten in place and never shrinks, so that no reader finds it empty."""
+        named = {"localhost": "127.0.0.1"} | addresses
+        text = "".join(f"{address} {name}\n" for name, address in named.items())
+        with self.path.open("r+") as file:
+            file.write(text.ljust(self.path.stat().st_size, "\n"))
+
+    def use(self) -> None:
+        """Makes this the only source of names, after `enter_private_namespaces`."""
+        if os.readlink("/proc/thread-self/ns/mnt") == os.readlink(f"/proc/{os.getppid()}/ns/mnt"):
+            raise PermissionError("this would replace the machine's own hosts file")
+        subprocess.run(["mount", "--bind", self.path, "/etc/hosts"], check=True)
+        subprocess.run(["mount", "--bind", os.devnull, "/etc/resolv.conf"], check=True)
+
+
 class Network:
     def __init__(self) -> None:
         enter_private_namespaces()

@@ -1,9 +1,9 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Names the jars of MirrorMaker 2, which test_mirror_maker.py fetches. Nothing is built from this. -->
+<!-- Names the jars of Kafka's tools and MirrorMaker 2, which peers.py fetches. Nothing is built from this. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>geminga</groupId>
-  <artifactId>mirror-maker</artifactId>
+  <artifactId>kafka-tools</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
   <!-- 4.2.1 needs a connect-mirror-client that Maven could not find. -->
@@ -16,6 +16,16 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>connect-runtime</artifactId>
+      <version>4.2.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-tools</artifactId>
+      <version>4.2.0</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka_2.13</artifactId>
       <version>4.2.0</version>
     </dependency>
     <dependency>
