@@ -1,7 +1,9 @@
 # docker build -t geminga .
 # docker run -v geminga:/var/lib/geminga -p 127.0.0.1:6640:6640 -p 127.0.0.1:6650:6650 \
-#   -p 127.0.0.1:9092:9092 -p 127.0.0.1:8080:8080 -e GEMINGA_ALLOW_UNAUTHENTICATED=true \
-#   -e GEMINGA_KAFKA_ADVERTISE=127.0.0.1:9092 geminga
+#   -p 127.0.0.1:9092:9092 -p 127.0.0.1:5672:5672 -p 127.0.0.1:8080:8080 \
+#   -e GEMINGA_ALLOW_UNAUTHENTICATED=true -e GEMINGA_KAFKA_ADVERTISE=127.0.0.1:9092 geminga
+#
+# To use a binary that you have built for Debian 12, put it at DIR/out/bin/geminga, and add --build-context build=DIR.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
