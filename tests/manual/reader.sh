@@ -1,0 +1,84 @@
+# shellcheck shell=bash
+# What a reader does without being told. test_manual.py puts this before each page's commands.
+set -Eeuo pipefail
+# The status of `export NAME=$(command)` hides the command's, so failures are also written down.
+trap 'echo "$BLOCK: status $? from: $BASH_COMMAND" >>"$HOME/failures"' ERR
+BLOCK="the page's setup"
+declare -A brokers=()
+
+# Starts a broker as if in a terminal of its own. Any host but "here" has its own address and data directory.
+launch() {
+  local host=$1 own=()
+  shift
+  if [ "$host" != here ]; then
+    own=("GEMINGA_DATA_DIR=$host-data" "GEMINGA_BIND=$(getent hosts "$host" | cut -d' ' -f1)")
+  fi
+  : >"$HOME/$host.log"
+  env "${own[@]}" geminga serve "${@//THIS-HOST/$host}" >>"$HOME/$host.log" 2>&1 &
+  brokers[$host]=$!
+}
+
+await_brokers() {
+  local host
+  for host in "$@"; do
+    until grep -q '^Geminga .* is serving' "$HOME/$host.log"; do
+      [ -e "/proc/${brokers[$host]}" ] || return 1
+      sleep 0.02
+    done
+  done
+}
+
+serve_at() {
+  launch "$@"
+  await_brokers "$1"
+}
+
+# Stops every broker, each of which must exit cleanly.
+stop_brokers() {
+  local pid
+  for pid in "${brokers[@]}"; do kill "$pid"; done
+  for pid in "${brokers[@]}"; do wait "$pid"; done
+  brokers=()
+}
+
+kill_broker() {
+  kill -KILL "${brokers[$1]}"
+  await_exit "$1" || [ $? -eq 137 ]
+}
+
+await_exit() {
+  local pid=${brokers[$1]}
+  unset "brokers[$1]"
+  wait "$pid"
+}
+
+# Waits until the output of `cluster status` has some text.
+await_status() {
+  until [[ $(command geminga cluster status || true) == *"$1"* ]]; do sleep 0.1; done
+}
+
+geminga() {
+  local host
+  case " $* " in
+  " serve "*THIS-HOST*)
+    stop_brokers
+    for host in one two three; do launch "$host" "${@:2}"; done
+    await_brokers one two three
+    ;;
+  " serve "*)
+    stop_brokers
+    serve_at here "${@:2}"
+    ;;
+  " consume "*--count* | " consume "*--idle-timeout*) command geminga "$@" ;;
+  # The reader would press Ctrl-C.
+  " consume "*) command geminga "$@" --idle-timeout 200ms ;;
+  # Their figures are not checked, so they need not take their usual 10 s.
+  " bench "* | " tune "*) command geminga "$@" --duration 1s ;;
+  *) command geminga "$@" ;;
+  esac
+}
+
+# An error status from the broker is a failure too.
+curl() {
+  command curl --fail --silent --show-error "$@"
+}
