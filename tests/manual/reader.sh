@@ -52,9 +52,24 @@ await_exit() {
   wait "$pid"
 }
 
-# Waits until the output of `cluster status` has some text.
+# Waits until the output of `cluster status` matches a regular expression.
 await_status() {
-  until [[ $(command geminga cluster status || true) == *"$1"* ]]; do sleep 0.1; done
+  until [[ $(command geminga cluster status || true) =~ $1 ]]; do sleep 0.2; done
+}
+
+# Repeats a command for as long as it exits with 3, which means that a broker was out of reach.
+until_reachable() {
+  until "$@"; do [ $? -eq 3 ] || return 1; done
+}
+
+# The founders get their numbers in no fixed order.
+host_of_broker() {
+  command geminga cluster status | sed -n "s/^$1  *\([a-z]*\):.*/\1/p"
+}
+
+aim_at_broker() {
+  GEMINGA_ADMIN_URL=http://$(host_of_broker "$1"):8080
+  export GEMINGA_ADMIN_URL
 }
 
 geminga() {
