@@ -147,6 +147,11 @@ impl Consumer {
         self.feed.connected_for()
     }
 
+    /// Each partition's index, and the offset that reading has reached.
+    pub(crate) fn positions(&self) -> Vec<(u32, u64)> {
+        self.feed.positions()
+    }
+
     /// Waits until every ack is durable, and leaves the subscription.
     pub async fn close(self) -> Result<(), Error> {
         let close = async {

@@ -51,6 +51,10 @@ pub struct Fetched {
 }
 
 impl Fetcher {
+    pub(super) fn new(pool: Arc<Pool>, partition: Placement) -> Self {
+        Self { pool, partition }
+    }
+
     pub(super) async fn open(pool: Arc<Pool>, topic: &str, index: u32) -> Result<Self, Error> {
         let topic = pool.lookup(topic, false).await?;
         let partition = topic.partitions.iter().find(|partition| partition.index == index).copied();
@@ -60,7 +64,7 @@ impl Fetcher {
                 format!("topic {} has no partition {index}", topic.name),
             )
         };
-        Ok(Self { pool, partition: partition.ok_or_else(missing)? })
+        Ok(Self::new(pool, partition.ok_or_else(missing)?))
     }
 
     /// Returns messages from `offset` on. An offset beyond the end means the end.

@@ -171,7 +171,12 @@ impl Message {
         own.unwrap_or(std::slice::from_ref(&self.offset))
     }
 
-    pub(super) fn view(&self) -> MessageView<'_> {
+    /// The id of the message's partition, which is the ledger id in Pulsar's message ids.
+    pub(crate) fn partition_id(&self) -> PartitionId {
+        self.origin.id
+    }
+
+    pub(crate) fn view(&self) -> MessageView<'_> {
         MessageView::take(&mut &self.encoded[..]).expect("it was read when it was taken")
     }
 

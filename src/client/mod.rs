@@ -47,6 +47,7 @@ mod reader;
 mod replicator;
 mod security;
 mod transaction;
+mod trust;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -62,13 +63,14 @@ pub use producer::{PendingSend, Producer, Receipt};
 pub use reader::Reader;
 pub use transaction::Transaction;
 
+use crate::types::Placement;
 pub use crate::types::{ErrorCode, KeyHash, SubscriptionType, lock};
 #[cfg(feature = "server")]
 pub(crate) use identify::identify;
 use pool::{ConnectionKey, Pool};
 #[cfg(feature = "server")]
 pub(crate) use replicator::Replicator;
-pub(crate) use security::{authorities, tls_config, tls_fault};
+pub(crate) use security::{authorities, tls_config, tls_config_trusting, tls_fault};
 
 /// A client for a broker or a cluster. For each shard in use, the client opens one connection for
 /// reading, and one for each tenant that it produces to. Clones share the connections.
@@ -139,5 +141,15 @@ impl Client {
     /// exist.
     pub async fn fetcher(&self, topic: &str, partition: u32) -> Result<Fetcher, Error> {
         Fetcher::open(self.pool.clone(), topic, partition).await
+    }
+
+    /// Finds the partitions of a topic, which must exist.
+    pub(crate) async fn lookup(&self, topic: &str) -> Result<lookup::Topic, Error> {
+        self.pool.lookup(topic, false).await
+    }
+
+    /// A fetcher on a partition that [`Client::lookup`] has found.
+    pub(crate) fn fetcher_on(&self, partition: Placement) -> Fetcher {
+        Fetcher::new(self.pool.clone(), partition)
     }
 }

@@ -80,7 +80,7 @@ impl ClientOptions {
     }
 
     /// For a `geminga+tls://` URL: trusts these certificate authorities, given as PEM, in place of
-    /// the system's.
+    /// the system's. A broker's self-signed certificate may be given as its own authority.
     pub fn tls_ca(mut self, pem: impl Into<Vec<u8>>) -> Self {
         self.security.ca = Some(pem.into());
         self
@@ -153,6 +153,7 @@ pub struct ReaderOptions {
     pub(super) prefetch_bytes: u32,
     pub(super) compacted: bool,
     pub(super) filter: Option<String>,
+    pub(super) creates_topic: bool,
 }
 
 impl Default for ReaderOptions {
@@ -163,6 +164,7 @@ impl Default for ReaderOptions {
             prefetch_bytes: 4 * MIB as u32,
             compacted: false,
             filter: None,
+            creates_topic: true,
         }
     }
 }
@@ -171,6 +173,12 @@ impl ReaderOptions {
     /// Where to start. The default is [`Position::Latest`].
     pub fn start(self, start: Position) -> Self {
         Self { start, ..self }
+    }
+
+    /// Whether to create the topic if it is new, which is the default. Otherwise opening the reader
+    /// fails with [`ErrorCode::NotFound`](super::ErrorCode::NotFound).
+    pub fn create_topic(self, creates_topic: bool) -> Self {
+        Self { creates_topic, ..self }
     }
 
     /// Whether to read only the latest message of each key, up to the compaction horizon. Compacted

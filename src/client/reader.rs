@@ -72,6 +72,11 @@ impl Reader {
     pub fn connected_for(&self) -> Option<Duration> {
         self.feed.connected_for()
     }
+
+    /// Each partition's index, and the offset that reading has reached.
+    pub(crate) fn positions(&self) -> Vec<(u32, u64)> {
+        self.feed.positions()
+    }
 }
 
 impl fmt::Debug for Reader {

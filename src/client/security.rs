@@ -10,6 +10,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
 use super::Error;
+use super::trust::Trust;
 use crate::auth::{Credentials, pem};
 use crate::types::ErrorCode;
 
@@ -53,6 +54,18 @@ pub fn tls_config(
         .map_err(|problem| format!("the client's certificate or key cannot be used: {problem}"))
 }
 
+/// Like [`tls_config`], but also accepts a server whose own certificate is one of `trusted`, as a
+/// self-signed certificate is.
+pub fn tls_config_trusting(
+    trusted: Vec<CertificateDer<'static>>,
+    identity: Option<&(Vec<u8>, Vec<u8>)>,
+) -> Result<ClientConfig, String> {
+    let trust = Arc::new(Trust::new(trusted)?);
+    let mut config = tls_config(RootCertStore::empty(), identity)?;
+    config.dangerous().set_certificate_verifier(trust);
+    Ok(config)
+}
+
 impl Security {
     pub fn credentials(&self) -> Result<Credentials, Error> {
         let given = self.credentials.as_ref().map(|supply| supply()).transpose();
@@ -62,8 +75,8 @@ impl Security {
     }
 
     pub fn connector(&self) -> Result<TlsConnector, String> {
-        let roots = pem::roots(authorities(self.ca.as_deref())?)?;
-        Ok(Arc::new(tls_config(roots, self.identity.as_ref())?).into())
+        let trusted = authorities(self.ca.as_deref())?;
+        Ok(Arc::new(tls_config_trusting(trusted, self.identity.as_ref())?).into())
     }
 }
 

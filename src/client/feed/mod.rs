@@ -72,7 +72,7 @@ impl Feed {
         // The broker would refuse a bad filter too, but a far too long filter would close the
         // connection.
         options.reading.filter.as_deref().map(Filter::parse).transpose()?;
-        let topic = pool.lookup(topic, true).await?;
+        let topic = pool.lookup(topic, options.reading.creates_topic).await?;
         let starts = try_join_all(
             topic.partitions.iter().map(|one| pool.resolve(*one, options.reading.start)),
         )
@@ -149,6 +149,17 @@ impl Feed {
     pub fn connected_for(&self) -> Option<Duration> {
         let state = lock(&self.shared.state);
         state.partition_feeds.iter().map(PartitionFeed::connected_for).min().flatten()
+    }
+
+    /// Each partition's index, and the offset up to which the feed has skipped or handed out its
+    /// messages.
+    pub fn positions(&self) -> Vec<(u32, Offset)> {
+        let state = lock(&self.shared.state);
+        state
+            .partition_feeds
+            .iter()
+            .map(|one| (one.partition.index, one.handed_out_below))
+            .collect()
     }
 
     /// Runs `act` on the message's partition, if this feed delivered the message in its current

@@ -54,7 +54,7 @@ pub struct PartitionFeed {
     /// Where a new subscription or a reader starts.
     start: Offset,
     /// Everything handed out so far is below this.
-    handed_out_below: Offset,
+    pub(super) handed_out_below: Offset,
     generation: Option<u64>,
     /// Permits that have been used up, to be granted again.
     spent: (u32, u32),
