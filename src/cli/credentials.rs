@@ -4,19 +4,24 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use clap::Args;
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use rustls::{ClientConfig, RootCertStore};
 
 use super::Failure;
+use super::contexts::Context;
 use crate::admin::{read_file, read_identity, read_pem};
 use crate::auth::pem;
-use crate::client::{ClientOptions, authorities, tls_config};
+use crate::client::{ClientOptions, authorities, tls_config, tls_config_trusting};
 
 #[derive(Args, Clone)]
 pub struct Credentials {
+    // This field is first, because reading the other fields takes their values out of the matches.
+    #[command(flatten)]
+    typed: Typed,
     /// A token, or file:PATH for a file that is read at each connection
     #[arg(long, global = true, env = "GEMINGA_TOKEN", hide_env_values = true)]
-    pub(super) token: Option<String>,
+    token: Option<String>,
     /// A user to log in as, in place of a token
     #[arg(long, global = true, env = "GEMINGA_USER")]
     user: Option<String>,
@@ -29,7 +34,7 @@ pub struct Credentials {
         allow_hyphen_values = true
     )]
     password: Option<String>,
-    /// The certificate authority (CA) that has signed the broker's certificate, as PEM [default: the system's]
+    /// The certificate authority (CA) that has signed the broker's certificate, or the broker's self-signed certificate, as PEM [default: the system's]
     #[arg(long, global = true, value_name = "FILE", env = "GEMINGA_TLS_CA")]
     tls_ca: Option<PathBuf>,
     /// A certificate to log in with over TLS, as PEM
@@ -54,11 +59,56 @@ pub struct Credentials {
     client_key: Option<PathBuf>,
 }
 
+/// Which credentials come from flags, rather than from the environment.
+#[derive(Clone, Copy)]
+struct Typed {
+    token: bool,
+    user: bool,
+    password: bool,
+    tls_ca: bool,
+    client_cert: bool,
+}
+
+impl Args for Typed {
+    fn augment_args(command: Command) -> Command {
+        command
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        command
+    }
+}
+
+impl FromArgMatches for Typed {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let [token, user, password, tls_ca, client_cert] =
+            ["token", "user", "password", "tls_ca", "client_cert"]
+                .map(|id| matches.value_source(id) == Some(ValueSource::CommandLine));
+        Ok(Self { token, user, password, tls_ca, client_cert })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|typed| *self = typed)
+    }
+}
+
+/// The path in `file:PATH`.
+pub(super) fn token_path(given: &str) -> Option<&str> {
+    given.strip_prefix("file://").or_else(|| given.strip_prefix("file:"))
+}
+
+/// Reads a token, or the file that holds one. The token may have the prefix `token:`, as in
+/// Pulsar's settings, or `Bearer`, as in an HTTP header.
 pub(super) fn read_token(given: &str) -> Result<String, String> {
-    let token = match given.strip_prefix("file://").or_else(|| given.strip_prefix("file:")) {
+    let text = match token_path(given) {
         Some(path) => read_file(path.as_ref(), |bytes| Ok(pem::text(bytes)?.trim().to_owned()))?,
         None => given.trim().to_owned(),
     };
+    let bare = ["token:", "bearer "].iter().find_map(|prefix| {
+        let (start, rest) = text.split_at_checked(prefix.len())?;
+        start.eq_ignore_ascii_case(prefix).then_some(rest)
+    });
+    let token = bare.unwrap_or(&text).trim_start().to_owned();
     if token.bytes().all(|byte| byte.is_ascii_graphic()) {
         Ok(token)
     } else {
@@ -79,6 +129,34 @@ struct Files {
 }
 
 impl Credentials {
+    /// Takes the token from another flag than `--token`, or else from the environment.
+    pub(super) fn replace_token(&mut self, typed: Option<String>) {
+        self.typed.token = typed.is_some();
+        self.token = typed.or_else(|| std::env::var("GEMINGA_TOKEN").ok());
+    }
+
+    /// Uses a context's login and files, except where a flag gives others. The environment may hold
+    /// the login for another broker, so it supplies only a password that a named user lacks.
+    pub(super) fn adopt(&mut self, context: Context) {
+        let typed = self.typed;
+        let given = self.password.take();
+        let flag = given.clone().filter(|_| typed.password);
+        (self.token, self.user, self.password) = match (typed.token, typed.user) {
+            (true, _) => (self.token.take(), self.user.take().filter(|_| typed.user), flag),
+            (false, true) if self.user != context.user => (None, self.user.take(), given),
+            _ if context.user.is_some() => {
+                (context.token, context.user, flag.or(context.password).or(given))
+            }
+            _ => (context.token, None, flag),
+        };
+        if !typed.tls_ca {
+            self.tls_ca = context.tls_ca;
+        }
+        if !typed.client_cert {
+            (self.client_cert, self.client_key) = (context.client_cert, context.client_key);
+        }
+    }
+
     /// Chooses the login method. An empty environment variable counts as unset.
     fn login(&self) -> Result<Login<'_>, Failure> {
         match [&self.token, &self.user, &self.password]
@@ -87,6 +165,9 @@ impl Credentials {
             [None, None, None] => Ok(Login::None),
             [Some(token), None, None] => Ok(Login::Token(token)),
             [None, Some(user), Some(password)] => Ok(Login::Password(user, password)),
+            [None, Some(_), None] => Err(Failure::usage(
+                "the user has no password; give both --user and --password, or set GEMINGA_PASSWORD",
+            )),
             _ => Err(Failure::usage("give either --token, or both --user and --password")),
         }
     }
@@ -148,10 +229,10 @@ impl Credentials {
     pub(super) fn http_tls(&self, url: &str) -> Result<ClientConfig, Failure> {
         let is_secure = url.starts_with("https://");
         let Files { ca, identity } = self.files(url, is_secure)?;
-        let mut roots = RootCertStore::empty();
-        if is_secure {
-            roots.add_parsable_certificates(authorities(ca.as_deref()).map_err(Failure::usage)?);
+        if !is_secure {
+            return tls_config(RootCertStore::empty(), None).map_err(Failure::usage);
         }
-        tls_config(roots, identity.as_ref()).map_err(Failure::usage)
+        let trusted = authorities(ca.as_deref()).map_err(Failure::usage)?;
+        tls_config_trusting(trusted, identity.as_ref()).map_err(Failure::usage)
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::admin::http::AdminPort;
+use super::contexts::Store;
 use super::credentials::Credentials;
 use super::{Exit, Failure, PATIENCE, output, patiently};
 use crate::client::{self, Client};
@@ -14,6 +15,9 @@ use crate::types::units::parse_duration;
 
 pub const DEFAULT_URL: &str = "geminga://127.0.0.1:6640";
 const DEFAULT_ADMIN_URL: &str = "http://127.0.0.1:8080";
+/// The variables for the native address and the admin address.
+pub const URL_VARIABLES: [&str; 2] = ["GEMINGA_URL", "GEMINGA_ADMIN_URL"];
+pub const CONTEXT_VARIABLE: &str = "GEMINGA_CONTEXT";
 /// The timeouts for confirming an address that should be the broker's, and for checking an address
 /// that is only being compared.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +32,12 @@ pub struct Endpoints {
     /// The broker's admin port [env: GEMINGA_ADMIN_URL] [default: http://127.0.0.1:8080]
     #[arg(long, global = true, value_name = "URL")]
     admin_url: Option<String>,
+    /// Take the address and the login from this context [env: GEMINGA_CONTEXT] [default: the current context, if no address is given]
+    #[arg(long, global = true, value_name = "NAME", alias = "profile")]
+    context: Option<String>,
+    /// The native and admin addresses of the context in force, which replace those in the environment.
+    #[arg(skip)]
+    context_urls: Option<[Option<String>; 2]>,
     /// How long to keep trying while the broker is unreachable
     #[arg(long, global = true, value_name = "DURATION", env = "GEMINGA_TIMEOUT", default_value = "30s", value_parser = parse_duration)]
     pub(super) timeout: Duration,
@@ -39,6 +49,7 @@ pub struct Endpoints {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
     Default,
+    /// A variable, or else the context in force.
     Environment,
     Flag,
 }
@@ -49,10 +60,10 @@ struct Address {
 }
 
 impl Address {
-    fn find(flag: Option<&String>, variable: &str, default: &str) -> Self {
-        let (url, source) = match (flag, std::env::var_os(variable)) {
+    fn find(flag: Option<&String>, inherited: Option<String>, default: &str) -> Self {
+        let (url, source) = match (flag, inherited) {
             (Some(url), _) => (url.clone(), Source::Flag),
-            (None, Some(url)) => (url.to_string_lossy().into(), Source::Environment),
+            (None, Some(url)) => (url, Source::Environment),
             (None, None) => (default.into(), Source::Default),
         };
         Self { url: url.trim().into(), source }
@@ -87,15 +98,58 @@ fn two_brokers(native: &str, admin: &str) -> Failure {
     ))
 }
 
+pub fn is_set(variable: &str) -> bool {
+    std::env::var_os(variable).is_some_and(|value| !value.is_empty())
+}
+
 impl Endpoints {
+    /// Applies the context that is in force, if there is one. Unless `--context` names it, a context
+    /// gives way to any address, so that its login is never sent to another broker.
+    pub(super) fn with_context(&self) -> Result<Self, Failure> {
+        let has_flag = self.url.is_some() || self.admin_url.is_some();
+        let variable = URL_VARIABLES.into_iter().find(|name| std::env::var_os(name).is_some());
+        let named = std::env::var(CONTEXT_VARIABLE).ok().filter(|name| !name.is_empty());
+        let mut this = self.clone();
+        let name = match (&self.context, named, variable) {
+            _ if self.context_urls.is_some() => return Ok(this),
+            (Some(name), ..) => Some(name.clone()),
+            _ if has_flag => return Ok(this),
+            (None, Some(_), Some(variable)) => {
+                return Err(Failure::usage(format!(
+                    "both {CONTEXT_VARIABLE} and {variable} name a broker; unset one of them, or give --context"
+                )));
+            }
+            (None, None, Some(_)) => return Ok(this),
+            (None, named, None) => named,
+        };
+        let store = Store::load()?;
+        let Some(name) = name.or(store.current.clone()) else { return Ok(this) };
+        let context = store.get(&name)?.clone();
+        if context.url.is_none() && context.admin_url.is_none() {
+            return Err(Failure::usage(format!(
+                "context {name} has no address; give it one with `geminga contexts update {name} --url URL`"
+            )));
+        }
+        this.context_urls = Some([context.url.clone(), context.admin_url.clone()]);
+        this.credentials.adopt(context);
+        Ok(this)
+    }
+
     fn addresses(&self) -> (Address, Address) {
+        let variable = |name| std::env::var_os(name).map(|url| url.to_string_lossy().into());
+        let [native, admin] =
+            self.context_urls.clone().unwrap_or_else(|| URL_VARIABLES.map(variable));
         (
-            Address::find(self.url.as_ref(), "GEMINGA_URL", DEFAULT_URL),
-            Address::find(self.admin_url.as_ref(), "GEMINGA_ADMIN_URL", DEFAULT_ADMIN_URL),
+            Address::find(self.url.as_ref(), native, DEFAULT_URL),
+            Address::find(self.admin_url.as_ref(), admin, DEFAULT_ADMIN_URL),
         )
     }
 
     pub(super) async fn connect(&self) -> Result<Client, Failure> {
+        self.with_context()?.connect_as_given().await
+    }
+
+    async fn connect_as_given(&self) -> Result<Client, Failure> {
         let this = self.clone();
         let url = tokio::task::spawn_blocking(move || this.native_url());
         let url = url.await.map_err(Failure::failed)??;

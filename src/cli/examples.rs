@@ -7,6 +7,12 @@ const EXAMPLES: &str = r#"
 serve --data-dir /var/lib/geminga --cores 2-5
 serve --peers a.example.com,b.example.com,c.example.com --peer-secret peer.secret --advertise a.example.com --auth-secret-key secret.key
 serve --etcd http://127.0.0.1:2379 --object-store s3://bucket/geminga --advertise 127.0.0.1
+contexts create prod --url geminga+tls://broker.example.com --token file:admin.token --use
+contexts update prod --user ops --password-file -
+contexts use prod
+contexts list
+contexts describe prod
+contexts delete prod
 top --sort backlog
 doctor --config /etc/geminga/geminga.toml
 tune --data-dir /var/lib/geminga --goal latency > geminga.toml
@@ -44,14 +50,18 @@ users list
 users delete web
 namespaces create shop/eu --backlog-quota 10G --message-ttl 7d
 namespaces update shop/eu --retention-time 24h
+namespaces update shop/eu --topic-creation false --subscription-expiry 7d
 namespaces list shop
+namespaces policies shop/eu
 namespaces describe shop/eu
 namespaces grant shop/eu --role web --actions produce,consume
+namespaces grant shop/eu --role billing --subscription invoices
 namespaces revoke shop/eu --role web
 namespaces permissions shop/eu
 namespaces delete shop/eu
-topics create orders --partitions 8
-topics list shop/eu
+topics create orders --partitions 8 --if-not-exists
+topics list shop/eu --long
+topics policies orders
 topics describe orders
 topics peek orders --from 15m --filter "region = 'eu'"
 topics update orders --partitions 16
@@ -59,6 +69,7 @@ topics grant orders --role billing --actions consume
 topics revoke orders --role billing
 topics permissions orders
 topics compact prices
+topics truncate orders
 topics delete orders
 routers create events --type topic
 routers update events --unroutable refuse
@@ -72,10 +83,20 @@ subscriptions create orders billing --from earliest
 subscriptions update orders billing --delivery-limit 5 --dead-letter-topic failed
 subscriptions redrive orders billing --count 100
 subscriptions list orders
+subscriptions lag --namespace shop/eu
 subscriptions describe orders billing
 subscriptions why orders billing
 subscriptions seek orders billing --to 15m
+subscriptions skip orders billing --count 1 --partition 3
+subscriptions skip orders billing --older-than 1d
 subscriptions delete orders billing
+schemas list orders
+schemas describe orders --version 0
+schemas upload orders order.avsc
+schemas upload payments shop.descriptors --message shop.Payment
+schemas check orders order.avsc
+schemas delete orders
+connections list --protocol kafka --topic orders
 transactions list
 transactions list orders
 transactions abort 3:29480000000000000 --topic orders

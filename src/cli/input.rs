@@ -1,4 +1,4 @@
-//! Reading a file that a person has named, or their answer to a question.
+//! Reading a file that a person has named, text with escapes, or the answer to a question.
 
 use std::fs::File;
 use std::io::{self, BufRead, Read};
@@ -6,7 +6,12 @@ use std::path::Path;
 
 use super::Failure;
 use super::output::note;
+use crate::admin::read_file;
+use crate::auth::pem;
+use crate::auth::users::password_in;
 use crate::types::units::format_size;
+
+const MAX_SECRET_BYTES: usize = 64 << 10;
 
 /// Reads a whole file of up to `max_bytes`. The path `-` means standard input.
 pub fn read_whole(path: &Path, max_bytes: usize) -> Result<Vec<u8>, String> {
@@ -25,6 +30,22 @@ pub fn read_whole(path: &Path, max_bytes: usize) -> Result<Vec<u8>, String> {
         ));
     }
     Ok(bytes)
+}
+
+/// Reads a password or a token, less its line ending. The path `-` means standard input.
+pub fn read_secret(path: &Path) -> Result<String, String> {
+    let parse = |bytes: &[u8]| Ok(password_in(pem::text(bytes)?).to_owned());
+    if path == "-" { parse(&read_whole(path, MAX_SECRET_BYTES)?) } else { read_file(path, parse) }
+}
+
+/// Replaces `\t`, `\n`, `\r`, `\0` and `\\`, which are awkward to type in a shell. Any other
+/// backslash is kept.
+pub fn unescape(text: &str) -> String {
+    let escapes = [("\\t", "\t"), ("\\n", "\n"), ("\\r", "\r"), ("\\0", "\0")];
+    let replace = |part: &str| {
+        escapes.iter().fold(part.to_owned(), |part, (typed, meant)| part.replace(typed, meant))
+    };
+    Vec::from_iter(text.split("\\\\").map(replace)).join("\\")
 }
 
 /// Asks on standard error, and reads one line of standard input. Only yes counts as yes.

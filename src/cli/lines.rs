@@ -2,7 +2,6 @@
 
 use std::io::{self, Read};
 
-use crate::protocol::native::MAX_MESSAGE_LIMIT_BYTES;
 use crate::types::document::UTF8_MARK;
 
 const READ_BYTES: usize = 256 << 10;
@@ -19,7 +18,7 @@ impl<R: Read> Blocks<R> {
     /// A line longer than `max_line_bytes` is yielded as far as it was read, and ends the input.
     pub fn new(input: R, max_line_bytes: usize) -> Self {
         // A byte-order mark and a carriage return do not count.
-        let max_line_bytes = max_line_bytes.min(MAX_MESSAGE_LIMIT_BYTES) + UTF8_MARK.len() + 1;
+        let max_line_bytes = max_line_bytes + UTF8_MARK.len() + 1;
         Self { input, rest: Vec::new(), max_line_bytes, ended: false }
     }
 }

@@ -5,6 +5,7 @@ mod admin;
 mod bench;
 mod config;
 mod consume;
+mod contexts;
 mod credentials;
 mod doctor;
 mod endpoints;
@@ -32,6 +33,7 @@ use std::fmt;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -65,6 +67,8 @@ enum Command {
     Serve(Box<config::Flags>),
     Produce(produce::Arguments),
     Consume(consume::Arguments),
+    #[command(aliases = ["context", "profile"])]
+    Contexts(contexts::Arguments),
     Bench(bench::Arguments),
     #[command(flatten)]
     Admin(admin::Command),
@@ -153,7 +157,12 @@ impl From<Refusal> for Failure {
 /// Runs the command line, whose first word is the program's name.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     crate::runtime::files::keep_new_files_private();
-    let mut command = examples::add(Arguments::command());
+    let arguments = Vec::from_iter(arguments);
+    // The flag is found without the parser, so that the parser's own errors can be JSON.
+    if arguments.iter().take_while(|word| *word != "--").any(|word| word == "--json") {
+        output::use_json();
+    }
+    let mut command = ignoring_case(examples::add(Arguments::command()));
     let parsed = command
         .try_get_matches_from_mut(arguments)
         .and_then(|mut matches| Arguments::from_arg_matches_mut(&mut matches));
@@ -170,6 +179,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
         Command::Serve(flags) => serve::run(&flags),
         Command::Produce(arguments) => block_on(produce::run(arguments)),
         Command::Consume(arguments) => block_on(consume::run(arguments)),
+        Command::Contexts(arguments) => contexts::run(arguments),
         Command::Bench(arguments) => block_on(bench::run(arguments)),
         Command::Admin(command) => admin::run(command),
         Command::Tokens(arguments) => tokens::run(arguments),
@@ -178,7 +188,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     outcome.map_or_else(
         |failure| {
             if !failure.message.is_empty() {
-                output::note(format_args!("error: {}", failure.message));
+                output::error(&failure);
             }
             ExitCode::from(failure.exit as u8)
         },
@@ -186,10 +196,33 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> ExitCode {
     )
 }
 
+/// Lets every flag that has a list of choices take them in any letter case.
+fn ignoring_case(command: clap::Command) -> clap::Command {
+    let has_choices = |flag: &clap::Arg| {
+        flag.get_action().takes_values() && !flag.get_possible_values().is_empty()
+    };
+    let command =
+        command.mut_args(|flag| if has_choices(&flag) { flag.ignore_case(true) } else { flag });
+    command.mut_subcommands(ignoring_case)
+}
+
+/// A parser for one of `names`, which returns the name as it is spelt there.
+fn choice(names: &'static [&'static str]) -> impl TypedValueParser<Value = String> {
+    PossibleValuesParser::new(names).map(|typed| typed.to_lowercase())
+}
+
 /// Exits with a parser error, redacted because such errors repeat the argument, which may be a
 /// secret.
 fn exit_with(error: &clap::Error) -> ! {
     let text = error.to_string();
+    if error.use_stderr() && output::wants_json() {
+        let parts = text.trim_start_matches("error: ").split("\n\n");
+        let cause =
+            parts.take_while(|part| !part.starts_with("Usage:") && !part.starts_with("For more"));
+        let words = Vec::from_iter(cause.flat_map(str::split_whitespace));
+        output::error(&Failure::usage(words.join(" ")));
+        std::process::exit(error.exit_code())
+    }
     if !error.use_stderr() || redact(&text) == text {
         error.exit()
     }

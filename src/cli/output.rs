@@ -1,14 +1,18 @@
 //! Printing that does not panic when the output is closed.
 
 use std::fmt::{Display, Write as _};
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde_json::{Value, json};
 
-use super::Failure;
+use super::{Exit, Failure};
 use crate::types::secrets::redact;
 pub use crate::types::units::counted;
+
+/// Whether the command line has `--json`.
+static WANTS_JSON: AtomicBool = AtomicBool::new(false);
 
 /// A command's result, as text and as JSON.
 pub struct Report {
@@ -19,6 +23,14 @@ pub struct Report {
 impl Report {
     pub fn done(verb: &str, what: &str, name: impl Display) -> Self {
         Self { text: format!("{verb} {what} {name}"), json: json!({ verb: name.to_string() }) }
+    }
+
+    /// The result of a `create --if-not-exists` that had nothing to do.
+    pub fn exists(what: &str, name: impl Display) -> Self {
+        Self {
+            text: format!("{what} {name} exists already, and is unchanged"),
+            json: json!({ "exists": name.to_string() }),
+        }
     }
 
     pub fn print(&self, as_json: bool) -> Result<(), Failure> {
@@ -48,9 +60,47 @@ pub fn ignore_closed_pipe(outcome: io::Result<()>) -> Result<(), Failure> {
     }
 }
 
-/// Writes a line for a person to standard error. If that fails there is nowhere left to say so.
+/// Makes errors JSON from now on, and also the notes that no terminal shows.
+pub fn use_json() {
+    WANTS_JSON.store(true, Ordering::Relaxed);
+}
+
+pub fn wants_json() -> bool {
+    WANTS_JSON.load(Ordering::Relaxed)
+}
+
+/// Writes a line to standard error. If that fails there is nowhere left to say so.
+fn write_aside(line: impl Display) {
+    _ = writeln!(io::stderr().lock(), "{line}");
+}
+
+/// Writes a line for a person to standard error.
 pub fn note(line: impl Display) {
-    _ = writeln!(io::stderr().lock(), "{}", redact(&line.to_string()));
+    let line = line.to_string();
+    if wants_json() && !io::stderr().is_terminal() {
+        write_aside(json!({ "note": redact(&line) }));
+    } else {
+        write_aside(redact(&line));
+    }
+}
+
+/// Writes the error that ends a command to standard error.
+pub fn error(failure: &Failure) {
+    let message = redact(&failure.message);
+    if !wants_json() {
+        return write_aside(format_args!("error: {message}"));
+    }
+    let kind = match failure.exit {
+        Exit::Failed => "failed",
+        Exit::Usage => "usage",
+        Exit::Unreachable => "unreachable",
+    };
+    write_aside(json!({ "error": message, "kind": kind, "exitCode": failure.exit as u8 }));
+}
+
+/// Makes a name that a client has chosen safe to show in a table on a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 /// Lines up rows under the first, which is the heading.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::admin::http::Api;
 use super::output::{Report, table};
-use super::{Endpoints, Failure, stop_signal};
+use super::{Endpoints, Failure, choice, stop_signal};
 use crate::types::histogram::Histogram;
 use crate::types::units::{counted, format_size, format_span, parse_duration};
 
@@ -27,7 +27,7 @@ const KEY_POLL: Duration = Duration::from_millis(50);
 #[derive(Args)]
 pub struct Arguments {
     /// The order of the topics
-    #[arg(long, default_value = "busiest", value_parser = SORTS)]
+    #[arg(long, default_value = "busiest", value_parser = choice(&SORTS))]
     sort: String,
     /// How many topics to show [default: what fits, or 20]
     #[arg(long, short = 'n', value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]

@@ -50,7 +50,7 @@ fn parse_half(
     Definition::parse(kind, data, &properties, depth + 1)
 }
 
-fn split(mut data: &[u8]) -> Option<[&[u8]; 2]> {
+pub(super) fn split(mut data: &[u8]) -> Option<[&[u8]; 2]> {
     let mut next = || {
         let (length, rest) = data.split_first_chunk()?;
         // The C++ client gives an empty definition the length -1.

@@ -1,9 +1,11 @@
-//! Schemas as in Pulsar's registry: validation, equality and compatibility between versions.
-//! Nothing here does I/O or reads a clock, and the work is bounded for any input.
+//! Schemas as in Pulsar's registry: validation, equality, compatibility between versions, and
+//! decoding of messages. Nothing here does I/O or reads a clock, and the work is bounded for any
+//! input.
 
 mod avro;
 mod budget;
 mod check;
+mod decode;
 mod json;
 mod key_value;
 mod kind;
@@ -24,6 +26,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub use crate::types::policy::schema_strategy::Strategy;
 pub use check::{check_reader, check_writer};
+pub use decode::{Decoder, native_protobuf_definition};
 pub use kind::SchemaKind;
 
 use crate::types::error::{ErrorCode, Refusal, quoted};

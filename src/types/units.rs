@@ -101,12 +101,20 @@ pub fn format_millis(millis: u64) -> String {
     counted(millis / size, unit)
 }
 
-/// Reads `500` or `20k`.
+/// Reads `500`, `20k`, `1.5M` or `2G`. Every unit is a power of 1000, in any letter case.
 pub fn parse_count(text: &str) -> Result<u64, String> {
     let plain = text.trim().to_lowercase().replace('_', "");
-    let (digits, factor) = plain.strip_suffix('k').map_or((&*plain, 1), |digits| (digits, 1000));
-    let count = digits.parse::<u64>().ok().and_then(|count| count.checked_mul(factor));
-    count.ok_or_else(|| format!("{} is not a whole number, such as 500 or 20k", quoted(text)))
+    let units = [('k', 3), ('m', 6), ('g', 9)];
+    let scaled = units.iter().find_map(|(unit, zeros)| Some((plain.strip_suffix(*unit)?, *zeros)));
+    // Without a unit, a dot may be a thousands separator, so it is refused.
+    let digits = scaled.map_or(Some(plain.clone()), |(number, zeros)| {
+        let number = number.trim_end();
+        let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+        (!whole.is_empty() && fraction.len() <= zeros)
+            .then(|| format!("{whole}{fraction:0<zeros$}"))
+    });
+    let count = digits.and_then(|digits| digits.parse().ok());
+    count.ok_or_else(|| format!("{} is not a whole number, such as 500, 20k or 1M", quoted(text)))
 }
 
 pub fn parse_switch(text: &str) -> Result<bool, String> {

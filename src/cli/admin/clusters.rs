@@ -7,6 +7,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::consent::Consent;
+use super::existing::Existing;
 use super::http::Api;
 use super::{Group, Report, facts};
 use crate::cli::Failure;
@@ -78,7 +79,12 @@ pub struct Addresses {
 #[derive(Subcommand)]
 pub enum Action {
     /// Register another cluster, so that tenants and namespaces can name it
-    Create(Addresses),
+    Create {
+        #[command(flatten)]
+        given: Addresses,
+        #[command(flatten)]
+        existing: Existing,
+    },
     /// Change a cluster's addresses
     Update(Addresses),
     /// List the clusters
@@ -123,13 +129,12 @@ impl Addresses {
 }
 
 pub(super) fn run(mut group: Group<Action>) -> Result<(), Failure> {
-    if let Action::Create(Addresses { link, .. }) | Action::Update(Addresses { link, .. }) =
-        &group.action
+    if let Action::Create { given: Addresses { link, .. }, .. }
+    | Action::Update(Addresses { link, .. }) = &group.action
         && link.url.is_some()
     {
         group.endpoints.url = None;
-        group.endpoints.credentials.token =
-            link.own_token.clone().or_else(|| std::env::var("GEMINGA_TOKEN").ok());
+        group.endpoints.credentials.replace_token(link.own_token.clone());
     }
     group.run(act)
 }
@@ -137,8 +142,10 @@ pub(super) fn run(mut group: Group<Action>) -> Result<(), Failure> {
 fn act(action: Action, api: &Api) -> Result<Report, Failure> {
     let path = |cluster: &str| format!("clusters/{cluster}");
     Ok(match action {
-        Action::Create(given) => {
-            api.call(Method::PUT, &path(&given.cluster), &given.over(json!({}))?)?;
+        Action::Create { given, existing } => {
+            if !existing.create(api, &path(&given.cluster), &given.over(json!({}))?)? {
+                return Ok(Report::exists("cluster", given.cluster));
+            }
             Report::done("created", "cluster", given.cluster)
         }
         Action::Update(Addresses {

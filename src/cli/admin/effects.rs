@@ -38,8 +38,8 @@ pub fn of_rules(
     Ok(names(&answer["effects"]).into_iter().map(String::from).collect())
 }
 
-pub fn of_deleting_topic(api: &Api, topic: &TopicName) -> Result<Effects, Failure> {
-    let stats = topics::stats(api, topic)?;
+/// The effects of deleting all messages of a topic with these statistics.
+fn of_deleting_messages(stats: &Value) -> Effects {
     let mut effects = vec![format!(
         "it deletes {} in {}",
         counted(number(&stats["msgRetained"]), "message"),
@@ -49,6 +49,22 @@ pub fn of_deleting_topic(api: &Api, topic: &TopicName) -> Result<Effects, Failur
         effects
             .push(format!("it deletes {} that compaction has kept", counted(compacted, "message")));
     }
+    effects
+}
+
+pub fn of_truncating_topic(api: &Api, topic: &TopicName) -> Result<Effects, Failure> {
+    let stats = topics::stats(api, topic)?;
+    let mut effects = of_deleting_messages(&stats);
+    let subscriptions = stats["subscriptions"].as_object().into_iter().flatten();
+    if let backlog @ 1.. = subscriptions.map(|(_, one)| number(&one["msgBacklog"])).sum() {
+        effects.push(format!("it acks a backlog of {} unread", counted(backlog, "message")));
+    }
+    Ok(effects)
+}
+
+pub fn of_deleting_topic(api: &Api, topic: &TopicName) -> Result<Effects, Failure> {
+    let stats = topics::stats(api, topic)?;
+    let mut effects = of_deleting_messages(&stats);
     let subscriptions = Vec::from_iter(stats["subscriptions"].as_object().into_iter().flatten());
     if !subscriptions.is_empty() {
         let backlog = subscriptions.iter().map(|(_, one)| number(&one["msgBacklog"])).sum();

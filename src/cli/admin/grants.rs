@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use super::consent::Consent;
 use super::http::{Api, segment};
 use super::{Report, effects};
-use crate::cli::Failure;
 use crate::cli::output::table;
+use crate::cli::{Failure, choice};
 use crate::types::Refusal;
 use crate::types::name::check_label;
 
@@ -23,19 +23,19 @@ fn role_name(text: &str) -> Result<String, Refusal> {
 pub struct Role {
     /// A token's subject, a user, or a certificate's common name
     #[arg(long, value_parser = role_name)]
-    role: String,
+    pub(super) role: String,
     #[command(flatten)]
-    consent: Consent,
+    pub(super) consent: Consent,
 }
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Grant {
     #[command(flatten)]
-    role: Role,
+    pub(super) role: Role,
     /// The actions to allow, which replace the role's earlier grant on this namespace or topic
-    #[arg(long, help_heading = None, required = true, value_delimiter = ',', value_parser = ["produce", "consume"])]
-    actions: Vec<String>,
+    #[arg(long, help_heading = None, value_delimiter = ',', value_parser = choice(&["produce", "consume"]))]
+    pub(super) actions: Vec<String>,
 }
 
 impl Role {
@@ -77,6 +77,11 @@ impl Grant {
         path: &str,
         name: impl Display,
     ) -> Result<Report, Failure> {
+        if self.actions.is_empty() {
+            return Err(Failure::usage(
+                "say what the role may do, such as --actions produce,consume",
+            ));
+        }
         let (Role { role, consent }, actions) = (&self.role, json!(self.actions));
         let what = format!("{} on {name} to {role}", self.actions.join(" and "));
         let effects = || effects::of_grant(api, path, role, &actions);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use hyper::Uri;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, redirect};
 use serde_json::Value;
 
@@ -36,6 +36,42 @@ pub fn topic_path(topic: &TopicName) -> String {
     format!("{}/{}/{}", topic.domain(), topic.namespace(), segment(topic.local()))
 }
 
+/// Checks an admin URL, and returns it in full, with its host.
+pub fn parse_admin_url(url: &str) -> Result<(String, String), String> {
+    let url = url.trim_end_matches('/');
+    let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+    let uri = base.parse::<Uri>().ok();
+    let uri = uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
+    let host = uri.as_ref().and_then(Uri::host).ok_or_else(|| {
+        format!(
+            "the admin URL {} is not of the form http://HOST:PORT or https://HOST:PORT",
+            quoted_url(url)
+        )
+    })?;
+    Ok((base, host.into()))
+}
+
+/// The broker's answer to a call, which is a success or a refusal.
+pub(in crate::cli) struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    body: Vec<u8>,
+}
+
+impl Answer {
+    fn reason(&self) -> Option<String> {
+        Some(serde_json::from_slice::<Value>(&self.body).ok()?["reason"].as_str()?.to_owned())
+    }
+
+    /// The body of a success, or else the broker's reason as an error.
+    pub fn into_body(self) -> Result<Vec<u8>, Failure> {
+        if self.status.is_success() {
+            return Ok(self.body);
+        }
+        Err(Failure::failed(self.reason().unwrap_or_else(|| self.status.to_string())))
+    }
+}
+
 /// The admin API at one address.
 pub struct AdminPort {
     client: Client,
@@ -52,8 +88,9 @@ pub struct Api {
 
 impl Api {
     pub(in crate::cli) fn new(endpoints: &Endpoints) -> Result<Self, Failure> {
+        let endpoints = endpoints.with_context()?;
         endpoints.credentials.authorization()?;
-        Ok(Self { port: Arc::default(), endpoints: endpoints.clone() })
+        Ok(Self { port: Arc::default(), endpoints })
     }
 
     fn port(&self) -> Result<&AdminPort, Failure> {
@@ -98,8 +135,19 @@ impl Api {
         path: &str,
         body: &Value,
     ) -> Result<Vec<u8>, Failure> {
+        self.call_for_answer(method, path, body)?.into_body()
+    }
+
+    /// Makes a call whose refusal the caller may expect.
+    pub(in crate::cli) fn call_for_answer(
+        &self,
+        method: Method,
+        path: &str,
+        body: &Value,
+    ) -> Result<Answer, Failure> {
         let has_none = body.is_null() && matches!(method, Method::GET | Method::DELETE);
-        self.send(
+        self.port()?.send(
+            &self.endpoints,
             method,
             path,
             (!has_none).then_some(("application/json", body.to_string().as_bytes())),
@@ -113,7 +161,7 @@ impl Api {
         path: &str,
         body: Option<(&str, &[u8])>,
     ) -> Result<Vec<u8>, Failure> {
-        self.port()?.send(&self.endpoints, method, path, body)
+        self.port()?.send(&self.endpoints, method, path, body)?.into_body()
     }
 
     /// Warns, after roles or domains have been set, if the broker has no authentication. They have
@@ -141,16 +189,7 @@ fn not_a_broker(url: &str) -> Failure {
 
 impl AdminPort {
     pub(in crate::cli) fn new(endpoints: &Endpoints, url: &str) -> Result<Self, Failure> {
-        let url = url.trim_end_matches('/');
-        let base = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-        let uri = base.parse::<Uri>().ok();
-        let uri = uri.filter(|uri| matches!(uri.scheme_str(), Some("http" | "https")));
-        let host = uri.as_ref().and_then(Uri::host).ok_or_else(|| {
-            Failure::usage(format!(
-                "the admin URL {} is not of the form http://HOST:PORT or https://HOST:PORT",
-                quoted_url(url)
-            ))
-        })?;
+        let (base, host) = parse_admin_url(url).map_err(Failure::usage)?;
         let client = Client::builder()
             .tls_backend_preconfigured(endpoints.credentials.http_tls(&base)?)
             .no_proxy()
@@ -161,7 +200,7 @@ impl AdminPort {
             .tcp_user_timeout(None)
             .pool_idle_timeout(IDLE_TIMEOUT)
             .build();
-        Ok(Self { client: client.map_err(Failure::failed)?, host: host.into(), base })
+        Ok(Self { client: client.map_err(Failure::failed)?, host, base })
     }
 
     pub(in crate::cli) fn host(&self) -> &str {
@@ -175,8 +214,7 @@ impl AdminPort {
     /// Asks for the broker's identity once, without credentials, since anything may be listening.
     pub(in crate::cli) fn identity(&self, limit: Duration) -> Option<BrokerIdentity> {
         let request = self.request(Method::GET, IDENTITY).timeout(limit);
-        let (_, answer) = execute(request, MAX_IDENTITY_BYTES).ok()?;
-        serde_json::from_slice(&answer).ok()
+        serde_json::from_slice(&execute(request, MAX_IDENTITY_BYTES).ok()?.body).ok()
     }
 
     /// Asks for the broker's identity at an address that the user gave, retrying until the timeout.
@@ -184,7 +222,8 @@ impl AdminPort {
         &self,
         endpoints: &Endpoints,
     ) -> Result<BrokerIdentity, Failure> {
-        serde_json::from_slice(&self.send(endpoints, Method::GET, IDENTITY, None)?).map_err(|_| {
+        let body = self.send(endpoints, Method::GET, IDENTITY, None)?.into_body()?;
+        serde_json::from_slice(&body).map_err(|_| {
             Failure::usage(format!("{} does not name a native port; give --url", self.base))
         })
     }
@@ -195,7 +234,7 @@ impl AdminPort {
         method: Method,
         path: &str,
         body: Option<(&str, &[u8])>,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Answer, Failure> {
         let started = Instant::now();
         let mut has_said = false;
         loop {
@@ -209,17 +248,14 @@ impl AdminPort {
                 request = request.header(CONTENT_TYPE, kind).body(bytes.to_vec());
             }
             let (why, may_repeat) = match execute(request, MAX_ANSWER_BYTES) {
-                Ok((status, answer)) if status.is_success() => return Ok(answer),
-                Ok((status, answer)) => {
-                    let answer = serde_json::from_slice::<Value>(&answer).ok();
-                    match answer.as_ref().and_then(|answer| answer["reason"].as_str()) {
-                        Some(reason) if status == StatusCode::SERVICE_UNAVAILABLE => {
-                            (reason.to_owned(), true)
-                        }
-                        Some(reason) => return Err(Failure::failed(reason)),
-                        None => return Err(not_a_broker(&self.base)),
+                Ok(answer) if answer.status.is_success() => return Ok(answer),
+                Ok(answer) => match answer.reason() {
+                    Some(reason) if answer.status == StatusCode::SERVICE_UNAVAILABLE => {
+                        (reason, true)
                     }
-                }
+                    Some(_) => return Ok(answer),
+                    None => return Err(not_a_broker(&self.base)),
+                },
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => {
                     return Err(not_a_broker(&self.base));
                 }
@@ -270,7 +306,7 @@ impl AdminPort {
 
 /// Sends a request and blocks until the whole answer has come. The work runs on other threads,
 /// because the caller may be inside an async runtime.
-fn execute(request: RequestBuilder, max_bytes: usize) -> io::Result<(StatusCode, Vec<u8>)> {
+fn execute(request: RequestBuilder, max_bytes: usize) -> io::Result<Answer> {
     let answer = remote::run(async move {
         let mut response = request.send().await.map_err(|error| root_cause(&error))?;
         let mut body = Vec::new();
@@ -282,7 +318,8 @@ fn execute(request: RequestBuilder, max_bytes: usize) -> io::Result<(StatusCode,
             }
             body.extend_from_slice(&chunk);
         }
-        Ok((response.status(), body))
+        let headers = std::mem::take(response.headers_mut());
+        Ok(Answer { status: response.status(), headers, body })
     });
     futures_lite::future::block_on(tokio::task::coop::unconstrained(answer))
 }

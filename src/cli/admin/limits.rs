@@ -57,7 +57,7 @@ impl Args for LimitFlags {
             PossibleValuesParser::new(QuotaAction::ALL.map(QuotaAction::name)).map(|name| {
                 QuotaAction::ALL
                     .into_iter()
-                    .find(|action| action.name() == name)
+                    .find(|action| action.name().eq_ignore_ascii_case(&name))
                     .expect("it is a possible value")
             });
         let action = Arg::new(ACTION)

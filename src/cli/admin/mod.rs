@@ -3,19 +3,27 @@
 mod broker;
 mod cluster;
 mod clusters;
+mod connections;
 mod consent;
 mod definitions;
 mod effects;
+pub mod existing;
 mod grants;
 pub mod http;
+mod lag;
 mod lifetime;
 mod limits;
 mod namespaces;
+mod pages;
 mod peek;
+mod policies;
 mod queue;
 mod routers;
+pub mod schemas;
 mod seek;
 mod setup;
+mod skip;
+mod subscription_grants;
 mod subscriptions;
 mod tenants;
 pub mod topics;
@@ -42,12 +50,16 @@ pub enum Command {
     Tenants(Group<tenants::Action>),
     /// Create, list, describe, update and delete namespaces, and grant access to them
     Namespaces(Group<namespaces::Action>),
-    /// Create, list, describe, update, peek at, compact and delete topics, and grant access to them
+    /// Create, list, describe, update, peek at, compact, truncate and delete topics, and grant access to them
     Topics(Group<topics::Action>),
     /// Create, bind, test and delete routers, which copy each message to the topics that it matches
     Routers(Group<routers::Action>),
-    /// Create, list, describe, update, move and delete subscriptions, ask why a subscription is stuck, and redrive dead letters
+    /// Create, list, describe, update, move and delete subscriptions, see their lag and why one is stuck, and skip or redrive messages
     Subscriptions(Group<subscriptions::Action>),
+    /// List, show, upload, check and delete the schemas of topics
+    Schemas(Group<schemas::Action>),
+    /// List the clients that are connected, over every protocol
+    Connections(Group<connections::Action>),
     /// List the open transactions, and abort one that holds readers back
     Transactions(Group<transactions::Action>),
     /// Create, list, update and delete the users that log in with a password
@@ -101,6 +113,8 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Topics(group) => group.run(topics::run),
         Command::Transactions(group) => group.run(transactions::run),
         Command::Users(group) => group.run(users::run),
+        Command::Schemas(group) => group.run(schemas::run),
+        Command::Connections(group) => group.run(connections::run),
         Command::Subscriptions(group) => group.run(subscriptions::run),
     }
 }

@@ -6,9 +6,12 @@ use serde_json::{Value, json};
 
 use super::clusters::cluster_name;
 use super::consent::{Consent, Effects};
+use super::existing::Existing;
 use super::http::Api;
 use super::lifetime::{self, Lifetime};
 use super::limits::{self, LimitFlags};
+use super::policies::{self, NamespacePolicies};
+use super::subscription_grants::{self, subscription_name};
 use super::tenants::tenant_name;
 use super::{Report, effects, facts, grants};
 use crate::cli::Failure;
@@ -26,6 +29,8 @@ pub struct Settings {
     #[command(flatten)]
     lifetime: Lifetime,
     #[command(flatten)]
+    policies: NamespacePolicies,
+    #[command(flatten)]
     limits: LimitFlags,
 }
 
@@ -38,8 +43,10 @@ pub enum Action {
         pool: Option<String>,
         #[command(flatten)]
         settings: Settings,
+        #[command(flatten)]
+        existing: Existing,
     },
-    /// Change a namespace's clusters, its limits, or how long its messages live
+    /// Change a namespace's clusters, its limits, its policies, or how long its messages live
     Update {
         #[command(flatten)]
         settings: Settings,
@@ -56,10 +63,15 @@ pub enum Action {
         /// The namespace, as tenant/namespace
         namespace: NamespaceName,
     },
-    /// Let a role produce to or consume from all topics of a namespace
+    /// Show the policies that are in force in a namespace
+    Policies { namespace: NamespaceName },
+    /// Let a role produce to or consume from all topics of a namespace, or use one subscription name there
     #[command(alias = "grant-permission")]
     Grant {
         namespace: NamespaceName,
+        /// Add the role to those that may use this subscription or Kafka group, on any topic of the namespace
+        #[arg(long, alias = "group", value_name = "NAME", value_parser = subscription_name)]
+        subscription: Option<String>,
         #[command(flatten)]
         grant: grants::Grant,
     },
@@ -67,11 +79,19 @@ pub enum Action {
     #[command(alias = "revoke-permission")]
     Revoke {
         namespace: NamespaceName,
+        /// Revoke only the role's grant on this subscription or Kafka group
+        #[arg(long, alias = "group", value_name = "NAME", value_parser = subscription_name)]
+        subscription: Option<String>,
         #[command(flatten)]
         role: grants::Role,
     },
     /// List a namespace's grants
-    Permissions { namespace: NamespaceName },
+    Permissions {
+        namespace: NamespaceName,
+        /// List only the grants on subscriptions, which --json otherwise leaves out
+        #[arg(long)]
+        subscriptions: bool,
+    },
     /// Delete a namespace that has no topics
     Delete {
         /// The namespace, as tenant/namespace
@@ -81,7 +101,7 @@ pub enum Action {
     },
 }
 
-fn path(namespace: &NamespaceName) -> String {
+pub(super) fn path(namespace: &NamespaceName) -> String {
     format!("namespaces/{namespace}")
 }
 
@@ -96,6 +116,7 @@ impl Settings {
         let path = path(&self.namespace);
         let mut effects =
             effects::of_rules(api, &path, &self.lifetime.changes(api, &path)?, limits)?;
+        effects.extend(self.policies.effects(api, &path)?);
         if let Some(clusters) = &self.replication_clusters {
             let old = api.get(&format!("{path}/replication"))?;
             effects.extend(effects::left_out(&old, &json!(clusters)).map(|gone| {
@@ -106,6 +127,7 @@ impl Settings {
     }
 
     fn finish(&self, api: &Api, verb: &str) -> Result<Report, Failure> {
+        self.policies.apply(api, &path(&self.namespace))?;
         self.lifetime.apply(
             api,
             &path(&self.namespace),
@@ -116,15 +138,17 @@ impl Settings {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { pool, settings } => {
+        Action::Create { pool, settings, existing } => {
             let body = json!({ "replication_clusters": settings.replication_clusters, "pool": pool, "limits": settings.checked()? });
-            api.call(Method::PUT, &path(&settings.namespace), &body)?;
+            if !existing.create(api, &path(&settings.namespace), &body)? {
+                return Ok(Report::exists("namespace", &settings.namespace));
+            }
             settings.finish(api, "created")?
         }
         Action::Update {
-            settings: Settings { replication_clusters: None, lifetime, limits, .. },
+            settings: Settings { replication_clusters: None, lifetime, policies, limits, .. },
             ..
-        } if lifetime.is_empty() && limits.is_empty() => {
+        } if lifetime.is_empty() && policies.is_empty() && limits.is_empty() => {
             return Err(Failure::usage(
                 "say what to change, such as --retention-time 24h or --backlog-quota 10G",
             ));
@@ -147,9 +171,20 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             Report::list(lists.collect::<Result<Vec<_>, _>>()?.concat())
         }
         Action::Describe { namespace } => describe(api, &namespace)?,
-        Action::Grant { namespace, grant } => grant.give(api, &path(&namespace), &namespace)?,
-        Action::Revoke { namespace, role } => role.revoke(api, &path(&namespace), &namespace)?,
-        Action::Permissions { namespace } => grants::list(api, &path(&namespace))?,
+        Action::Policies { namespace } => policies::list(api, &path(&namespace))?,
+        Action::Grant { namespace, subscription: Some(name), grant } => {
+            subscription_grants::give(api, &namespace, &name, &grant)?
+        }
+        Action::Grant { namespace, grant, .. } => grant.give(api, &path(&namespace), &namespace)?,
+        Action::Revoke { namespace, subscription: Some(name), role } => {
+            subscription_grants::revoke(api, &namespace, &name, &role)?
+        }
+        Action::Revoke { namespace, role, .. } => {
+            role.revoke(api, &path(&namespace), &namespace)?
+        }
+        Action::Permissions { namespace, subscriptions } => {
+            permissions(api, &namespace, subscriptions)?
+        }
         Action::Delete { namespace, consent } => {
             let effects = || effects_of_deleting(api, &namespace);
             consent.guard(api, format!("delete namespace {namespace}"), effects, || {
@@ -158,6 +193,16 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             })?
         }
     })
+}
+
+fn permissions(api: &Api, namespace: &NamespaceName, is_narrow: bool) -> Result<Report, Failure> {
+    let on_subscriptions = subscription_grants::list(api, namespace)?;
+    if is_narrow {
+        return Ok(on_subscriptions);
+    }
+    let mut report = grants::list(api, &path(namespace))?;
+    report.text = format!("{}\n\n{}", report.text, on_subscriptions.text).trim().into();
+    Ok(report)
 }
 
 fn effects_of_deleting(api: &Api, namespace: &NamespaceName) -> Result<Effects, Failure> {

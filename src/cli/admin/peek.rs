@@ -8,12 +8,14 @@ use clap::Args;
 use serde_json::Value;
 
 use super::http::{Api, segment, topic_path};
-use super::topics;
+use super::{seek, topics};
+use crate::cli::Failure;
 use crate::cli::filter::FilterFlags;
 use crate::cli::output::{ignore_closed_pipe, note};
-use crate::cli::{Failure, position};
+use crate::cli::position::{self, Place};
 use crate::client::Position;
 use crate::types::TopicName;
+use crate::types::units::parse_count;
 
 const DEFAULT_COUNT: u64 = 100;
 
@@ -23,9 +25,9 @@ pub struct Peek {
     #[command(flatten)]
     filter: FilterFlags,
     #[arg(long, value_name = "POSITION", default_value = "earliest", allow_hyphen_values = true, value_parser = position::parse, help = format!("Where it starts in each partition: {}", position::HELP))]
-    from: Position,
+    from: Place,
     /// Print at most this many messages [default: 100]
-    #[arg(long, short = 'n', value_name = "N")]
+    #[arg(long, short = 'n', value_name = "N", value_parser = parse_count)]
     count: Option<u64>,
 }
 
@@ -38,13 +40,14 @@ fn payload(message: &Value) -> Vec<u8> {
 impl Peek {
     /// Prints messages as they arrive, in the same format as `geminga consume`.
     pub(super) fn run(&self, api: &Api, as_json: bool) -> Result<(), Failure> {
-        if let Position::Offset(offset @ 1..) = self.from {
-            let stats = topics::stats(api, &self.topic)?;
-            let partitions = topics::partitions(&self.topic, &stats);
+        let (topic, start) = seek::locate(api, &self.topic, self.from)?;
+        if let Position::Offset(offset @ 1..) = start {
+            let stats = topics::stats(api, &topic)?;
+            let partitions = topics::partitions(&topic, &stats);
             let end = partitions.iter().filter_map(|one| one["endOffset"].as_u64()).max();
-            position::check_within(offset, end.unwrap_or(0), &self.topic)?;
+            position::check_within(offset, end.unwrap_or(0), &topic)?;
         }
-        let from = match self.from {
+        let from = match start {
             Position::Earliest => "from=0".into(),
             Position::Latest => format!("from={}", u64::MAX),
             Position::Offset(offset) => format!("from={offset}"),
@@ -60,10 +63,8 @@ impl Peek {
             .unwrap_or_default();
         let (mut left, mut rest) = (self.count.unwrap_or(DEFAULT_COUNT), String::new());
         while left > 0 {
-            let answer = api.get(&format!(
-                "{}/peek?{from}&count={left}{filter}{rest}",
-                topic_path(&self.topic)
-            ))?;
+            let answer =
+                api.get(&format!("{}/peek?{from}&count={left}{filter}{rest}", topic_path(&topic)))?;
             let mut text = Vec::new();
             for message in answer["messages"].as_array().ok_or_else(|| api.not_a_broker())? {
                 text.extend(if as_json {

@@ -7,7 +7,7 @@ use super::facts;
 use crate::cli::Failure;
 use crate::cli::filter::FilterFlags;
 use crate::types::TopicName;
-use crate::types::units::{exact_size, format_millis, parse_millis, parse_size};
+use crate::types::units::{exact_size, format_millis, parse_count, parse_millis, parse_size};
 
 /// Parses a value into JSON, with null for `off`.
 fn or_off<T: serde::Serialize>(
@@ -26,9 +26,8 @@ fn duration(text: &str) -> Result<Value, String> {
 
 fn count(text: &str) -> Result<Value, String> {
     or_off(text, |text| {
-        text.trim()
-            .parse::<std::num::NonZeroU64>()
-            .map_err(|_| "write a whole number from 1".into())
+        let count = parse_count(text).ok().filter(|count| *count > 0);
+        count.ok_or_else(|| "write a whole number from 1".into())
     })
 }
 
@@ -44,6 +43,7 @@ fn dead_letter_topic(text: &str) -> Result<Value, String> {
 #[derive(Clone, Copy, ValueEnum, serde::Serialize)]
 #[serde(rename_all = "kebab-case")]
 enum Overflow {
+    #[value(alias = "drop_oldest")]
     DropOldest,
     Refuse,
 }
@@ -126,9 +126,7 @@ pub(super) fn describe(stats: &Value) -> Option<String> {
     let policy = stats.get("policy")?;
     let shown = |(label, field): (&'static str, &str), from: &Value| {
         let text = match from.get(field).filter(|value| **value != 0)? {
-            Value::String(text) => {
-                text.chars().map(|c| if c.is_control() { ' ' } else { c }).collect()
-            }
+            Value::String(text) => crate::cli::output::printable(text),
             millis if field.ends_with("Ms") => format_millis(millis.as_u64()?),
             size if field.ends_with("Bytes") => exact_size(size.as_u64()?),
             number => number.to_string(),

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::consent::Consent;
+use super::existing::Existing;
 use super::http::{Api, segment};
 use super::{Report, facts};
 use crate::cli::Failure;
@@ -28,6 +29,7 @@ pub enum Kind {
     /// A binding matches the messages that have the binding's properties
     Headers,
     /// Each message takes one binding, by a hash of its key. A binding's key is its weight
+    #[value(aliases = ["consistent_hash", "x-consistent-hash"])]
     ConsistentHash,
 }
 
@@ -85,6 +87,8 @@ pub enum Action {
         kind: Kind,
         #[command(flatten)]
         settings: Settings,
+        #[command(flatten)]
+        existing: Existing,
     },
     /// Change what happens to unroutable messages, or the hash of keys
     Update {
@@ -144,7 +148,7 @@ fn router_name(text: &str) -> Result<TopicName, String> {
         .ok_or("a router has the name of a persistent topic".into())
 }
 
-fn path(router: &TopicName) -> String {
+pub(super) fn path(router: &TopicName) -> String {
     format!("routers/{}/{}", router.namespace(), segment(router.local()))
 }
 
@@ -213,9 +217,17 @@ impl Binding {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { router, kind, settings } => {
+        Action::Create { router, kind, settings, existing } => {
             let settings = settings.beside(&router)?;
-            api.call(Method::PUT, &path(&router), &settings.body(Some(kind)))?;
+            let is_router = || api.get(&path(&router)).is_ok();
+            if !existing.create_unless(
+                api,
+                &path(&router),
+                &settings.body(Some(kind)),
+                is_router,
+            )? {
+                return Ok(Report::exists("router", router));
+            }
             let mut report = Report::done("created", "router", router);
             report.text += &format!("\nA message that no binding takes {}.", settings.fate());
             report

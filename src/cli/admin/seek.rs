@@ -6,26 +6,51 @@ use reqwest::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Report;
 use super::consent::Consent;
-use super::http::Api;
+use super::http::{Api, topic_path};
+use super::{Report, topics};
 use crate::cli::Failure;
 use crate::cli::output::{counted, table};
+use crate::cli::position::Place;
 use crate::client::Position;
+use crate::types::TopicName;
 
 /// One partition's part of a seek.
 #[derive(Deserialize, Serialize)]
-struct Move {
-    partition: u32,
+pub(super) struct Move {
+    pub partition: u32,
     from: u64,
-    to: u64,
+    pub to: u64,
     end: u64,
     /// The number of unacked messages that the seek skips.
-    skipped: u64,
+    pub skipped: u64,
 }
 
 fn unix_ms(time: SystemTime) -> u128 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis()
+}
+
+/// Returns the topic and the position that a place means. A message id narrows a partitioned topic
+/// to the partition that the id is from.
+pub(super) fn locate(
+    api: &Api,
+    topic: &TopicName,
+    place: Place,
+) -> Result<(TopicName, Position), Failure> {
+    let Some(id) = place.message_id() else { return Ok((topic.clone(), place.position())) };
+    let candidates = match topics::partition_count(api, topic)? as u32 {
+        0 => vec![topic.clone()],
+        count => {
+            let indexes = (0..count).filter(|index| id.partition.is_none_or(|own| own == *index));
+            indexes.map(|index| topic.partition(index)).collect()
+        }
+    };
+    for candidate in candidates {
+        if api.get(&format!("{}/lastMessageId", topic_path(&candidate)))?["ledgerId"] == id.ledger {
+            return Ok((candidate, place.position()));
+        }
+    }
+    Err(id.is_not_from(topic))
 }
 
 /// The message id for a position. A time has no id, so it maps to the earliest position, where the
@@ -49,7 +74,7 @@ pub(super) fn move_to(api: &Api, path: &str, to: Position) -> Result<(), Failure
     api.call(Method::POST, &format!("{path}/resetcursor{end}"), &body).map(drop)
 }
 
-fn plan(api: &Api, path: &str, to: Position) -> Result<Vec<Move>, Failure> {
+pub(super) fn plan(api: &Api, path: &str, to: Position) -> Result<Vec<Move>, Failure> {
     let query = match to {
         Position::Earliest => "?offset=0".into(),
         Position::Latest => String::new(),

@@ -5,22 +5,27 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::consent::Consent;
+use super::existing::Existing;
 use super::http::{Api, segment, topic_path};
+use super::lag::Lag;
 use super::queue::{self, QueueFlags};
+use super::skip::Skip;
+use super::subscription_grants::subscription_name;
 use super::{Report, effects, seek, topics};
+use crate::cli::Failure;
 use crate::cli::output::{counted, table, waiting};
-use crate::cli::{Failure, position};
+use crate::cli::position::{self, MessageId, Place};
 use crate::client::Position;
 use crate::engine::no_subscription;
 use crate::format::dead_letter;
-use crate::types::name::check_label;
+use crate::types::units::parse_count;
 use crate::types::{Refusal, TopicName};
 
 #[derive(Args)]
 pub struct Named {
-    topic: TopicName,
-    #[arg(value_parser = |name: &str| check_label("subscription", name).map(|()| name.to_owned()))]
-    subscription: String,
+    pub(super) topic: TopicName,
+    #[arg(value_parser = subscription_name)]
+    pub(super) subscription: String,
 }
 
 #[derive(Subcommand)]
@@ -31,9 +36,11 @@ pub enum Action {
         named: Named,
         #[arg(long, value_name = "POSITION", default_value = "latest", allow_hyphen_values = true, value_parser = position::parse,
             help = format!("Where it starts: {}", position::HELP))]
-        from: Position,
+        from: Place,
         #[command(flatten)]
         queue: Box<QueueFlags>,
+        #[command(flatten)]
+        existing: Existing,
     },
     /// Change a subscription's filter or queue policy
     Update {
@@ -49,7 +56,7 @@ pub enum Action {
         #[command(flatten)]
         named: Named,
         /// Send back only this many dead letters, oldest first
-        #[arg(long, short = 'n', value_name = "N")]
+        #[arg(long, short = 'n', value_name = "N", value_parser = parse_count)]
         count: Option<u64>,
         /// Take the dead letters from this topic. A short name is in the topic's namespace [default: the subscription's dead-letter topic]
         #[arg(long, value_name = "TOPIC")]
@@ -57,6 +64,8 @@ pub enum Action {
     },
     /// List a topic's subscriptions
     List { topic: TopicName },
+    /// Rank the subscriptions and Kafka groups of all topics by their backlog
+    Lag(Lag),
     /// Show a subscription's backlog, position, policy and consumers
     Describe(Named),
     /// Say in a sentence why a subscription is not moving
@@ -67,10 +76,12 @@ pub enum Action {
         named: Named,
         #[arg(long, value_name = "POSITION", allow_hyphen_values = true, value_parser = position::parse,
             help = format!("Where it goes on: {}", position::HELP))]
-        to: Position,
+        to: Place,
         #[command(flatten)]
         consent: Consent,
     },
+    /// Ack some or all of a subscription's backlog unread
+    Skip(Skip),
     /// Delete a subscription
     Delete {
         #[command(flatten)]
@@ -84,7 +95,36 @@ pub enum Action {
 }
 
 impl Named {
-    fn path(&self) -> String {
+    /// The subscription of this name on another topic, such as one of this topic's partitions.
+    pub(super) fn on(&self, topic: TopicName) -> Self {
+        Self { topic, subscription: self.subscription.clone() }
+    }
+
+    fn create(
+        &self,
+        api: &Api,
+        from: Place,
+        queue: QueueFlags,
+        existing: Existing,
+    ) -> Result<Report, Failure> {
+        let (partition, from) = seek::locate(api, &self.topic, from)?;
+        if partition != self.topic {
+            return Err(MessageId::needs_partition(&partition));
+        }
+        position::check_not_future(from)?;
+        let mut body = seek::message_id(from);
+        body["policy"] = queue.changes()?.into();
+        if !existing.create(api, &self.path(), &body)? {
+            return Ok(Report::exists("subscription", &self.subscription));
+        }
+        queue::note_if_dropping(&body["policy"]);
+        if let Position::Time(_) = from {
+            seek::move_to(api, &self.path(), from)?;
+        }
+        Ok(Report::done("created", "subscription", &self.subscription))
+    }
+
+    pub(super) fn path(&self) -> String {
         // As in Pulsar, the broker decodes this name twice, so it is encoded twice.
         format!(
             "{}/subscription/{}",
@@ -150,16 +190,8 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
         Action::Update { named, queue, consent } => named.update(api, *queue, consent)?,
         Action::Redrive { named, count, from_topic } => named.redrive(api, count, from_topic)?,
-        Action::Create { named, from, queue } => {
-            position::check_not_future(from)?;
-            let mut body = seek::message_id(from);
-            body["policy"] = queue.changes()?.into();
-            api.call(Method::PUT, &named.path(), &body)?;
-            queue::note_if_dropping(&body["policy"]);
-            if let Position::Time(_) = from {
-                seek::move_to(api, &named.path(), from)?;
-            }
-            Report::done("created", "subscription", named.subscription)
+        Action::Create { named, from, queue, existing } => {
+            named.create(api, from, *queue, existing)?
         }
         Action::List { topic } => {
             Report::list(api.names(&format!("{}/subscriptions", topic_path(&topic)))?)
@@ -173,8 +205,11 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             }
         }
         Action::Seek { named, to, consent } => {
-            seek::run(api, (&named.path(), &named.subscription), to, consent)?
+            let (topic, to) = seek::locate(api, &named.topic, to)?;
+            seek::run(api, (&named.on(topic).path(), &named.subscription), to, consent)?
         }
+        Action::Skip(skip) => skip.run(api)?,
+        Action::Lag(lag) => lag.run(api)?,
         Action::Delete { named, force, consent } => named.delete(api, force, consent)?,
     })
 }

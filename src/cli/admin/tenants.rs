@@ -5,6 +5,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::consent::{Consent, Effects};
+use super::existing::Existing;
 use super::http::Api;
 use super::limits::{self, LimitFlags};
 use super::{Report, effects, facts};
@@ -33,7 +34,12 @@ pub struct Settings {
 #[derive(Subcommand)]
 pub enum Action {
     /// Create a tenant
-    Create(Settings),
+    Create {
+        #[command(flatten)]
+        settings: Settings,
+        #[command(flatten)]
+        existing: Existing,
+    },
     /// Change who may use a tenant, or its limits
     Update {
         #[command(flatten)]
@@ -101,10 +107,12 @@ impl Settings {
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     let path = |tenant: &str| format!("tenants/{tenant}");
     Ok(match action {
-        Action::Create(given) => {
+        Action::Create { settings: given, existing } => {
             let mut body = given.lists();
             body["limits"] = given.limits()?;
-            api.call(Method::PUT, &path(&given.tenant), &body)?;
+            if !existing.create(api, &path(&given.tenant), &body)? {
+                return Ok(Report::exists("tenant", given.tenant));
+            }
             api.note_if_open(given.admin_roles.is_some() || given.allowed_domains.is_some());
             Report::done("created", "tenant", given.tenant)
         }

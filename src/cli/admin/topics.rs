@@ -1,18 +1,22 @@
 //! `geminga topics`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, IsTerminal};
 
 use clap::Subcommand;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::consent::Consent;
+use super::existing::Existing;
 use super::http::{Api, topic_path};
 use super::lifetime::Lifetime;
 use super::limits::{self, LimitFlags};
+use super::pages::{OVERVIEW, cell, table_of};
+use super::policies::{self, TopicPolicies};
 use super::{Report, effects, grants};
 use crate::cli::Failure;
-use crate::cli::output::{counted, table, waiting};
+use crate::cli::output::{counted, note, table, waiting, wants_json};
 use crate::quota::Level;
 use crate::types::units::format_size;
 use crate::types::{NamespaceName, TopicName};
@@ -28,18 +32,27 @@ pub enum Action {
         #[command(flatten)]
         lifetime: Lifetime,
         #[command(flatten)]
+        policies: TopicPolicies,
+        #[command(flatten)]
         limits: LimitFlags,
+        #[command(flatten)]
+        existing: Existing,
     },
-    /// List a namespace's topics
+    /// List a namespace's topics. On a terminal, the list also has their sizes
     List {
         #[arg(default_value = "public/default")]
         namespace: NamespaceName,
+        /// Show each topic's partitions, size, backlog and clients, also in a pipe and with --json
+        #[arg(long, short, alias = "sizes")]
+        long: bool,
     },
     /// Show a topic's size, partitions, subscriptions and limits, and when its messages are deleted
     Describe { topic: TopicName },
+    /// Show the policies that are in force on a topic
+    Policies { topic: TopicName },
     /// Print the messages that a topic has, partition by partition, without consuming them
     Peek(super::peek::Peek),
-    /// Add partitions to a topic, or change its limits or how long its messages live
+    /// Add partitions to a topic, or change its limits, its policies or how long its messages live
     Update {
         topic: TopicName,
         /// The new total number of partitions. Keys may then map to other partitions than before
@@ -47,6 +60,8 @@ pub enum Action {
         partitions: Option<u32>,
         #[command(flatten)]
         lifetime: Lifetime,
+        #[command(flatten)]
+        policies: TopicPolicies,
         #[command(flatten)]
         limits: LimitFlags,
         #[command(flatten)]
@@ -70,6 +85,13 @@ pub enum Action {
     Permissions { topic: TopicName },
     /// Compact a topic, and wait until that is done. The latest message of each key is kept permanently for compacted reads
     Compact { topic: TopicName },
+    /// Delete all of a topic's messages, acked or not. The topic keeps its subscriptions, schemas and policies
+    #[command(alias = "purge")]
+    Truncate {
+        topic: TopicName,
+        #[command(flatten)]
+        consent: Consent,
+    },
     /// Delete a topic with its messages and subscriptions
     Delete {
         topic: TopicName,
@@ -83,14 +105,21 @@ pub enum Action {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
-        Action::Create { topic, partitions, lifetime, limits } => {
-            let limits = check(&topic, &lifetime, &limits)?;
-            create(api, &topic, partitions)?;
+        Action::Create { topic, partitions, lifetime, policies, limits, existing } => {
+            let limits = check(&topic, &lifetime, &policies, &limits)?;
+            if !create_if_new(api, &topic, partitions, existing)? {
+                return Ok(Report::exists("topic", &topic));
+            }
+            policies.apply(api, &topic_path(&topic))?;
             limits::set(api, &topic_path(&topic), &limits)?;
             lifetime.apply(api, &topic_path(&topic), Report::done("created", "topic", &topic))?
         }
         Action::Peek(_) => unreachable!("it prints for itself"),
-        Action::List { namespace } => Report::list(list(api, &namespace)?),
+        Action::List { namespace, long } if long || io::stdout().is_terminal() && !wants_json() => {
+            list_with_sizes(api, &namespace)?
+        }
+        Action::List { namespace, .. } => Report::list(list(api, &namespace)?),
+        Action::Policies { topic } => policies::list(api, &topic_path(&topic))?,
         Action::Describe { topic } => {
             let json = stats(api, &topic)?;
             limits::describe(
@@ -102,20 +131,26 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
         Action::Grant { topic, grant } => grant.give(api, &topic_path(&topic), topic.whole())?,
         Action::Revoke { topic, role } => role.revoke(api, &topic_path(&topic), topic.whole())?,
         Action::Permissions { topic } => grants::list(api, &topic_path(&topic))?,
-        Action::Update { partitions: None, lifetime, limits, .. }
-            if lifetime.is_empty() && limits.is_empty() =>
+        Action::Update { partitions: None, lifetime, policies, limits, .. }
+            if lifetime.is_empty() && policies.is_empty() && limits.is_empty() =>
         {
             return Err(Failure::usage(
                 "say what to change, such as --partitions 8 or --retention-time 24h",
             ));
         }
-        Action::Update { topic, partitions, lifetime, limits, consent } => {
-            let (limits, path) = (check(&topic, &lifetime, &limits)?, topic_path(&topic));
-            let effects = || effects::of_rules(api, &path, &lifetime.changes(api, &path)?, &limits);
+        Action::Update { topic, partitions, lifetime, policies, limits, consent } => {
+            let (limits, path) =
+                (check(&topic, &lifetime, &policies, &limits)?, topic_path(&topic));
+            let effects = || {
+                let of_rules =
+                    effects::of_rules(api, &path, &lifetime.changes(api, &path)?, &limits)?;
+                Ok([of_rules, policies.effects(api, &path)?].concat())
+            };
             consent.guard(api, format!("update topic {topic}"), effects, || {
                 if let Some(partitions) = partitions {
                     api.call(Method::POST, &format!("{path}/partitions"), &json!(partitions))?;
                 }
+                policies.apply(api, &path)?;
                 limits::set(api, &path, &limits)?;
                 lifetime.apply(api, &path, Report::done("updated", "topic", &topic))
             })?
@@ -124,6 +159,7 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
             compact(api, &topic)?;
             Report::done("compacted", "topic", topic)
         }
+        Action::Truncate { topic, consent } => truncate(api, &topic, consent)?,
         Action::Delete { topic, force, consent } => consent.guard(
             api,
             format!("delete topic {topic}"),
@@ -134,14 +170,20 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
 }
 
 /// Validates the flags for this topic, and returns the limits in the API's form.
-fn check(topic: &TopicName, lifetime: &Lifetime, limits: &LimitFlags) -> Result<Value, Failure> {
+fn check(
+    topic: &TopicName,
+    lifetime: &Lifetime,
+    policies: &TopicPolicies,
+    limits: &LimitFlags,
+) -> Result<Value, Failure> {
     if !topic.is_persistent() && (!lifetime.is_empty() || limits.limits_storage()) {
         return Err(Failure::usage(format!(
             "{topic} stores no messages to keep, expire or compact"
         )));
     }
-    if let Some((whole, _)) =
-        topic.as_partition().filter(|_| !lifetime.is_empty() || !limits.is_empty())
+    if let Some((whole, _)) = topic
+        .as_partition()
+        .filter(|_| !lifetime.is_empty() || !policies.is_empty() || !limits.is_empty())
     {
         return Err(Failure::usage(format!("a partition follows its topic; set this on {whole}")));
     }
@@ -175,8 +217,38 @@ pub(in crate::cli) fn create(
     topic: &TopicName,
     partitions: Option<u32>,
 ) -> Result<(), Failure> {
+    create_if_new(api, topic, partitions, Existing::default()).map(drop)
+}
+
+/// Creates a topic, and returns whether it is new.
+fn create_if_new(
+    api: &Api,
+    topic: &TopicName,
+    partitions: Option<u32>,
+    existing: Existing,
+) -> Result<bool, Failure> {
     let suffix = if partitions.is_some() { "/partitions" } else { "" };
-    api.call(Method::PUT, &format!("{}{suffix}", topic_path(topic)), &json!(partitions)).map(drop)
+    let path = format!("{}{suffix}", topic_path(topic));
+    let is_topic = || api.get(&super::routers::path(topic)).is_err() || !topic.is_persistent();
+    let is_new = existing.create_unless(api, &path, &json!(partitions), is_topic)?;
+    if let Some(wanted) = partitions.filter(|_| !is_new) {
+        let count = partition_count(api, topic)?;
+        if count != u64::from(wanted) {
+            note(format_args!(
+                "note: {topic} has {}, and not {wanted}",
+                counted(count, "partition")
+            ));
+        }
+    }
+    Ok(is_new)
+}
+
+fn truncate(api: &Api, topic: &TopicName, consent: Consent) -> Result<Report, Failure> {
+    let effects = || effects::of_truncating_topic(api, topic);
+    consent.guard(api, format!("truncate topic {topic}"), effects, || {
+        api.call(Method::DELETE, &format!("{}/truncate", topic_path(topic)), &Value::Null)?;
+        Ok(Report::done("truncated", "topic", topic))
+    })
 }
 
 pub(in crate::cli) fn delete(api: &Api, topic: &TopicName, force: bool) -> Result<(), Failure> {
@@ -201,8 +273,34 @@ pub(super) fn list(api: &Api, namespace: &NamespaceName) -> Result<Vec<String>, 
     Ok(names.into_iter().collect())
 }
 
-fn is_partitioned(api: &Api, topic: &TopicName) -> Result<bool, Failure> {
-    Ok(api.get(&format!("{}/partitions", topic_path(topic)))?["partitions"] != 0)
+fn list_with_sizes(api: &Api, namespace: &NamespaceName) -> Result<Report, Failure> {
+    let names = list(api, namespace)?;
+    let (rows, _) = OVERVIEW.read(api, &[("namespace", Some(namespace.to_string()))], u64::MAX)?;
+    let mut figures = BTreeMap::from_iter(rows.into_iter().map(|row| (cell(&row["name"]), row)));
+    // The overview also has routers, and may still lack a topic that is very new.
+    let figures_of =
+        |name: String| figures.remove(&name).unwrap_or_else(|| json!({ "name": name }));
+    let all = Vec::from_iter(names.into_iter().map(figures_of));
+    let row = |one: &Value| {
+        let [name, partitions, subscriptions, backlog, producers, consumers] =
+            ["name", "partitions", "subscriptions", "backlog", "producers", "consumers"]
+                .map(|field| cell(&one[field]));
+        let size = one["storedBytes"].as_u64().map_or("-".into(), format_size);
+        [name, partitions, size, subscriptions, backlog, producers, consumers]
+    };
+    let headings =
+        ["TOPIC", "PARTITIONS", "SIZE", "SUBSCRIPTIONS", "BACKLOG", "PRODUCERS", "CONSUMERS"];
+    Ok(Report { text: table_of(headings, all.iter().map(row)), json: all.into() })
+}
+
+/// The number of partitions, which is 0 for a topic without partitions and for a partition.
+pub(super) fn partition_count(api: &Api, topic: &TopicName) -> Result<u64, Failure> {
+    let answer = api.get(&format!("{}/partitions", topic_path(topic)))?;
+    answer["partitions"].as_u64().ok_or_else(|| api.not_a_broker())
+}
+
+pub(in crate::cli) fn is_partitioned(api: &Api, topic: &TopicName) -> Result<bool, Failure> {
+    Ok(partition_count(api, topic)? != 0)
 }
 
 pub(super) fn stats(api: &Api, topic: &TopicName) -> Result<Value, Failure> {

@@ -1,7 +1,7 @@
 //! `geminga users`. A password is read from a file or from standard input, and never from a flag,
 //! which other users of the machine could see.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Subcommand};
 use reqwest::Method;
@@ -9,16 +9,13 @@ use serde_json::{Value, json};
 
 use super::Report;
 use super::consent::Consent;
+use super::existing::Existing;
 use super::http::{Api, segment};
-use crate::admin::read_file;
-use crate::auth::pem;
-use crate::auth::users::{check_name, password_in};
+use crate::auth::users::check_name;
 use crate::cli::Failure;
-use crate::cli::input::read_whole;
+use crate::cli::input::read_secret;
 use crate::cli::output::table;
 use crate::types::NamespaceName;
-
-const MAX_INPUT_BYTES: usize = 1024;
 
 #[derive(Args)]
 pub struct Settings {
@@ -40,7 +37,12 @@ pub struct Settings {
 pub enum Action {
     /// Create a user. Give it rights with `namespaces grant --role USER`
     #[command(group(ArgGroup::new("login").required(true).args(["password_file", "no_password"])))]
-    Create(Settings),
+    Create {
+        #[command(flatten)]
+        settings: Settings,
+        #[command(flatten)]
+        existing: Existing,
+    },
     /// Change a user's password or namespace, which closes the connections that depend on the old one
     #[command(group(ArgGroup::new("change").required(true).multiple(true).args(["password_file", "no_password", "namespace"])))]
     Update(Settings),
@@ -55,32 +57,30 @@ pub enum Action {
     },
 }
 
-fn read_password(path: &Path) -> Result<String, String> {
-    let parse = |bytes: &[u8]| Ok(password_in(pem::text(bytes)?).to_owned());
-    if path == "-" { parse(&read_whole(path, MAX_INPUT_BYTES)?) } else { read_file(path, parse) }
-}
-
 fn path_of(name: &str) -> String {
     format!("users/{}", segment(name))
 }
 
 impl Settings {
-    fn send(self, api: &Api, method: Method, verb: &str) -> Result<Report, Failure> {
+    fn body(&self) -> Result<Value, Failure> {
         if self.password_file.is_some() {
             check_name(&self.name).map_err(Failure::usage)?;
         }
-        let (path, mut body) = (path_of(&self.name), json!({}));
+        let mut body = json!({});
         if let Some(text) = &self.namespace {
             let namespace = (!text.is_empty()).then(|| text.parse::<NamespaceName>());
             body["namespace"] = json!(namespace.transpose().map_err(Failure::usage)?);
         }
         if self.no_password || self.password_file.is_some() {
-            let password = self.password_file.as_deref().map(read_password).transpose();
+            let password = self.password_file.as_deref().map(read_secret).transpose();
             body["password"] = password.map_err(Failure::usage)?.into();
         }
-        api.call(method, &path, &body)?;
+        Ok(body)
+    }
+
+    fn report(&self, api: &Api, verb: &str) -> Report {
         api.note_if_open(self.password_file.is_some());
-        Ok(Report::done(verb, "user", self.name))
+        Report::done(verb, "user", &self.name)
     }
 }
 
@@ -101,8 +101,18 @@ fn list(api: &Api) -> Result<Report, Failure> {
 
 pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     match action {
-        Action::Create(given) => given.send(api, Method::PUT, "created"),
-        Action::Update(given) => given.send(api, Method::POST, "updated"),
+        Action::Create { settings: given, existing } => {
+            let is_new = existing.create(api, &path_of(&given.name), &given.body()?)?;
+            Ok(if is_new {
+                given.report(api, "created")
+            } else {
+                Report::exists("user", given.name)
+            })
+        }
+        Action::Update(given) => {
+            api.call(Method::POST, &path_of(&given.name), &given.body()?)?;
+            Ok(given.report(api, "updated"))
+        }
         Action::List => list(api),
         Action::Delete { name, consent } => {
             let path = path_of(&name);

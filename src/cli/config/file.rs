@@ -1,4 +1,5 @@
-//! Reads the TOML file. Every error names the key and its line.
+//! Reads the TOML file. A key may be spelt with dashes, as its flag is. Every error names the key
+//! and its line.
 
 use std::path::Path;
 
@@ -77,7 +78,7 @@ impl Parser<'_> {
             Section::Defaults => scope == Scope::Core,
             Section::Core(_) => scope != Scope::Broker,
         };
-        let Some(key) = KEYS.iter().find(|key| key.name == name) else {
+        let Some(key) = KEYS.iter().find(|key| key.name == name.replace('-', "_")) else {
             let known: Vec<_> =
                 KEYS.iter().filter(|key| allows(key.scope)).map(|key| key.name).collect();
             let sections = if section == Section::Top {
@@ -100,7 +101,7 @@ impl Parser<'_> {
             return Err(format!("{place}: {name} belongs {home}"));
         }
         let origin = format!("{place}: {name}");
-        let text = if name == "cores" || key.is_list() {
+        let text = if key.name == "cores" || key.is_list() {
             scalars(value).map(|items| items.join(","))
         } else {
             scalar(value)
@@ -108,7 +109,11 @@ impl Parser<'_> {
         let text = text.map_err(|problem| format!("{origin}: {problem}"))?;
         (key.check)(&text).map_err(|problem| format!("{origin}: {problem}"))?;
         let core = if let Section::Core(core) = section { Some(core) } else { None };
-        self.layer.insert((key.name, core), Typed { text, origin });
-        Ok(())
+        match self.layer.insert((key.name, core), Typed { text, origin }) {
+            Some(first) => {
+                Err(format!("{place}: {name} repeats {}; keep one of them", first.origin))
+            }
+            None => Ok(()),
+        }
     }
 }
