@@ -34,7 +34,7 @@ use crate::log::AppendTime;
 use crate::quota::{Level, Limit};
 use crate::raft::{FollowerReport, FollowerState, Lane, LeaderReport, LogEnd, Report};
 use crate::server::replicas::ReplicaStatus;
-use crate::server::{TunnelInput, TunnelStep};
+use crate::server::{ConnectionSummary, TopicUse, TunnelInput, TunnelStep};
 use crate::types::ReplicaId;
 use crate::types::histogram::Histogram;
 use crate::types::transaction::{Outcome, ProducerEpoch, TransactionId};
@@ -64,6 +64,10 @@ pub enum PeerRequest {
     SetDraining(bool),
     /// A step of the tunnel with this id.
     Tunnel(ShardId, u64, TunnelStep),
+    /// Some connections from a core and a slot on: all, or only those that use a topic.
+    Connections((usize, usize), Option<TopicName>),
+    /// The groups of a shard's coordinator whose members subscribe to any topic, or to one.
+    Subscribers(ShardId, Option<TopicName>),
 }
 
 pub enum BackupStep {

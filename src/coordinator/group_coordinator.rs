@@ -163,6 +163,13 @@ impl GroupCoordinator {
         self.tenants.get(id.namespace.tenant())?.groups.get(id)
     }
 
+    /// The groups of one tenant, or of all tenants.
+    pub fn groups(&self, tenant: Option<&str>) -> impl Iterator<Item = (&GroupId, &Group)> {
+        let chosen =
+            self.tenants.iter().filter(move |(name, _)| tenant.is_none_or(|one| one == *name));
+        chosen.flat_map(|(_, own)| &own.groups)
+    }
+
     /// `None` unless the group has members, or has recently had a member or a commit.
     pub fn summary(&self, id: &GroupId, now_ms: u64) -> Option<GroupSummary> {
         let live = self.group(id).filter(|group| group.has_members()).map(Group::summary);

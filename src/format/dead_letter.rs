@@ -8,7 +8,7 @@ use crate::types::name::MAX_NAME_BYTES;
 use crate::types::{Offset, ProducerId, TopicName, key_hash};
 
 pub const PREFIX: &str = "geminga.dead.";
-const REASON: &str = "geminga.dead.reason";
+pub const REASON: &str = "geminga.dead.reason";
 pub const TOPIC: &str = "geminga.dead.topic";
 pub const SUBSCRIPTION: &str = "geminga.dead.subscription";
 const OFFSET: &str = "geminga.dead.offset";
@@ -42,7 +42,7 @@ impl Reason {
         matches!(self, Self::Rejected | Self::DeliveryLimit)
     }
 
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         ["rejected", "delivery-limit", "expired", "overflow"][self as usize]
     }
 }

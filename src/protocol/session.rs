@@ -31,6 +31,7 @@ pub const TURN_BYTES: usize = MIB;
 pub const ALLOWANCE_BYTES: usize = 32 * KIB;
 /// The memory that a small request uses while it waits at a shard or at the catalog.
 pub const REQUEST_BYTES: usize = 512;
+const MAX_LABEL_BYTES: usize = 255;
 
 /// What a listener serves, and the rules that hold for all of its connections.
 #[derive(Clone, Copy)]
@@ -153,6 +154,9 @@ pub trait Session: Send {
 
     fn status(&self) -> Status;
 
+    /// What the client has said of itself. Only the list of clients asks for this.
+    fn client_labels(&self) -> ClientLabels;
+
     /// The memory that unanswered requests use, in addition to their frames.
     fn unanswered_bytes(&self) -> usize;
 
@@ -161,6 +165,34 @@ pub trait Session: Send {
     fn redirect(&self, shard: ShardId, _catalog: &Snapshot, _is_secure: bool) -> Refusal {
         between_brokers(shard)
     }
+}
+
+/// What the list of clients needs from a session. A text that the client has not given is empty.
+#[derive(Clone, Default)]
+pub struct ClientLabels {
+    pub name: String,
+    pub software: String,
+    pub spread: Spread,
+    /// Whether a producer has the same name or id on all of its connections.
+    pub has_shared_producer_names: bool,
+}
+
+impl ClientLabels {
+    /// Makes a label of whatever a client has sent: the label is short, and safe to print.
+    pub fn text(parts: &[&[u8]]) -> String {
+        let texts = parts.iter().map(|part| &part[..part.len().min(MAX_LABEL_BYTES)]);
+        let joined = Vec::from_iter(texts.map(String::from_utf8_lossy)).join(" ");
+        joined.trim().replace(char::is_control, "\u{fffd}")
+    }
+}
+
+/// How many connections a client opens for one topic.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Spread {
+    #[default]
+    Single,
+    PerBroker,
+    PerShard,
 }
 
 /// The whole frames at the start of a buffer.

@@ -22,6 +22,7 @@ pub use config::{Config, CoreConfig};
 pub use connection::driver::KafkaRequest;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use connection::memory_core;
+pub use connection::summary::{ConnectionPage, ConnectionSummary, TopicUse};
 pub use core::forwarder::BackupPause;
 pub use core::message::{ControlRequest, CoreStats, ShardStats};
 pub use limits::descriptors::{Descriptors, MAX_HTTP_CONNECTIONS};
@@ -46,7 +47,7 @@ use crate::remote::Tier;
 use crate::runtime::{Detached, Inbox, clock, host};
 use crate::types::Refusal;
 use crate::types::identity::BrokerIdentity;
-use crate::types::{Now, Offset, PartitionId, ShardId};
+use crate::types::{Now, Offset, PartitionId, ShardId, TopicName};
 use core::coordinators::GroupCall;
 use core::message::{Handoff, Message};
 use limits::kafka_memory::KafkaMemory;
@@ -437,6 +438,18 @@ impl Cores {
         reply: impl FnOnce(std::io::Result<FilePart>) + Send + 'static,
     ) {
         self.on_shard(shard, move |local, _, _| local.read_file(name, part, reply));
+    }
+
+    /// `reply` gets some of the core's connections from the slot `from` on: all, or only those that
+    /// use `topic`.
+    pub fn connections(
+        &self,
+        core: usize,
+        from: usize,
+        topic: Option<TopicName>,
+        reply: impl FnOnce(ConnectionPage) + Send + 'static,
+    ) {
+        self.0.inboxes[core].push(Message::Connections(from, topic.map(Box::new), Box::new(reply)));
     }
 
     pub fn stats(&self, core: usize, reply: impl FnOnce(CoreStats) + Send + 'static) {

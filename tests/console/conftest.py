@@ -4,7 +4,9 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
+import urllib.error
 import urllib.request
 
 import pytest
@@ -14,21 +16,42 @@ TIMEOUT_S = 30
 expect.set_options(timeout=TIMEOUT_S * 1000)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes over a minute; leave out with -m 'not long'")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 class Broker:
     def __init__(self, directory):
         self.binary, self.directory, self.token = os.environ["GEMINGA"], directory, ""
         self.ports, self.flags, self.children = ["--port=0", "--http-port=0"], [], []
         self.url = self.admin_url = ""
-        self.kafka_port = "off"
+        self.other_ports = {"pulsar": "off", "kafka": "off", "amqp": "off"}
+
+    def serve(self, *protocols):
+        self.other_ports |= {protocol: free_port() for protocol in protocols}
+        return self
+
+    def address(self, protocol):
+        return f"127.0.0.1:{self.other_ports[protocol]}"
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
 
     def start(self):
         cpus = sorted(os.sched_getaffinity(0))
-        flags = ["--pulsar-port=off", f"--kafka-port={self.kafka_port}", "--segment-size=8M"]
-        flags += ["--amqp-port=off", *self.ports]
+        flags = [f"--{protocol}-port={port}" for protocol, port in self.other_ports.items()]
+        flags += ["--segment-size=8M", *self.ports]
         flags += [f"--cores={cpus[0]},{cpus[-1]}", f"--data-dir={self.directory / 'data'}"]
         self.process = self.spawn("serve", *flags, *self.flags, stdout=subprocess.PIPE)
         banner = b"".join(self.process.stdout.readline() for _ in range(6)).decode()
-        (self.url, port), (self.admin_url, http) = re.findall(r"([a-z]+://\S+:(\d+))", banner)
+        self.url, port = re.search(r"(geminga://\S+:(\d+))", banner).groups()
+        self.admin_url, http = re.search(r"(http://\S+:(\d+))", banner).groups()
         self.ports = [f"--port={port}", f"--http-port={http}"]
         return self
 
@@ -73,6 +96,19 @@ class Broker:
         with opener.open(self.admin_url + path, timeout=TIMEOUT_S) as answer:
             return answer.read()
 
+    def call(self, path, body=None, token=None):
+        """Calls the admin API, with POST if there is a body. Returns the status of a refusal."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.admin_url}/admin/v2/{path}", data)
+        if token := token or self.token:
+            request.add_header("Authorization", f"Bearer {token}")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(request, timeout=TIMEOUT_S) as answer:
+                return json.loads(answer.read() or "null")
+        except urllib.error.HTTPError as refusal:
+            return refusal.code
+
 
 @pytest.fixture
 def stopped(tmp_path):
@@ -100,7 +136,8 @@ def browser():
 @pytest.fixture
 def page(browser, stopped, request):
     """A test fails if a script throws, breaks the page's policy, or asks anybody but the broker."""
-    page, faults = browser.new_page(viewport={"width": 1280, "height": 860}), []
+    options = {"viewport": {"width": 1280, "height": 860}} | getattr(request, "param", {})
+    page, faults = browser.new_page(**options), []
     page.on("pageerror", faults.append)
     page.on("dialog", faults.append)
     page.on("console", lambda said: "Failed to load" in said.text or faults.append(said.text))

@@ -3,10 +3,25 @@
 import re
 import signal
 import sys
+import time
+from contextlib import closing
 from pathlib import Path
 
+from confluent_kafka import Consumer
 from playwright.sync_api import expect
-from test_console import MARKUP, follow, region, rows
+from steps import (
+    MARKUP,
+    column,
+    confirm,
+    expect_tile,
+    fill_in,
+    follow,
+    full,
+    press,
+    region,
+    rows,
+    visit,
+)
 
 sys.path.append(str(Path(__file__).parents[1] / "suites"))
 
@@ -40,6 +55,45 @@ def test_a_replicated_cluster_shows_its_leaders_and_a_broker_that_is_down(page, 
         expect(region(page, "Brokers")).to_contain_text("Fewer than 3 replicas are in sync")
         cluster.nodes[1].stop(signal.SIGKILL)
         expect(region(page, "Brokers")).to_contain_text("The catalog has no leader")
+
+
+def test_any_broker_shows_the_clients_and_messages_of_all(page, stopped, tmp_path):
+    flags = ["--memory=256M", "--segment-size=8M"]
+    with ReplicatedCluster(tmp_path / "cluster", Path(stopped.binary), flags) as cluster:
+        cluster.found(3)
+        variables = cluster.nodes[0].variables()
+        stopped.url, stopped.admin_url = variables["GEMINGA_URL"], variables["GEMINGA_ADMIN_URL"]
+        stopped.run("topics", "create", "t", "--partitions=6")
+        stopped.spawn("consume", "t", "--subscription=s", "--name=everywhere")
+        settings = {"group.id": "g", "client.id": "member", "enable.auto.commit": False}
+        address = f"127.0.0.1:{cluster.nodes[1].kafka_port}"
+        with closing(Consumer(settings | {"bootstrap.servers": address})) as member:
+            member.subscribe(["t"])
+            deadline = time.monotonic() + 60
+            while not member.assignment():
+                assert time.monotonic() < deadline
+                member.poll(0.1)
+            for node in cluster.nodes:
+                stopped.admin_url = node.variables()["GEMINGA_ADMIN_URL"]
+                visit(page, stopped, "topic", full("t"))
+                expect(column(page, "Clients", "Name")).to_have_text(["everywhere", "member"])
+                expect(column(page, "Subscriptions", "Name")).to_have_text(["g", "s"])
+                expect_tile(page, "Consumers", 2)
+                page.goto("about:blank")
+        visit(page, stopped, "topic", full("t"))
+        for index in range(6):
+            fill_in(page, "Send a message…", {"Payload": f"m{index}", "Partition": f"{index}"})
+            confirm(page, "Send")
+        expect(column(page, "Messages", "Payload")).to_have_text([f"m{n}" for n in range(6)])
+        press(page, "Open offset 0 of partition 4")
+        expect(region(page, "Payload")).to_have_text("m4")
+        visit(page, stopped, "connections")
+        expect(rows(page, "Clients")).to_contain_text(["everywhere"])
+        cluster.nodes[0].process.send_signal(signal.SIGSTOP)
+        expect(region(page, "Clients")).to_contain_text(
+            "does not answer, so its clients are missing"
+        )
+        cluster.nodes[0].process.send_signal(signal.SIGCONT)
 
 
 def test_rebuilds_and_lag_are_shown_and_racks_and_addresses_stay_text(page, broker):

@@ -206,14 +206,15 @@ async fn describe(State(admin): State<Admin>, target: Target) -> Api<Response> {
         let (unroutable, alternate) = match &router.record.unroutable {
             Unroutable::Drop => ("drop", None),
             Unroutable::Refuse => ("refuse", None),
-            Unroutable::Alternate(to) => ("alternate", Some(&to.topic)),
+            Unroutable::Alternate(to) => ("alternate", Some(to)),
         };
         out.fields(&json!({
             "name": name,
             "type": router.record.kind,
             "keyHash": router.record.key_hash,
             "unroutable": unroutable,
-            "alternateTopic": alternate,
+            "alternateTopic": alternate.map(|to| &to.topic),
+            "hasAlternateFault": alternate.and_then(|to| fault_of(&admin, &name, to)).is_some(),
             "producerCount": stats.producers.len(),
             "msgRouted": stats.routed.routed,
             "msgUnroutable": stats.routed.unroutable,

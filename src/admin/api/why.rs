@@ -31,6 +31,13 @@ fn of_group(group: &SubscriptionStats) -> Why {
         None => {
             (Cause::NoConsumer, "it is a Kafka group with no consumer assigned; start one".into())
         }
+        Some(member) if group.floor == 0 => (
+            Cause::Moving,
+            format!(
+                "it is a Kafka group whose member {} has yet to commit a message; it moves as that polls and commits",
+                quoted(&member.name)
+            ),
+        ),
         Some(member) => (
             Cause::Moving,
             format!(

@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures_util::future::join_all;
 
 use crate::admin::kafka::lag;
-use crate::admin::monitoring::topic_stats;
 use crate::admin::monitoring::topic_stats::Reach;
+use crate::admin::monitoring::{connections, topic_stats};
 use crate::admin::storage::{moves, shard_backups};
 use crate::admin::{Admin, answer};
 use crate::catalog::Change;
@@ -136,6 +136,12 @@ impl Admin {
             }
             PeerRequest::Readers(topic, groups) => {
                 encode(&lag::local_readers(self, &topic, groups).await?)
+            }
+            PeerRequest::Subscribers(shard, topic) => {
+                encode(&lag::local_subscribers(self, shard, topic).await?)
+            }
+            PeerRequest::Connections(start, topic) => {
+                encode(&connections::local_page(self, start, topic).await?)
             }
             PeerRequest::Usages => {
                 let usages = topic_stats::usages(self, Reach::Broker).await?;

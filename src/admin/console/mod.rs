@@ -1,6 +1,8 @@
 //! Serves the web console's static files unchanged. The console gets all its data from the admin
 //! API.
 
+mod send;
+
 use axum::http::StatusCode;
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, LOCATION, REFERRER_POLICY,
@@ -23,12 +25,15 @@ macro_rules! files {
 }
 
 const FILES: &[(&str, &str)] = files!(
-    "index.html" "style.css" "icon.svg" "api.js" "app.js" "actions.js" "chart.js" "cluster.js"
-    "dom.js" "format.js" "limits.js" "listing.js" "messages.js" "scope.js" "subscription.js"
-    "topic.js" "traffic.js" "transactions.js"
+    "actions.js" "api.js" "app.js" "bytes.js" "chart.js" "cluster.js" "connections.js"
+    "dead-letters.js" "dialog.js" "dom.js" "edit-subscription.js" "edit-topic.js" "format.js"
+    "icon.svg" "index.html" "limits.js" "listing.js" "login.js" "message.js" "messages.js"
+    "pager.js" "policies.js" "position.js" "router.js" "scope.js" "send.js" "settings.js"
+    "style.css" "subscription.js" "topic.js" "traffic.js" "transactions.js"
 );
 
 pub(super) fn routes(routes: &mut Routes) {
+    send::routes(routes);
     routes.prefix = "";
     // Relative, so that it also works under a proxy's prefix.
     let redirect = async || (StatusCode::FOUND, [(LOCATION, "console/")]);

@@ -91,9 +91,13 @@ fn check_site(headers: &HeaderMap) -> Result<(), Refusal> {
         host.zip(text(headers, HOST))
             .is_some_and(|(theirs, ours)| theirs.eq_ignore_ascii_case(ours))
     };
-    if text(headers, ORIGIN).is_none_or(is_ours)
-        && matches!(text(headers, "sec-fetch-site"), None | Some("same-origin" | "none"))
-    {
+    let is_same_origin = match text(headers, "sec-fetch-site") {
+        // No page can set this header, and it stays true behind a proxy that rewrites the host.
+        Some("same-origin") => true,
+        None | Some("none") => text(headers, ORIGIN).is_none_or(is_ours),
+        Some(_) => false,
+    };
+    if is_same_origin {
         return Ok(());
     }
     Err(Refusal::new(ErrorCode::Forbidden, "a page on another site may not call the admin API"))

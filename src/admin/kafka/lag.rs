@@ -1,7 +1,7 @@
 //! Presents a Kafka group as a subscription of a whole topic, for statistics and admin changes.
 //!
-//! A group with a commit on any partition of a topic has a position on all of them. On a partition
-//! without a commit, the position is the partition's first offset.
+//! A group has a position on all partitions of a topic if it has a commit on any of them, or a member
+//! that subscribes to the topic. On a partition without a commit, the position is the first offset.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,9 +16,10 @@ use crate::catalog::members::between_brokers;
 use crate::catalog::{Placement, Resolved};
 use crate::cluster::PeerRequest;
 use crate::cluster::messages::Readers;
-use crate::coordinator::{Group, GroupId, Member};
+use crate::coordinator::{Group, GroupId, GroupType, Member};
 use crate::engine::entries::ClientInfo;
 use crate::engine::{AdminOp, ConsumerStats, PartitionStats, SubscriptionStats};
+use crate::protocol::kafka::topic_name;
 use crate::types::error::quoted;
 use crate::types::{ErrorCode, PartitionId, Refusal, ShardId, TopicName};
 
@@ -136,6 +137,76 @@ pub(in crate::admin) async fn groups_by_topic(
     groups
 }
 
+/// A topic, a group, and how many of the group's members subscribe to the topic.
+type Subscriber = (TopicName, String, u64);
+
+/// Calls `visit` with each topic that each member subscribes to. A share group is left out, since it
+/// has a real subscription.
+fn each_subscribed_topic(group: &Group, mut visit: impl FnMut(&str)) {
+    match group {
+        Group::Classic(group) => {
+            group.members().values().flat_map(|member| member.profile.topics()).for_each(visit)
+        }
+        Group::Modern(group) if group.kind() == GroupType::Share => {}
+        Group::Modern(group) => {
+            for member in group.members().values() {
+                if member.subscription.pattern.is_empty() {
+                    member.subscription.names.iter().for_each(|name| visit(name));
+                } else {
+                    group.as_classic(member).profile.topics().for_each(&mut visit);
+                }
+            }
+        }
+    }
+}
+
+/// The groups on one shard of this broker whose members subscribe to any topic, or to `only`.
+pub(in crate::admin) async fn local_subscribers(
+    admin: &Admin,
+    shard: ShardId,
+    only: Option<TopicName>,
+) -> Result<Vec<Subscriber>, Refusal> {
+    let found = coordinators::on_coordinator(admin, shard, move |coordinator, _| {
+        let (namespace, mut found) = (only.as_ref().map(TopicName::namespace), Vec::new());
+        let groups = coordinator.groups(namespace.map(|name| name.tenant()));
+        for (id, group) in groups.filter(|(id, _)| namespace.is_none_or(|one| *one == id.namespace))
+        {
+            let mut counts = BTreeMap::<String, u64>::new();
+            each_subscribed_topic(group, |name| {
+                if only.as_ref().is_none_or(|topic| topic.local() == name) {
+                    *counts.entry(name.into()).or_default() += 1;
+                }
+            });
+            found.extend(counts.into_iter().filter_map(|(name, members)| {
+                Some((topic_name(&id.namespace, &name).ok()?, id.name.clone(), members))
+            }));
+        }
+        found
+    });
+    found.await.map_err(|_| between_brokers(shard))
+}
+
+/// For every topic, or for `only`, the groups whose members subscribe to it, with the number of those
+/// members. A shard that does not answer counts as having no groups.
+pub(in crate::admin) async fn subscribers(
+    admin: &Admin,
+    only: Option<&TopicName>,
+) -> BTreeMap<TopicName, BTreeMap<String, u64>> {
+    let on_shard = async |shard| match admin.other_owner(shard)? {
+        Some(owner) => admin.ask(&owner, &PeerRequest::Subscribers(shard, only.cloned())).await,
+        None => local_subscribers(admin, shard, only.cloned()).await,
+    };
+    let catalog = admin.catalog.snapshot();
+    let shards = (0..catalog.broker.shards).map(ShardId);
+    let asked = shards.map(|shard| tokio::time::timeout(LIST_TIMEOUT, on_shard(shard)));
+    let mut groups = BTreeMap::<_, BTreeMap<_, _>>::new();
+    let found = join_all(Vec::from_iter(asked)).await.into_iter().flatten().flatten().flatten();
+    for (topic, name, members) in found.filter(|(topic, ..)| !catalog.is_router(topic)) {
+        groups.entry(topic).or_default().insert(name, members);
+    }
+    groups
+}
+
 fn group_shard(admin: &Admin, topic: &TopicName, name: &str) -> ShardId {
     admin.catalog.snapshot().group_shard(&GroupId::new(topic.namespace(), name))
 }
@@ -189,6 +260,7 @@ pub(in crate::admin) async fn topic_groups(
         let mut found = groups_by_topic(admin, shards, &name.to_string()).await;
         names.extend(found.remove(name).unwrap_or_default());
     }
+    names.extend(subscribers(admin, Some(name)).await.remove(name).unwrap_or_default().into_keys());
     with_readers(admin, name, topic.partition_count().into(), names).await
 }
 
@@ -223,10 +295,17 @@ async fn is_group(
         all.iter().flat_map(|one| &one.subscriptions).map(|one| one.is_group).max()
     };
     let whole = admin.catalog.snapshot().resolve(&topic.name.whole())?;
-    Ok(match kind(stats) {
+    let stored = match kind(stats) {
+        None if whole.partitions.len() > topic.partitions.len() => {
+            kind(&admin.describe_only(&whole.partitions, Some(name)).await?)
+        }
+        known => known,
+    };
+    Ok(match stored {
         Some(is_group) => is_group,
-        None if whole.partitions.len() == topic.partitions.len() => false,
-        None => kind(&admin.describe_only(&whole.partitions, Some(name)).await?) == Some(true),
+        None => {
+            subscribers(admin, Some(&whole.name)).await.values().any(|all| all.contains_key(name))
+        }
     })
 }
 

@@ -7,7 +7,8 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
-use super::topic_stats::{Figures, Reach, TopicRow, Visible};
+use super::search::Search;
+use super::topic_stats::{Backlog, Figures, Reach, TopicRow, Visible};
 use crate::admin::http::extract::Target;
 use crate::admin::http::routes::Need::Login;
 use crate::admin::http::routes::Routes;
@@ -24,6 +25,7 @@ const MAX_COUNT: u64 = 1000;
 
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at("/overview").get(Login, overview);
+    super::connections::routes(routes);
 }
 
 /// Returns the sort key that `sort` names. Rows are sorted by it in descending order.
@@ -37,12 +39,19 @@ fn measure(sort: Option<&str>) -> Result<fn(&Figures) -> f64, Refusal> {
         "age" => |one| one.backlog_age_ms as f64,
         "stored" => |one| one.stored_bytes as f64,
         "quota" => |one| one.backlog_quota_used,
+        "dead-letters" => |one| one.pending_dead_letters as f64,
         _ => {
             return Err(Refusal::malformed(
-                "sort must be name, busiest, in, out, backlog, age, stored or quota",
+                "sort must be name, busiest, in, out, backlog, age, stored, quota or dead-letters",
             ));
         }
     })
+}
+
+/// How many rows the query skips, and how many it asks for.
+pub(super) fn page_bounds(target: &Target) -> Result<(usize, usize), Refusal> {
+    let count = target.count("count")?.unwrap_or(DEFAULT_COUNT).min(MAX_COUNT);
+    Ok((target.count("skip")?.unwrap_or(0) as usize, count as usize))
 }
 
 /// Returns the total number of rows, and the requested page. `rows` must be in name order.
@@ -52,8 +61,7 @@ fn page<T: Copy>(
     target: &Target,
 ) -> Result<(usize, Vec<T>), Refusal> {
     let measure = measure(target.query("sort"))?;
-    let skip = target.count("skip")?.unwrap_or(0) as usize;
-    let count = target.count("count")?.unwrap_or(DEFAULT_COUNT).min(MAX_COUNT) as usize;
+    let (skip, count) = page_bounds(target)?;
     let mut rows: Vec<_> =
         rows.enumerate().map(|(place, row)| (measure(&figures(row)), place, row)).collect();
     let (matched, end) = (rows.len(), skip.saturating_add(count));
@@ -72,13 +80,40 @@ fn row(name: impl ToString, figures: &Figures) -> Value {
     value
 }
 
-/// Whether `name` contains `search`, ignoring ASCII case.
-fn has(name: &str, search: &str) -> bool {
-    search.is_empty()
-        || name
-            .as_bytes()
-            .windows(search.len())
-            .any(|part| part.eq_ignore_ascii_case(search.as_bytes()))
+/// A subscription's own figures. The rates and the stored size are those of its topic.
+fn figures_of((topic, own): (&TopicRow, &Backlog)) -> Figures {
+    Figures {
+        subscriptions: 1,
+        consumers: own.distinct_consumers,
+        distinct_consumers: own.distinct_consumers,
+        unacked: own.unacked,
+        backlog: own.messages,
+        backlog_bytes: own.size_bytes,
+        backlog_age_ms: own.age_ms,
+        backlog_quota_used: own.quota_used,
+        pending_dead_letters: own.pending_dead_letters,
+        ..topic.figures
+    }
+}
+
+fn subscription_rows(
+    target: &Target,
+    visible: &[Visible<'_>],
+    mut search: Search,
+) -> Result<(usize, Vec<Value>), Refusal> {
+    let all = visible
+        .iter()
+        .flat_map(Visible::topics)
+        .flat_map(|topic| topic.subscriptions.iter().map(move |own| (topic, own)))
+        .filter(|(topic, own)| search.is_in(&own.name) || search.is_in_topic(&topic.name));
+    let (matched, chosen) = page(all, figures_of, target)?;
+    let shown = |(topic, own): (&TopicRow, &Backlog)| {
+        let mut value = row(&own.name, &figures_of((topic, own)));
+        value["topic"] = topic.name.to_string().into();
+        value["subscription"] = own.name.as_str().into();
+        value
+    };
+    Ok((matched, chosen.into_iter().map(shown).collect()))
 }
 
 fn rows(
@@ -86,14 +121,15 @@ fn rows(
     target: &Target,
     visible: &[Visible<'_>],
 ) -> Result<(usize, Vec<Value>), Refusal> {
-    let search = target.query("search").unwrap_or_default().trim();
+    let mut search = Search::of(target)?;
     let mut sums = BTreeMap::<String, Figures>::new();
     match target.query("by").unwrap_or("topic") {
+        "subscription" => return subscription_rows(target, visible, search),
         "topic" => {
             let topics = visible
                 .iter()
                 .flat_map(Visible::topics)
-                .filter(|topic| has(topic.name.local(), search));
+                .filter(|topic| search.is_in_topic(&topic.name));
             let (matched, topics) = page(topics, |topic| topic.figures, target)?;
             let shown = |topic: &TopicRow| {
                 let mut value = row(&topic.name, &topic.figures);
@@ -116,10 +152,10 @@ fn rows(
                 sums.entry(one.namespace.name.tenant().into()).or_default().add(&one.figures())
             });
         }
-        _ => return Err(Refusal::malformed("by must be tenant, namespace or topic")),
+        _ => return Err(Refusal::malformed("by must be tenant, namespace, topic or subscription")),
     }
     let (matched, sums) =
-        page(sums.iter().filter(|(name, _)| has(name, search)), |(_, figures)| *figures, target)?;
+        page(sums.iter().filter(|(name, _)| search.is_in(name)), |(_, figures)| *figures, target)?;
     Ok((matched, sums.into_iter().map(|(name, figures)| row(name, figures)).collect()))
 }
 

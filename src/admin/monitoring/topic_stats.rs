@@ -59,7 +59,12 @@ pub struct Figures {
     pub stored_bytes: u64,
     pub producers: u64,
     pub consumers: u64,
+    /// Like `consumers`, but a consumer of several partitions counts once, and members of Kafka groups
+    /// count too.
+    pub distinct_consumers: u64,
     pub subscriptions: u64,
+    /// The dead letters that their topics have yet to take.
+    pub pending_dead_letters: u64,
     pub unacked: u64,
     /// The sum of all subscriptions' backlogs, in messages.
     pub backlog: u64,
@@ -79,6 +84,7 @@ impl Figures {
         macro_rules! add { ($($field:ident)*) => { $(self.$field += other.$field;)* }; }
         add!(topics partitions messages_in_per_s bytes_in_per_s messages_out_per_s bytes_out_per_s stored_bytes);
         add!(producers consumers subscriptions unacked backlog backlog_bytes open_transactions);
+        add!(distinct_consumers pending_dead_letters);
         self.transaction_age_ms = self.transaction_age_ms.max(other.transaction_age_ms);
         self.traffic += &other.traffic;
         self.backlog_age_ms = self.backlog_age_ms.max(other.backlog_age_ms);
@@ -94,6 +100,11 @@ pub struct Backlog {
     pub age_ms: u64,
     pub unacked: u64,
     pub consumers: u64,
+    /// The consumers of the partition that has the most, or the members of a Kafka group.
+    pub distinct_consumers: u64,
+    pub size_bytes: u64,
+    pub quota_used: f64,
+    pub pending_dead_letters: u64,
 }
 
 pub struct TopicRow {
@@ -232,9 +243,9 @@ impl TopicRow {
             transaction_age_ms,
             ..Figures::default()
         };
-        for Lag { name, is_durable, backlog, backlog_bytes, unacked, consumers, oldest } in
-            subscriptions
-        {
+        for lag in subscriptions {
+            let Lag { name, is_durable, backlog, backlog_bytes, unacked, consumers, .. } = lag;
+            let Lag { oldest, pending_dead_letters, .. } = lag;
             let age_ms = oldest.map_or(0, |(_, time)| now_ms.saturating_sub(time.unix_ms()));
             let used = quotas
                 .into_iter()
@@ -247,6 +258,7 @@ impl TopicRow {
                 consumers,
                 backlog_age_ms: age_ms,
                 backlog_quota_used,
+                pending_dead_letters,
                 ..Figures::default()
             });
             own.backlog_bytes = own.backlog_bytes.max(backlog_bytes);
@@ -264,8 +276,20 @@ impl TopicRow {
             sum.unacked += unacked;
             sum.consumers += consumers;
             sum.age_ms = sum.age_ms.max(age_ms);
+            sum.distinct_consumers = sum.distinct_consumers.max(consumers);
+            sum.size_bytes += backlog_bytes;
+            sum.quota_used = sum.quota_used.max(backlog_quota_used);
+            sum.pending_dead_letters += pending_dead_letters;
         }
         self.figures.add(&own);
+    }
+
+    /// Call once every partition has been added. `members` has the size of each Kafka group.
+    fn count_consumers(&mut self, members: Option<&BTreeMap<String, u64>>) {
+        for one in &mut self.subscriptions {
+            one.distinct_consumers += members.and_then(|all| all.get(&one.name)).unwrap_or(&0);
+            self.figures.distinct_consumers += one.distinct_consumers;
+        }
     }
 }
 
@@ -276,7 +300,7 @@ fn add_uncommitted_groups(
     groups: &BTreeSet<String>,
     partitions: u64,
 ) {
-    let Some(lag) = reading.uncommitted_group.take() else { return };
+    let lag = reading.uncommitted_group.take().unwrap_or_default();
     let present = reading.subscriptions.iter().map(|one| &one.name);
     let missing = uncommitted_groups(groups.iter(), partitions, present);
     reading.subscriptions.extend(missing.into_iter().map(|name| Lag { name, ..lag.clone() }));
@@ -360,7 +384,11 @@ pub(in crate::admin) async fn topic_stats(
     stats_cache.latest = None;
     let (mut namespaces, places) = outline(&admin.catalog.snapshot(), reach).await;
     let shards = Vec::from_iter(admin.catalog.snapshot().shards().map(|(_, shard)| shard));
-    let groups = lag::groups_by_topic(admin, shards, "").await;
+    let (mut groups, members) =
+        tokio::join!(lag::groups_by_topic(admin, shards, ""), lag::subscribers(admin, None));
+    for (topic, names) in &members {
+        groups.entry(topic.clone()).or_default().extend(names.keys().cloned());
+    }
     let (at, taken_ms) = (Instant::now(), clock::now().unix_ms);
     let mut parts = Vec::from_iter(places.iter().map(|(shard, all)| (*shard, &all[..])));
     let mut batch = BatchSize::up_to(PARTITIONS_AT_ONCE);
@@ -378,9 +406,12 @@ pub(in crate::admin) async fn topic_stats(
         batch.adjust(readings.iter().flatten().map(|reading| reading.subscriptions.len()));
         cost += spent;
         for (&(partition, namespace, topic), reading) in some.iter().zip(readings) {
-            let Some(mut reading) = reading else { continue };
             let row = &namespaces[namespace].topics[topic];
-            if let Some(names) = groups.get(&*row.name) {
+            let names = groups.get(&*row.name);
+            // A group may wait on a partition that its shard has never used.
+            let unused = || names.map(|_| PartitionSummary::default());
+            let Some(mut reading) = reading.or_else(unused) else { continue };
+            if let Some(names) = names {
                 add_uncommitted_groups(&mut reading, names, row.figures.partitions);
                 tokio::task::coop::consume_budget().await;
             }
@@ -391,6 +422,9 @@ pub(in crate::admin) async fn topic_stats(
             }
             namespaces[namespace].topics[topic].add(reading, taken_ms);
         }
+    }
+    for row in namespaces.iter_mut().flat_map(|namespace| &mut namespace.topics) {
+        row.count_consumers(members.get(&*row.name));
     }
     let mut topic_stats = TopicStats { taken_ms, has_rates: false, namespaces };
     stats_cache.add_rates(&mut topic_stats, at);

@@ -15,8 +15,7 @@ pub struct PartitionSummary {
     pub stored_bytes: u64,
     pub producers: u64,
     pub subscriptions: Vec<Lag>,
-    /// The lag of a Kafka group that has commits only on the topic's other partitions. Present if
-    /// the topic is partitioned.
+    /// The lag of a Kafka group that has no commit on this partition.
     pub uncommitted_group: Option<Lag>,
     /// The backlog's quotas, in bytes and in milliseconds.
     pub quotas: [Option<u64>; 2],
@@ -25,7 +24,7 @@ pub struct PartitionSummary {
     pub blocking_transaction: Option<TransactionId>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Lag {
     pub name: String,
     /// Whether the subscription retains its backlog, and so counts towards the quotas.
@@ -36,6 +35,8 @@ pub struct Lag {
     pub consumers: u64,
     /// The offset and append time of the backlog's first message.
     pub oldest: Option<(Offset, AppendTime)>,
+    /// The dead letters that their topic has yet to take.
+    pub pending_dead_letters: u64,
 }
 
 impl PartitionSummary {
@@ -54,6 +55,7 @@ impl PartitionSummary {
                 }),
                 unacked: 0,
                 consumers: 0,
+                pending_dead_letters: 0,
                 oldest: first.and_then(|first| {
                     let time = sizes.append_time(track, first)?;
                     Some((
@@ -71,6 +73,10 @@ impl PartitionSummary {
                 is_durable: subscription.durable,
                 unacked: live.map_or(0, |live| live.unacked()),
                 consumers: live.map_or(0, |live| live.consumer_count() as u64),
+                pending_dead_letters: subscription
+                    .policy_state
+                    .as_ref()
+                    .map_or(0, |state| state.letters.count()),
                 ..lag(name, floor, backlog)
             }
         });
@@ -88,7 +94,7 @@ impl PartitionSummary {
                 .sum(),
             producers: partition.producer_access.attached as u64,
             subscriptions: subscriptions.chain(groups).collect(),
-            uncommitted_group: partition.index.map(|_| group_lag(&String::new(), 0)),
+            uncommitted_group: Some(group_lag(&String::new(), 0)),
             open_transactions: partition
                 .participant
                 .as_ref()

@@ -30,8 +30,8 @@ use crate::engine::Event;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    ALLOWANCE_BYTES, Call, CallReply, Notice, Protocol, SaslReply, Session, Settings, Status, Step,
-    TURN_BYTES, Throttling, WholeFrames,
+    ALLOWANCE_BYTES, Call, CallReply, ClientLabels, Notice, Protocol, SaslReply, Session, Settings,
+    Spread, Status, Step, TURN_BYTES, Throttling, WholeFrames,
 };
 use crate::quota::{Bound, Limit, RateLimiter};
 use crate::types::{ErrorCode, Now};
@@ -75,6 +75,10 @@ struct KafkaSession {
     peer: Option<SocketAddr>,
     login: Login,
     software: Software,
+    /// The client id in the first request.
+    client_id: Option<String>,
+    /// The name and the version that the client has given in ApiVersions.
+    software_label: String,
     /// Picks the partition of a request whose core the connection moves to.
     steering_seed: usize,
     /// Present while a large Produce request is arriving.
@@ -200,6 +204,15 @@ impl Session for KafkaSession {
         }
     }
 
+    fn client_labels(&self) -> ClientLabels {
+        ClientLabels {
+            name: self.client_id.clone().unwrap_or_default(),
+            software: self.software_label.clone(),
+            spread: if self.software.sees_cores() { Spread::PerShard } else { Spread::PerBroker },
+            has_shared_producer_names: false,
+        }
+    }
+
     fn unanswered_bytes(&self) -> usize {
         self.sends.unanswered_bytes()
             + self.fetches.unanswered_bytes()
@@ -215,6 +228,8 @@ impl KafkaSession {
             peer,
             login: Login::default(),
             software: Software::Unknown,
+            client_id: None,
+            software_label: String::new(),
             steering_seed: fastrand::usize(..),
             position: None,
             awaits_reply: false,
@@ -252,6 +267,7 @@ impl KafkaSession {
         }
         let frame = Frame::decode(bytes)?;
         let head = frame.head;
+        self.client_id.get_or_insert_with(|| ClientLabels::text(&[&frame.client]));
         cx.work_bytes += frame.items * shape::ITEM_BYTES;
         self.is_draining = head.api != ApiKey::Produce && !self.sends.is_empty();
         match head.api {
@@ -430,7 +446,10 @@ impl KafkaSession {
                 response.with_error_code(Code::UnsupportedVersion.code()).with_api_keys(vec![own]);
             return Head { version: 0, ..frame.head }.put(cx.out.headers(), &response);
         }
-        let ApiVersionsRequest { client_software_name: name, .. } = frame.request()?;
+        let ApiVersionsRequest {
+            client_software_name: name, client_software_version: version, ..
+        } = frame.request()?;
+        self.software_label = ClientLabels::text(&[name.as_bytes(), version.as_bytes()]);
         let client_id = str::from_utf8(&frame.client).unwrap_or_default();
         self.software = Software::identify(frame.head.version, client_id, &name);
         frame.head.put(cx.out.headers(), &with_features(response))

@@ -16,8 +16,8 @@ use crate::engine::{Event, Request};
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    ALLOWANCE_BYTES, Action, Call, CallReply, Context, Notice, Protocol, REQUEST_BYTES, Session,
-    Settings, Status, Step, Throttling, transaction_in,
+    ALLOWANCE_BYTES, Action, Call, CallReply, ClientLabels, Context, Notice, Protocol,
+    REQUEST_BYTES, Session, Settings, Spread, Status, Step, Throttling, transaction_in,
 };
 use crate::types::{Now, Refusal, ShardId, TopicName};
 
@@ -187,6 +187,14 @@ impl Session for NativeSession {
 
     fn status(&self) -> Status {
         Status { is_logged_in: self.is_logged_in, ..Status::default() }
+    }
+
+    fn client_labels(&self) -> ClientLabels {
+        ClientLabels {
+            spread: Spread::PerShard,
+            has_shared_producer_names: true,
+            ..ClientLabels::default()
+        }
     }
 
     fn unanswered_bytes(&self) -> usize {

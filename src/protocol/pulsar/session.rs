@@ -22,8 +22,8 @@ use crate::engine::{Event, EventKind, Op, Request};
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    Call, CallReply, Notice, Protocol, REQUEST_BYTES, SaslReply, Session, Settings, Status, Step,
-    TURN_BYTES, Throttling,
+    Call, CallReply, ClientLabels, Notice, Protocol, REQUEST_BYTES, SaslReply, Session, Settings,
+    Spread, Status, Step, TURN_BYTES, Throttling,
 };
 use crate::schema::Schema;
 use crate::types::Now;
@@ -256,6 +256,12 @@ impl Session for PulsarSession {
             answers_challenges: self.can_refresh,
             ..Status::default()
         }
+    }
+
+    fn client_labels(&self) -> ClientLabels {
+        let software =
+            ClientLabels::text(&[self.version.as_deref().unwrap_or_default().as_bytes()]);
+        ClientLabels { software, spread: Spread::PerShard, ..ClientLabels::default() }
     }
 
     fn unanswered_bytes(&self) -> usize {

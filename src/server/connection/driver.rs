@@ -11,8 +11,8 @@ use super::throttle::Mute;
 use super::{Connection, CoreServices, Next, Phase};
 use crate::auth::sasl::{Attempt, Exchange};
 use crate::auth::{Credentials, Principal};
-use crate::catalog::TopicChanges;
 use crate::catalog::members::between_brokers;
+use crate::catalog::{TopicChanges, Use};
 use crate::engine::internal::{Directory, PublishOutcome};
 use crate::engine::{Event, EventKind, SessionId};
 use crate::protocol::kafka::ControlCall;
@@ -196,6 +196,7 @@ impl<S: Stream> Connection<S> {
                 .enter_namespace(namespace, services)
                 .unwrap_or_else(|refusal| self.reject(services, &refusal, now)),
             Action::NoteUse(partition, wanted) => {
+                self.without_handles.has_published |= wanted == Use::Produce;
                 let catalog = services.router.catalog.latest();
                 catalog
                     .partition(partition)

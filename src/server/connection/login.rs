@@ -26,6 +26,8 @@ pub struct Login {
     /// Has no rights until the client has logged in.
     pub principal: Arc<Principal>,
     is_logged_in: bool,
+    /// When the connection first reached a core, by the wall clock.
+    pub connected_ms: Option<u64>,
     /// A frame is waiting for its credentials to be checked.
     pub is_checking: bool,
     verdict: Option<Verdict>,
@@ -52,6 +54,11 @@ impl Login {
     /// Forgets the login, so that the next credentials may be for any role.
     pub fn forget(&mut self) {
         self.is_logged_in = false;
+    }
+
+    /// A partition of each topic that the connection has used, and how it has used the topic.
+    pub fn uses(&self) -> impl ExactSizeIterator<Item = (PartitionId, Use)> {
+        self.uses.iter().copied()
     }
 
     pub fn note_use(&mut self, topic: &Arc<TopicName>, wanted: Use, catalog: &Snapshot) {

@@ -8,6 +8,7 @@ pub mod login;
 pub mod memory_core;
 pub mod requests;
 pub mod routes;
+pub mod summary;
 pub mod sweep;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ use crate::types::{Now, Refusal, ShardId};
 use frame_reader::{FrameReader, Read, Received};
 use login::Login;
 use routes::Route;
+use summary::UsesWithoutHandles;
 use throttle::{DelayedSend, Mute};
 
 /// A frame counts as at least this many bytes of work.
@@ -88,6 +90,7 @@ pub struct Connection<S = Socket> {
     /// The charge for requests and responses beyond the connection's allowance.
     requests: Option<Charge>,
     handles: HashMap<u32, Route>,
+    without_handles: UsesWithoutHandles,
     delayed: Option<DelayedSend>,
     mute: Mute,
     /// Whether a send has waited for a rate limit since the client was last told of throttling.
@@ -144,7 +147,8 @@ impl<S: Stream> Connection<S> {
         services: &mut CoreServices,
         now: Now,
     ) -> Self {
-        let Handoff { protocol_session, login, place, unread } = handoff;
+        let Handoff { protocol_session, mut login, place, unread } = handoff;
+        login.connected_ms.get_or_insert(now.unix_ms);
         services.budget.add_connection(slot);
         // The result can be ignored: the connection's first turn comes at once, and checks for
         // displacement.
@@ -171,6 +175,7 @@ impl<S: Stream> Connection<S> {
             blocked_since_ms: None,
             requests: None,
             handles: HashMap::default(),
+            without_handles: UsesWithoutHandles::default(),
 
             shards: BTreeSet::new(),
             heard_at_ms: now.steady_ms,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::summary::Opened;
 use super::throttle::{DelayedSend, LimitedSend};
 use super::{Connection, CoreServices};
 use crate::catalog::{Snapshot, Use};
@@ -23,6 +24,7 @@ pub struct Route {
     rate_limiters: Vec<RateLimiter>,
     /// The id of the namespace's account.
     namespace: u32,
+    pub(super) opened: Box<Opened>,
 }
 
 /// The right that a request needs on the partition it names. A request on a handle needs the right
@@ -161,6 +163,7 @@ impl<S: Stream> Connection<S> {
         self.place.note_use(admitted.is_ok());
         admitted?;
         self.login.note_use(&found.topic, wanted, catalog);
+        self.without_handles.has_fetched |= matches!(request.op, Op::Poll(_) | Op::Fetch(_));
         services.budget.assign(self.slot, Budgets::share_of(chain));
         self.shards.insert(found.shard);
         if is_remote {
@@ -170,9 +173,10 @@ impl<S: Stream> Connection<S> {
             let produces = (wanted == Use::Produce).then_some(partition);
             let rate_limiters = produces.map(|_| catalog.publish_meters(found)).unwrap_or_default();
             let namespace = chain[1].map_or(0, |budget| budget.account.id);
+            let opened = Opened::new(partition, &request.op);
             self.handles.insert(
                 request.handle,
-                Route { shard: found.shard, produces, rate_limiters, namespace },
+                Route { shard: found.shard, produces, rate_limiters, namespace, opened },
             );
         }
         Ok(found.shard)

@@ -15,9 +15,10 @@ use crate::quota::Account;
 use crate::runtime::{Socket, host};
 use crate::server::Shared;
 use crate::server::connection::Next;
+use crate::server::connection::summary::ConnectionPage;
 use crate::server::limits::budget::MemoryPool;
 use crate::server::shard::{LocalShard, open};
-use crate::types::{Now, ShardId};
+use crate::types::{Now, ShardId, TopicName};
 
 const ITEMS_PER_ROUND: usize = 1024;
 /// How long a shutdown waits for the disk. Recovery handles any writes left unfinished.
@@ -150,6 +151,11 @@ impl Core {
                     self.announce_topics(&changes, now);
                 }
                 Message::Call { shard, op, reply } => router.call(shard, op, reply, now),
+                Message::Connections(from, topic, reply) => {
+                    // A page is as much work as a whole round should do.
+                    items += ITEMS_PER_ROUND;
+                    reply(self.describe_connections(from, topic.as_deref()))
+                }
                 Message::Stats(reply) => reply(self.stats(now)),
                 Message::Listen(protocol, listener) => {
                     let token = self.woken.token(FIRST_LISTENER - self.ports.len());
@@ -229,6 +235,21 @@ impl Core {
             self.connections[slot].recheck(&mut self.services, now);
             self.schedule(slot, Next::Again, now);
         }
+    }
+
+    fn describe_connections(&mut self, from: usize, topic: Option<&TopicName>) -> ConnectionPage {
+        let (catalog, mut found, mut items) =
+            (self.services.router.catalog.latest(), Vec::new(), 0);
+        for slot in from..self.connections.capacity() {
+            if items >= ITEMS_PER_ROUND {
+                return (found, Some(slot));
+            }
+            if let Some(connection) = self.connections.get(slot) {
+                items += connection.summary_cost();
+                found.extend(connection.summary(topic, catalog));
+            }
+        }
+        (found, None)
     }
 
     fn stats(&self, now: Now) -> CoreStats {

@@ -25,6 +25,7 @@ use crate::quota::Account;
 use crate::runtime::Detached;
 use crate::server::authentication::gatekeeper::Verdict;
 use crate::server::connection::login::Login;
+use crate::server::connection::summary::ConnectionPage;
 use crate::server::limits::budget::Credit;
 use crate::server::limits::places::ConnectionSlot;
 use crate::server::replicas;
@@ -32,7 +33,7 @@ use crate::server::shard::LocalShard;
 use crate::server::shard::open::Source;
 use crate::types::Placement;
 use crate::types::histogram::Histogram;
-use crate::types::{Now, PartitionId, Refusal, ShardId};
+use crate::types::{Now, PartitionId, Refusal, ShardId, TopicName};
 
 pub type Changed = Result<Arc<Snapshot>, Refusal>;
 
@@ -113,6 +114,8 @@ pub enum Message {
         op: Op,
         reply: Box<dyn FnOnce(EventKind) + Send>,
     },
+    /// Describes some of the connections from a slot on: all, or only those that use a topic.
+    Connections(usize, Option<Box<TopicName>>, Box<dyn FnOnce(ConnectionPage) + Send>),
     Stats(Box<dyn FnOnce(CoreStats) + Send>),
     Stop,
 }

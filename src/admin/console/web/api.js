@@ -53,9 +53,9 @@ export function get(path, query = {}) {
   return call("GET", `${path}?${new URLSearchParams(given.map(([name, value]) => [name, `${value}`]))}`);
 }
 
-/** The same, with null for what the role may not see. @param {string} path */
-export function getIfAllowed(path) {
-  return get(path).catch((error) => {
+/** The same, with null for what the role may not see. @param {string} path @param {Record<string, unknown>} [query] */
+export function getIfAllowed(path, query) {
+  return get(path, query).catch((error) => {
     if (error.status === 403) return null;
     throw error;
   });
@@ -68,18 +68,30 @@ export function topicParts(name) {
 }
 
 /** @param {string} name */
+export const shortName = (name) => name.replace(/^persistent:\/\//, "");
+
+/** The browser would resolve dots as steps of the path, and so call something else. @param {string[]} names */
+export function pathOf(...names) {
+  if (names.some((name) => /^\.{0,2}$/.test(name))) throw new Error("A name may not be empty, “.” or “..”.");
+  return names.map(encodeURIComponent).join("/");
+}
+
+/** @param {string} name */
 export function topicPath(name) {
   const { domain, tenant, namespace, local } = topicParts(name);
-  return [domain, tenant, namespace, local].map(encodeURIComponent).join("/");
+  return pathOf(domain, tenant, namespace, local);
 }
 
 /** As in Pulsar, a subscription's name is decoded twice. @param {string} topic @param {string} name */
 export function subscriptionPath(topic, name) {
-  return `${topicPath(topic)}/subscription/${encodeURIComponent(encodeURIComponent(name))}`;
+  return `${topicPath(topic)}/subscription/${pathOf(encodeURIComponent(name))}`;
 }
 
-/** With `metadata.partitions` if it has any. @param {string} topic */
+/** Zero for a topic without partitions. @param {string} topic @returns {Promise<number>} */
+export const partitionCount = async (topic) => (await get(`${topicPath(topic)}/partitions`)).partitions;
+
+/** @param {string} topic */
 export async function topicStats(topic) {
-  const { partitions } = await get(`${topicPath(topic)}/partitions`);
-  return get(`${topicPath(topic)}/${partitions ? "partitioned-stats" : "stats"}`, { perPartition: false });
+  const call = (await partitionCount(topic)) ? "partitioned-stats" : "stats";
+  return get(`${topicPath(topic)}/${call}`, { perPartition: false, excludePublishers: true });
 }

@@ -1,13 +1,21 @@
-// Logging in, choosing the page, and keeping it up to date while its tab is in view.
+// Choosing the page, and keeping it up to date while its tab is in view.
 
 import { ApiError, get, hasCredentials, setCredentials } from "./api.js";
 import { clusterPage } from "./cluster.js";
-import { button, card, el, form, link, problem, quiet, select } from "./dom.js";
-import { brokerPage, namespacePage, tenantPage } from "./scope.js";
+import { connectionsPage } from "./connections.js";
+import { button, el, link, problem, select } from "./dom.js";
+import { time } from "./format.js";
+import { loginForm } from "./login.js";
+import { routerPage } from "./router.js";
+import { brokerPage, namespacePage, subscriptionsPage, tenantPage } from "./scope.js";
 import { subscriptionPage } from "./subscription.js";
-import { routerPage, topicPage } from "./topic.js";
+import { topicPage } from "./topic.js";
 
 const REFRESH_MS = 2000;
+const MAX_REST_MS = 5000;
+/** The figures are marked stale once a refresh has taken this long. */
+const LATE_MS = 3000;
+const ROLE = "geminga-role";
 const THEME = "geminga-theme";
 
 /** @param {string} id */
@@ -41,39 +49,33 @@ function themeChoice() {
 /** @param {unknown} [refusal] */
 function showLogin(refusal) {
   shown++;
-  const [user, secret, fault] = [
-    el("input", { autocomplete: "username", placeholder: "only with a password" }),
-    el("input", { type: "password", required: true, autocomplete: "off" }),
-    el("div", {}, refusal !== undefined && problem(refusal)),
-  ];
-  const submit = () => {
-    const token = secret.value.trim();
-    if (!user.value && !/^[!-~]+$/.test(token))
-      return fault.replaceChildren(problem("That has characters which no token has."));
-    const pair = String.fromCharCode(...new TextEncoder().encode(`${user.value}:${secret.value}`));
-    setCredentials(user.value ? `Basic ${btoa(pair)}` : `Bearer ${token}`);
-    show();
-  };
-  const login = card(
-    "Log in",
-    form(
-      submit,
-      quiet(
-        "Use a token from geminga tokens create. You will see what its role may see, until this tab is closed.",
-      ),
-      el("div", { class: "controls" }, el("label", { class: "wide" }, "Token or password", secret)),
-      el("div", { class: "controls" }, el("label", { class: "wide" }, "User", user)),
-      fault,
-      el("button", { class: "main", type: "submit" }, "Log in"),
-    ),
-  );
-  login.classList.add("login");
+  const { node, firstField } = loginForm(() => show(true), refusal);
   setCredentials(null);
   setTrouble("");
+  document.title = "Geminga";
   part("about").textContent = "";
+  part("pages").hidden = true;
   part("who").replaceChildren(themeChoice());
-  part("page").replaceChildren(login);
-  secret.focus();
+  part("page").replaceChildren(node);
+  firstField.focus();
+}
+
+/** The page's address names the last role's topics, so the next role does not get it. */
+function leavePage() {
+  history.replaceState(null, "", "#/");
+}
+
+function logOut() {
+  leavePage();
+  sessionStorage.removeItem(ROLE);
+  showLogin();
+}
+
+/** A role whose login has expired returns to its page, and any other role starts at the overview. @param {string | null} role */
+function noteRole(role) {
+  if (role === null || !hasCredentials()) return;
+  if ((sessionStorage.getItem(ROLE) ?? role) !== role) leavePage();
+  sessionStorage.setItem(ROLE, role);
 }
 
 /** @param {boolean} isSuperUser @returns {import("./dom.js").Part[]} */
@@ -88,59 +90,82 @@ function choosePage(isSuperUser) {
   document.title = [subscription || name.split("/").at(-1), "Geminga"].filter(Boolean).join(" · ");
   if (kind === "") return brokerPage(isSuperUser);
   if (kind === "cluster") return clusterPage();
+  if (kind === "subscriptions") return subscriptionsPage();
+  if (kind === "connections") return connectionsPage();
   if (kind === "tenant" && name) return tenantPage(name);
   if (kind === "namespace" && name) return namespacePage(name);
   if (kind === "topic" && name) return topicPage(name);
   if (kind === "router" && name) return routerPage(name);
   if (kind === "subscription" && subscription) return subscriptionPage(name, subscription);
-  return [{ node: card("There is no such page", link("See all tenants and topics")) }];
+  return [{ node: el("h1", {}, "There is no such page") }, { node: link("See all tenants and topics") }];
 }
 
 /** @param {any} broker */
 function showHeader({ cluster, version, io, role }) {
   part("about").textContent = `${cluster} · version ${version} · ${io} I/O`;
+  part("pages").hidden = false;
   const session =
     role === null
       ? []
-      : [el("span", {}, role), button(hasCredentials() ? "Log out" : "Log in", () => showLogin())];
+      : [
+          el("span", {}, role),
+          hasCredentials() ? button("Log out", logOut) : button("Log in", () => showLogin()),
+        ];
   part("who").replaceChildren(...session, themeChoice());
 }
 
-async function show() {
+/** @param {boolean} takesFocus Whether the keyboard starts at the new page's heading. @param {any} broker */
+function openPage(takesFocus, broker) {
+  noteRole(broker.role);
+  showHeader(broker);
+  const parts = choosePage(broker.isSuperUser);
+  part("page").replaceChildren(...parts.map((one) => one.node));
+  const heading = part("page").querySelector("h1");
+  heading?.setAttribute("tabindex", "-1");
+  if (takesFocus) heading?.focus();
+  return parts;
+}
+
+/** @param {boolean} takesFocus */
+async function show(takesFocus) {
   const mine = ++shown;
   /** @type {import("./dom.js").Part[] | undefined} */
   let parts;
+  let freshAt = "";
+  /** @param {string} problem */
+  const markStale = (problem) =>
+    mine === shown && setTrouble(freshAt ? `${problem} What you see is from ${freshAt}.` : problem);
   for (let round = 0; mine === shown; round++) {
     const began = performance.now();
+    // A broker that is paused or cut off gives no error for a long time.
+    const late = setTimeout(() => markStale("The broker is slow to answer, or does not answer."), LATE_MS);
+    let restMs = round ? REFRESH_MS : REFRESH_MS / 2;
     try {
       if (!parts) {
         const broker = await get("overview", { by: "namespace", count: 0 });
         if (mine !== shown) return;
-        showHeader(broker);
-        parts = choosePage(broker.isSuperUser);
-        part("page").replaceChildren(...parts.map((one) => one.node));
+        parts = openPage(takesFocus, broker);
       }
-      if (round === 0 || !document.hidden) await Promise.all(parts.map((one) => one.refresh?.()));
-      if (mine === shown) setTrouble("");
+      if (round === 0 || !document.hidden) {
+        await Promise.all(parts.map((one) => one.refresh?.()));
+        freshAt = time(Date.now());
+        if (mine === shown) setTrouble("");
+      }
+      // A page that is slow to load asks less often.
+      restMs = Math.max(restMs, Math.min(10 * (performance.now() - began), MAX_REST_MS));
     } catch (error) {
       if (mine !== shown) return;
-      if (error instanceof ApiError && error.status === 401)
-        return showLogin(hasCredentials() ? error : undefined);
+      const status = error instanceof ApiError ? error.status : undefined;
+      if (status === 401) return showLogin(hasCredentials() ? error : undefined);
       if (!parts) part("page").replaceChildren();
-      setTrouble(
-        `${problem(error).textContent}${error instanceof ApiError && error.status === 0 ? " Trying again." : ""}`,
-      );
+      markStale(`${problem(error).textContent?.replace(/\.?$/, ".")}${status === 0 ? " Trying again." : ""}`);
+    } finally {
+      clearTimeout(late);
     }
-    // A page that is slow to load asks less often.
-    await new Promise((resolve) =>
-      setTimeout(
-        resolve,
-        Math.max(round ? REFRESH_MS : REFRESH_MS / 2, 10 * Math.min(performance.now() - began, 1000)),
-      ),
-    );
+    await new Promise((resolve) => setTimeout(resolve, restMs));
   }
 }
 
-addEventListener("hashchange", show);
+addEventListener("hashchange", () => show(true));
 part("who").replaceChildren(themeChoice());
-show();
+show(false);

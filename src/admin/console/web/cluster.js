@@ -1,7 +1,7 @@
 // A cluster's brokers, leaders and replicas, as the broker that serves the console sees them.
 
 import { ApiError, get } from "./api.js";
-import { card, el, link, problem, table, update } from "./dom.js";
+import { card, el, fault, link, problem, table, update } from "./dom.js";
 import { count, counted } from "./format.js";
 
 /** @typedef {import("./dom.js").Part} Part */
@@ -9,12 +9,9 @@ import { count, counted } from "./format.js";
 /** @typedef {{ broker: number, state: string, lagEntries: number }} Replica */
 /** @typedef {{ shard: number | "catalog", leader: number | null, term: number, replicas: Replica[] }} Group */
 /** @typedef {{ mode: string, shards: number, unserved: number[], brokers: Broker[], etcdAlarm?: string | null, replicas?: number, underReplicated?: number[], groups?: Group[] }} Status */
-/** @template T @typedef {[string, (row: T) => import("./dom.js").Child, string?]} Column */
+/** @template T @typedef {import("./dom.js").Column<T>} Column */
 
 const FAULTS = ["down", "not ready", "damaged", "full"];
-
-/** @param {string} text */
-const fault = (text) => el("span", { class: "error" }, text);
 
 /** @param {{ state: string }} subject */
 const stateOf = ({ state }) => (FAULTS.includes(state) ? fault(state) : state);

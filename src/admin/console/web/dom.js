@@ -4,6 +4,8 @@
 /** @typedef {Record<string, string | number | boolean>} Attributes */
 /** A part of a page, and how it is brought up to date. @typedef {{ node: HTMLElement, refresh?: () => Promise<void> }} Part */
 
+/** A heading, a cell and a class. @template T @typedef {[string, (row: T) => Child, string?]} Column */
+
 /** A table shows no more, so that a topic with very many clients leaves the page usable. */
 const MAX_ROWS = 500;
 
@@ -24,13 +26,23 @@ export function el(tag, attributes = {}, ...children) {
 /** @param {string} label @param {() => void} act @param {Attributes} [attributes] */
 export function button(label, act, attributes = {}) {
   const made = el("button", { type: "button", ...attributes }, label);
-  made.addEventListener("click", act);
+  made.addEventListener("click", () => made.ariaDisabled === "true" || act());
   return made;
 }
 
-/** @param {Record<string, string>} labels By value. */
+/** Unlike `disabled`, this leaves the focus on the button. @param {HTMLButtonElement} target @param {boolean} isEnabled */
+export function setEnabled(target, isEnabled) {
+  target.ariaDisabled = `${!isEnabled}`;
+}
+
+/** @param {Child} label @param {HTMLElement} field @param {"wide"} [kind] */
+export const labelled = (label, field, kind) =>
+  el("label", { class: kind ?? false }, el("span", {}, label), field);
+
+/** @param {Record<string, string> | (string | number)[][]} labels By value, or as pairs of a value and a label. */
 export function select(labels) {
-  return el("select", {}, ...Object.entries(labels).map(([value, label]) => el("option", { value }, label)));
+  const pairs = Array.isArray(labels) ? labels : Object.entries(labels);
+  return el("select", {}, ...pairs.map(([value, label]) => new Option(`${label}`, `${value}`)));
 }
 
 /** @param {() => void} act @param {Child[]} children */
@@ -43,9 +55,15 @@ export function form(act, ...children) {
   return made;
 }
 
+/** @param {string[]} route */
+const addressOf = (route) => `#/${route.map(encodeURIComponent).join("/")}`;
+
 /** @param {string} label @param {string[]} route */
-export function link(label, ...route) {
-  return el("a", { href: `#/${route.map(encodeURIComponent).join("/")}` }, label);
+export const link = (label, ...route) => el("a", { href: addressOf(route) }, label);
+
+/** @param {string[]} route */
+export function go(...route) {
+  location.hash = addressOf(route);
 }
 
 /** @param {string} title @param {Child[]} children */
@@ -55,6 +73,9 @@ export function card(title, ...children) {
 
 /** @param {string} text */
 export const quiet = (text) => el("p", { class: "quiet" }, text);
+
+/** @param {string} text */
+export const fault = (text) => el("span", { class: "error" }, text);
 
 /** @param {unknown} error */
 export const problem = (error) =>
@@ -69,7 +90,7 @@ export function tiles(figures) {
 
 /**
  * @template T
- * @param {[string, (row: T) => Child, string?][]} columns Each one's heading, cell and class.
+ * @param {Column<T>[]} columns
  * @param {T[]} rows
  * @param {string} empty What is said in place of no rows.
  */
@@ -79,7 +100,13 @@ export function table(columns, rows, empty) {
   const body = rows
     .slice(0, MAX_ROWS)
     .map((row) =>
-      el("tr", {}, ...columns.map(([, cell, kind]) => el("td", { class: kind ?? false }, cell(row)))),
+      el(
+        "tr",
+        {},
+        ...columns.map(([title, cell, kind]) =>
+          el("td", { class: kind ?? false, "data-label": title }, cell(row)),
+        ),
+      ),
     );
   return el(
     "div",
@@ -89,14 +116,28 @@ export function table(columns, rows, empty) {
   );
 }
 
-/** Changes only what differs, so that focus and selection stay. The children may have no listeners. @param {Node} parent @param {Node[]} children */
-export function update(parent, ...children) {
+/** @param {Node} parent @param {Node[]} children */
+function patch(parent, children) {
   const had = [...parent.childNodes];
   for (const extra of had.splice(children.length)) extra.remove();
   children.forEach((child, place) => {
     const old = had[place];
     if (!old) parent.appendChild(child);
-    else if (old.cloneNode().isEqualNode(child.cloneNode())) update(old, ...child.childNodes);
+    else if (old.cloneNode().isEqualNode(child.cloneNode())) patch(old, [...child.childNodes]);
     else old.replaceWith(child);
   });
+}
+
+/**
+ * Changes only what differs, so that a selection stays. The focus follows its link or button to another row,
+ * and stays on `parent` if that row is gone. The children may have no listeners.
+ * @param {HTMLElement} parent @param {Node[]} children
+ */
+export function update(parent, ...children) {
+  const focused = document.activeElement;
+  patch(parent, children);
+  if (!focused || focused.isConnected) return;
+  const twin = [...parent.querySelectorAll("a, button")].find((one) => one.isEqualNode(focused));
+  if (!twin) parent.tabIndex = -1;
+  (twin instanceof HTMLElement ? twin : parent).focus({ preventScroll: true });
 }

@@ -48,8 +48,15 @@ export const span = (millis) =>
 /** @param {number} share */
 export const percent = (share) => `${Math.round(share * 100)}%`;
 
-/** In the browser's own zone. @param {number | string} when */
-export const time = (when) => new Date(when).toLocaleString("sv");
+/** The browser's own zone at that time, as in UTC+05:30. @param {number | string} when */
+export function zone(when) {
+  const minutes = -new Date(when).getTimezoneOffset();
+  if (!minutes) return "UTC";
+  return `UTC${minutes > 0 ? "+" : "-"}${new Date(Math.abs(minutes) * 60_000).toISOString().slice(11, 16)}`;
+}
+
+/** @param {number | string} when */
+export const time = (when) => `${new Date(when).toLocaleString("sv")} ${zone(when)}`;
 
 /** @param {number} share */
 export function usage(share) {

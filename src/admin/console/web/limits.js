@@ -17,7 +17,7 @@ function inUse({ name, amount, used }) {
   );
 }
 
-/** It shows only if there are some that the role may see. @param {string} path @returns {import("./dom.js").Part} */
+/** It shows only if there are some that the role may see. @param {string} path */
 export function limits(path) {
   const body = el("div");
   const node = card("Limits and quotas", body);

@@ -1,99 +1,97 @@
-// Tenants, namespaces or topics, a page at a time. The broker searches and sorts, so their number does not matter.
+// Tenants, namespaces, topics or subscriptions, with their figures.
 
-import { get } from "./api.js";
-import { button, card, el, link, problem, quiet, select, table, update } from "./dom.js";
+import { get, shortName } from "./api.js";
+import { card, el, fault, labelled, link, quiet, select, table } from "./dom.js";
 import { count, short, size, span, usage } from "./format.js";
+import { paged } from "./pager.js";
 
-const PAGE = 25;
-const TYPING_MS = 200;
-const ORDERS = {
-  busiest: "Busiest",
-  name: "Name",
+/** @typedef {"tenant" | "namespace" | "topic" | "subscription"} Kind */
+/** @typedef {import("./dom.js").Column<any>} Column */
+
+const BY_BACKLOG = {
   backlog: "Backlog",
   age: "Oldest unacked",
-  stored: "Stored",
   quota: "Backlog quota",
+  "dead-letters": "Stuck dead letters",
 };
 const NONE = {
   tenant: "This role may see no tenant. An admin can grant it a namespace or a topic.",
   namespace: "There are no namespaces here. Create one with: geminga namespaces create TENANT/NAME",
   topic: "There are no topics here yet. One is made on first use: echo hello | geminga produce demo",
+  subscription: "There are no subscriptions or Kafka groups here.",
 };
 
-/** @param {"tenant" | "namespace" | "topic"} by @param {string} title @param {Record<string, string>} scope @returns {import("./dom.js").Part} */
-export function listing(by, title, scope) {
-  const search = el("input", { type: "search", placeholder: "Part of a name" });
-  const order = select(ORDERS);
-  const [body, place] = [el("div"), el("span", { class: "quiet" })];
-  let [skip, asked, typing] = [0, 0, 0];
-  /** @param {number} to */
-  const turn = (to) => {
-    skip = to;
-    refresh().catch((error) => update(body, problem(error)));
-  };
-  const previous = button("Previous", () => turn(Math.max(0, skip - PAGE)));
-  const next = button("Next", () => turn(skip + PAGE));
-  const pager = el("div", { class: "controls", hidden: true }, previous, next, place);
+/** @param {Kind} by @param {{ hasRates: boolean, total: any }} page @returns {Column[]} */
+function columns(by, { hasRates, total }) {
+  /** @param {number} value */
+  const rate = (value) => (hasRates ? short(value) : "–");
+  /** @param {any} row */
+  const named = (row) => link(shortName(row.name), row.isRouter ? "router" : by, row.name);
+  /** @param {any} row */
+  const stuck = (row) => (row.pendingDeadLetters > 0 ? fault(count(row.pendingDeadLetters)) : "0");
+  /** @type {Column[]} */
+  const backlog = [
+    ["Consumers", (row) => count(row.distinctConsumers), "number"],
+    ["Backlog", (row) => count(row.backlog), "number"],
+    ["Oldest", (row) => span(row.backlogAgeMs), "number"],
+    ["Backlog quota", (row) => (row.backlogQuotaUsed ? usage(row.backlogQuotaUsed) : "–"), "number"],
+  ];
+  if (total.pendingDeadLetters > 0) backlog.push(["Stuck dead letters", stuck, "number"]);
+  if (by === "subscription")
+    return [
+      ["Name", (row) => link(row.subscription, by, row.topic, row.subscription)],
+      ["Topic", (row) => link(shortName(row.topic), "topic", row.topic)],
+      ...backlog,
+      ["Unacked", (row) => count(row.unacked), "number"],
+    ];
+  return [
+    ["Name", (row) => el("span", {}, named(row), row.isRouter && " (router)")],
+    by === "topic"
+      ? ["Partitions", (row) => count(row.partitions), "number"]
+      : ["Topics", (row) => count(row.topics), "number"],
+    ["In/s", (row) => rate(row.messagesInPerS), "number"],
+    ["Out/s", (row) => rate(row.messagesOutPerS), "number"],
+    ...backlog,
+    ["Stored", (row) => size(row.storedBytes), "number"],
+  ];
+}
+
+/** @param {Kind} by @param {string} title @param {Record<string, string>} scope @param {Node} [tools] @returns {import("./dom.js").Part} */
+export function listing(by, title, scope, tools) {
+  const search = el("input", { type: "search", placeholder: "Part of a name", maxlength: 800 });
+  const order = select(
+    by === "subscription"
+      ? { ...BY_BACKLOG, name: "Topic" }
+      : { busiest: "Busiest", name: "Name", ...BY_BACKLOG, stored: "Stored" },
+  );
   const controls = el(
     "div",
-    { class: "controls", hidden: by !== "topic" },
-    el("label", { class: "wide" }, "Search", search),
-    el("label", {}, "Order", order),
+    { class: "controls", hidden: by === "tenant" || by === "namespace" },
+    labelled("Search", search, "wide"),
+    labelled("Order", order),
   );
-  order.addEventListener("change", () => turn(0));
-  search.addEventListener("input", () => {
-    clearTimeout(typing);
-    typing = setTimeout(() => turn(0), TYPING_MS);
-  });
-
-  async function refresh() {
-    const mine = ++asked;
-    const page = await get("overview", {
-      ...scope,
-      by,
-      search: search.value,
-      sort: order.value,
-      skip,
-      count: PAGE,
-    });
-    if (mine !== asked) return;
-    if (skip > 0 && page.rows.length === 0) return turn(0);
-    /** @type {(value: number) => string} */
-    const rate = (value) => (page.hasRates ? short(value) : "–");
-    /** @type {[string, (row: any) => import("./dom.js").Child, string?][]} */
-    const columns = [
-      [
-        "Name",
-        (row) =>
-          el(
-            "span",
-            {},
-            link(row.name.replace(/^persistent:\/\//, ""), row.isRouter ? "router" : by, row.name),
-            row.isRouter && " (router)",
-          ),
-      ],
-      by === "topic"
-        ? ["Partitions", (row) => count(row.partitions), "number"]
-        : ["Topics", (row) => count(row.topics), "number"],
-      ["In/s", (row) => rate(row.messagesInPerS), "number"],
-      ["Out/s", (row) => rate(row.messagesOutPerS), "number"],
-      ["Consumers", (row) => count(row.consumers), "number"],
-      ["Backlog", (row) => count(row.backlog), "number"],
-      ["Oldest", (row) => span(row.backlogAgeMs), "number"],
-      ["Backlog quota", (row) => (row.backlogQuotaUsed ? usage(row.backlogQuotaUsed) : "–"), "number"],
-      ["Stored", (row) => size(row.storedBytes), "number"],
-    ];
-    const ageMs = page.timeMs - page.measuredMs;
-    const note =
-      ageMs > 5000
-        ? [quiet(`Counted ${span(ageMs)} ago. With this many topics the broker counts less often.`)]
-        : [];
-    update(body, table(columns, page.rows, search.value ? "No name has that in it." : NONE[by]), ...note);
-    pager.hidden = page.matched <= PAGE;
-    controls.hidden &&= pager.hidden;
-    previous.disabled = skip === 0;
-    next.disabled = skip + PAGE >= page.matched;
-    place.textContent = `${count(skip + 1)} to ${count(skip + page.rows.length)} of ${count(page.matched)}`;
-  }
-  return { node: card(title, controls, body, pager), refresh };
+  const list = paged(
+    async (bounds) => {
+      const page = await get("overview", {
+        ...scope,
+        ...bounds,
+        by,
+        search: search.value,
+        sort: order.value,
+      });
+      const nodes = [
+        table(columns(by, page), page.rows, search.value ? "No name has that in it." : NONE[by]),
+      ];
+      const ageMs = page.timeMs - page.measuredMs;
+      if (ageMs > 5000)
+        nodes.push(quiet(`Counted ${span(ageMs)} ago. With this many topics the broker counts less often.`));
+      return { total: page.matched, nodes };
+    },
+    [search, order],
+  );
+  const refresh = async () => {
+    await list.refresh();
+    controls.hidden &&= !list.hasPages();
+  };
+  return { node: card(title, tools, controls, list.node), refresh };
 }

@@ -53,7 +53,22 @@ function coreLoad() {
   return { node: chart.node, refresh };
 }
 
-/** @param {Record<string, string>} scope @param {boolean} [hasCores] @returns {import("./dom.js").Part[]} */
+/** @param {any} total @param {boolean} isTopic @param {{ producers: number, consumers: number }} [clients] */
+function totalTiles(total, isTopic, clients) {
+  /** @type {[string, string][]} */
+  const figures = [
+    isTopic ? ["Partitions", count(total.partitions)] : ["Topics", count(total.topics)],
+    ["Stored", size(total.storedBytes)],
+    ["Backlog", count(total.backlog)],
+    ["Oldest unacked", span(total.backlogAgeMs)],
+    clients ? ["Producers", count(clients.producers)] : ["Subscriptions", count(total.subscriptions)],
+    ["Consumers", count(clients?.consumers ?? total.distinctConsumers)],
+  ];
+  if (total.pendingDeadLetters > 0) figures.push(["Stuck dead letters", count(total.pendingDeadLetters)]);
+  return tiles(figures);
+}
+
+/** @param {Record<string, string>} scope @param {boolean} [hasCores] */
 export function traffic(scope, hasCores = false) {
   const messages = new Chart("Messages a second", short, { least: 10 });
   const bytes = new Chart("Bytes a second", size, { least: 1024, base: 1024 });
@@ -63,6 +78,15 @@ export function traffic(scope, hasCores = false) {
   const totals = el("div", { class: "tiles" });
   /** @type {any} */
   let before;
+  /** @type {{ producers: number, consumers: number } | undefined} */
+  let clients;
+  const showTotals = () =>
+    before && update(totals, ...totalTiles(before.total, Boolean(scope.topic), clients));
+  /** @param {typeof clients} counts */
+  const showClients = (counts) => {
+    clients = counts;
+    showTotals();
+  };
   const refresh = async () => {
     const [now] = await Promise.all([
       get("overview", { ...scope, by: "namespace", count: 0 }),
@@ -86,29 +110,15 @@ export function traffic(scope, hasCores = false) {
       latency.add(timeMs, { p50, p99 });
     }
     before = now;
-    update(
-      totals,
-      ...tiles([
-        scope.topic ? ["Partitions", count(total.partitions)] : ["Topics", count(total.topics)],
-        ["Stored", size(total.storedBytes)],
-        ["Backlog", count(total.backlog)],
-        ["Oldest unacked", span(total.backlogAgeMs)],
-        ["Producers", count(total.producers)],
-        ["Consumers", count(total.consumers)],
-      ]),
-    );
+    showTotals();
   };
-  return [
-    { node: totals, refresh },
-    {
-      node: el(
-        "div",
-        { class: "charts" },
-        messages.node,
-        bytes.node,
-        latency.node,
-        cores?.node ?? backlog.node,
-      ),
-    },
-  ];
+  const charts = el(
+    "div",
+    { class: "charts" },
+    messages.node,
+    bytes.node,
+    latency.node,
+    cores?.node ?? backlog.node,
+  );
+  return { parts: [{ node: totals, refresh }, { node: charts }], showClients };
 }

@@ -1,7 +1,7 @@
 // A topic's open transactions. The card stays hidden until the topic has had one.
 
-import { ask } from "./actions.js";
 import { call, topicPath } from "./api.js";
+import { ask } from "./dialog.js";
 import { card, el, quiet, table, update } from "./dom.js";
 import { count, span } from "./format.js";
 

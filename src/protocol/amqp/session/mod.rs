@@ -24,8 +24,8 @@ use crate::engine::internal::PublishOutcome;
 use crate::format::Footprint;
 use crate::protocol::outbox::Outbox;
 use crate::protocol::session::{
-    ALLOWANCE_BYTES, Action, CallReply, Context, Notice, Protocol, Session, Settings, Status, Step,
-    WholeFrames,
+    ALLOWANCE_BYTES, Action, CallReply, ClientLabels, Context, Notice, Protocol, Session, Settings,
+    Status, Step, WholeFrames,
 };
 use crate::types::{Now, PartitionId, Refusal, ShardId};
 
@@ -35,6 +35,7 @@ const MAX_LOGIN_BYTES: usize = 15 << 10;
 #[derive(Default)]
 pub struct AmqpSession {
     terms: Terms,
+    labels: ClientLabels,
     channels: Channels,
     publisher: Publisher,
     consumers: Consumers,
@@ -243,6 +244,10 @@ impl Session for AmqpSession {
             is_inside_request: self.held_bytes > ALLOWANCE_BYTES,
             ..Status::default()
         }
+    }
+
+    fn client_labels(&self) -> ClientLabels {
+        self.labels.clone()
     }
 
     fn unanswered_bytes(&self) -> usize {

@@ -13,7 +13,7 @@ use crate::protocol::amqp::frames::{BODY, Frame, HEADER, HEARTBEAT, METHOD, put_
 use crate::protocol::amqp::handshake::{Stage, put_open_ok};
 use crate::protocol::amqp::methods::{self as id, Method, MethodId, Verdict};
 use crate::protocol::amqp::operation::{Next, Operation};
-use crate::protocol::session::{ALLOWANCE_BYTES, Context, Step, TURN_BYTES};
+use crate::protocol::session::{ALLOWANCE_BYTES, ClientLabels, Context, Step, TURN_BYTES};
 
 /// What a connection's open transactions and unfinished messages may take, beyond one message.
 const MAX_HELD_BYTES: usize = 64 << 20;
@@ -23,6 +23,17 @@ enum Taken {
     Yes,
     /// The frame must be passed in again, and the run ends with this step.
     Later(Step),
+}
+
+/// Reads the client's properties in `connection.start-ok`.
+fn client_labels(payload: &[u8]) -> Option<ClientLabels> {
+    let properties = Reader(payload.get(4..)?).table()?;
+    let text = |name| properties.get(name).and_then(|value| value.as_text()).unwrap_or_default();
+    Some(ClientLabels {
+        name: ClientLabels::text(&[text("connection_name")]),
+        software: ClientLabels::text(&[text("product"), text("version")]),
+        ..ClientLabels::default()
+    })
 }
 
 impl AmqpSession {
@@ -70,6 +81,9 @@ impl AmqpSession {
         frame: Frame<'_>,
         cx: &mut Context<'_>,
     ) -> Result<Taken, Exception> {
+        if method == id::CONNECTION_START_OK {
+            self.labels = client_labels(frame.payload).unwrap_or_default();
+        }
         if method != id::CONNECTION_CLOSE {
             return Ok(
                 match self.terms.handle(
