@@ -113,6 +113,13 @@ impl Api {
         self.call(Method::GET, path, &Value::Null)
     }
 
+    /// Fails if the object at `path` does not exist. A caller who may not read `path` learns nothing,
+    /// and gets no error.
+    pub(in crate::cli) fn check_exists(&self, path: &str) -> Result<(), Failure> {
+        let answer = self.call_for_answer(Method::GET, path, &Value::Null)?;
+        if answer.status == StatusCode::NOT_FOUND { answer.into_body().map(drop) } else { Ok(()) }
+    }
+
     pub(in crate::cli) fn names(&self, path: &str) -> Result<Vec<String>, Failure> {
         serde_json::from_value(self.get(path)?).map_err(|_| self.not_a_broker())
     }

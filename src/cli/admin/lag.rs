@@ -62,7 +62,7 @@ impl Lag {
                 self.namespace.map(|namespace| format!("namespaces/{namespace}/topics")),
                 self.tenant.map(|tenant| format!("namespaces/{tenant}")),
             ];
-            paths.into_iter().flatten().try_for_each(|path| api.get(&path).map(drop))?;
+            paths.into_iter().flatten().try_for_each(|path| api.check_exists(&path))?;
         }
         let headings = ["TOPIC", "SUBSCRIPTION", "BACKLOG", "OLDEST", "UNACKED", "CONSUMERS"];
         Ok(Report { text: table_of(headings, rows.iter().map(row)), json: rows.into() })

@@ -196,7 +196,7 @@ fn topic_creation(text: &str) -> Result<Value, String> {
     if let (None, Ok(allowed)) = (count, parse_switch(text)) {
         return Ok(json!({ "allowAutoTopicCreation": allowed, "topicType": "non-partitioned" }));
     }
-    let count = count.unwrap_or(&lower).trim().parse().ok();
+    let count = count.and_then(|count| count.trim().parse().ok());
     let count: u32 =
         count.filter(|count| (1..=MAX_PARTITIONS).contains(count)).ok_or_else(|| {
             format!("write true, false, or 1 to {MAX_PARTITIONS} partitions, as in '4 partitions'")

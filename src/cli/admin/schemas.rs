@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::Report;
 use super::consent::Consent;
-use super::http::{Api, segment};
+use super::http::{Api, segment, topic_path};
 use super::pages::{cell, table_of};
 use crate::auth::pem;
 use crate::cli::Failure;
@@ -152,6 +152,10 @@ pub(super) fn run(action: Action, api: &Api) -> Result<Report, Failure> {
     Ok(match action {
         Action::List { topic } => {
             let all = versions(api, &topic)?;
+            // A schema may be older than its topic, so only an empty list suggests a misspelt name.
+            if all.is_empty() {
+                api.check_exists(&format!("{}/subscriptions", topic_path(&topic)))?;
+            }
             let row = |one: &Value| [cell(&one["version"]), cell(&one["type"]), stored_at(one)];
             Report {
                 text: table_of(["VERSION", "TYPE", "STORED"], all.iter().map(row)),

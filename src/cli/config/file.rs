@@ -100,7 +100,7 @@ impl Parser<'_> {
             };
             return Err(format!("{place}: {name} belongs {home}"));
         }
-        let origin = format!("{place}: {name}");
+        let origin = format!("{place}: {}", key.name);
         let text = if key.name == "cores" || key.is_list() {
             scalars(value).map(|items| items.join(","))
         } else {

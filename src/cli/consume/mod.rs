@@ -35,9 +35,10 @@ use template::Template;
 /// the broker. It ends quietly on Ctrl-C, and when its output is closed.
 #[derive(Args)]
 #[command(after_help = "\
-A null payload prints as an empty line. With --json each line has partition, offset, key, properties,
-payload, append_time_ms, publish_time_ms, event_time_ms and redelivery_count, and also topic if there
-are several topics. A key or payload that is not UTF-8 comes as key_base64 or payload_base64 instead.
+A null payload prints as an empty line. With --json each line has partition, offset, key,
+properties, payload, append_time_ms, publish_time_ms, event_time_ms and redelivery_count, and also
+topic if there are several topics. A key or payload that is not UTF-8 comes as key_base64 or
+payload_base64 instead.
 
 Examples:
   geminga consume logs --subscription audit --from earliest --idle-timeout 2s

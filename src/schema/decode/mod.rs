@@ -78,7 +78,7 @@ impl Codec {
             // The text is kept, so that no number loses digits. JSON has line breaks only between
             // its tokens.
             Self::Json => serde_json::from_slice::<&RawValue>(bytes)
-                .map(|json| json.get().replace(['\r', '\n'], " "))
+                .map(|json| json.get().split(['\r', '\n']).map(str::trim_ascii).collect())
                 .map_err(|error| format!("it is not JSON: {error}")),
             Self::Avro(schema) => avro::decode(schema, bytes),
             Self::Protobuf(message) => protobuf::decode(message, bytes),

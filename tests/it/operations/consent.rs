@@ -34,6 +34,19 @@ fn on_terminal(broker: &Broker, words: &str, typed: &str) -> (bool, String) {
     (status.success(), String::from_utf8(shown).unwrap())
 }
 
+#[test]
+fn a_terminal_shows_the_sizes_of_topics_and_is_asked_before_a_truncate_or_a_skip() {
+    let broker = Broker::start(1);
+    broker.ok("subscriptions create t s");
+    broker.ok("produce t x y");
+    assert!(on_terminal(&broker, "topics list", "").1.contains("SIZE"));
+    for words in ["topics truncate t", "subscriptions skip t s --all"] {
+        let (is_done, shown) = on_terminal(&broker, words, "no\n");
+        assert!(!is_done && shown.contains("2 messages"), "{shown}");
+    }
+    assert_eq!(broker.backlog("t"), 2);
+}
+
 fn start() -> Broker {
     let broker = Broker::start(2);
     for words in [

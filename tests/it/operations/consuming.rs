@@ -97,6 +97,14 @@ async fn the_end_is_found_when_the_last_offsets_are_never_delivered() {
 }
 
 #[test]
+fn a_compacted_read_ends_although_its_last_message_is_deleted() {
+    let broker = Broker::start(1);
+    broker.ok("produce t -K : --empty-as-null a:1 b:2 a:3 b:");
+    broker.ok("topics compact t");
+    assert_eq!(broker.ok("consume t --compacted --until end --format {key}={payload}"), "a=3\n");
+}
+
+#[test]
 fn several_topics_are_read_and_acked_together() {
     let broker = start();
     broker.ok("produce u x y");

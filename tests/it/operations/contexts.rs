@@ -67,6 +67,10 @@ fn a_context_holds_the_address_and_the_login() {
     let guest = token_for(&secured, "guest");
     assert_fails(user.run(&format!("topics create u --context prod --token {guest}")), 1, "guest");
 
+    // Here --url and --token are those of the other cluster, and the context is still the login.
+    user.ok(&format!("clusters create east --url {} --token theirs --context prod", open.url()));
+    assert!(secured.ok("clusters list").contains("east"));
+
     let listed = user.ok("contexts list");
     assert_eq!(
         (cells(&listed)[1][..2].to_vec(), cells(&listed)[2][3]),

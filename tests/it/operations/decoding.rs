@@ -1,6 +1,8 @@
 //! `consume --decode`, for each kind of schema.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
 use prost::Message as _;
 use prost_reflect::prost_types::field_descriptor_proto::Type;
@@ -85,6 +87,23 @@ fn each_message_is_decoded_by_the_version_that_it_was_written_with() {
 }
 
 #[test]
+fn a_role_that_may_only_consume_decodes_by_a_version_added_meanwhile() {
+    let broker = start_with_tokens();
+    broker.ok("topics create t --schema-strategy always-compatible");
+    broker.ok("topics grant t --role reader --actions consume");
+    upload(&broker, "t", &record(&[("old", json!("int"))]));
+    broker.pipe("produce t", &[2]);
+    let words =
+        format!("consume t --from earliest -n 2 --decode --token {}", token_for(&broker, "reader"));
+    let mut consume = Process(broker.command(&words).stdout(Stdio::piped()).spawn().unwrap());
+    let mut lines = BufReader::new(consume.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), r#"{"old":1}"#);
+    upload(&broker, "t", &record(&[("new", json!("int"))]));
+    broker.pipe("produce t", &[4]);
+    assert_eq!(lines.next().unwrap(), r#"{"new":2}"#);
+}
+
+#[test]
 fn primitives_json_and_key_values_are_decoded() {
     let broker = Broker::start(1);
     let long = i64::to_be_bytes;
@@ -113,7 +132,7 @@ fn primitives_json_and_key_values_are_decoded() {
     upload(&broker, "json --type json", &record(&[("id", json!("long"))]));
     assert_eq!(
         decoded(&broker, "json", b"{\"id\":\n12345678901234567890123}"),
-        "{\"id\": 12345678901234567890123}"
+        "{\"id\":12345678901234567890123}"
     );
 
     for encoding in ["INLINE", "SEPARATED"] {

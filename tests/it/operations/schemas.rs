@@ -12,6 +12,8 @@ fn schemas_are_uploaded_checked_shown_and_deleted() {
     let second = FIRST.replace("}]", r#"}, {"name": "note", "type": "string", "default": ""}]"#);
     let clashing = FIRST.replace("int", "string");
     let upload = |text: &str| printed(broker.run("schemas upload t -", text.as_bytes()));
+    assert_fails(broker.run("schemas list t", b""), 1, "does not exist");
+    broker.ok("topics create t");
     assert_eq!(broker.ok("schemas list t"), "");
     assert!(upload(&format!("\u{feff}{FIRST}\r\n")).contains("version 0"));
     assert!(
@@ -55,5 +57,5 @@ fn a_file_that_is_no_schema_is_refused_with_the_way_out() {
     ] {
         assert_fails(broker.run(&format!("schemas upload t {flags}"), file), 2, cause);
     }
-    assert_eq!(broker.ok("schemas list t"), "");
+    assert_fails(broker.run("schemas describe t", b""), 1, "has no schema");
 }
