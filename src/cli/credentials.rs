@@ -225,14 +225,21 @@ impl Credentials {
         })
     }
 
-    /// The HTTP client's TLS configuration. For a URL without TLS, it trusts no certificate.
     pub(super) fn http_tls(&self, url: &str) -> Result<ClientConfig, Failure> {
         let is_secure = url.starts_with("https://");
         let Files { ca, identity } = self.files(url, is_secure)?;
-        if !is_secure {
-            return tls_config(RootCertStore::empty(), None).map_err(Failure::usage);
-        }
-        let trusted = authorities(ca.as_deref()).map_err(Failure::usage)?;
-        tls_config_trusting(trusted, identity.as_ref()).map_err(Failure::usage)
+        http_tls(is_secure, ca.as_deref(), identity.as_ref())
     }
+}
+
+/// An HTTP client's TLS configuration. Without TLS, it trusts no certificate.
+pub(super) fn http_tls(
+    is_secure: bool,
+    ca: Option<&[u8]>,
+    identity: Option<&(Vec<u8>, Vec<u8>)>,
+) -> Result<ClientConfig, Failure> {
+    if !is_secure {
+        return tls_config(RootCertStore::empty(), None).map_err(Failure::usage);
+    }
+    tls_config_trusting(authorities(ca).map_err(Failure::usage)?, identity).map_err(Failure::usage)
 }
