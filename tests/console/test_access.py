@@ -35,6 +35,7 @@ def test_every_table_fits_a_narrow_window(page, broker):
         (["subscription", full(LONG), "s"], "Consumers"),
         (["topic", full(LONG)], "Messages"),
     ]:
+        page.goto("about:blank")
         visit(page, broker, *route)
         expect(rows(page, place)).to_have_count(1)
         assert page.evaluate(UNREADABLE) == []

@@ -76,6 +76,7 @@ def test_each_client_of_a_partitioned_topic_is_listed_once(page, stopped):
         expect(column(page, "Flow control", "Consumer")).to_have_text([MARKUP])
 
 
+@pytest.mark.filterwarnings("ignore:BlockingConnection is deprecated")
 def test_all_connections_are_searched_filtered_and_paged(page, stopped):
     broker = stopped.serve("amqp").start()
     broker.spawn("consume", "t", "--subscription=s", "--name=Ölmühle")
@@ -112,6 +113,17 @@ def test_all_connections_are_searched_filtered_and_paged(page, stopped):
     )
     for query in ("protocol=mqtt", "skip=-1", "count=x", "search=" + "x" * 2000):
         assert broker.call(f"connections?{query}") == 400
+
+
+def test_clients_of_thousands_of_partitions_are_listed_once(page, broker):
+    broker.run("topics", "create", "t", "--partitions=3000")
+    for name in "abc":
+        broker.spawn("consume", "t", "--subscription=s", "--type=shared", f"--name={name}")
+    visit(page, broker, "subscriptions")
+    expect(column(page, "Subscriptions and groups", "Consumers")).to_have_text(["3"])
+    visit(page, broker, "connections")
+    expect(rows(page, "Clients").filter(has_text="Consumes s")).to_have_count(3)
+    assert sorted(one["name"] for one in broker.call("connections")["connections"]) == list("abc")
 
 
 def test_a_role_sees_only_the_clients_and_subscriptions_of_its_topics(page, stopped):

@@ -65,6 +65,9 @@ def test_any_broker_shows_the_clients_and_messages_of_all(page, stopped, tmp_pat
         stopped.url, stopped.admin_url = variables["GEMINGA_URL"], variables["GEMINGA_ADMIN_URL"]
         stopped.run("topics", "create", "t", "--partitions=6")
         stopped.spawn("consume", "t", "--subscription=s", "--name=everywhere")
+        visit(page, stopped, "connections")
+        expect(column(page, "Clients", "Activity")).to_have_text([re.compile("Consumes s")])
+        page.goto("about:blank")
         settings = {"group.id": "g", "client.id": "member", "enable.auto.commit": False}
         address = f"127.0.0.1:{cluster.nodes[1].kafka_port}"
         with closing(Consumer(settings | {"bootstrap.servers": address})) as member:
@@ -88,12 +91,13 @@ def test_any_broker_shows_the_clients_and_messages_of_all(page, stopped, tmp_pat
         press(page, "Open offset 0 of partition 4")
         expect(region(page, "Payload")).to_have_text("m4")
         visit(page, stopped, "connections")
+        expect(page.get_by_role("heading", level=1)).to_have_text("All / Connections")
         expect(rows(page, "Clients")).to_contain_text(["everywhere"])
-        cluster.nodes[0].process.send_signal(signal.SIGSTOP)
+        cluster.nodes[0].send_signal(signal.SIGSTOP)
         expect(region(page, "Clients")).to_contain_text(
             "does not answer, so its clients are missing"
         )
-        cluster.nodes[0].process.send_signal(signal.SIGCONT)
+        cluster.nodes[0].send_signal(signal.SIGCONT)
 
 
 def test_rebuilds_and_lag_are_shown_and_racks_and_addresses_stay_text(page, broker):

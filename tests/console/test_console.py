@@ -231,7 +231,7 @@ def test_a_topic_is_found_by_its_full_name_and_in_any_letter_case(page, broker):
         ("STRASSE", "Straße"),
         ("default/οδος", "ΟΔΟΣ"),
     ]:
-        page.get_by_label("Search").fill(search)
+        page.get_by_role("searchbox").fill(search)
         expect(column(page, "Topics", "Name")).to_have_text([f"public/default/{found}"])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -15,13 +16,11 @@ TOPIC = "persistent/public/default/t"
 
 
 def send_in_turn(broker, numbers):
-    """Message N goes to partition N % 3. Each waits for the one before, so their order is known."""
+    """Message N goes to partition N % 3. Each is stored in a later millisecond than the one before."""
     for number in numbers:
         message = {"payload": f"m{number}", "properties": {"n": f"{number}"}}
         assert broker.call(f"{TOPIC}-partition-{number % 3}/send", message)["copies"] == 1
-        sent = datetime.now(UTC)
-        while datetime.now(UTC) < sent + timedelta(milliseconds=2):
-            pass
+        time.sleep(0.002)
 
 
 def expect_messages(page, numbers):
@@ -134,7 +133,9 @@ def test_a_message_is_decoded_by_its_schema(page, stopped):
     with closing(pulsar.Client(f"pulsar://{broker.address('pulsar')}")) as client:
         producer = client.create_producer("t", schema=AvroSchema(Order))
         producer.send(Order(item=MARKUP, cents=2**63 - 1))
-    broker.run("produce", "t", lines=[b"\xff"])
+    broker.run("produce", "t", lines=[b"\xff", b"x" * 200_000])
+    (large,) = broker.call(f"{TOPIC}/peek?from=2&decode=true")["messages"]
+    assert "over 128 KiB" in large["decode_error"]
     visit(page, broker, "topic", full("t"))
     press(page, "Open offset 1 of partition 0")
     expect(page.get_by_role("dialog")).to_contain_text("The schema does not decode it")
@@ -222,6 +223,7 @@ def test_sending_needs_the_right_to_produce_and_keeps_to_the_limits(page, stoppe
             "sent to public/default/strays",
         ),
     ],
+    ids=["drop", "refuse", "alternate"],
 )
 def test_a_router_says_what_happens_to_unroutable_messages(page, broker, flag, sentence, outcome):
     broker.run("routers", "create", "r", "--type=direct", flag)

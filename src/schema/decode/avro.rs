@@ -22,7 +22,7 @@ pub(super) fn parse(data: &[u8]) -> Result<Schema, String> {
 }
 
 pub(super) fn decode(schema: &Schema, bytes: &[u8]) -> Result<String, String> {
-    let out = Bounded { json: Vec::new(), max_bytes: SPARE_BYTES + MAX_GROWTH * bytes.len() };
+    let out = Bounded::for_message(bytes);
     let mut serializer = Serializer::with_formatter(out, BytesAsBase64);
     let mut state = DeserializerState::from_slice(bytes, schema);
     serde_transcode::transcode(state.deserializer(), &mut serializer)
@@ -33,9 +33,15 @@ pub(super) fn decode(schema: &Schema, bytes: &[u8]) -> Result<String, String> {
     }
 }
 
-struct Bounded {
-    json: Vec<u8>,
+pub(super) struct Bounded {
+    pub json: Vec<u8>,
     max_bytes: usize,
+}
+
+impl Bounded {
+    pub fn for_message(bytes: &[u8]) -> Self {
+        Self { json: Vec::new(), max_bytes: SPARE_BYTES + MAX_GROWTH * bytes.len() }
+    }
 }
 
 impl Write for Bounded {

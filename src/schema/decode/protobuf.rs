@@ -7,6 +7,7 @@ use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, Serialize
 use serde::Deserialize;
 use serde_json::json;
 
+use super::avro::Bounded;
 use crate::schema::Properties;
 use crate::schema::json::Json;
 use crate::types::error::quoted;
@@ -93,9 +94,10 @@ pub(super) fn decode(descriptor: &MessageDescriptor, bytes: &[u8]) -> Result<Str
     let message = DynamicMessage::decode(descriptor.clone(), bytes)
         .map_err(|error| format!("it is not Protobuf of this schema: {error}"))?;
     let options = SerializeOptions::new().use_proto_field_name(true).skip_default_fields(false);
-    let mut json = Vec::new();
+    // An empty nested message takes two bytes, and is shown with all of its fields.
+    let mut out = Bounded::for_message(bytes);
     message
-        .serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options)
+        .serialize_with_options(&mut serde_json::Serializer::new(&mut out), &options)
         .map_err(|error| format!("it cannot be shown as JSON: {error}"))?;
-    String::from_utf8(json).map_err(|error| error.to_string())
+    String::from_utf8(out.json).map_err(|error| error.to_string())
 }

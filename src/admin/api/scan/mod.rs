@@ -5,6 +5,7 @@
 
 mod browse;
 mod dead_letters;
+mod decoding;
 mod peek;
 mod unpacked;
 

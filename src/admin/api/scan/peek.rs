@@ -4,6 +4,7 @@ use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
 
+use super::decoding::add_decoded;
 use super::unpacked::Unpacked;
 use super::{CALL_BYTES, Scan, Start, stored_topic};
 use crate::admin::http::extract::Target;
@@ -21,6 +22,9 @@ pub async fn peek(State(admin): State<Admin>, target: Target) -> Api<Json<Value>
         .count("fromTime")?
         .map_or(Start::Offset(target.count("from")?.unwrap_or(0)), Start::Time);
     let count = target.count("count")?.unwrap_or(DEFAULT_COUNT);
+    // Decoding is costly, so a call decodes one message.
+    let decodes = target.flag("decode");
+    let count = if decodes { count.min(1) } else { count };
     let mut scan = Scan::new(&admin, &topic, from, target.query("rest"))?;
     let (mut messages, mut size_bytes) = (Vec::new(), 0);
     let _turn = admin.reads.acquire().await.expect("it is never closed");
@@ -40,7 +44,11 @@ pub async fn peek(State(admin): State<Admin>, target: Target) -> Api<Json<Value>
                 }
                 scan.work_bytes += filter.as_ref().map_or(0, |filter| filter.cost(&message));
                 if unpacked.passes(filter.as_ref(), &message) {
-                    messages.push(unpacked.to_json(partition, offset, &message));
+                    let mut object = unpacked.to_json(partition, offset, &message);
+                    if decodes {
+                        add_decoded(&admin, &topic.name, (entry, &message), &mut object).await;
+                    }
+                    messages.push(object);
                     size_bytes += 256 + message.size_bytes();
                 }
             }

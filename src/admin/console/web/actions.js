@@ -40,7 +40,7 @@ export async function skip(host, topic, name) {
   ]);
   const partition = select([["", "All"], ...choices]);
   const fields = [labelled("How many", amount), shown.length > 1 && labelled("Partition", partition)];
-  const warning = `Its backlog is ${counted(backlogOf(shown), "message")}. Those that are skipped are acked unread, the oldest first, and may then be deleted. Messages that arrive from now on are not skipped.`;
+  const warning = `Its backlog is ${counted(backlogOf(shown), "message")}. Those that are skipped are acked unread, the oldest first, and may then be deleted. Skipping all leaves the messages that arrive from now on.`;
   ask({ ...host, ...wording("Skip", name), warning, fields }, async () => {
     const parts = shown.filter((_, place) => ["", `${place}`].includes(partition.value));
     if (!amount.value || amount.valueAsNumber >= backlogOf(parts)) {

@@ -1,9 +1,10 @@
 // Tenants, namespaces, topics or subscriptions, with their figures.
 
 import { get, shortName } from "./api.js";
-import { card, el, fault, labelled, link, quiet, select, table } from "./dom.js";
+import { card, el, fault, labelled, link, select, table } from "./dom.js";
 import { count, short, size, span, usage } from "./format.js";
 import { paged } from "./pager.js";
+import { ageNote } from "./traffic.js";
 
 /** @typedef {"tenant" | "namespace" | "topic" | "subscription"} Kind */
 /** @typedef {import("./dom.js").Column<any>} Column */
@@ -82,10 +83,7 @@ export function listing(by, title, scope, tools) {
       const nodes = [
         table(columns(by, page), page.rows, search.value ? "No name has that in it." : NONE[by]),
       ];
-      const ageMs = page.timeMs - page.measuredMs;
-      if (ageMs > 5000)
-        nodes.push(quiet(`Counted ${span(ageMs)} ago. With this many topics the broker counts less often.`));
-      return { total: page.matched, nodes };
+      return { total: page.matched, nodes: [...nodes, ...ageNote(page)] };
     },
     [search, order],
   );

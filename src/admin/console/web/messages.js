@@ -172,8 +172,8 @@ class Browser {
       if (shown.messages.length === 0 && !shown.hasEarlier) return this.#show({ at: shown.after });
       return this.#draw({ ...shown, hasLater: true });
     }
-    // A tail that has fallen behind jumps to the end.
-    if (more.hasLater) return this.showLatest();
+    // A tail that has fallen behind jumps to the end. With a filter that takes long, so nothing waits for it.
+    if (more.hasLater) return void this.showLatest();
     this.#draw({ ...more, messages: [...shown.messages, ...more.messages].slice(-PAGE) });
   }
 

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { Chart } from "./chart.js";
-import { el, tiles, update } from "./dom.js";
+import { el, quiet, tiles, update } from "./dom.js";
 import { count, percent, short, size, span } from "./format.js";
 
 /** Of what was counted between two histograms, in milliseconds. @param {number[]} before @param {number[]} now @param {number[]} boundsUs @param {number} share */
@@ -30,6 +30,14 @@ function ratesOf(before, now) {
     messages: { in: rate("messagesIn"), out: rate("messagesOut") },
     bytes: { in: rate("bytesIn"), out: rate("bytesOut") },
   };
+}
+
+/** Says so if the broker has answered with an old count. @param {{ timeMs: number, measuredMs: number }} overview */
+export function ageNote({ timeMs, measuredMs }) {
+  if (timeMs - measuredMs <= 5000) return [];
+  return [
+    quiet(`Counted ${span(timeMs - measuredMs)} ago. With this many topics the broker counts less often.`),
+  ];
 }
 
 function coreLoad() {
@@ -75,7 +83,7 @@ export function traffic(scope, hasCores = false) {
   const latency = new Chart("Time until durable", span, { least: 1 });
   const backlog = new Chart("Backlog", short, { least: 10 });
   const cores = hasCores ? coreLoad() : undefined;
-  const totals = el("div", { class: "tiles" });
+  const [totals, age] = [el("div", { class: "tiles" }), el("div")];
   /** @type {any} */
   let before;
   /** @type {{ producers: number, consumers: number } | undefined} */
@@ -110,6 +118,7 @@ export function traffic(scope, hasCores = false) {
       latency.add(timeMs, { p50, p99 });
     }
     before = now;
+    update(age, ...ageNote(now));
     showTotals();
   };
   const charts = el(
@@ -120,5 +129,5 @@ export function traffic(scope, hasCores = false) {
     latency.node,
     cores?.node ?? backlog.node,
   );
-  return { parts: [{ node: totals, refresh }, { node: charts }], showClients };
+  return { parts: [{ node: el("div", {}, totals, age), refresh }, { node: charts }], showClients };
 }
