@@ -94,10 +94,17 @@ def test_any_broker_shows_the_clients_and_messages_of_all(page, stopped, tmp_pat
         expect(page.get_by_role("heading", level=1)).to_have_text("All / Connections")
         expect(rows(page, "Clients")).to_contain_text(["everywhere"])
         cluster.nodes[0].send_signal(signal.SIGSTOP)
-        expect(region(page, "Clients")).to_contain_text(
-            "does not answer, so its clients are missing"
-        )
+        # The others name it as unreachable only until they have dropped it from the cluster.
+        answer = stopped.call("connections?protocol=native")
         cluster.nodes[0].send_signal(signal.SIGCONT)
+        assert [one["name"] for one in answer["connections"]] == ["everywhere"]
+
+
+def test_a_broker_whose_clients_are_missing_is_named(page, broker):
+    answer = {"total": 0, "connections": [], "unreachableBrokers": [2]}
+    page.route(re.compile(r"/admin/v2/connections\?"), lambda route: route.fulfill(json=answer))
+    visit(page, broker, "connections")
+    expect(region(page, "Clients")).to_contain_text("Broker 2 does not answer")
 
 
 def test_rebuilds_and_lag_are_shown_and_racks_and_addresses_stay_text(page, broker):

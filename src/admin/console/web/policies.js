@@ -37,8 +37,8 @@ const POLICIES = {
 
 /** @type {Record<string, Setting>} */
 const LIMITS = {
-  "publish-rate": { label: "Messages in a second", kind: orUnlimited(COUNT) },
-  "dispatch-rate": { label: "Messages out a second", kind: orUnlimited(COUNT) },
+  "publish-rate": { label: "Publish rate (msg/s)", kind: orUnlimited(COUNT) },
+  "dispatch-rate": { label: "Dispatch rate (msg/s)", kind: orUnlimited(COUNT) },
   "max-storage": { label: "Storage quota", kind: orUnlimited(SIZE) },
   "backlog-quota": { label: "Backlog quota", kind: orUnlimited(SIZE) },
 };
