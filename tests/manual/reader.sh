@@ -5,16 +5,19 @@ set -Eeuo pipefail
 trap 'echo "$BLOCK: status $? from: $BASH_COMMAND" >>"$HOME/failures"' ERR
 BLOCK="the page's setup"
 declare -A brokers=()
+read -ra cpus <<<"$ALLOWED_CPUS"
 
-# Starts a broker as if in a terminal of its own. Any host but "here" has its own address and data directory.
+# Starts a broker as if in a terminal of its own. Any host but "here" has its own address and data directory, and one
+# core, on each of the CPUs in turn.
 launch() {
   local host=$1 own=()
   shift
   if [ "$host" != here ]; then
     own=("GEMINGA_DATA_DIR=$host-data" "GEMINGA_BIND=$(getent hosts "$host" | cut -d' ' -f1)")
+    own+=("GEMINGA_CORES=${cpus[${#brokers[@]} % ${#cpus[@]}]}")
   fi
   : >"$HOME/$host.log"
-  env "${own[@]}" geminga serve "${@//THIS-HOST/$host}" >>"$HOME/$host.log" 2>&1 &
+  setsid env "${own[@]}" geminga serve "${@//THIS-HOST/$host}" >>"$HOME/$host.log" 2>&1 &
   brokers[$host]=$!
 }
 
@@ -84,7 +87,7 @@ geminga() {
     stop_brokers
     serve_at here "${@:2}"
     ;;
-  " consume "*--count* | " consume "*--idle-timeout*) command geminga "$@" ;;
+  " consume "*--count* | " consume "*--until* | " consume "*--idle-timeout*) command geminga "$@" ;;
   # The reader would press Ctrl-C.
   " consume "*) command geminga "$@" --idle-timeout 200ms ;;
   # Their figures are not checked, so they need not take their usual 10 s.

@@ -30,7 +30,7 @@ HERE = Path(__file__).resolve().parent
 PLAN = tomllib.loads((HERE / "plan.toml").read_text())
 COMMANDS = {"sh", "python"}
 # Any other language would let a block of commands go unnoticed.
-LANGUAGES = COMMANDS | {"", "go", "java", "json", "properties", "rust", "toml", "yaml"}
+LANGUAGES = COMMANDS | {"", "go", "java", "json", "nginx", "properties", "rust", "toml", "yaml"}
 HOSTS = {name: f"127.0.0.{n}" for n, name in enumerate(["one", "two", "three", "four", "five"], 1)}
 HOSTS |= {"broker.example.com": "127.0.0.1", "east.example.com": "127.0.0.2"}
 PAGE_TIMEOUT_S = 240
@@ -105,6 +105,7 @@ def variables(request, tmp_path_factory):
         yield {
             "PATH": ":".join(map(str, path)),
             "REPOSITORY": str(pages.ROOT),
+            "ALLOWED_CPUS": " ".join(map(str, os.sched_getaffinity(0))),
             "FIRST_CPU": str(min(os.sched_getaffinity(0))),
             # A broker would otherwise fill over 100 MiB of disk for each shard as it starts.
             "GEMINGA_SEGMENT_SIZE": "8M",
