@@ -6,6 +6,7 @@ mod amqp;
 mod api;
 mod cluster;
 mod console;
+mod expiry;
 mod http;
 mod kafka;
 mod monitoring;
@@ -28,6 +29,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 
+pub use api::from_pulsar::PulsarSettings;
 pub use api::lifetime::{retention, retention_json, retention_limits_json};
 
 pub use amqp::definitions::MAX_BYTES as MAX_DEFINITIONS_BYTES;
@@ -184,6 +186,8 @@ pub async fn serve(
         never = http::listener::serve(listeners, router, handshakes, places) => never,
         never = self::cluster::peers::serve(&admin) => never,
         never = amqp::lifetimes::enforce(&admin) => never,
+        never = replication::positions::carry(&admin) => never,
+        never = expiry::enforce(&admin) => never,
         never = security::oidc::keep_current(&admin) => never,
         never = security::keys::keep_current(&admin, loaded.fingerprints, tls) => never,
     }

@@ -57,8 +57,8 @@ pub enum Change {
     /// Initializes the catalog like `AddShards`, but only if it has no shards yet.
     Initialize(u32),
     /// Applies a blueprint atomically, except that it does not add partitions to existing topics.
-    /// New bindings get the given author.
-    Apply(Arc<Blueprint>, Author),
+    /// New bindings get the given author, and new schemas the given time.
+    Apply(Arc<Blueprint>, Author, u64),
     /// Stores a pool whose shards already exist.
     PutPool(String, Pool),
     CreateCluster(String, Cluster),
@@ -85,7 +85,9 @@ pub enum Change {
     EnsureTopic(TopicName, Option<ShardId>),
     /// Creates the topic of the transaction coordinators, unless it exists.
     EnsureCoordinators,
-    SetProperties(TopicName, Edit<Labels>),
+    SetProperties(Scope, Edit<Labels>),
+    /// Sets whether geo-replication carries the position of the topic's subscription or group of this name.
+    SetPositionReplicated(TopicName, String, bool),
     GrowTopic {
         name: TopicName,
         partitions: u32,
@@ -96,6 +98,8 @@ pub enum Change {
     PartitionTopic(TopicName, u32, Vec<(String, Settings)>),
     /// Deletes a topic, or a router with its bindings.
     DeleteTopic(TopicName),
+    /// Deletes a topic only if it still has exactly these partitions.
+    DeleteTopicOf(TopicName, Vec<PartitionId>),
     CreateRouter(TopicName, RouterRecord),
     /// Updates a router. A setting given as `None` is left unchanged.
     UpdateRouter(TopicName, Option<Unroutable>, Option<KeyHash>),
@@ -149,7 +153,7 @@ impl Change {
                 vec![put(BROKER_KEY.into(), BrokerRecord { shards, ..now.broker })]
             }
             Self::AddShards(shards) | Self::Initialize(shards) => initialize(shards),
-            Self::Apply(blueprint, author) => blueprint.plan(now, &author)?,
+            Self::Apply(blueprint, author, time_ms) => blueprint.plan(now, &author, time_ms)?,
             Self::PutPool(name, pool) => now.plan_pool(&name, pool)?,
             Self::CreateCluster(name, cluster) => {
                 must_be_new(now.cluster(&name), format_args!("cluster {name}"))?;
@@ -210,8 +214,27 @@ impl Change {
                 same if Some(same) == now.broker_policies => Writes::new(),
                 policies => vec![put(POLICIES_KEY.into(), policies)],
             },
-            Self::SetProperties(name, edit) => {
+            Self::SetPositionReplicated(topic, name, is_on) => {
+                topics::try_edit_topic(now, &topic, |topic| {
+                    topics::set_position_replicated(topic, name, is_on)
+                })?
+            }
+            Self::SetProperties(Scope::Namespace(name), edit) => {
+                now.edit_namespace(&name, |namespace| {
+                    edit(&mut namespace.properties);
+                    topics::check_properties(&name, &namespace.properties)
+                })?
+            }
+            Self::SetProperties(Scope::Topic(name), edit) => {
                 topics::edit_topic(now, &name, |topic| edit(&mut topic.properties))?
+            }
+            Self::DeleteTopicOf(name, ids) => {
+                match now.topic(&name)?.partitions().map(|one| one.id).eq(ids) {
+                    true => Self::DeleteTopic(name).plan(now)?,
+                    false => {
+                        return Err(Refusal::new(ErrorCode::InUse, format!("{name} has changed")));
+                    }
+                }
             }
             Self::DeleteNamespace(name) => now.plan_delete_namespace(&name)?,
             Self::CreateTopic(name, partitions, properties) => {

@@ -12,13 +12,13 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::topics::TOPIC;
-use crate::admin::http::extract::Target;
+use crate::admin::http::extract::{self, Target, integer};
 use crate::admin::http::routes::Need::{Consume, TenantAdmin};
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
 use crate::catalog::Placement;
-use crate::engine::entries::Positions;
-use crate::engine::{AdminOp, EventKind};
+use crate::engine::entries::{EntryRef, MessageSelection, Positions, SeekTarget};
+use crate::engine::{AdminOp, EventKind, PartitionStats};
 use crate::format::compression::Compression;
 use crate::format::pulsar::{self, Body};
 use crate::protocol::pulsar::ids::Ledger;
@@ -27,6 +27,8 @@ use crate::types::{Clock, Offset, Refusal};
 
 /// The furthest position for a peek, which has to walk the backlog from its start.
 const MAX_POSITION: u32 = 10_000;
+/// How many reads a search for one entry takes at most.
+const MAX_LOCATE_READS: usize = 32;
 /// A larger header is omitted, because HTTP clients refuse responses with much larger headers.
 const MAX_HEADER_BYTES: usize = 32 << 10;
 /// The maximum number of entries that are being read or written to clients at once.
@@ -47,6 +49,9 @@ impl AsRef<[u8]> for Held {
 pub(in crate::admin) fn routes(routes: &mut Routes) {
     routes.at(format!("{TOPIC}/lastMessageId")).get(Consume, last_id);
     routes.at(format!("{TOPIC}/messageid/{{time}}")).get(Consume, id_at_time);
+    routes.at(format!("{TOPIC}/locate")).post(Consume, locate);
+    routes.at(format!("{TOPIC}/examinemessage")).get(Consume, examine);
+    routes.at(format!("{TOPIC}/backlogSize")).put(Consume, backlog_size);
     routes.at(format!("{TOPIC}/terminate")).post(TenantAdmin, terminate);
     routes.at(format!("{TOPIC}/terminate/partitions")).post(TenantAdmin, terminate_partitions);
     routes
@@ -167,6 +172,86 @@ async fn peek(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Byt
     show(&admin, partition, ledger, peek, None).await
 }
 
+async fn describe(admin: &Admin, partition: Placement) -> Result<PartitionStats, Refusal> {
+    Ok(admin.describe_only(&[partition], None).await?.pop().expect("one partition was asked"))
+}
+
+/// Reads the nth message from the start or from the end. As in Pulsar, a position past the other end stops there.
+async fn examine(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Bytes)> {
+    let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let PartitionStats { start_offset: start, end_offset: end, .. } =
+        describe(&admin, partition).await?;
+    if start == end {
+        return Err(ApiError::refused("the topic has no messages to examine"));
+    }
+    let position = target.count("messagePosition")?.unwrap_or(1).clamp(1, end - start);
+    let offset = match target.query("initialPosition").map(str::to_lowercase).as_deref() {
+        None | Some("latest") => end - position,
+        Some("earliest") => start + position - 1,
+        Some(_) => {
+            return Err(Refusal::malformed("initialPosition must be earliest or latest").into());
+        }
+    };
+    show(&admin, partition, ledger, AdminOp::Read { offset }, None).await
+}
+
+/// Finds a Pulsar entry by its publish time, its producer and its sequence number. If the entry is not among the next ones from
+/// that time on, the answer is the first offset of that time, which is never past the entry.
+async fn locate(
+    State(admin): State<Admin>,
+    target: Target,
+    extract::Body(wanted): extract::Body,
+) -> Api<Json<Value>> {
+    let (partition, _) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let time_ms = wanted["publishTime"]
+        .as_u64()
+        .ok_or_else(|| Refusal::malformed("the body needs a publishTime"))?;
+    let is_wanted = |body: Body<'_>| {
+        body.publish_time_ms == time_ms
+            && wanted["sequenceId"] == body.sequence
+            && wanted["producerName"].as_str().map(str::as_bytes) == Some(body.producer)
+    };
+    let first = admin.locate(&[partition], Clock::Publish, time_ms).await?[0];
+    let (_turn, mut offset) = (admin.reads.acquire().await, first);
+    for _ in 0..MAX_LOCATE_READS {
+        let EventKind::Exported { entries, .. } =
+            admin.run_on(partition, AdminOp::Entries { offset }).await?
+        else {
+            unreachable!("Entries is answered with some")
+        };
+        if let Some(found) =
+            entries.iter().find(|entry| Body::parse(&entry.body).is_some_and(is_wanted))
+        {
+            return Ok(Json(json!({ "offset": found.header.first_offset, "isExact": true })));
+        }
+        let Some(last) = entries.last() else { break };
+        offset = last.header.offsets().end;
+    }
+    Ok(Json(json!({ "offset": first, "isExact": false })))
+}
+
+/// Estimates the bytes from a message id to the end, by the topic's average message size.
+async fn backlog_size(
+    State(admin): State<Admin>,
+    target: Target,
+    extract::Body(id): extract::Body,
+) -> Api<Json<u64>> {
+    let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
+    let given = integer(&id["ledgerId"]).zip(integer(&id["entryId"]));
+    let (named, entry) =
+        given.ok_or_else(|| Refusal::malformed("the body must be a message id"))?;
+    ledger.check_known(named, &admin.catalog.snapshot())?;
+    let from = match ledger.place(named, entry, MessageSelection::All) {
+        SeekTarget::Offset(offset)
+        | SeekTarget::After(offset)
+        | SeekTarget::At(EntryRef { id: offset, .. }) => offset,
+    };
+    let stats = describe(&admin, partition).await?;
+    let all = stats.end_offset - stats.start_offset;
+    let share = stats.end_offset.saturating_sub(from).min(all) as f64 / all.max(1) as f64;
+    Ok(Json((stats.stored_bytes as f64 * share) as u64))
+}
+
 async fn read(State(admin): State<Admin>, target: Target) -> Api<(HeaderMap, Bytes)> {
     let (partition, ledger) = one_partition(&admin, &target, StatusCode::METHOD_NOT_ALLOWED)?;
     let offset = Offset::try_from(target.number::<i64>("entry")?)
@@ -232,6 +317,7 @@ fn headers(id: String, body: &Body<'_>) -> HeaderMap {
         ("x-pulsar-null-value", body.labels.payload_is_null.then(|| "true".into())),
         ("x-pulsar-is-encrypted", Some(body.is_encrypted.to_string())),
         ("x-pulsar-producer-name", plain(body.producer)),
+        ("x-pulsar-replicated-from", body.replicated_from.and_then(plain)),
         ("x-pulsar-sequence-id", Some((body.sequence as i64).to_string())),
         (
             "x-pulsar-partition-key",

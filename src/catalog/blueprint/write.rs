@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use super::{Blueprint, INHERIT, NOTHING, Object, Section, short};
+use super::{Blueprint, DESPITE_SUBSCRIPTIONS, INHERIT, NOTHING, Object, Section, short};
 use crate::catalog::kafka::setup::KafkaSetup;
 use crate::routing::Rule;
+use crate::schema::Schema;
 use crate::types::TopicName;
 use crate::types::document::{key, literal, string};
-use crate::types::policy::{Policies, RetentionPolicy, TopicCreation};
+use crate::types::policy::{Policies, RetentionPolicy, TopicCreation, TopicExpiry};
 use crate::types::units::{exact_millis, exact_size};
 
 fn array<T: AsRef<str>>(items: &[T]) -> String {
@@ -29,7 +30,7 @@ fn retention_limits(retention: RetentionPolicy) -> [Option<String>; 2] {
     ]
 }
 
-fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
+fn policies(all: Policies) -> [(&'static str, Option<String>); 14] {
     let Policies {
         deduplication,
         encryption_required,
@@ -41,6 +42,9 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
         retention,
         message_ttl_ms,
         compaction_threshold_bytes,
+        subscription_expiry_ms,
+        topic_expiry,
+        replicates_positions,
     } = all;
     let [time, size] = retention_limits(retention);
     let or_off = |amount: Option<u64>, write: fn(u64) -> String| {
@@ -49,6 +53,11 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
     let switch = |value: Option<bool>| value.map(|value| value.to_string());
     let creation = |TopicCreation { allowed, partitions }| {
         partitions.map_or(allowed.to_string(), |count| format!("{count} partitions"))
+    };
+    let expiry = |TopicExpiry { unused_ms, despite_subscriptions }| {
+        let suffix =
+            if despite_subscriptions && unused_ms > 0 { DESPITE_SUBSCRIPTIONS } else { "" };
+        Some(or_off(Some(unused_ms), exact_millis)? + suffix)
     };
     [
         ("retention-time", time),
@@ -62,6 +71,9 @@ fn policies(all: Policies) -> [(&'static str, Option<String>); 11] {
         ("schema-strategy", schema_strategy.map(|one| one.name().to_lowercase().replace('_', "-"))),
         ("schema-required", switch(schema_required)),
         ("schema-updates", switch(schema_updates)),
+        ("subscription-expiry", or_off(subscription_expiry_ms, exact_millis)),
+        ("topic-expiry", topic_expiry.and_then(expiry)),
+        ("replicate-positions", switch(replicates_positions)),
     ]
 }
 
@@ -99,9 +111,30 @@ pub(super) fn binding(
     format!("{{ {} }}", fields.join(", "))
 }
 
+fn schema(schema: &Schema) -> String {
+    let mut fields = vec![format!("type = {}", string(schema.kind().name()))];
+    fields.extend(
+        Some(schema.rest_data())
+            .filter(|text| !text.is_empty())
+            .map(|text| format!("schema = {}", string(&text))),
+    );
+    fields.extend(
+        schema
+            .properties()
+            .iter()
+            .map(|(name, value)| format!("properties.{} = {}", key(name), string(value))),
+    );
+    format!("{{ {} }}", fields.join(", "))
+}
+
 impl Section {
-    /// The section's lines. Binding lines come last, and start with a brace.
+    /// The section's lines. The lines of bindings and of schemas come last, and start with a brace.
     pub(super) fn lines(&self, object: &Object) -> Vec<String> {
+        match object {
+            Object::Schemas(_) => return self.schemas.iter().map(schema).collect(),
+            Object::Subscription(..) => return self.subscription.lines(),
+            _ => {}
+        }
         let texts = [
             ("url", self.urls.url.clone()),
             ("service-url", self.urls.service_url.clone()),
@@ -176,7 +209,9 @@ impl fmt::Display for Blueprint {
             writeln!(f, "\n{object}")?;
             plain.iter().try_for_each(|line| writeln!(f, "{line}"))?;
             if !bindings.is_empty() {
-                writeln!(f, "bindings = [\n  {},\n]", bindings.join(",\n  "))?;
+                let name =
+                    if matches!(object, Object::Schemas(_)) { "versions" } else { "bindings" };
+                writeln!(f, "{name} = [\n  {},\n]", bindings.join(",\n  "))?;
             }
         }
         Ok(())
