@@ -23,14 +23,14 @@ fn a_position_past_the_end_is_refused_and_acks_nothing() {
     ] {
         assert!(broker.refused(words).contains("past the end"), "{words}");
     }
-    let ledger = &broker.http("GET", "persistent/public/default/t/lastMessageId", "").1["ledgerId"];
+    broker.ok("topics create later");
+    let [ledger, later] = ["t", "later"].map(|topic| {
+        broker.http("GET", &format!("persistent/public/default/{topic}/lastMessageId"), "").1["ledgerId"].take()
+    });
     for (call, body) in [
         ("resetcursor", r#"{"entryId": 6}"#.into()),
         ("resetcursor", format!(r#"{{"ledgerId": {ledger}, "entryId": 1798600000000}}"#)),
-        (
-            "resetcursor",
-            format!(r#"{{"ledgerId": {}, "entryId": 0}}"#, ledger.as_u64().unwrap() + 1),
-        ),
+        ("resetcursor", format!(r#"{{"ledgerId": {later}, "entryId": 0}}"#)),
         ("resetcursor/99999999999999?byAppendTime=true", String::new()),
         ("resetcursor/1798600000000000", String::new()),
         ("expireMessages", r#"{"entryId": 5}"#.into()),
