@@ -236,9 +236,12 @@ async fn one_topic_is_restored_into_a_running_broker_with_its_positions() {
     aborted.enqueue(&producer, Outgoing::new(b"aborted")).await.unwrap();
     producer.flush().await.unwrap();
     aborted.abort().await.unwrap();
+    let open = client.transaction(DEADLINE).await.unwrap();
+    open.enqueue(&producer, Outgoing::new(b"open")).await.unwrap();
+    producer.flush().await.unwrap();
     broker.pipe("produce t", &lines(300..310, 10_000));
     let mut kafka = Kafka::connect(&broker);
-    kafka.call(&kafka::commit("g", "t", 305));
+    kafka.call(&kafka::commit("g", "t", 306));
     let backup = broker.scratch.path().join("backup");
     broker.ok(&format!("backup {}", backup.display()));
     let restore = |flags: &str| format!("restore {} {flags}", backup.display());
@@ -246,10 +249,11 @@ async fn one_topic_is_restored_into_a_running_broker_with_its_positions() {
     assert!(broker.refused(&restore("--topic t")).contains("--as"));
     assert!(broker.refused(&restore("--topic absent")).contains("no topic"));
     assert_eq!(broker.json(&restore("--topic t --as again"))["messages"], 310);
-    broker.ok(&restore("--topic t --as again --append"));
+    assert_eq!(broker.json(&restore("--topic t --as again --append"))["messages"], 0);
+    assert!(!broker.refused(&restore("--topic t --as x/y/z")).contains("line"));
     assert!(broker.read_all("again") == lines(0..310, 10_000));
     assert!(broker.pipe("consume again -s s --count 210", b"") == lines(100..310, 10_000));
-    // The aborted message had an offset.
+    // The messages of the two transactions had offsets.
     assert_eq!(kafka.stands("g", "again"), 304);
     let setup = broker.ok("export");
     assert!(
@@ -264,4 +268,28 @@ async fn one_topic_is_restored_into_a_running_broker_with_its_positions() {
         broker.http("GET", "persistent/public/default/wide/partitions", "").1["partitions"],
         3
     );
+}
+
+#[test]
+fn backups_that_have_other_messages_at_the_same_offsets_are_both_appended() {
+    let first = Broker::start(1);
+    let back_up = |broker: &Broker, name: &str| {
+        let backup = first.scratch.path().join(name);
+        broker.ok(&format!("backup {}", backup.display()));
+        backup
+    };
+    first.pipe("produce t --key k", b"common\n");
+    let second = restored_from(&back_up(&first, "common"));
+    second.pipe("produce t --key k", b"second\n");
+    first.pipe("produce t --key k", b"first\n");
+    first.ok("topics compact t");
+    for (broker, name) in [(&first, "first"), (&second, "second")] {
+        first.ok(&format!(
+            "restore {} --topic t --as both --append",
+            back_up(broker, name).display()
+        ));
+        let status = || first.http("GET", "persistent/public/default/both/compaction", "").1;
+        wait_until("the compaction", || status()["status"] == "SUCCESS");
+    }
+    assert_eq!(first.read_all("both"), b"common\nfirst\ncommon\nsecond\n");
 }

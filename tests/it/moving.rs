@@ -89,6 +89,7 @@ fn an_export_brings_subscriptions_and_schemas_to_another_broker() {
     old.ok("topics create t --partitions 2");
     old.ok("subscriptions create t work --delivery-limit 3 --dead-letter-topic dead --max-length 9 --overflow refuse");
     old.ok("subscriptions create t a.b --filter region='eu'");
+    old.ok("subscriptions create t-partition-1 partial");
     let record = |fields: &str| format!(r#"{{"type":"record","name":"R","fields":[{fields}]}}"#);
     for fields in ["", r#"{"name":"n","type":"int","default":0}"#] {
         let schema =
@@ -100,6 +101,7 @@ fn an_export_brings_subscriptions_and_schemas_to_another_broker() {
         std::fs::write(&file, text).unwrap();
         format!("apply {}", file.display())
     };
+    assert!(!setup.contains("partial"));
     new.ok(&apply(&setup));
     assert_eq!(new.ok("export"), setup);
     assert_eq!(new.http("GET", "schemas/public/default/t/schema", "").1["version"], 1);

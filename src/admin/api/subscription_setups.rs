@@ -1,13 +1,15 @@
 //! The subscriptions of `export` and `apply`, which are stored on their shards and not in the catalog.
 
+use std::collections::BTreeMap;
+
 use futures_util::stream::{self, StreamExt, TryStreamExt};
 
 use super::subscriptions::{self, Id};
 use super::topics;
 use crate::admin::{Admin, Api, ApiError};
 use crate::auth::{Author, Principal};
-use crate::catalog::Snapshot;
 use crate::catalog::blueprint::{Blueprint, SubscriptionSetup, Subscriptions};
+use crate::catalog::{Placement, Snapshot};
 use crate::engine::AdminOp;
 use crate::engine::queue::policy::{DeadLetterTopic, Settings};
 use crate::routing::Destination;
@@ -15,6 +17,21 @@ use crate::types::error::quoted;
 use crate::types::{ErrorCode, Refusal, TopicName};
 
 const TOPICS_AT_ONCE: usize = 32;
+
+/// The durable subscriptions that every partition has.
+async fn of_whole_topic(
+    admin: &Admin,
+    partitions: &[Placement],
+) -> Result<BTreeMap<String, Settings>, Refusal> {
+    let (mut all, mut common) = (admin.descriptions(partitions), None::<BTreeMap<_, _>>);
+    while let Some((_, stats)) = all.next().await? {
+        let own = stats.subscriptions.iter().filter(|one| subscriptions::is_consumers_own(one));
+        let shared =
+            own.filter(|one| common.as_ref().is_none_or(|common| common.contains_key(&one.name)));
+        common = Some(shared.map(|one| (one.name.clone(), one.settings())).collect());
+    }
+    Ok(common.unwrap_or_default())
+}
 
 /// The durable subscriptions of those topics that exist.
 pub(super) async fn read(
@@ -25,7 +42,7 @@ pub(super) async fn read(
     let mut all = Subscriptions::new();
     for some in topics.chunks(TOPICS_AT_ONCE) {
         let found = Vec::from_iter(some.iter().filter_map(|name| catalog.resolve(name).ok()));
-        let reads = found.iter().map(|topic| subscriptions::inheritance(admin, &topic.partitions));
+        let reads = found.iter().map(|topic| of_whole_topic(admin, &topic.partitions));
         for (topic, outcome) in
             found.iter().zip(futures_util::future::join_all(Vec::from_iter(reads)).await)
         {

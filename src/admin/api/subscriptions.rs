@@ -59,7 +59,7 @@ pub(in crate::admin) fn routes(routes: &mut Routes) {
 }
 
 /// Whether the subscription is durable and is not one of the broker's geo-replication cursors.
-fn is_consumers_own(one: &SubscriptionStats) -> bool {
+pub(super) fn is_consumers_own(one: &SubscriptionStats) -> bool {
     one.is_durable && cluster_of(&one.name).is_none()
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::admin::api::topics::TOPIC;
 use crate::admin::http::extract::{Body, Target, parse};
-use crate::admin::http::routes::Need::See;
+use crate::admin::http::routes::Need::Produce;
 use crate::admin::http::routes::Routes;
 use crate::admin::{Admin, Api, ApiError};
 use crate::catalog::{Resolved, Snapshot, Use};
@@ -30,7 +30,7 @@ const MAX_BODY_BYTES: usize = 2 << 20;
 pub(super) fn routes(routes: &mut Routes) {
     routes.max_body_bytes = MAX_BODY_BYTES;
     // The handler also checks the right to produce.
-    routes.at(format!("{TOPIC}/send")).post(See, send);
+    routes.at(format!("{TOPIC}/send")).post(Produce, send);
 }
 
 /// The fields have the names that a peek gives them.

@@ -196,7 +196,7 @@ async fn authorize(admin: &Admin, need: Need, who: &Principal, parts: &mut Parts
         }
         Need::TenantAdmin => None,
         Need::List | Need::See => Some(Use::See),
-
+        Need::Produce => Some(Use::Produce),
         Need::Consume => Some(Use::Consume),
     };
     let target = Target::from_request_parts(parts, admin).await?;

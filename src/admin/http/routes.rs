@@ -21,6 +21,7 @@ pub enum Need {
     /// A produce or consume grant on the namespace itself.
     List,
     See,
+    Produce,
     Consume,
     TenantAdmin,
     SuperUser,

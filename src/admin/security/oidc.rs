@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use reqwest::{Client, Url, redirect};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::ClientConfig;
 use serde::Deserialize;
 
 use crate::admin::{Admin, read_pem};
 use crate::auth::oidc::{KeySet, Provider, Providers};
 use crate::auth::pem;
-use crate::client::{authorities, tls_config};
+use crate::client::{authorities, tls_config_trusting};
 use crate::runtime::clock;
 use crate::types::error::quoted;
 use crate::types::secrets::quoted_url;
@@ -49,9 +49,7 @@ impl OidcSettings {
     }
 
     fn tls(&self) -> Result<ClientConfig, String> {
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(authorities(self.read_ca()?.as_deref())?);
-        tls_config(roots, None)
+        tls_config_trusting(authorities(self.read_ca()?.as_deref())?, None)
     }
 }
 

@@ -10,8 +10,16 @@ use crate::types::error::quoted;
 
 const PREFIX: &str = "GEMINGA_";
 /// The variables that are read without a flag of their own in clap.
-const OTHER_VARIABLES: [&str; 7] =
-    ["DEFAULT_DATA_DIR", "URL", "ADMIN_URL", "TOKEN", "USER", "PASSWORD", "CONTEXT"];
+const OTHER_VARIABLES: [&str; 8] = [
+    "DEFAULT_DATA_DIR",
+    "URL",
+    "ADMIN_URL",
+    "TOKEN",
+    "USER",
+    "PASSWORD",
+    "CONTEXT",
+    "CONTEXTS_FILE",
+];
 
 pub struct Mistake {
     pub check: &'static str,

@@ -1,19 +1,22 @@
 //! `geminga migrate pulsar-positions`. Message ids differ between the clusters, so a subscription's first unacked message is
-//! found here by its publish time, and then by its producer and sequence number. When in doubt, the position is the earlier one.
+//! found here by its publish time, and then by its producer and sequence number.
 
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use clap::Args;
 use reqwest::Method;
 use reqwest::header::HeaderMap;
 use serde_json::{Value, json};
 
-use super::pulsar_admin::{PulsarAdmin, Source, is_applications};
+use super::pulsar_admin::{PulsarAdmin, Source, is_applications, larger_limit};
 use crate::cli::admin::http::{Api, segment, topic_path};
 use crate::cli::output::{Report, table, waiting};
 use crate::cli::position::parse_time;
 use crate::cli::{Endpoints, Failure};
 use crate::types::{NamespaceName, TopicName};
+
+/// How long a message may take to be copied.
+const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Move a namespace's subscriptions here to where they stand in Pulsar
 ///
@@ -25,6 +28,9 @@ pub struct Arguments {
     /// Only these subscriptions [default: all]
     #[arg(short, long = "subscription", value_name = "NAME")]
     subscriptions: Vec<String>,
+    /// Where the first unacked message has not been copied, go by its publish time. Otherwise the subscription is refused
+    #[arg(long)]
+    by_time: bool,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -39,6 +45,7 @@ struct Partition<'a> {
     pulsar: &'a PulsarAdmin,
     api: &'a Api,
     path: String,
+    may_go_by_time: bool,
 }
 
 /// What identifies an entry on both clusters.
@@ -73,8 +80,21 @@ impl Partition<'_> {
         };
         let wanted = identity(&first.headers)
             .ok_or_else(|| Failure::failed("Pulsar shows no publish time"))?;
-        let found = self.api.call(Method::POST, &format!("{}/locate", self.path), &wanted)?;
-        found["offset"].as_u64().ok_or_else(|| self.api.not_a_broker())
+        let began = Instant::now();
+        loop {
+            let found = self.api.call(Method::POST, &format!("{}/locate", self.path), &wanted)?;
+            let offset = found["offset"].as_u64().ok_or_else(|| self.api.not_a_broker())?;
+            if found["isExact"] == true || self.may_go_by_time {
+                return Ok(offset);
+            }
+            // The message may be on its way only if nothing later has arrived.
+            if offset < end || began.elapsed() > PATIENCE {
+                return Err(Failure::failed(
+                    "its first unacked message is not here; check Pulsar's replicationBacklog, and that the backlog was copied",
+                ));
+            }
+            std::thread::sleep(PATIENCE / 20);
+        }
     }
 
     /// Returns the backlog here.
@@ -116,10 +136,23 @@ impl Partition<'_> {
 pub fn run(arguments: &Arguments) -> Result<(), Failure> {
     let (pulsar, api) = (arguments.source.connect()?, Api::new(&arguments.endpoints)?);
     api.check_one_broker()?;
+    let (needed_bytes, settings) =
+        (pulsar.needed_message_bytes()?, api.get("brokers/configuration/runtime")?);
+    if settings["maxMessageSize"].as_str().and_then(|size| size.parse().ok()) < Some(needed_bytes) {
+        return Err(Failure::failed(format!(
+            "the copy may lack messages; start Geminga with {}, and copy the messages again",
+            larger_limit(needed_bytes)
+        )));
+    }
     let (spinner, mut outcomes) =
         (waiting("moving subscriptions"), Vec::<(TopicName, String, Result<u64, String>)>::new());
     for topic in pulsar.partitions(&arguments.namespace)? {
-        let partition = Partition { pulsar: &pulsar, api: &api, path: topic_path(&topic) };
+        let partition = Partition {
+            pulsar: &pulsar,
+            api: &api,
+            path: topic_path(&topic),
+            may_go_by_time: arguments.by_time,
+        };
         let stats = pulsar.get(&format!("{}/stats", partition.path))?;
         for (name, there) in stats["subscriptions"].as_object().into_iter().flatten() {
             if is_applications(name, there)

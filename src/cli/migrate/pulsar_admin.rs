@@ -132,6 +132,20 @@ impl PulsarAdmin {
         found.ok_or_else(|| Failure::failed(format!("Pulsar at {} has no {path}", self.base)))
     }
 
+    /// One of the broker's settings.
+    pub fn setting(&self, name: &str) -> Result<String, Failure> {
+        let value = self.get("brokers/configuration/runtime")?[name].as_str().map(String::from);
+        value.ok_or_else(|| {
+            Failure::failed(format!("Pulsar at {} does not show its {name}", self.base))
+        })
+    }
+
+    /// The smallest message size limit under which everything is copied. Pulsar's replicator adds to each entry's metadata,
+    /// and drops an entry without a word if that takes it over the receiver's limit.
+    pub fn needed_message_bytes(&self) -> Result<u64, Failure> {
+        Ok(self.setting("maxMessageSize")?.parse::<u64>().map_err(Failure::failed)? + (64 << 10))
+    }
+
     pub fn names(&self, path: &str) -> Result<Vec<String>, Failure> {
         serde_json::from_value(self.get(path)?).map_err(|_| {
             Failure::failed(format!("{} does not answer as Pulsar's admin API does", self.base))
@@ -165,4 +179,11 @@ pub fn is_applications(name: &str, stats: &Value) -> bool {
         && !name.starts_with("pulsar.")
         && stats["durable"] != false
         && stats["isDurable"] != false
+}
+
+pub fn larger_limit(needed_bytes: u64) -> String {
+    format!(
+        "--max-message-size {}M, or Pulsar drops its largest messages and chunks",
+        needed_bytes.div_ceil(1 << 20)
+    )
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 use serde_json::{Value, json};
 
-use super::pulsar_admin::{PulsarAdmin, Source, is_applications};
+use super::pulsar_admin::{PulsarAdmin, Source, is_applications, larger_limit};
 use crate::admin::PulsarSettings;
 use crate::catalog::blueprint::{Blueprint, Object, SubscriptionSetup, Subscriptions};
 use crate::catalog::kafka::KafkaChange;
@@ -15,6 +15,7 @@ use crate::catalog::{Change, Grant, Labels, Namespace, SchemaUse, Scope, Snapsho
 use crate::cli::Failure;
 use crate::cli::admin::http::{segment, topic_path};
 use crate::cli::output::{note, print, waiting};
+use crate::quota::Limit;
 use crate::schema::Schema;
 use crate::types::{NamespaceName, TopicName};
 
@@ -26,6 +27,9 @@ pub struct Arguments {
     /// Only these tenants [default: all but Pulsar's own]
     #[arg(long = "tenant", value_name = "TENANT", value_delimiter = ',')]
     tenants: Vec<String>,
+    /// Print Pulsar's policies as they are, for when the messages are copied and the consumers have moved. Without this, the file turns deduplication on, and leaves out expiry and backlog quotas
+    #[arg(long)]
+    after_move: bool,
     #[command(flatten)]
     source: Source,
 }
@@ -37,6 +41,7 @@ const OF_THE_OLD_CLUSTER: [&str; 5] =
 struct Conversion {
     pulsar: PulsarAdmin,
     cluster: String,
+    is_after_move: bool,
     catalog: Snapshot,
     subscriptions: Subscriptions,
     left_out: Vec<String>,
@@ -64,7 +69,14 @@ impl Conversion {
     }
 
     fn set(&mut self, of: &dyn std::fmt::Display, scope: Scope, settings: PulsarSettings) {
-        let PulsarSettings { policies, limits, left_out } = settings;
+        let PulsarSettings { mut policies, mut limits, left_out } = settings;
+        if !self.is_after_move {
+            // Until their consumers move, the subscriptions here are unused and their backlogs grow.
+            (policies.subscription_expiry_ms, policies.topic_expiry) = (None, None);
+            limits.retain(|(limit, _)| !matches!(limit, Limit::BacklogQuota | Limit::BacklogAge));
+            // Pulsar sends some messages again after a reconnect.
+            policies.deduplication = matches!(scope, Scope::Namespace(_)).then_some(true);
+        }
         self.left_out.extend(left_out.iter().map(|why| format!("{of}: {why}")));
         self.make(of, Change::SetPolicies(scope.clone(), Arc::new(move |own| *own = policies)));
         for limit in limits {
@@ -223,14 +235,12 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
         [] => pulsar.names("tenants")?.into_iter().filter(|name| name != "pulsar").collect(),
         given => given.to_vec(),
     };
-    let cluster = pulsar.get("brokers/configuration/runtime")?["clusterName"]
-        .as_str()
-        .unwrap_or_default()
-        .into();
+    let (cluster, needed_bytes) = (pulsar.setting("clusterName")?, pulsar.needed_message_bytes()?);
     let catalog = Snapshot::default().after(Change::Initialize(1)).map_err(Failure::failed)?;
     let mut conversion = Conversion {
         pulsar,
         cluster,
+        is_after_move: arguments.after_move,
         catalog,
         subscriptions: Subscriptions::new(),
         left_out: Vec::new(),
@@ -250,6 +260,12 @@ pub fn run(arguments: &Arguments) -> Result<(), Failure> {
             .map(|line| format!("not carried over: {}", line.replace(char::is_control, "?"))),
     );
     left_out.iter().for_each(note);
+    if !arguments.after_move {
+        note(format_args!(
+            "before the copy begins, start Geminga with {}",
+            larger_limit(needed_bytes)
+        ));
+    }
     print(format_args!(
         "{}{}",
         String::from_iter(left_out.iter().map(|line| format!("# {line}\n"))),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use clap::Args;
 use futures_lite::future::block_on;
 use reqwest::Method;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::catalog::blueprint::{Blueprint, SubscriptionSetup, Subscriptions};
 use crate::catalog::{FileStore, Placement, Snapshot};
@@ -25,7 +25,7 @@ use crate::protocol::native::shipment::{MAX_POSITIONS, Position, Progress, Shipm
 use crate::remote::{Tier, TieredDisk};
 use crate::runtime::{LocalDisk, clock};
 use crate::server::data_dir;
-use crate::types::{Offset, TopicName};
+use crate::types::{Offset, PartitionId, ProducerId, TopicName};
 
 #[derive(Args)]
 pub struct OneTopic {
@@ -48,6 +48,18 @@ struct Stored {
     placement: Placement,
     stats: PartitionStats,
     runs: Vec<Range<Offset>>,
+}
+
+impl Stored {
+    /// The id by which the broker recognizes what it has been sent before. It differs between backups, because two brokers
+    /// that descend from one backup have other messages at the same offsets.
+    fn source(&self) -> PartitionId {
+        let PartitionStats { end_offset, published_ms, .. } = self.stats;
+        PartitionId(
+            ProducerId::of_name(&format!("{} {end_offset} {published_ms}", self.placement.id)).0
+                as u64,
+        )
+    }
 }
 
 fn read_partitions(
@@ -169,12 +181,13 @@ impl Sender<'_> {
         Ok(count)
     }
 
-    /// Returns how many messages there were, and whether the positions could be restored.
+    /// Returns how many messages were new to the partition, and whether the positions could be restored.
     async fn send(&self, stored: &Stored) -> Result<(u64, bool), Failure> {
         let own = Vec::from_iter(
             stored.stats.subscriptions.iter().filter(|one| cluster_of(&one.name).is_none()),
         );
         let mut floors = BTreeMap::from_iter(own.iter().map(|one| (one.floor, 0)));
+        let before = self.ship(&self.empty).await?.end_offset;
         let count = self.send_messages(stored, &mut floors).await?;
         let Progress { partition, end_offset, time_ms, .. } = self.ship(&self.empty).await?;
         // Counts are offsets only if the partition has no other messages.
@@ -193,7 +206,7 @@ impl Sender<'_> {
             })
             .await?;
         }
-        Ok((count, is_alone || own.is_empty()))
+        Ok((count.min(end_offset - before), is_alone || own.is_empty()))
     }
 }
 
@@ -216,6 +229,7 @@ impl OneTopic {
         let (api, spinner) = (Api::new(&self.endpoints)?, waiting("restoring"));
         let partitions = read_partitions(backup, &catalog, from)?;
         api.check_one_broker()?;
+        api.get(&format!("namespaces/{}", to.namespace()))?;
         match api.get(&format!("{}/partitions", topic_path(to))) {
             Ok(_) if self.append => {}
             Ok(_) => {
@@ -234,7 +248,7 @@ impl OneTopic {
         let messages = crate::cli::block_on(async {
             let (replicator, mut messages) = (Replicator::of(&self.endpoints.connect().await?), 0);
             for stored in &partitions {
-                let Placement { id: source, index, .. } = stored.placement;
+                let (index, source) = (stored.placement.index, stored.source());
                 let empty = Shipment {
                     topic: to.to_string(),
                     partitions: count,
@@ -257,6 +271,9 @@ impl OneTopic {
             }
             Ok(messages)
         })?;
+        if partitions.iter().any(|one| one.stats.horizon > 0) {
+            api.call(Method::PUT, &format!("{}/compaction", topic_path(to)), &Value::Null)?;
+        }
         drop(spinner);
         let text = format!("restored {} to {to}", counted(messages, "message"));
         Ok(Report { text, json: json!({ "topic": to, "messages": messages }) })

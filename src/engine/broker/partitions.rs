@@ -94,18 +94,19 @@ impl Broker {
             .for_each(|found| found.measure_storage(sizes));
     }
 
-    /// A partition's description, and the runs of offsets that a reader of its full track would get. Use this only on a
-    /// rebuilt broker that will not serve clients.
+    /// A partition's description, and the runs of offsets that a reader of its full track would get if every open
+    /// transaction were aborted. Use this only on a rebuilt broker that will not serve clients.
     pub fn readable_runs(
         &mut self,
         id: PartitionId,
         now: Now,
     ) -> (PartitionStats, Vec<Range<Offset>>) {
         let PartitionScope { partition, subscriptions, .. } = self.state.partition_or_new(id);
-        let (retained, end) = (&partition.retained, partition.visible_end());
+        let (retained, end) = (&partition.retained, partition.committed);
         let mut missing = Vec::from_iter(
             retained.gaps.iter().cloned().chain(retained.sized_aborts().map(|(run, _)| run)),
         );
+        missing.extend(partition.open_runs());
         missing.sort_by_key(|run| run.start);
         let (mut runs, mut from) = (Vec::new(), retained.start);
         for run in missing.into_iter().chain(std::iter::once(end..end)) {

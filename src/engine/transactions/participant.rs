@@ -268,6 +268,12 @@ impl Partition {
         .map(|(id, _)| *id)
     }
 
+    /// The runs of offsets that open transactions have written.
+    pub fn open_runs(&self) -> impl Iterator<Item = Range<Offset>> {
+        let open = self.participant.iter().flat_map(|one| one.open.values());
+        open.flat_map(|one| &one.entries).map(|(run, _)| run.clone())
+    }
+
     /// The bytes that the entries of open transactions take in the log.
     pub fn open_bytes(&self) -> u64 {
         self.participant.as_ref().map_or(0, |one| one.size_bytes)

@@ -32,7 +32,8 @@ def brokers(tmp_path_factory):
     home = tmp_path_factory.mktemp("brokers")
     (home / "pulsar").mkdir()
     source = Pulsar(home / "pulsar", install_jars(ROOT / "target/pulsar/peer", PEER / "pom.xml"))
-    target = Node(home / "geminga", Path(os.environ["GEMINGA"]).resolve(), ["--cluster-name=far"])
+    flags = ["--cluster-name=far", "--max-message-size=6M"]
+    target = Node(home / "geminga", Path(os.environ["GEMINGA"]).resolve(), flags)
     with ExitStack() as stack:
         for broker in (source, target):
             stack.callback(broker.stop, signal.SIGKILL)
@@ -102,8 +103,8 @@ def migrate(brokers, command, *words):
     return target.run("migrate", command, *words, f"--pulsar-url=http://{HOST}:{source.http_port}")
 
 
-def carry_setup(brokers, tenant, file):
-    file.write_text(migrate(brokers, "pulsar-setup", f"--tenant={tenant}"))
+def carry_setup(brokers, tenant, file, *flags):
+    file.write_text(migrate(brokers, "pulsar-setup", f"--tenant={tenant}", *flags))
     brokers[1].run("apply", str(file))
     return file.read_text()
 
@@ -129,7 +130,8 @@ def test_the_setup_is_carried_over_and_what_cannot_be_is_named(brokers, tmp_path
     admin(source, "POST", f"{namespace}/subscriptionTypesEnabled", ["Shared"])
     wait_for("the topic's policies", lambda: admin(source, "GET", f"{topic}/maxProducers"))
 
-    text = carry_setup(brokers, "hr", tmp_path / "setup.toml")
+    assert "expiry" not in carry_setup(brokers, "hr", tmp_path / "setup.toml")
+    text = carry_setup(brokers, "hr", tmp_path / "setup.toml", "--after-move")
     for path in [*same, f"{topic}/partitions", f"{topic}/subscriptions"]:
         theirs, ours = (admin(broker, "GET", path) for broker in brokers)
         assert ours == theirs or ours.items() <= theirs.items(), path
@@ -174,7 +176,7 @@ def test_a_consumer_moves_under_live_traffic_and_misses_nothing(brokers, is_batc
         wait_for("a backlog from before the move", lambda: len(sent) > 100)
 
         carry_setup(brokers, tenant, tmp_path / "setup.toml")
-        admin(target, "POST", f"namespaces/{tenant}/n/deduplication", True)
+        assert admin(target, "GET", f"namespaces/{tenant}/n/deduplication") is True
         # Pulsar then replicates the backlog too.
         for index in range(2):
             cursor = f"persistent/{topic}-partition-{index}/subscription/pulsar.repl.far"
@@ -197,3 +199,31 @@ def test_a_consumer_moves_under_live_traffic_and_misses_nothing(brokers, is_batc
             after += take(consumer, 1)
     # Only a batch that was acked in part comes again.
     assert len(after) == len(set(after)) and len(set(before) & set(after)) <= 8 * is_batched
+
+
+def test_no_subscription_moves_while_its_messages_may_be_missing(brokers, tmp_path):
+    (source, target), topic, payload = brokers, "large/n/t", os.urandom(11 << 20)
+    admin(source, "PUT", "tenants/large", {"allowedClusters": ["standalone", "far"]})
+    admin(source, "PUT", "namespaces/large/n", {"replication_clusters": ["standalone"]})
+    admin(source, "PUT", f"persistent/{topic}/subscription/s")
+    with closing(pulsar.Client(f"pulsar://{HOST}:{source.pulsar_port}")) as client:
+        client.create_producer(topic, chunking_enabled=True).send(payload)
+    carry_setup(brokers, "large", tmp_path / "setup.toml")
+    small = Node(tmp_path / "small", target.binary, [])
+    with ExitStack() as stack:
+        stack.callback(services.discard, small)
+        services.start(small)
+        with pytest.raises(CommandError, match="--max-message-size 6M"):
+            migrate((source, small), "pulsar-positions", "large/n")
+    with pytest.raises(CommandError, match="1 of 1 were not moved"):
+        migrate(brokers, "pulsar-positions", "large/n")
+
+    cursor = f"persistent/{topic}/subscription/pulsar.repl.far"
+    admin(source, "PUT", cursor, {"ledgerId": -1, "entryId": -1})
+    admin(source, "POST", "namespaces/large/n/replication", ["standalone", "far"])
+    wait_for(
+        "the chunks", lambda: admin(target, "GET", f"persistent/{topic}/stats")["endOffset"] == 3
+    )
+    migrate(brokers, "pulsar-positions", "large/n")
+    with closing(pulsar.Client(f"pulsar://{HOST}:{target.pulsar_port}")) as client:
+        assert client.subscribe(topic, "s").receive(DEADLINE_S * 1000).data() == payload
