@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "suites"))
 
 from brokers import RabbitMq
+from peers import rabbitmq_programs
 from runner import ROOT, Command, Family, install, install_pytest, run
 
 TARGET = ROOT / "target" / "amqp"
@@ -46,18 +47,7 @@ def prepare(suite: str, kind: str) -> tuple[Command, Path]:
 
 
 def peer(directory: Path) -> RabbitMq:
-    prefix, packages = TARGET / "peer", HERE / "peer.txt"
-    create = [
-        "micromamba",
-        "create",
-        "--quiet",
-        "--yes",
-        "--override-channels",
-        "-c",
-        "conda-forge",
-    ]
-    install(prefix, packages, [*create, "--prefix", str(prefix), *packages.read_text().split()])
-    return RabbitMq(directory, prefix / "bin")
+    return RabbitMq(directory, rabbitmq_programs())
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "suites"))
 
 from brokers import Kafka
-from runner import ROOT, Command, Family, install, install_jars, install_pytest, run
+from peers import kafka_jars
+from runner import ROOT, Command, Family, install, install_pytest, run
 
 TARGET = ROOT / "target" / "kafka"
 
@@ -45,7 +46,7 @@ def prepare(suite: str, kind: str) -> tuple[Command, Path]:
 
 
 def peer(directory: Path) -> Kafka:
-    return Kafka(directory, install_jars(TARGET / "peer", ROOT / "perf/peers/kafka/pom.xml"))
+    return Kafka(directory, kafka_jars())
 
 
 if __name__ == "__main__":
