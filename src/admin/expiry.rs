@@ -28,9 +28,13 @@ fn shortest_limit_ms(policies: &Policies) -> Option<u64> {
     limits.into_iter().flatten().filter(|limit_ms| *limit_ms > 0).min()
 }
 
-/// AMQP's queues have an expiry of their own.
+/// AMQP's queues have an expiry of their own. What is unused on a geo-replicated topic may be in use on another cluster, and
+/// its consumers may fail over.
 fn is_subject(catalog: &Snapshot, name: &TopicName) -> bool {
-    !catalog.is_router(name) && !catalog.is_declared(name) && !is_coordinator_topic(name)
+    !catalog.is_router(name)
+        && !catalog.is_declared(name)
+        && !is_coordinator_topic(name)
+        && catalog.replicas(name).next().is_none()
 }
 
 /// The topics that have a limit on disuse.
@@ -121,9 +125,8 @@ async fn review(admin: &Admin, name: &TopicName, policies: Policies) -> Result<(
     if !catalog.serves(partitions[0].shard) || !is_subject(&catalog, name) {
         return Ok(());
     }
-    // Another cluster would only create a replicated topic again, and a binding needs its topic.
-    let may_be_deleted =
-        catalog.replicas(name).next().is_none() && catalog.check_unbound(name).is_ok();
+    // A binding needs its topic.
+    let may_be_deleted = catalog.check_unbound(name).is_ok();
     drop(catalog);
     let disuse = measure(admin, &partitions).await?;
     let TopicExpiry { unused_ms, despite_subscriptions } =

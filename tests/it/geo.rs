@@ -97,3 +97,18 @@ fn a_backlog_of_many_shipments_arrives_once_and_in_order_through_crashes() {
     });
     assert!(east.read_all("t") == lines(0..6000, 10_000));
 }
+
+#[test]
+fn a_subscription_that_waits_for_a_failover_does_not_expire() {
+    let [_west, east] = start(["west", "east"]);
+    east.ok("namespaces create public/local");
+    for topic in ["t", "public/local/t"] {
+        east.ok(&format!("subscriptions create {topic} s"));
+    }
+    east.ok("topics update t --subscription-expiry 1s");
+    east.ok("topics update public/local/t --subscription-expiry 4s");
+    wait_until("the local one to expire", || {
+        east.http("GET", "persistent/public/local/t/subscriptions", "").1 == serde_json::json!([])
+    });
+    assert_eq!(backlog(&east, "s"), Some(0));
+}
