@@ -2,6 +2,8 @@
 //! schemas. So do the persistent and non-persistent topics of the same name, because Pulsar's
 //! schema paths include no domain.
 
+use std::collections::BTreeSet;
+
 use rpds::RedBlackTreeMapSync;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -93,6 +95,12 @@ impl Schemas {
         let subject = subject(topic);
         let all = self.versions.range((subject.clone(), 0)..=(subject, u64::MAX));
         all.map(|((_, number), version)| (*number, version))
+    }
+
+    /// The topics that have or have had a schema. A schema can be uploaded before its topic exists.
+    pub(super) fn topics(&self) -> impl Iterator<Item = TopicName> {
+        let subjects = BTreeSet::from_iter(self.versions.keys().map(|(subject, _)| subject));
+        subjects.into_iter().filter_map(|subject| format!("persistent://{subject}").parse().ok())
     }
 
     /// Each version's number, time and schema, oldest first.

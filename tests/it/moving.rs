@@ -96,12 +96,14 @@ fn an_export_brings_subscriptions_and_schemas_to_another_broker() {
             json!({ "type": "AVRO", "schema": record(fields), "properties": { "a b": "c" } });
         assert_eq!(old.http("POST", "schemas/public/default/t/schema", &schema.to_string()).0, 200);
     }
+    let schema = json!({ "type": "STRING", "schema": "" }).to_string();
+    assert_eq!(old.http("POST", "schemas/public/default/future/schema", &schema).0, 200);
     let (setup, file) = (old.ok("export"), new.scratch.path().join("setup.toml"));
     let apply = |text: &str| {
         std::fs::write(&file, text).unwrap();
         format!("apply {}", file.display())
     };
-    assert!(!setup.contains("partial"));
+    assert!(!setup.contains("partial") && setup.contains("future"), "{setup}");
     new.ok(&apply(&setup));
     assert_eq!(new.ok("export"), setup);
     assert_eq!(new.http("GET", "schemas/public/default/t/schema", "").1["version"], 1);
@@ -111,6 +113,12 @@ fn an_export_brings_subscriptions_and_schemas_to_another_broker() {
     new.ok(&apply(&setup.replace("delivery-limit = 3", "delivery-limit = 4")));
     assert!(new.ok("export").contains("delivery-limit = 4"));
     assert_eq!(new.ok("consume t -s work --count 2"), "1\n2\n");
+    let preview = |line: &str| {
+        new.ok(&format!("{} --dry-run", apply(&format!("[subscriptions.t.\"a.b\"]\n{line}"))))
+    };
+    assert!(preview("max-length = 1").contains("over the maximum length are dropped"));
+    assert!(preview("filter = \"n > 1\"").contains("acked unread"));
+    assert!(!preview("max-length = 1\noverflow = \"refuse\"").contains("are dropped"));
     let said = new.refused(&apply("[subscriptions.t.s]\ndead-letter-topic = \"t\""));
     assert!(said.contains("line 1") && said.contains("another topic"), "{said}");
 }

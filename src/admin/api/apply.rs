@@ -78,7 +78,9 @@ async fn apply(
     target.caller.note(json!({ "dryRun": is_dry_run, "sections": differences.len(), "changes": differences[..differences.len().min(MAX_AUDITED)] }));
     let mut answer = json!({ "dryRun": is_dry_run, "changes": differences });
     if is_dry_run {
-        answer["effects"] = preview::effects(&admin, before, trial, Level::Broker).await?.into();
+        let mut effects = preview::effects(&admin, before, trial, Level::Broker).await?;
+        effects.extend(subscription_setups::effects(&blueprint, &had));
+        answer["effects"] = effects.into();
     } else {
         for pool in blueprint.pools() {
             pools::ensure_pool(&admin, pool).await?;

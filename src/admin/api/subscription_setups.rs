@@ -70,6 +70,18 @@ pub(super) fn check(
     })
 }
 
+/// What the blueprint would do to the backlogs of the subscriptions that exist, as sentences.
+pub(super) fn effects(blueprint: &Blueprint, had: &Subscriptions) -> Vec<String> {
+    let each = blueprint.subscriptions().flat_map(|(topic, name, setup, _)| {
+        let losses = had.get(&(topic.clone(), name.into())).map(|old| setup.losses_after(old));
+        losses
+            .into_iter()
+            .flatten()
+            .map(move |loss| format!("subscription {} of {topic}: {loss}", quoted(name)))
+    });
+    each.collect()
+}
+
 /// A new subscription starts at the earliest message, and one that exists keeps its position.
 async fn apply_one(
     admin: &Admin,

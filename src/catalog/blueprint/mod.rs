@@ -231,9 +231,7 @@ impl Blueprint {
             .chain(now.tenants.keys().cloned().map(Object::Tenant))
             .chain(now.namespaces.keys().cloned().map(Object::Namespace))
             .chain(topics)
-            .chain(
-                now.topics.keys().filter(|name| name.is_persistent()).cloned().map(Object::Schemas),
-            );
+            .chain(now.schemas.topics().map(Object::Schemas));
         let says_something = |(object, section): &(Object, Section)| match object {
             // Created from a file, a queue or an exchange would differ from what its clients declare.
             Object::Topic(name) | Object::Router(name) if now.is_declared(name) => false,

@@ -1,7 +1,7 @@
 //! A subscription's section: its filter and its queue policy. Its position is not part of the setup.
 
 use super::short;
-use crate::engine::queue::policy::{QueuePolicy, Settings};
+use crate::engine::queue::policy::{Overflow, QueuePolicy, Settings};
 use crate::engine::replication::check_not_replication;
 use crate::filter::Filter;
 use crate::types::document::{literal, string};
@@ -96,6 +96,42 @@ impl SubscriptionSetup {
             _ => unreachable!("{key} is not one of a subscription's keys"),
         }
         Ok(())
+    }
+
+    /// How replacing `old` would drop messages that are now kept.
+    pub fn losses_after(&self, old: &Self) -> Vec<&'static str> {
+        let (new, was) = (&self.policy, &old.policy);
+        let is_lower = |new: Option<u64>, was: Option<u64>| {
+            new.is_some_and(|new| was.is_none_or(|was| new < was))
+        };
+        let evicts = |policy: &QueuePolicy| policy.overflow != Some(Overflow::Refuse);
+        let is_shorter =
+            [(new.max_length, was.max_length), (new.max_length_bytes, was.max_length_bytes)]
+                .into_iter()
+                .any(|(limit, before)| is_lower(limit, before.filter(|_| evicts(was))));
+        let expires_sooner = is_lower(new.expire_after_ms, was.expire_after_ms)
+            || (new.expiry_property.is_some() && new.expiry_property != was.expiry_property)
+            || (new.message_expiry && !was.message_expiry);
+        let fails_sooner =
+            is_lower(new.delivery_limit.map(u64::from), was.delivery_limit.map(u64::from));
+        let drops = self.dead_letters.is_none();
+        let losses = [
+            (
+                self.filter.is_some() && self.filter != old.filter,
+                "the messages that the filter does not match are acked unread",
+            ),
+            (
+                (drops && old.dead_letters.is_some())
+                    || (self.drops_dead_letters && (fails_sooner || !old.drops_dead_letters)),
+                "messages that would have become dead letters may be dropped",
+            ),
+            (
+                drops && evicts(new) && is_shorter,
+                "the oldest messages over the maximum length are dropped",
+            ),
+            (drops && expires_sooner, "messages that have waited too long are dropped"),
+        ];
+        losses.into_iter().filter(|(applies, _)| *applies).map(|(_, loss)| loss).collect()
     }
 
     pub(super) fn lines(&self) -> Vec<String> {

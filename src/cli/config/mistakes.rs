@@ -37,6 +37,7 @@ impl std::fmt::Display for Mistake {
 
 pub fn all(settings: &Settings) -> Vec<Mistake> {
     let others = [
+        data_dir_is_file(settings),
         no_super_user(settings),
         plain_ports(settings),
         changed_name(settings),
@@ -81,6 +82,16 @@ pub fn unknown_variables() -> Vec<Mistake> {
         })
     };
     std::env::vars_os().filter_map(mistake).collect()
+}
+
+fn data_dir_is_file(settings: &Settings) -> Option<Mistake> {
+    let path = &settings.site.config.data_dir;
+    path.is_file().then(|| Mistake {
+        check: "data directory",
+        is_serious: true,
+        found: format!("{} is a file", path.display()),
+        fix: "set `data_dir` to a directory".into(),
+    })
 }
 
 fn no_super_user(settings: &Settings) -> Option<Mistake> {
