@@ -5,6 +5,7 @@ import json
 import subprocess
 import threading
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 import confluent_kafka as ck
 import pulsar
@@ -137,8 +138,11 @@ class PulsarTraffic(Traffic):
         with pulsar_client(node) as client:
             for partition in range(PARTITIONS):
                 name = f"{self.topic}-partition-{partition}"
+                # The client says that no message is available when its question fails.
+                path = f"persistent/public/default/{name}/stats"
+                least = len(log) + wait_for(path, partial(node.admin, path))["msgRetained"]
                 with closing(client.create_reader(name, pulsar.MessageId.earliest)) as reader:
-                    while reader.has_message_available():
+                    while len(log) < least or reader.has_message_available():
                         got = reader.read_next(DEADLINE_S * 1000)
                         log.append(pulsar_message(partition, got.message_id(), got.data().decode()))
         return log

@@ -22,9 +22,18 @@ def metadata(node, topic):
 
 
 def commit(node, group, topic, offset):
+    def attempt():
+        """The client may pick a broker that is cut off, and leaves it to the caller to try again."""
+        try:
+            return consumer.commit(offsets=offsets, asynchronous=False)
+        except ck.KafkaException as error:
+            if error.args[0].code() != ck.KafkaError._TRANSPORT:
+                raise
+            return None
+
     with closing(ck.Consumer(kafka_settings(node, group_id=group))) as consumer:
         offsets = [ck.TopicPartition(topic, index, offset) for index in range(SHARDS)]
-        done = consumer.commit(offsets=offsets, asynchronous=False)
+        done = wait_for("the commit", attempt)
         assert [one.error for one in done] == [None] * SHARDS
 
 
